@@ -1,0 +1,79 @@
+"""The last stage: marks become text, calls and spans."""
+
+from codecs import utf_8_decode
+
+from .events import CallPart, Delta, Notice, Span, SpanKind, Text
+from .ledger import Ledger
+from .marks import CallEnd, CallStart, Mark, Run
+
+
+class Cursor:
+    """Tracks how far the bytes are settled, and releases the ledger's tokens up to there."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.calls = 0
+        self.warnings: list[Notice] = []
+        self._ledger = ledger
+        self._marked = 0
+        self._settled = 0  # behind `_marked` by the bytes of an unfinished character
+        self._kind: SpanKind | None = None
+        self._starts: list[tuple[SpanKind, int, int | None]] = []
+
+    def advance(self, marks: list[Mark], *, last: bool = False) -> Delta:
+        events: list[Text | CallPart] = []
+        for mark in marks:
+            if type(mark) is Run:
+                self._run(mark, events)
+            elif isinstance(mark, CallStart):
+                self._close_span(events)
+                events.append(CallPart(self.calls, mark.name, ""))
+                self.calls += 1
+            elif isinstance(mark, Text):
+                events.append(mark)
+            elif isinstance(mark, Notice):
+                self.warnings.append(mark)
+            elif isinstance(mark, CallEnd) and mark.fault:
+                self.warnings.append(mark.fault)
+        if last:
+            self._close_span(events)
+        return self._ledger.release(self._settled, events)
+
+    def spans(self) -> list[Span]:
+        ledger = self._ledger
+        offsets = [start for _, start, _ in self._starts] + [self._marked]
+        tokens = [*map(ledger.tokens_before, offsets[:-1]), len(ledger)]
+        return [
+            Span(kind, (tokens[i], tokens[i + 1]), (offsets[i], offsets[i + 1]), call)
+            for i, (kind, _, call) in enumerate(self._starts)
+        ]
+
+    def _run(self, run: Run, events: list[Text | CallPart]) -> None:
+        if run.arguments:
+            if events and isinstance(part := events[-1], CallPart):
+                part.arguments += run.arguments
+            else:
+                events.append(CallPart(self.calls - 1, None, run.arguments))
+        if run.end == self._marked:
+            return
+        kind = "content" if run.kind == "failed_call" else run.kind
+        if kind != self._kind:
+            self._close_span(events)
+            self._kind = kind
+            self._starts.append((kind, self._marked, self.calls - 1 if kind == "tool_call" else None))
+        self._marked = run.end
+        if kind == "content" or kind == "reasoning":
+            text, used = utf_8_decode(self._ledger.raw[self._settled : run.end], "replace", False)
+            if used:
+                events.append(Text(kind, text, self._settled, self._settled + used))
+                self._settled += used
+        else:
+            self._settled = run.end
+
+    def _close_span(self, events: list[Text | CallPart]) -> None:
+        if self._settled < self._marked:
+            rest = self._ledger.raw[self._settled : self._marked].decode(errors="replace")
+            events.append(
+                Text("reasoning" if self._kind == "reasoning" else "content", rest, self._settled, self._marked)
+            )
+            self._settled = self._marked
+        self._kind = None

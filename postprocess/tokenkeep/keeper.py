@@ -1,0 +1,94 @@
+"""The pipeline for one choice: ledger, raw stops, parser, content stops, jail, cursor."""
+
+from collections.abc import Sequence
+
+from .cursor import Cursor
+from .events import Delta, Finish, FinishReason, Step, Stop, TokenError
+from .jail import Jail
+from .ledger import Ledger
+from .marks import Ending, Mark, Run
+from .options import Options
+from .parsing import create_parser
+from .stops import ContentStops, StopSearch
+from .vocabulary import Vocabulary
+
+
+class Keeper:
+    """Reads one choice. Feed it the engine's steps until a delta has a `finish`, then stop the engine.
+
+    The end of `prompt_ids` says where the output starts: inside a reasoning block, for example.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, options: Options | None = None, prompt_ids: Sequence[int] = ()) -> None:
+        self._options = options = options or Options()
+        self._ledger = ledger = Ledger(vocabulary)
+        self._parser = create_parser(ledger, options, prompt_ids)
+        stops = [stop for stop in options.stop if stop]
+        self._search = search = StopSearch(ledger.raw, stops, include=options.include_stop_str_in_output)
+        self._raw_stops = bool(stops) and options.stop_scope == "all"
+        self._content_stops = ContentStops(search) if stops and not self._raw_stops else None
+        self._jail = Jail() if options.parser_path == "jail" else None
+        self._cursor = Cursor(ledger)
+        self._finished = False
+
+    def feed(self, step: Step) -> Delta:
+        if self._finished:
+            raise TokenError("a step came after the finish")
+        ledger = self._ledger
+        start = len(ledger.raw)
+        ledger.append(step)
+        limit, ending = self._ending(step) if step.finish else (len(ledger.raw), None)
+        discarded = 0
+
+        if self._raw_stops:
+            certain = self._search.feed(start, limit)
+            if match := self._search.match:
+                limit, ending, discarded = certain, "string", ledger.keep_through(match.end)
+            elif not ending:
+                limit = certain
+        marks = self._parser.feed(limit, ending)
+        if self._content_stops:
+            marks = self._content_stops.feed(marks, last=ending is not None)
+            if match := self._search.match:
+                ending, discarded = "string", ledger.keep_through(match.end)
+        if self._jail:
+            marks = self._jail.feed(marks)
+        return self._finish(marks, step, ending, discarded) if ending else self._cursor.advance(marks)
+
+    def _ending(self, step: Step) -> tuple[int, Ending | None]:
+        """Where the text of a finishing step ends, and why."""
+        ledger, options = self._ledger, self._options
+        if step.finish != "stop":
+            return len(ledger.raw), step.finish
+        if not step.ids:
+            raise TokenError('a step with finish "stop" must hold the token that it stopped on')
+        if step.ids[-1] in ledger.vocabulary.eos or step.ids[-1] not in options.stop_token_ids:
+            return ledger.offsets[-2], "eos"
+        return ledger.offsets[-1 if options.include_stop_str_in_output else -2], "token"
+
+    def _finish(self, marks: list[Mark], step: Step, ending: Ending, discarded: int) -> Delta:
+        self._finished = True
+        ledger, cursor = self._ledger, self._cursor
+        delta = cursor.advance([*marks, Run("stop", len(ledger.raw))], last=True)
+        reason: FinishReason = "tool_calls" if cursor.calls else "stop"
+        matched: str | int | None = None
+        stop = None
+        if ending == "length" or ending == "abort":
+            reason = ending
+        elif match := self._search.match:
+            token = ledger.token_at(match.start)
+            matched, stop = match.text, Stop(ending, token, match.start - ledger.offsets[token], discarded)
+        else:
+            matched, stop = step.ids[-1], Stop(ending, len(ledger) - 1, 0, 0)
+        spans = cursor.spans()
+        delta.finish = Finish(
+            reason=reason,
+            matched=matched,
+            stop=stop,
+            spans=None if self._options.parser_path == "sglang" else spans,
+            weight_versions=ledger.weight_versions(),
+            warnings=cursor.warnings,
+            tokens=len(ledger),
+            reasoning_tokens=sum(span.tokens[1] - span.tokens[0] for span in spans if span.kind == "reasoning"),
+        )
+        return delta

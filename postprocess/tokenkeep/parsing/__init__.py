@@ -1,0 +1,35 @@
+"""Parsers: they read the ledger's bytes and say what each stretch is."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from ..formats import REASONING_FORMATS, TOOL_FORMATS, Block, Calls, Harmony
+from ..ledger import Ledger
+from ..marks import Parser
+from ..options import Options
+from .harmony import HarmonyParser
+from .turn import TurnParser
+
+Format = TypeVar("Format")
+
+
+def create_parser(ledger: Ledger, options: Options, prompt_ids: Sequence[int]) -> Parser:
+    if options.tools and not options.tool_call_parser:
+        raise ValueError("tools are offered, but there is no tool_call_parser to read calls with")
+    if options.parser_path == "sglang":
+        from .sglang import SglangParser  # SGLang takes many seconds to import
+
+        return SglangParser(ledger, options, prompt_ids)
+    reasoning = _look_up("reasoning", REASONING_FORMATS, options.reasoning_parser)
+    calls = _look_up("tool-call", TOOL_FORMATS, options.tool_call_parser)
+    if not isinstance(reasoning, Harmony) and not isinstance(calls, Harmony):
+        return TurnParser(ledger, options, prompt_ids, reasoning, calls)
+    if isinstance(reasoning, Block) or isinstance(calls, Calls):
+        raise ValueError(f"the {options.reasoning_parser} and {options.tool_call_parser} parsers cannot be combined")
+    return HarmonyParser(ledger, options, prompt_ids)
+
+
+def _look_up(what: str, formats: Mapping[str, Format], name: str | None) -> Format | None:
+    if name is not None and name not in formats:
+        raise ValueError(f"unknown {what} parser {name!r}: choose from {', '.join(formats)}, or use the sglang path")
+    return None if name is None else formats[name]

@@ -1,0 +1,73 @@
+"""What the native parsers share: running a reader, and marking prose."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+from ..ledger import Ledger
+from ..marks import Ending, Mark, RunKind
+from ..options import Options
+from .pen import Pen
+from .scanner import Markers, Reading, Scanner
+
+FRAMING = 2
+"""So many newlines on each side of an outer marker are markup."""
+
+_NEWLINE = ord("\n")
+
+
+class ReadingParser(ABC):
+    def __init__(self, ledger: Ledger, options: Options, *, visible: Iterable[bytes]) -> None:
+        self.scanner = Scanner(ledger, options.markers)
+        self.pen = Pen(ledger, options, visible)
+        self._reading = self.read()
+
+    @abstractmethod
+    def read(self) -> Reading[None]:
+        """Mark the whole output."""
+
+    def feed(self, limit: int, ending: Ending | None) -> list[Mark]:
+        scanner, pen = self.scanner, self.pen
+        scanner.limit, scanner.ending = limit, ending
+        if ending == "token":
+            pen.show_last_token()
+        next(self._reading, None)
+        marks, pen.marks = pen.marks, []
+        return marks
+
+    def prose(self, kind: RunKind, markers: Markers, *, framed: bool) -> Reading[bytes]:
+        """Mark text up to the next marker and return that. If `framed`, the newlines before it are left unmarked."""
+        scanner, say = self.scanner, self.pen.say
+        while (marker := scanner.find(markers)) is None:
+            say(kind, self.before_framing() if framed else scanner.position)
+            yield
+        say(kind, self.before_framing() if framed and marker else scanner.position)
+        return marker
+
+    def before_framing(self) -> int:
+        data, position = self.scanner.data, self.scanner.position
+        end = position
+        while end and data[end - 1] == _NEWLINE and position - end < FRAMING:
+            end -= 1
+        return end
+
+    def pass_marker(self, marker: bytes, newlines: int = FRAMING) -> Reading[None]:
+        """Mark as markup all that is unmarked, the marker that starts here, and the newlines after it."""
+        scanner = self.scanner
+        scanner.position += len(marker)
+        self.pen.mark("markup", scanner.position)
+        for _ in range(newlines):
+            if not (yield from scanner.take(b"\n")):
+                break
+            self.pen.mark("markup", scanner.position)
+
+    def skip_blank(self) -> Reading[None]:
+        """Move past what shows as nothing but white space, and leave it unmarked."""
+        scanner = self.scanner
+        while True:
+            yield from scanner.skip()
+            end = self.pen.hidden_until(scanner.position)
+            while scanner.limit < end and not scanner.ending:
+                yield
+            if end == scanner.position or end > scanner.limit:
+                return
+            scanner.position = end

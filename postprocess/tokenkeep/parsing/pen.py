@@ -1,0 +1,68 @@
+"""Writing marks."""
+
+from collections.abc import Iterable
+from copy import copy
+from typing import Self
+
+from ..ledger import Ledger
+from ..marks import Mark, Run, RunKind
+from ..options import Options
+
+
+class Pen:
+    """Marks the ledger's bytes from left to right. Special tokens in prose become markup, except the `visible`."""
+
+    def __init__(self, ledger: Ledger, options: Options, visible: Iterable[bytes]) -> None:
+        self.marks: list[Mark] = []
+        self.marked = 0
+        self._ledger = ledger
+        self._special = ledger.vocabulary.special if options.skip_special_tokens else frozenset()
+        self._visible = set(visible)
+        self._shown_from: int | None = None
+        self._last_added = -1  # with `_added_count`, spares prose a look at its tokens when none is special
+        self._added_count = 0
+
+    def mark(self, kind: RunKind, end: int) -> None:
+        if end > self.marked:
+            self.marked = end
+            self.marks.append(Run(kind, end))
+
+    def say(self, kind: RunKind, end: int) -> None:
+        """Mark prose."""
+        if end <= self.marked:
+            return
+        ledger = self._ledger
+        if len(ledger.added) != self._added_count:
+            self._added_count = len(ledger.added)
+            start, token = next(reversed(ledger.added.items()))
+            self._last_added = start + len(ledger.vocabulary.pieces[token])
+        if self.marked < self._last_added:
+            for start in ledger.offsets[ledger.token_at(self.marked) : ledger.tokens_before(end)]:
+                if start in ledger.added and (after := self.hidden_until(start)) > start:
+                    self.mark(kind, start)
+                    self.mark("markup", min(after, end))
+            self.mark(kind, end)
+        else:
+            self.marked = end
+            self.marks.append(Run(kind, end))
+
+    def hidden_until(self, offset: int) -> int:
+        """The end of the hidden token that starts at `offset`, or `offset` if there is none."""
+        token = self._ledger.added.get(offset, -1)
+        piece = self._ledger.vocabulary.pieces[token]
+        hidden = token in self._special and piece not in self._visible and offset != self._shown_from
+        return offset + len(piece) if hidden else offset
+
+    def show_last_token(self) -> None:
+        """A stop token that is left in the text is text, special or not."""
+        self._shown_from = self._ledger.offsets[-2]
+
+    def draft(self) -> Self:
+        """A pen whose marks count only if they are adopted."""
+        draft = copy(self)
+        draft.marks = []
+        return draft
+
+    def adopt(self, draft: Self) -> None:
+        self.marks += draft.marks
+        self.marked = draft.marked

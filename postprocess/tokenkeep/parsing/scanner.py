@@ -1,0 +1,134 @@
+"""Reading bytes that have not all arrived.
+
+Every question here is answered only once no later byte could change the answer. That is why the parsers, which ask
+nothing else, cannot depend on how tokens were grouped into steps.
+"""
+
+import re
+from collections.abc import Generator
+from functools import lru_cache
+from typing import TypeVar
+
+from ..ledger import Ledger
+from ..marks import Ending
+from ..options import MarkerMode
+
+Result = TypeVar("Result")
+Reading = Generator[None, None, Result]
+"""A reader yields when it needs more bytes."""
+
+SPACE = re.compile(rb"\s*")
+
+
+class Markers:
+    """Literals to look for together: some as tokens, the rest as bytes."""
+
+    def __init__(self, texts: tuple[bytes, ...], tokens: tuple[tuple[int, bytes], ...]) -> None:
+        self.tokens = dict(tokens)
+        self.texts = sorted(texts, key=len, reverse=True)
+        self.longest = max(map(len, texts), default=0)
+        self.prefixes = {text[:length] for text in texts for length in range(1, len(text))}
+        first_bytes = bytes({marker[0] for marker in (*texts, *self.tokens.values())})
+        self.candidate = re.compile(b"[%s]" % re.escape(first_bytes) if first_bytes else b"(?!)").search
+
+
+_compile = lru_cache(maxsize=1024)(Markers)
+
+
+class Scanner:
+    def __init__(self, ledger: Ledger, mode: MarkerMode) -> None:
+        self.ledger = ledger
+        self.data = ledger.raw
+        self.position = 0
+        self.limit = 0
+        self.ending: Ending | None = None
+        self._mode = mode
+
+    def token_of(self, marker: bytes) -> int | None:
+        """The ID by which a marker is recognised, or None if it is recognised in the bytes."""
+        return self.ledger.vocabulary.marker_id(marker) if self._mode == "token" and len(marker) > 3 else None
+
+    def markers(self, *markers: bytes) -> Markers:
+        ids = [(self.token_of(marker), marker) for marker in markers]
+        texts = tuple(marker for token, marker in ids if token is None)
+        return _compile(texts, tuple((token, marker) for token, marker in ids if token is not None))
+
+    def at(self, markers: Markers) -> bytes | None:
+        """The marker that starts here; empty if none does; None if it is too early to say."""
+        data, position, limit = self.data, self.position, self.limit
+        if marker := markers.tokens.get(self.ledger.added.get(position, -1)):
+            if position + len(marker) <= limit:
+                return marker
+            return b"" if self.ending else None
+        left = limit - position
+        if not self.ending and (
+            not left or (left < markers.longest and bytes(data[position:limit]) in markers.prefixes)
+        ):
+            return None
+        for text in markers.texts:
+            if data.startswith(text, position, limit):
+                return text
+        return b""
+
+    def find(self, markers: Markers) -> bytes | None:
+        """Move to the next marker and return it; empty at the output's end; None, as far as is safe, to wait."""
+        while candidate := markers.candidate(self.data, self.position, self.limit):
+            self.position = candidate.start()
+            if (marker := self.at(markers)) != b"":
+                return marker
+            self.position += 1
+        self.position = self.limit
+        return b"" if self.ending else None
+
+    def peek(self, *literals: bytes) -> Reading[bytes]:
+        markers = self.markers(*literals)
+        while (marker := self.at(markers)) is None:
+            yield
+        return marker
+
+    def take(self, *literals: bytes) -> Reading[bytes]:
+        marker = yield from self.peek(*literals)
+        self.position += len(marker)
+        return marker
+
+    def until(self, *literals: bytes) -> Reading[bytes]:
+        markers = self.markers(*literals)
+        while (marker := self.find(markers)) is None:
+            yield
+        return marker
+
+    def skip(self, run: re.Pattern[bytes] = SPACE) -> Reading[None]:
+        """Move past a run of one class of bytes."""
+        while True:
+            if match := run.match(self.data, self.position, self.limit):
+                self.position = match.end()
+            if self.position < self.limit or self.ending:
+                return
+            yield
+
+    def expect(self, *literals: bytes) -> Reading[bool]:
+        """Move past each literal in turn, and any white space before it."""
+        for literal in literals:
+            yield from self.skip()
+            if not (yield from self.take(literal)):
+                return False
+        return True
+
+    def text_since(self, start: int) -> str:
+        return self.data[start : self.position].decode(errors="replace")
+
+    @property
+    def exhausted(self) -> bool:
+        return self.ending is not None and self.position == self.limit
+
+    def ends_inside(self, literal: bytes) -> bool:
+        """Whether all that is left of the output is the beginning of this literal, or nothing."""
+        left = self.limit - self.position
+        return self.ending is not None and left < len(literal) and self.data.startswith(literal[:left], self.position)
+
+    def stopped_on(self, literal: bytes) -> bool:
+        """Whether the output ends here because a stop string or stop token took this literal away."""
+        if self.ending not in ("string", "token") or not self.ends_inside(literal):
+            return False
+        taken = self.data[self.position :].lstrip()[: len(literal)]
+        return len(taken) > 1 and literal.startswith(taken)

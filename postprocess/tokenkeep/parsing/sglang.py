@@ -1,0 +1,116 @@
+"""The `sglang` path: SGLang's own detectors, with their text traced back to the ledger's bytes."""
+
+from codecs import utf_8_decode
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from sglang.srt.entrypoints.openai.protocol import Tool
+from sglang.srt.function_call.function_call_parser import FunctionCallParser
+from sglang.srt.parser.reasoning_parser import ReasoningParser
+
+from ..events import Notice, Text
+from ..formats import TOOL_FORMATS, Block, Calls, markers_of
+from ..ledger import Ledger
+from ..marks import CallStart, Ending, Mark, Run
+from ..options import Options
+from .pen import Pen
+from .start import find_start
+
+
+class SglangParser:
+    """The detectors get one token at a time, whatever the steps, since their results depend on the grouping."""
+
+    def __init__(self, ledger: Ledger, options: Options, prompt_ids: Sequence[int]) -> None:
+        self._ledger = ledger
+        self._reasoning: Any = None
+        self._calls: Any = None
+        block = None
+        if options.reasoning_parser:
+            detector = ReasoningParser(options.reasoning_parser).detector
+            block = Block(detector.think_start_token, detector.think_end_token)
+        if block and options.separate_reasoning:
+            known = TOOL_FORMATS.get(options.tool_call_parser or "")
+            calls = known if isinstance(known, Calls) else None
+            blocked = len(markers_of(block)) == 2
+            start = find_start(ledger.vocabulary, options, prompt_ids, block if blocked else None, calls)
+            self._reasoning = ReasoningParser(
+                options.reasoning_parser,
+                force_reasoning=start.place == "reasoning",
+                tool_call_parser_active=bool(options.tools),
+            )
+        if options.tool_call_parser:
+            parser = FunctionCallParser([Tool(**tool) for tool in options.tools], options.tool_call_parser)
+            self._calls = parser if options.tools else None
+        self._pen = Pen(ledger, options, visible=markers_of(block))
+        self._tokens_fed = 0
+        self._fed = 0
+        self._in_call = False
+
+    def feed(self, limit: int, ending: Ending | None) -> list[Mark]:
+        offsets, pen = self._ledger.offsets, self._pen
+        if ending == "token":
+            pen.show_last_token()
+        while self._tokens_fed + 1 < len(offsets) and offsets[self._tokens_fed + 1] <= limit:
+            self._tokens_fed += 1
+            self._read(offsets[self._tokens_fed], last=False)
+        if ending:
+            self._read(limit, last=True)
+            pen.mark("markup", limit)
+        marks, pen.marks = pen.marks, []
+        return marks
+
+    def _read(self, end: int, *, last: bool) -> None:
+        text, used = utf_8_decode(self._ledger.raw[self._fed : end], "replace", last)
+        self._fed += used
+        if not self._reasoning and not self._calls:
+            self._pen.say("content", self._fed)
+            return
+        try:
+            self._detect(text, last=last)
+        except Exception as error:  # whatever a detector does, the tokens must come through
+            self._reasoning = self._calls = None
+            message = f"SGLang's parser failed, and the rest is left in the content: {type(error).__name__}: {error}"
+            self._pen.marks.append(Notice("malformed_call", message))
+            self._pen.mark("failed_call", self._fed)
+
+    def _detect(self, text: str, *, last: bool) -> None:
+        if self._reasoning:
+            results = [self._reasoning.parse_stream_chunk(text)] if text else []
+            results += [self._reasoning.parse_stream_end()] if last else []
+            self._trace("reasoning", "".join(reasoning or "" for reasoning, _ in results))
+            text = "".join(answer or "" for _, answer in results)
+        if not self._calls:
+            self._trace("content", text)
+            return
+        results = [self._calls.parse_stream_chunk(text)] if text else []
+        if last:
+            # A detector reports one thing for each chunk, so it may be behind when the chunks run out.
+            while any(result := self._calls.parse_stream_chunk("")) and result not in results:
+                results.append(result)
+            results.append(self._calls.parse_stream_end())
+        for content, items in results:
+            self._trace("content", content or "")
+            for item in items:
+                self._call(item)
+
+    def _call(self, item: Any) -> None:
+        pen = self._pen
+        if item.name:
+            pen.marks.append(CallStart(item.name))
+            self._in_call = True
+        if self._in_call:
+            pen.marked = self._fed
+            pen.marks.append(Run("tool_call", self._fed, item.parameters or ""))
+
+    def _trace(self, kind: Literal["content", "reasoning"], text: str) -> None:
+        """Mark the bytes that a detector's text came from, so that stops and tokens follow it."""
+        if not text:
+            return
+        raw, pen, wanted = self._ledger.raw, self._pen, text.encode()
+        follows_on = raw.startswith(wanted, pen.marked, self._fed)
+        start = pen.marked if follows_on else raw.rfind(wanted, pen.marked, self._fed)
+        if start < 0:
+            pen.marks.append(Text(kind, text, pen.marked, pen.marked))
+        else:
+            pen.mark("markup", start)
+            pen.say(kind, start + len(wanted))

@@ -1,0 +1,87 @@
+"""The shape of a turn in most formats: perhaps a reasoning block, then text and calls."""
+
+from collections.abc import Sequence
+
+from ..formats import Block, Calls, markers_of
+from ..ledger import Ledger
+from ..options import Options
+from .base import FRAMING, ReadingParser
+from .calls import CallReader
+from .scanner import Reading
+from .start import find_start
+
+
+class TurnParser(ReadingParser):
+    def __init__(
+        self, ledger: Ledger, options: Options, prompt_ids: Sequence[int], block: Block | None, calls: Calls | None
+    ) -> None:
+        self._block = block if options.separate_reasoning else None
+        self._calls = calls if options.tools else None
+        self._tools = options.tools
+        self._call_opener = (self._calls.opener,) if self._calls else ()
+        self._start = find_start(ledger.vocabulary, options, prompt_ids, self._block, calls)
+        super().__init__(ledger, options, visible=(*markers_of(block), *self._call_opener))
+
+    def read(self) -> Reading[None]:
+        place = self._start.place
+        yield from self.pass_marker(b"", self._start.newlines)
+        if self._block:
+            opener, closer = markers_of(self._block)
+            if place == "fresh":
+                yield from self.skip_blank()
+                if (yield from self.scanner.peek(opener)):
+                    yield from self.pass_marker(opener)
+                    place = "reasoning"
+            if place == "reasoning":
+                yield from self._reasoning(closer)
+        if self._calls:
+            yield from self._text_and_calls(self._calls, answered=place == "answer")
+        else:
+            yield from self.prose("content", self.scanner.markers(), framed=False)
+
+    def _reasoning(self, closer: bytes) -> Reading[None]:
+        markers = self.scanner.markers(closer, *self._call_opener)
+        while marker := (yield from self.prose("reasoning", markers, framed=True)):
+            if marker == closer:
+                yield from self.pass_marker(closer)
+                return
+            if self._calls:
+                yield from self._calls_in_reasoning(self._calls, closer)
+
+    def _calls_in_reasoning(self, calls: Calls, closer: bytes) -> Reading[None]:
+        """These are real only if the turn ends with them. Otherwise the model was drafting."""
+        scanner, draft = self.scanner, self.pen.draft()
+        reader = CallReader(scanner, draft, calls, self._tools, reasoning_closer=closer)
+        while named := (yield from reader.read()):
+            yield from scanner.skip()
+            if not (yield from scanner.peek(calls.opener)):
+                break
+        after_calls = scanner.position
+        if named:
+            yield from scanner.take(closer)
+            yield from self.skip_blank()
+        if named and scanner.exhausted and scanner.ending == "eos":
+            self.pen.adopt(draft)
+            self.pen.mark("markup", scanner.position)
+        else:
+            scanner.position = after_calls
+            self.pen.mark("reasoning", self.before_framing())
+
+    def _text_and_calls(self, calls: Calls, *, answered: bool) -> Reading[None]:
+        scanner = self.scanner
+        reader = CallReader(scanner, self.pen, calls, self._tools)
+        markers = scanner.markers(calls.opener)
+        after_call = False
+        while True:
+            if not answered:
+                yield from self.skip_blank()
+            if after_call and scanner.exhausted:
+                self.pen.mark("markup", scanner.position)
+                return
+            if answered or not (calls.bare and (yield from reader.read_bare(after_call=after_call))):
+                opens = not answered and (yield from scanner.peek(calls.opener))
+                if not opens and not (yield from self.prose("content", markers, framed=True)):
+                    return
+                yield from reader.read()
+            yield from self.pass_marker(b"", FRAMING)
+            answered, after_call = False, True
