@@ -1,0 +1,1 @@
+"""The server and the commands. Their flags and routes are public; the names in this package are not."""

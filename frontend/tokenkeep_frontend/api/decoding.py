@@ -1,0 +1,76 @@
+"""From a body's bytes to a request, or to a 400 that names the field."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import msgspec
+
+from .. import limits
+from ..errors import bad_request
+from ..prompts.messages import without_nulls
+from .spellings import UNSUPPORTED, respell, spelled_as
+
+Request = TypeVar("Request", bound=msgspec.Struct)
+
+_TOO_DEEP = f"the JSON is nested more than {limits.JSON_DEPTH} deep"
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def decode_body(data: bytes) -> dict[str, Any]:
+    try:
+        body = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
+    except RecursionError:
+        raise bad_request(None, _TOO_DEEP) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        with suppress(ValueError, RecursionError):  # a more lenient parser can show where the bad text is
+            for path in _bad_strings(json.loads(data.decode("utf-8-sig", "surrogateescape")), ""):
+                raise bad_request(path, "this is not valid UTF-8, or holds a lone surrogate") from None
+        raise bad_request(None, f"the body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise bad_request(None, "the body must be a JSON object")
+    for name, value in body.items():
+        if _is_deeper(value, limits.JSON_DEPTH - 1):
+            raise bad_request(name, _TOO_DEEP)
+    return body
+
+
+def parse(body: dict[str, Any], kind: type[Request]) -> Request:
+    fields = respell(without_nulls(body))
+    for name in sorted(fields.keys() - set(kind.__struct_fields__)):
+        if fields[name] and (name in UNSUPPORTED or name.startswith("return_")):
+            raise bad_request(name, "this is not supported on this route")
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at `$.")
+        if missing := re.fullmatch("Object missing required field `(.*)`", problem):
+            raise bad_request(missing[1], "this field is required") from None
+        path = path.rstrip("`")
+        raise bad_request(spelled_as(path, body) or None, problem) from None
+
+
+def _is_deeper(value: Any, depth: int) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(depth):
+        children = (node.values() if isinstance(node, dict) else node for node in level)
+        # Lists of a million IDs are ruled out without a step of Python for each.
+        nested = (values for values in children if not {dict, list}.isdisjoint(map(type, values)))
+        if not (level := [child for values in nested for child in values if isinstance(child, dict | list)]):
+            break
+    return bool(level)
+
+
+def _bad_strings(value: Any, path: str) -> Iterator[str]:
+    if isinstance(value, str) and _SURROGATE.search(value):
+        yield path
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _bad_strings(item, f"{path}[{index}]")
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            inner = f"{path}.{key}".lstrip(".").encode(errors="backslashreplace").decode()
+            yield from _bad_strings(key, inner)
+            yield from _bad_strings(item, inner)

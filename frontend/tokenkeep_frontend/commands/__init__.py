@@ -1,0 +1,1 @@
+"""One file for each command. They import what is slow only when they run."""

@@ -1,0 +1,62 @@
+"""The flags that several commands share, and the settings that they fill."""
+
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from typer import Option
+
+from tokenkeep.options import MarkerMode, ParserPath
+
+from ..settings import DEFAULT_MODEL
+
+Settings = TypeVar("Settings", bound=msgspec.Struct)
+
+
+def flag(name: str, panel: str, help: str, **more: Any) -> Any:
+    """Every flag can also come from the environment."""
+    variable = "TOKENKEEP_" + name.removeprefix("--").replace("-", "_").upper()
+    return Option(name, help=help, envvar=variable, show_envvar=False, rich_help_panel=panel, **more)
+
+
+def fill(kind: type[Settings], arguments: dict[str, Any]) -> Settings:
+    """Settings from the command's arguments of the same names."""
+    return kind(**{name: arguments[name] for name in kind.__struct_fields__ if name in arguments})
+
+
+Backend = Annotated[
+    str | None, flag("--backend", "Engine", "URL of SGLang or its router. Without it the model runs here.")
+]
+BackendApiKey = Annotated[str | None, flag("--backend-api-key", "Engine", "The key that the engine wants.")]
+ConnectTimeout = Annotated[float, flag("--connect-timeout", "Engine", "Seconds to wait for a connection.", min=0.001)]
+IdleTimeout = Annotated[
+    float,
+    flag("--idle-timeout", "Engine", "Seconds of silence allowed. An unstreamed generation is all silence.", min=0.001),
+]
+StreamInterval = Annotated[int | None, flag("--stream-interval", "Engine", "Ask SGLang for N tokens an event.", min=1)]
+
+Model = Annotated[
+    str | None, flag("--model", "Model", f"Name or folder. Default: the engine's, or without one {DEFAULT_MODEL}.")
+]
+TrustRemoteCode = Annotated[
+    bool, flag("--trust-remote-code", "Model", "Run a tokenizer that is Python code, like Kimi's.")
+]
+ChatTemplate = Annotated[
+    str | None, flag("--chat-template", "Model", "A Jinja file that replaces the model's template.")
+]
+MaxModelLen = Annotated[
+    int | None, flag("--max-model-len", "Model", "Context length. Default: the engine's, else config.json's.", min=1)
+]
+EscapeSpecialTokens = Annotated[
+    bool, flag("--escape-special-tokens", "Model", "Tokenize markers in user and tool messages as plain text.")
+]
+
+ReasoningParser = Annotated[
+    str | None, flag("--reasoning-parser", "Parsing", "SGLang's name, or none. Default: detected.")
+]
+ToolCallParser = Annotated[
+    str | None, flag("--tool-call-parser", "Parsing", "SGLang's name, or none. Default: detected.")
+]
+PARSER_PATH = flag("--parser-path", "Parsing", "Stream calls, hold them until valid, or use SGLang's parsers.")
+MARKERS = flag("--markers", "Parsing", "With text, markers count even where ordinary tokens spell them.")
+Path = Annotated[ParserPath, PARSER_PATH]
+Markers = Annotated[MarkerMode, MARKERS]

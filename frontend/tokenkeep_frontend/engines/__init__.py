@@ -1,0 +1,1 @@
+"""Engines turn prompt IDs and sampling settings into steps."""

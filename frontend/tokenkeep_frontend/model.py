@@ -1,0 +1,96 @@
+"""What the frontend knows of a model, from its tokenizer and config files alone."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+from transformers.utils import cached_file
+
+from tokenkeep import Keeper, Options, Vocabulary
+
+from .errors import CommandError
+from .prompts.detection import detect_reasoning, detect_tool_calls
+from .prompts.encoding import Encoder
+from .prompts.template import Template
+from .settings import ModelSettings
+
+_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+# In SGLang's order of preference.
+_LENGTH_KEYS = ("max_sequence_length", "seq_length", "max_seq_len", "model_max_length", "max_position_embeddings")
+
+
+class Model:
+    def __init__(self, source: str, settings: ModelSettings) -> None:
+        self.source = source
+        self.settings = settings
+        self.name = settings.served_model_name or source
+        self.tokenizer = load_tokenizer(source, trust_remote_code=settings.trust_remote_code)
+        config, generation = _read_config(source, "config.json"), _read_config(source, "generation_config.json")
+        config |= config.get("text_config") or {}
+        self.vocab_size: int = config.get("vocab_size") or len(self.tokenizer)
+        self.context_length = settings.max_model_len or _context_length(config, self.tokenizer)
+        self.sampling_defaults = {key: generation[key] for key in _SAMPLING_DEFAULTS if generation.get(key) is not None}
+        try:
+            self.vocabulary = Vocabulary.from_tokenizer(self.tokenizer, eos=[*_eos(config), *_eos(generation)])
+            self.encoder = Encoder(self.tokenizer, self.vocabulary)
+            self.template = Template(self.tokenizer, _read_template(settings.chat_template))
+            self.options = self._parsing_options()
+            Keeper(self.vocabulary, self.options)  # so that a wrong parser's name fails now, not on every request
+        except ValueError as error:
+            raise CommandError(str(error)) from None
+        except ImportError as error:
+            raise CommandError(f"--parser-path sglang needs SGLang, from the `sglang` extra: {error}") from None
+
+    def _parsing_options(self) -> Options:
+        settings = self.settings
+        calls = settings.tool_call_parser or detect_tool_calls(self.template, self.encoder, settings.markers)
+        reasoning = settings.reasoning_parser or detect_reasoning(self.template, self.vocabulary, calls)
+        return Options(
+            reasoning_parser=None if reasoning == "none" else reasoning,
+            tool_call_parser=None if calls == "none" else calls,
+            parser_path=settings.parser_path,
+            markers=settings.markers,
+        )
+
+
+def load_tokenizer(source: str, *, trust_remote_code: bool) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+    except Exception as error:  # transformers and a model's own code raise all kinds
+        if "trust_remote_code" in str(error):
+            raise CommandError(
+                f"the tokenizer of {source} is Python code: pass --trust-remote-code to run it"
+            ) from None
+        raise CommandError(
+            f"cannot load a tokenizer from {source!r}; --model takes a folder or a name: {error}"
+        ) from None
+
+
+def _read_config(source: str, name: str) -> dict[str, Any]:
+    try:
+        path = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+        return dict(json.loads(Path(path).read_bytes())) if path else {}
+    except (OSError, ValueError) as error:
+        raise CommandError(f"cannot read {name} of {source}: {error}") from None
+
+
+def _read_template(path: str | None) -> str | None:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig") if path else None
+    except (OSError, UnicodeError) as error:
+        raise CommandError(f"cannot read --chat-template {path} as UTF-8 text: {error}") from None
+
+
+def _eos(config: dict[str, Any]) -> list[int]:
+    ids = config.get("eos_token_id")
+    return [ids] if isinstance(ids, int) else list(ids or ())
+
+
+def _context_length(config: dict[str, Any], tokenizer: Any) -> int | None:
+    scaling = config.get("rope_scaling") or {}
+    factor = 1 if "original_max_position_embeddings" in scaling else scaling.get("factor", 1)
+    for key in _LENGTH_KEYS:
+        if config.get(key):
+            return int(config[key] * factor)
+    return int(tokenizer.model_max_length) if tokenizer.model_max_length < 2**31 else None  # unset, it is 1e30

@@ -1,0 +1,1 @@
+"""From messages to prompt IDs, and to the grammar for what follows them."""

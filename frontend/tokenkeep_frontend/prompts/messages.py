@@ -1,0 +1,86 @@
+"""A request's messages and tools, checked and in one spelling."""
+
+from typing import Any
+
+from ..errors import bad_request
+
+Message = dict[str, Any]
+Tool = dict[str, Any]
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content", "reasoning")
+
+
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def clean_messages(messages: list[Message]) -> list[Message]:
+    """Each has a string as `content`, its reasoning as `reasoning_content`, and no null or empty list of calls."""
+    if not messages:
+        raise bad_request("messages", "at least one message is needed")
+    return [_clean(without_nulls(message), f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def clean_tools(tools: list[Tool]) -> list[Tool]:
+    cleaned = []
+    for index, tool in enumerate(tools):
+        if tool.get("type") not in ("function", None):
+            raise bad_request(f"tools[{index}].type", f"only function tools are supported, not {tool['type']!r}")
+        function = _function(tool, f"tools[{index}]")
+        for key, kind, what in ("parameters", dict, "a JSON Schema object"), ("description", str, "a string"):
+            if not isinstance(function.get(key, kind()), kind):
+                raise bad_request(f"tools[{index}].function.{key}", f"expected {what}")
+        cleaned.append({**without_nulls(tool), "type": "function", "function": function})
+    return cleaned
+
+
+def _clean(message: Message, where: str) -> Message:
+    if message.get("role") not in _ROLES:
+        raise bad_request(f"{where}.role", f"expected one of {', '.join(_ROLES)}")
+    for key in _TEXT_FIELDS:
+        if not isinstance(message.get(key, ""), str):
+            raise bad_request(f"{where}.{key}", "expected a string")
+    for key in "audio", "function_call":
+        if key in message:
+            raise bad_request(f"{where}.{key}", "this is not supported")
+    if "content" not in message and message["role"] != "assistant":
+        raise bad_request(f"{where}.content", "this field is required")
+    message["content"] = text_of(message.get("content", ""), f"{where}.content")
+    if "reasoning" in message:
+        message.setdefault("reasoning_content", message.pop("reasoning"))
+    calls = message.pop("tool_calls", [])
+    if not isinstance(calls, list):
+        raise bad_request(f"{where}.tool_calls", "expected a list")
+    if calls:
+        message["tool_calls"] = [_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
+    return message
+
+
+def text_of(content: Any, where: str, kinds: tuple[str, ...] = ("text",)) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise bad_request(where, "expected a string or a list of text parts")
+    for index, part in enumerate(content):
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in kinds:
+            raise bad_request(f"{where}[{index}]", f"only text parts are supported, not {kind!r}")
+        if not isinstance(part.get("text"), str):
+            raise bad_request(f"{where}[{index}].text", "expected a string")
+    return "".join(part["text"] for part in content)
+
+
+def _call(call: Any, where: str) -> dict[str, Any]:
+    function = _function(call, where)
+    function["arguments"] = function.get("arguments") or "{}"
+    if not isinstance(function["arguments"], str | dict):
+        raise bad_request(f"{where}.function.arguments", "expected a JSON object, or a string that holds one")
+    return {**without_nulls(call), "type": "function", "function": function}
+
+
+def _function(holder: Any, where: str) -> dict[str, Any]:
+    function = holder.get("function") if isinstance(holder, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
+        raise bad_request(f"{where}.function.name", "expected the function's name")
+    return without_nulls(function)

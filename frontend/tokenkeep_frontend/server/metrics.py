@@ -1,0 +1,55 @@
+"""Prometheus metrics. They are counted for each request, never for each token."""
+
+import os
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
+
+from ..api.reply import Reply
+
+SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+"""Workers count in files in the folder that this variable names, and any of them can add those up."""
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        self.requests = Counter("tokenkeep_requests", "Requests that ended", ["route", "outcome"], registry=registry)
+        self.streams = Gauge(
+            "tokenkeep_streams_open", "Streams open now", registry=registry, multiprocess_mode="livesum"
+        )
+        self.first_token = Histogram(
+            "tokenkeep_time_to_first_token_seconds",
+            "From a stream's request to its first token",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self._prompt = Counter("tokenkeep_prompt_tokens", "Tokens of prompts", registry=registry)
+        self._kept = Counter("tokenkeep_completion_tokens", "Kept tokens", registry=registry)
+        self._discarded = Counter(
+            "tokenkeep_discarded_tokens", "Tokens received beyond a stop string", registry=registry
+        )
+        self._warnings = Counter("tokenkeep_warnings", "Warnings of the parsers", ["code"], registry=registry)
+
+    def count_tokens(self, reply: Reply) -> None:
+        self._prompt.inc(sum(map(len, reply.plan.prompts)))
+        self._kept.inc(reply.tokens)
+        for finish in reply.finishes.values():
+            self._discarded.inc(finish.stop.discarded_tokens if finish.stop else 0)
+            for warning in finish.warnings:
+                self._warnings.labels(warning.code).inc()
+
+    def render(self) -> bytes:
+        if SHARED_FOLDER not in os.environ:
+            return generate_latest(self._registry)
+        for path in Path(os.environ[SHARED_FOLDER]).glob("gauge_livesum_*.db"):
+            try:
+                os.kill(worker := int(path.stem.rpartition("_")[2]), 0)
+            except ProcessLookupError:  # a worker that died has no streams open
+                multiprocess.mark_process_dead(worker)  # type: ignore[no-untyped-call]
+        registry = CollectorRegistry()
+        multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+        return generate_latest(registry)

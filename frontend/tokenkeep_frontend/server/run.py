@@ -1,0 +1,153 @@
+"""The server's socket, and the workers that answer on it."""
+
+import asyncio
+import logging
+import multiprocessing
+import os
+import resource
+import socket
+import sys
+import tempfile
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import uvicorn
+import uvloop
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from ..errors import ApiError, CommandError
+from ..imports import prepare_imports
+from ..settings import ServerSettings, Settings
+from .app import App
+from .banner import banner
+from .metrics import SHARED_FOLDER
+from .sources import Live, Replayed, Source
+from .supervisor import supervise
+
+_BACKLOG = 4096
+_KEEP_ALIVE = 75  # longer than clients keep a connection, so that it is they who close it
+
+
+def serve(settings: Settings) -> None:
+    _prepare_process(settings)
+    if settings.server.record:
+        try:
+            Path(settings.server.record).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise CommandError(f"cannot create --record {settings.server.record}: {error.strerror}") from None
+    with _bind(settings.server) as listener:
+        if settings.server.workers == 1:
+            uvloop.run(_work(settings, listener, announce=True))
+            return
+        uvloop.run(_rehearse(settings, listener))
+        with tempfile.TemporaryDirectory(prefix="tokenkeep-metrics-") as folder:
+            os.environ[SHARED_FOLDER] = folder
+            supervise(partial(_worker, settings, listener), settings.server.workers, on_stop=listener.close)
+
+
+def _bind(settings: ServerSettings) -> socket.socket:
+    """A taken port is reported before the model loads, and connections are refused until it has."""
+    listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((settings.host, settings.port))
+    except OSError as error:
+        listener.close()
+        raise CommandError(f"cannot listen on {settings.host}:{settings.port}: {error.strerror}") from None
+    return listener
+
+
+def _prepare_process(settings: Settings) -> None:
+    prepare_imports(settings.model, settings.engine)
+    log = logging.getLogger("tokenkeep")
+    log.addHandler(handler := logging.StreamHandler(sys.stderr))
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    with suppress(ValueError, OSError):  # each choice in flight is a connection
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+async def _open_source(settings: Settings) -> tuple[Source, ApiError | None]:
+    """The source, and why its engine is absent if it is."""
+    if settings.server.replay:
+        return Replayed(Path(settings.server.replay)), None
+    from ..service import Service  # imports transformers, which a replay does without
+
+    service = Service(settings.model, settings.engine)
+    try:
+        return Live(service), await service.start()
+    except CommandError:
+        await service.close()
+        raise
+
+
+async def _rehearse(settings: Settings, listener: socket.socket) -> None:
+    """Fail once, and clearly, on what would fail in every worker."""
+    source, absence = await _open_source(settings)
+    print(banner(source, settings.server, listener.getsockname()[1], absence), flush=True)
+    await source.close()
+
+
+def _worker(settings: Settings, listener: socket.socket) -> None:
+    _prepare_process(settings)
+    with suppress(KeyboardInterrupt):
+        uvloop.run(_work(settings, listener, announce=False))
+
+
+async def _work(settings: Settings, listener: socket.socket, *, announce: bool) -> None:
+    source, absence = await _open_source(settings)
+    config = uvicorn.Config(
+        App(source, settings.server),
+        http=_impatient_protocol(settings.server.client_timeout),
+        ws="none",
+        lifespan="off",
+        proxy_headers=False,
+        access_log=False,
+        log_level="warning",
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE,
+        timeout_graceful_shutdown=round(settings.server.drain_timeout),
+    )
+    server = _Server(config, source)
+    if parent := multiprocessing.parent_process():  # a worker does not outlive its supervisor
+        asyncio.get_running_loop().add_reader(parent.sentinel, server.orphaned, parent.sentinel)
+    listener.listen(_BACKLOG)
+    if announce:
+        print(banner(source, settings.server, listener.getsockname()[1], absence), flush=True)
+    await server.serve([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, source: Source) -> None:
+        super().__init__(config)
+        self._source = source
+
+    def orphaned(self, sentinel: int) -> None:
+        asyncio.get_running_loop().remove_reader(sentinel)
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        if overdue := self.server_state.tasks:  # cancelled, they still have an error to send
+            await asyncio.wait(overdue, timeout=1)
+        await self._source.close()
+
+
+def _impatient_protocol(patience: float) -> type[asyncio.Protocol]:
+    class Protocol(HttpToolsProtocol):
+        """Hangs up on a client that has stopped reading. That ends its generation like any other hang-up."""
+
+        _timer: asyncio.TimerHandle | None = None
+
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            self._timer = self.loop.call_later(patience, self.transport.abort)
+
+        def resume_writing(self) -> None:
+            super().resume_writing()
+            if self._timer:
+                self._timer.cancel()
+
+    return Protocol

@@ -1,0 +1,50 @@
+"""What the flags say."""
+
+from msgspec import Struct
+
+from tokenkeep.options import MarkerMode, ParserPath
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class ModelSettings(Struct, frozen=True, kw_only=True):
+    model: str | None = None
+    served_model_name: str | None = None
+    trust_remote_code: bool = False
+    chat_template: str | None = None
+    """A file's path."""
+    max_model_len: int | None = None
+    reasoning_parser: str | None = None
+    tool_call_parser: str | None = None
+    """For both parsers, None means detect it, and "none" means that there is none."""
+    parser_path: ParserPath = "unified"
+    markers: MarkerMode = "token"
+    escape_special_tokens: bool = False
+
+
+class EngineSettings(Struct, frozen=True, kw_only=True):
+    backend: str | None = None
+    backend_api_key: str | None = None
+    connect_timeout: float = 10
+    idle_timeout: float = 7200
+    stream_interval: int | None = None
+    gather_ms: float = 50
+
+
+class ServerSettings(Struct, frozen=True, kw_only=True):
+    host: str = "127.0.0.1"
+    port: int = 8000
+    workers: int = 1
+    api_key: str | None = None
+    max_body_bytes: int = 64 << 20
+    max_requests: int = 4096
+    client_timeout: float = 120
+    drain_timeout: float = 3600
+    record: str | None = None
+    replay: str | None = None
+
+
+class Settings(Struct, frozen=True):
+    model: ModelSettings = ModelSettings()
+    engine: EngineSettings = EngineSettings()
+    server: ServerSettings = ServerSettings()
