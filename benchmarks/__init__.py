@@ -1,0 +1,1 @@
+"""What tokenkeep costs, beside its peers. Linux only."""

@@ -1,0 +1,25 @@
+"""Where SGLang and the peers are installed, and the variables that a child process needs."""
+
+import os
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+SGLANG = Path(os.environ.get("SGLANG_CPU_HOME") or _CACHE / "sglang-cpu-0.5.23")
+PEERS = Path(os.environ.get("TOKENKEEP_PEERS_HOME") or _CACHE / "tokenkeep-peers-1.6.1")
+NO_PEERS = "not run: `benchmarks/install-peers` installs it."
+
+
+def python_in(home: Path) -> str | None:
+    return str(home / "bin" / "python") if (home / "installed").exists() else None
+
+
+def variables() -> dict[str, str]:
+    """Without any that would move a server off its defaults."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(("TOKENKEEP_", "DYN_"))}
+
+
+def foreign_variables() -> dict[str, str]:
+    """For SGLang's environment and the peers', which have neither this checkout nor GPU kernels."""
+    path = os.pathsep.join(map(str, (SGLANG / "shim", ROOT / "postprocess", ROOT / "frontend")))
+    return variables() | {"PYTHONPATH": path, "SGLANG_USE_CPU_ENGINE": "1", "OMP_NUM_THREADS": "1"}

@@ -1,0 +1,55 @@
+"""The headline figures as one picture."""
+
+from pathlib import Path
+from statistics import median
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from . import library, serving
+from .report import number
+from .results import Results
+
+_OURS, _PEER, _FLOOR = "#1f6fb2", "#e08a1e", "#8c8c8c"
+
+
+def plot(results: Results, length: int, path: Path) -> None:
+    """Draws the parts that were run, if any were."""
+
+    def postprocessors(row: str) -> dict[str, list[float]]:
+        names = {f"tokenkeep, {path}": path for path in library.OWN_PATHS} | {library.DYNAMO: library.DYNAMO}
+        return {label: results.values(library.TABLE, row, library.column(who, length)) for label, who in names.items()}
+
+    def servers(column: str) -> dict[str, list[float]]:
+        return {name: cells[column] for name, cells in results.tables.get(serving.TABLE, {}).items()}
+
+    load, cpu = f"64 streams at {serving.RATE} tokens/s", serving.CPU
+    panels = [
+        ("Library: reasoning, logprobs, four stops", cpu, postprocessors(library.row("reasoning", stops=True))),
+        ("Library: one long tool argument, logprobs", cpu, postprocessors(library.row("tool"))),
+        (f"Server: {load}, logprobs and IDs", cpu, servers(serving.CPU)),
+        ("Server: delay of a token under that load", "ms, at the 99th percentile", servers(serving.TAIL_DELAY)),
+    ]
+    if not (panels := [panel for panel in panels if any(panel[2].values())]):
+        path.unlink(missing_ok=True)  # an earlier run's
+        return
+    rows = len(panels) // 2
+    figure = Figure(figsize=(12, 2.7 * rows + 0.3), layout="constrained")
+    figure.supxlabel("Shorter is better. Bars are medians, and lines span the repeats.", fontsize=9, color="#555555")
+    for index, (title, unit, bars) in enumerate(panels, 1):
+        _draw(figure.add_subplot(rows, 2, index), title, unit, {name: each for name, each in bars.items() if each})
+    figure.savefig(path, dpi=130)
+
+
+def _draw(axes: Axes, title: str, unit: str, bars: dict[str, list[float]]) -> None:
+    for place, (name, values) in enumerate(bars.items()):
+        colour = _OURS if name.startswith("tokenkeep") else _FLOOR if name == serving.FLOOR else _PEER
+        axes.barh(place, median(values), height=0.65, color=colour)
+        axes.hlines(place, min(values), max(values), color="black", linewidth=1)
+        axes.annotate(number(median(values)), (max(values), place), (5, 0), textcoords="offset points", va="center")
+    axes.set_yticks(range(len(bars)), list(bars))
+    axes.invert_yaxis()
+    axes.set_xlim(0, max(map(max, bars.values())) * 1.15)
+    axes.set_xlabel(unit)
+    axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
+    axes.spines[["top", "right"]].set_visible(False)

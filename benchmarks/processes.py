@@ -1,0 +1,124 @@
+"""Starts the servers, on loopback, and ends them."""
+
+import resource
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+
+import psutil
+
+from .environments import ROOT, foreign_variables, variables
+
+HOST = "127.0.0.1"
+_START_SECONDS = 180
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+    process: psutil.Process
+    start_seconds: float
+
+    def url(self, path: str) -> str:
+        return f"http://{HOST}:{self.port}{path}"
+
+    def cpu_seconds(self) -> float:
+        """User and system time of all threads. This is `clock_getcpuclockid`; /proc counts only in 10 ms ticks."""
+        return time.clock_gettime(~self.process.pid << 3 | 2)
+
+    def megabytes(self) -> float:
+        return self.process.memory_info().rss / 1e6
+
+
+@contextmanager
+def engine() -> Iterator[Server]:
+    port = _free_port()
+    with _running([sys.executable, "-m", "benchmarks.engine", str(port)], port, variables()) as server:
+        yield server
+
+
+@contextmanager
+def relay(backend: Server) -> Iterator[Server]:
+    port = _free_port()
+    with _running(
+        [sys.executable, "-m", "benchmarks.relay", str(port), str(backend.port)], port, variables()
+    ) as server:
+        yield server
+
+
+@contextmanager
+def tokenkeep(folder: Path, backend: Server, *flags: str, under: Sequence[str] = ()) -> Iterator[Server]:
+    port = _free_port()
+    command = [*under, sys.executable, "-m", "tokenkeep_frontend", "serve", "--model", str(folder)]
+    command += ["--backend", backend.url(""), "--host", HOST, "--port", str(port), *flags]
+    with _running(command, port, variables()) as server:
+        yield server
+
+
+@contextmanager
+def dynamo(python: str, folder: Path) -> Iterator[tuple[Server, Server]]:
+    """Dynamo's Rust frontend, and its engine."""
+    # Left to itself, Dynamo listens on an outward interface.
+    hosts = ("DYN_TCP_RPC_HOST", "DYN_TCP_RESPONSE_STREAM_HOST", "DYN_EVENT_PLANE_HOST", "DYN_SYSTEM_HOST")
+    with tempfile.TemporaryDirectory() as scratch:
+        environment = foreign_variables() | dict.fromkeys(hosts, HOST) | {"DYN_FILE_KV": scratch}
+        port = _free_port()
+        with _running([python, "-m", "benchmarks.dynamo_engine", str(port), str(folder)], port, environment) as backend:
+            port = _free_port()
+            command = [python, "-m", "dynamo.frontend", "--http-host", HOST, "--http-port", str(port)]
+            command += ["--discovery-backend", "file", "--request-plane", "tcp", "--event-plane", "zmq"]
+            command += ["--router-mode", "round-robin"]
+            with _running(command, port, environment, ready=("/v1/models", b"scripted")) as frontend:
+                yield frontend, backend
+
+
+def check_loopback(server: Server) -> None:
+    for connection in server.process.net_connections():
+        if connection.status == psutil.CONN_LISTEN and connection.laddr[:1] != (HOST,):
+            raise RuntimeError(f"{server.process.cmdline()} listens beyond loopback, on {connection.laddr}")
+
+
+@contextmanager
+def _running(
+    command: list[str], port: int, environment: dict[str, str], ready: tuple[str, bytes] = ("/health", b"")
+) -> Iterator[Server]:
+    # For this process and its children: each stream takes a file in all of them.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with tempfile.TemporaryFile() as log:
+        started = time.monotonic()
+        child = subprocess.Popen(command, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        try:
+            while not _answers(port, *ready):
+                if child.poll() is not None or time.monotonic() - started > _START_SECONDS:
+                    log.seek(0)
+                    raise RuntimeError(f"{command} did not start:\n{log.read().decode(errors='replace')[-4000:]}")
+                time.sleep(0.02)
+            server = Server(port, psutil.Process(child.pid), time.monotonic() - started)
+            check_loopback(server)
+            yield server
+        finally:
+            child.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(1)
+            child.kill()
+            child.wait()
+
+
+def _answers(port: int, path: str, expected: bytes) -> bool:
+    with suppress(OSError, HTTPException), closing(HTTPConnection(HOST, port, timeout=30)) as connection:
+        connection.request("GET", path)
+        response = connection.getresponse()
+        return response.status == 200 and expected in response.read()
+    return False
+
+
+def _free_port() -> int:
+    with socket.create_server((HOST, 0)) as listener:
+        return int(listener.getsockname()[1])

@@ -1,0 +1,78 @@
+"""The project's targets, each against the medians of one run."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from . import holding, library, overheads, serving
+from .results import Results
+
+
+class Target(Struct, frozen=True):
+    measure: str
+    value: float | None
+    bound: Literal["at least", "at most", "under"]
+    limit: float
+    unit: str = "×"
+
+    @property
+    def verdict(self) -> str:
+        if (value := self.value) is None:
+            return "not run"
+        met = {"at least": value >= self.limit, "at most": value <= self.limit, "under": value < self.limit}
+        return "met" if met[self.bound] else "missed"
+
+
+def targets(results: Results, length: int) -> list[Target]:
+    def speedup(row: str) -> float | None:
+        costs = (results.median(library.TABLE, row, library.column(who, length)) for who in (library.DYNAMO, "unified"))
+        return _ratio(*costs)
+
+    def cpu(name: str) -> float | None:
+        return results.median(serving.TABLE, name, serving.CPU)
+
+    def overhead(row: str) -> float | None:
+        table = overheads.COUNTED if overheads.COUNTED in results.tables else overheads.TIMED
+        ratio = _ratio(results.median(table, row, overheads.WITH), results.median(table, row, overheads.WITHOUT))
+        return None if ratio is None else (ratio - 1) * 100
+
+    unstreamed = results.median(serving.UNSTREAMED, serving.DEFAULTS, f"{length:,} tokens")
+    resident = results.median(serving.PROCESS, serving.DEFAULTS, serving.RESIDENT)
+    held = [max(values) for cells in results.tables.get(holding.TABLE, {}).values() for values in cells.values()]
+    reasoning, tool = library.row("reasoning", stops=True), library.row("tool")
+    return [
+        Target(f"Library, faster than {library.DYNAMO}: {reasoning}", speedup(reasoning), "at least", 5),
+        Target(f"Library, faster than {library.DYNAMO}: {tool}", speedup(tool), "at least", 60),
+        *(_growth(results, library.TABLE, path, f"{path} path", length) for path in (*library.OWN_PATHS, "sglang")),
+        _growth(results, library.FORMATS, "unified", "tool formats", length),
+        *(
+            Target(f"Server CPU, `{ours}` against {other}", _ratio(cpu(ours), cpu(other)), "at most", limit)
+            for ours in (serving.DEFAULTS, serving.EAGER)
+            for other, limit in ((serving.DYNAMO, 1), (serving.FLOOR, 3))
+        ),
+        Target("Server CPU, not streamed against streamed", _ratio(unstreamed, cpu(serving.DEFAULTS)), "at most", 0.1),
+        *(
+            Target(f"Overhead of {row}", overhead(row), "at most", 3, "%")
+            for row in (overheads.IDS, overheads.BARE_IDS, overheads.JAIL)
+        ),
+        Target("Memory of a worker", resident, "under", 400, " MB"),
+        Target("Memory for each token held, at worst", max(held, default=None), "under", 100, " bytes"),
+    ]
+
+
+def _growth(results: Results, table: str, contender: str, what: str, length: int) -> Target:
+    """The row whose cost for each token grows most when the length is ten times."""
+    measure, growths = f"Cost a token at ten times the length, {what}", {}
+    for row in results.tables.get(table, {}):
+        tenth, usual, long = (
+            results.median(table, row, library.column(contender, n)) for n in (length // 10, length, length * 10)
+        )
+        if not (growth := _ratio(long, usual) or _ratio(usual, tenth)):
+            return Target(measure, None, "at most", 1.2)  # the row that is missing may be the worst
+        growths[row] = growth
+    worst = max(growths, key=growths.__getitem__, default="")
+    return Target(measure + f" (worst: {worst})" * bool(worst), growths.get(worst), "at most", 1.2)
+
+
+def _ratio(above: float | None, below: float | None) -> float | None:
+    return above / below if above and below else None

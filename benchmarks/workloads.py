@@ -1,0 +1,142 @@
+"""Outputs of an exact length in a real vocabulary, and what a client should make of each."""
+
+import json
+import random
+import re
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from tokenkeep.formats import TOOL_FORMATS, Envelope, Harmony, Json
+
+DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
+REASONING_PARSER, TOOL_PARSER = "qwen3", "qwen25"
+KINDS = ("plain", "reasoning", "tool")
+STOPS = ("\n\nUser:", "Observation:", "</answer>", "###")
+"""None occurs in a workload, but their beginnings do."""
+
+_TOOL, _KEY = "write_file", "text"
+_SCHEMA = {"type": "object", "properties": {_KEY: {"type": "string"}}, "required": [_KEY]}
+_EXTRAS = (
+    ",",
+    ",",
+    ",",
+    ".",
+    ".",
+    ".\n\n",
+    ":\n",
+    ' "so"',
+    " 42",
+    " # 1",
+    " x < y",
+    " Observe",
+    " naïve",
+    " 茶",
+    " 🫖",
+)
+
+
+class Workload(Struct, frozen=True):
+    kind: str
+    ids: list[int]
+    """The last is EOS."""
+    content: str = ""
+    reasoning: str = ""
+    arguments: dict[str, str] | None = None
+    tool_parser: str = TOOL_PARSER
+
+    def request(self, alternatives: int | None, **fields: Any) -> dict[str, Any]:
+        """A chat request that this answers. With `alternatives` None it asks for no logprobs."""
+        body: dict[str, Any] = {"model": "scripted", "messages": [{"role": "user", "content": "Go on."}]}
+        if self.arguments:
+            body["tools"] = [{"type": "function", "function": {"name": _TOOL, "parameters": _SCHEMA}}]
+        if alternatives is not None:
+            body |= {"logprobs": True, "top_logprobs": alternatives}
+        return body | {"stream": True} | fields
+
+
+def logprob(position: int) -> float:
+    """Tells positions apart, has a real logprob's many digits, and survives a peer's 32-bit floats."""
+    return -(position * 7919 % 65521 + 1) / 32768
+
+
+def ranking(ids: list[int], position: int, count: int) -> list[tuple[float, int]]:
+    """The alternatives at a position: the sampled token, then those before it."""
+    return [(logprob(position) - rank, ids[(position - rank) % len(ids)]) for rank in range(count)]
+
+
+def model_folder(model: str) -> Path:
+    """Every contender reads the same files, and none needs the weights."""
+    if Path(model).is_dir():
+        return Path(model).resolve()
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.jinja"]))
+    except Exception as error:  # the hub's client raises all kinds
+        raise SystemExit(f"--model {model} is not a folder, and cannot be downloaded: {error}") from None
+
+
+class Writer:
+    """Writes seeded prose for a model with Qwen3's markers. Words are drawn by Zipf's law, as in real text."""
+
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer
+
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+        pieces = self.tokenizer.get_vocab().items()
+        self._words = sorted((token, " " + piece[1:]) for piece, token in pieces if re.fullmatch("Ġ[a-z]+", piece))
+        if not self._words or len(self._encode("</think>")) != 1:
+            raise SystemExit(f"the workloads need a tokenizer like Qwen3's, and {folder} has another")
+        self._weights = list(accumulate(1 / rank for rank in range(10, len(self._words) + 10)))
+
+    def workload(self, kind: str, length: int, tool_parser: str = TOOL_PARSER) -> Workload:
+        chance, eos = random.Random(0), [self.tokenizer.eos_token_id]
+        if kind == "plain":
+            content, ids = self._prose(chance, length - 1)
+            return Workload(kind, ids + eos, content)
+        harmony = isinstance(TOOL_FORMATS[tool_parser], Harmony)
+        opening, closing = ("<|channel|>analysis<|message|>", "<|end|>") if harmony else ("<think>\n", "\n</think>\n\n")
+        reasoning, ids = self._prose(chance, length // (2 if kind == "reasoning" else 10))
+        ids = self._encode(opening) + ids + self._encode(closing)
+        if kind == "reasoning":
+            content, answer = self._prose(chance, length - len(ids) - 1)
+            return Workload(kind, ids + answer + eos, content, reasoning)
+        before, after, in_json = _around_argument(tool_parser)
+        head, tail = ids + self._encode(before), self._encode(after) + eos
+        text, argument = self._prose(chance, length - len(head) - len(tail), in_json=in_json)
+        return Workload(kind, head + argument + tail, "", reasoning, {_KEY: text}, tool_parser)
+
+    def _prose(self, chance: random.Random, length: int, *, in_json: bool = False) -> tuple[str, list[int]]:
+        extras = [(self._encode(json.dumps(x, ensure_ascii=False)[1:-1] if in_json else x), x) for x in _EXTRAS]
+        texts, ids = ["Well"], self._encode("Well")
+        while len(ids) < length:
+            tokens, text = chance.choice(extras)
+            if chance.random() < 0.15 and len(ids) + len(tokens) < length:
+                texts.append(text)
+                ids += tokens
+            token, word = chance.choices(self._words, cum_weights=self._weights)[0]
+            texts.append(word)
+            ids.append(token)
+        return "".join(texts), ids
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+
+def _around_argument(tool_parser: str) -> tuple[str, str, bool]:
+    """What a format writes before and after the one argument's text, and whether that is a JSON string."""
+    calls, start = TOOL_FORMATS[tool_parser], f'{{"{_KEY}": "'
+    if isinstance(calls, Harmony):
+        return f"<|start|>assistant<|channel|>commentary to=functions.{_TOOL}<|message|>{start}", '"}<|call|>', True
+    head, tail, body = "".join(calls.section_open + calls.head), "".join(calls.tail + calls.section_close), calls.body
+    if isinstance(body, Envelope):
+        return f'{head}{{"name": "{_TOOL}", "{body.key}": {start}', '"}}' + tail, True
+    head += (f"{calls.numbered}{_TOOL}:0" if calls.numbered else _TOOL) + "".join(calls.separator)
+    if isinstance(body, Json):
+        return head + start, '"}' + tail, True
+    key = f"{_KEY}{body.string_flag}true" if body.string_flag else _KEY
+    before = "".join((head, *body.before_key, key, *body.before_value, body.pad))
+    return before, "".join((body.pad, *body.after_value, tail)), False
