@@ -13,6 +13,7 @@ from .errors import CommandError
 from .prompts.detection import detect_reasoning, detect_tool_calls
 from .prompts.encoding import Encoder
 from .prompts.template import Template
+from .saved import read_text
 from .settings import ModelSettings
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -31,16 +32,15 @@ class Model:
         self.vocab_size: int = config.get("vocab_size") or len(self.tokenizer)
         self.context_length = settings.max_model_len or _context_length(config, self.tokenizer)
         self.sampling_defaults = {key: generation[key] for key in _SAMPLING_DEFAULTS if generation.get(key) is not None}
+        template = read_text(Path(settings.chat_template)) if settings.chat_template else None
         try:
             self.vocabulary = Vocabulary.from_tokenizer(self.tokenizer, eos=[*_eos(config), *_eos(generation)])
             self.encoder = Encoder(self.tokenizer, self.vocabulary)
-            self.template = Template(self.tokenizer, _read_template(settings.chat_template))
+            self.template = Template(self.tokenizer, template)
             self.options = self._parsing_options()
             Keeper(self.vocabulary, self.options)  # so that a wrong parser's name fails now, not on every request
         except ValueError as error:
             raise CommandError(str(error)) from None
-        except ImportError as error:
-            raise CommandError(f"--parser-path sglang needs SGLang, from the `sglang` extra: {error}") from None
 
     def _parsing_options(self) -> Options:
         settings = self.settings
@@ -73,13 +73,6 @@ def _read_config(source: str, name: str) -> dict[str, Any]:
         return dict(json.loads(Path(path).read_bytes())) if path else {}
     except (OSError, ValueError) as error:
         raise CommandError(f"cannot read {name} of {source}: {error}") from None
-
-
-def _read_template(path: str | None) -> str | None:
-    try:
-        return Path(path).read_text(encoding="utf-8-sig") if path else None
-    except (OSError, UnicodeError) as error:
-        raise CommandError(f"cannot read --chat-template {path} as UTF-8 text: {error}") from None
 
 
 def _eos(config: dict[str, Any]) -> list[int]:

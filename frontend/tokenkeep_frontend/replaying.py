@@ -1,5 +1,6 @@
 """From recordings back to plans."""
 
+import asyncio
 import json
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 from tokenkeep.recording import Recording
 
 from .api.plan import Plan
+from .api.reply import encode
 from .api.routes import ROUTES
-from .engines.recorded import recorded_failure
+from .engines.recorded import RecordedEngine, recorded_failure
 from .errors import ApiError, CommandError
+from .generation import Generation
 from .prompts.messages import without_nulls
 from .recorder import CREDENTIALS
 
@@ -20,7 +23,9 @@ _DELIVERY = ("stream", "stream_options", "user", *CREDENTIALS)
 def load_recording(path: Path) -> Recording:
     try:
         recording = Recording.load(path)
-    except (OSError, ValueError) as error:
+    except OSError as error:
+        raise CommandError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
         raise CommandError(str(error)) from None
     if recording.request.route not in ROUTES:
         raise CommandError(f"{path}, line 1: {recording.request.route!r} is not a route that generates")
@@ -41,6 +46,23 @@ def recorded_plan(recording: Recording, body: dict[str, Any]) -> Plan:
         id=head.id,
         created=head.created,
     )
+
+
+def play(
+    plan: Plan, recording: Recording, route: str, tokens_a_step: int | None = None
+) -> tuple[bytes, ApiError | None]:
+    """The body that the route answers with, and the error that it ends in, if any."""
+    reply, written = ROUTES[route].reply(plan), bytearray()
+
+    async def write(events: bytes) -> None:
+        written.extend(events)
+
+    generation = Generation(RecordedEngine(recording, tokens_a_step), reply, write if plan.request.stream else None)
+    try:
+        ending = asyncio.run(generation.run())
+    except ApiError as error:
+        return bytes(written) + reply.failure(error) if written else encode({"error": error.fields()}), error
+    return bytes(written) + ending if plan.request.stream else encode(reply.whole()), None
 
 
 class Shelf:

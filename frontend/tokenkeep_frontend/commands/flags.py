@@ -7,7 +7,8 @@ from typer import Option
 
 from tokenkeep.options import MarkerMode, ParserPath
 
-from ..settings import DEFAULT_MODEL
+from ..errors import CommandError
+from ..settings import DEFAULT_MODEL, EngineSettings
 
 Settings = TypeVar("Settings", bound=msgspec.Struct)
 
@@ -21,6 +22,20 @@ def flag(name: str, panel: str, help: str, **more: Any) -> Any:
 def fill(kind: type[Settings], arguments: dict[str, Any]) -> Settings:
     """Settings from the command's arguments of the same names."""
     return kind(**{name: arguments[name] for name in kind.__struct_fields__ if name in arguments})
+
+
+def engine_settings(arguments: dict[str, Any]) -> EngineSettings:
+    settings = fill(EngineSettings, arguments)
+    if not settings.backend and settings != EngineSettings():
+        raise CommandError("the engine's flags need --backend")
+    return settings
+
+
+def json_object(name: str, text: str | None) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text or "{}", type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise CommandError(f"{name} takes a JSON object: {error}") from None
 
 
 Backend = Annotated[

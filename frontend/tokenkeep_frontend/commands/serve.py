@@ -51,13 +51,11 @@ def serve(
 ) -> None:
     """Serve OpenAI's API, with every token kept. Each flag is also a variable: --api-key is TOKENKEEP_API_KEY."""
     given = locals()
-    settings = Settings(fill(ModelSettings, given), fill(EngineSettings, given), fill(ServerSettings, given))
+    settings = Settings(fill(ModelSettings, given), flags.engine_settings(given), fill(ServerSettings, given))
     if replay and (record or settings.model != ModelSettings() or settings.engine != _ENGINE):
         raise CommandError(
             "--replay answers as the recordings did, so it takes no --record, engine, model or parser flag"
         )
-    if not backend and settings.engine != _ENGINE:
-        raise CommandError("the engine's flags need --backend")
     if api_key is not None and not api_key.strip():
         raise CommandError("--api-key is empty")
     from ..server.run import serve as run

@@ -17,7 +17,10 @@ def create_parser(ledger: Ledger, options: Options, prompt_ids: Sequence[int]) -
     if options.tools and not options.tool_call_parser:
         raise ValueError("tools are offered, but there is no tool_call_parser to read calls with")
     if options.parser_path == "sglang":
-        from .sglang import SglangParser  # SGLang takes many seconds to import
+        try:
+            from .sglang import SglangParser  # SGLang takes many seconds to import
+        except ImportError as error:
+            raise ValueError(f"the sglang parser path needs SGLang, from the `sglang` extra: {error}") from error
 
         return SglangParser(ledger, options, prompt_ids)
     reasoning = _look_up("reasoning", REASONING_FORMATS, options.reasoning_parser)

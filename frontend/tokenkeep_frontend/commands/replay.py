@@ -1,0 +1,87 @@
+"""`tokenkeep replay`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from tokenkeep.options import MarkerMode, ParserPath
+from tokenkeep.recording import Recording
+
+from ..api.plan import Plan
+from ..api.reply import encode
+from ..errors import ApiError, CommandError
+from ..imports import prepare_imports
+from ..replaying import load_recording, play, recorded_plan
+from ..saved import is_recording, parse_saved, read_text
+from ..settings import ModelSettings
+from ..terminal import printable_json
+from . import flags
+
+
+def replay(
+    file: Annotated[Path, typer.Argument(help="A recording or, with --model, a capture of SGLang's /generate.")],
+    stream: Annotated[bool, typer.Option("--stream", help="Print the events.")] = False,
+    step: Annotated[int | None, typer.Option(help="Regroup the tokens, this many to a step.", min=1)] = None,
+    model: Annotated[str | None, typer.Option(help="Name or folder of the model that a capture came from.")] = None,
+    request: Annotated[Path | None, typer.Option(help="The /generate or chat request behind a capture.")] = None,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    reasoning_parser: flags.ReasoningParser = None,
+    tool_call_parser: flags.ToolCallParser = None,
+    parser_path: Annotated[ParserPath | None, flags.PARSER_PATH] = None,
+    markers: Annotated[MarkerMode | None, flags.MARKERS] = None,
+) -> None:
+    """Print the reply that saved tokens give. Exits 1 if it is an error, and 2 if the file cannot be read."""
+    parsing = {
+        "reasoning_parser": reasoning_parser,
+        "tool_call_parser": tool_call_parser,
+        "parser_path": parser_path,
+        "markers": markers,
+    }
+    changes: dict[str, Any] = {name: value for name, value in parsing.items() if value}
+    text = read_text(file)
+    try:
+        if model and not is_recording(text):
+            settings = ModelSettings(trust_remote_code=trust_remote_code, **changes)
+            plan, recording = _from_capture(text, file, model, settings, request, stream=stream)
+        elif model or request:
+            raise CommandError("--model and --request are for a capture of /generate, which needs --model")
+        elif text.lstrip().startswith(("data:", ":")) or '"output_ids"' in text.partition("\n")[0]:
+            raise CommandError(f"{file} is not a recording; if it is a capture of /generate, pass --model")
+        else:
+            recording = load_recording(file)
+            plan = _from_recording(recording, changes, stream=stream)
+        body, error = play(plan, recording, recording.request.route, step)
+    except ApiError as refusal:
+        body, error = encode({"error": refusal.fields()}), refusal
+    print(printable_json(body), end="" if body.endswith(b"\n") else "\n")
+    raise typer.Exit(1 if error else 0)
+
+
+def _from_recording(recording: Recording, changes: dict[str, Any], *, stream: bool) -> Plan:
+    body = recording.request.body if isinstance(recording.request.body, dict) else {}
+    plan = recorded_plan(recording, body | {"stream": stream})
+    if changes and recording.request.route == "/v1/completions":
+        raise CommandError("no parser runs on /v1/completions, so this recording has no other reading")
+    changes = {name: None if value == "none" else value for name, value in changes.items()}
+    if ("tool_call_parser", None) in changes.items():
+        changes["tools"] = ()
+    plan.options = msgspec.structs.replace(plan.options, **changes)
+    try:
+        plan.keeper(0)
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    return plan
+
+
+def _from_capture(
+    text: str, file: Path, source: str, settings: ModelSettings, request: Path | None, *, stream: bool
+) -> tuple[Plan, Recording]:
+    saved = parse_saved(text, file)
+    body = parse_saved(read_text(request), request).documents[0] if request else {}
+    prepare_imports(settings, None)
+    from ..captures import read_capture
+    from ..model import Model
+
+    return read_capture(saved, Model(source, settings), body, stream=stream)
