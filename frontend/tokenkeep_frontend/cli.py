@@ -4,12 +4,17 @@ import sys
 
 import typer
 
+from .commands.collect import collect
+from .commands.inspect import inspect
+from .commands.replay import replay
 from .commands.serve import serve
+from .commands.stats import stats
 from .errors import CommandError
 from .terminal import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(serve)
+for command in serve, collect, stats, replay, inspect:
+    app.command()(command)
 
 
 @app.callback()

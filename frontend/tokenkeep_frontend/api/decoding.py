@@ -19,7 +19,7 @@ _TOO_DEEP = f"the JSON is nested more than {limits.JSON_DEPTH} deep"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def decode_body(data: bytes) -> dict[str, Any]:
+def decode_body(data: bytes, what: str = "body") -> dict[str, Any]:
     try:
         body = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
     except RecursionError:
@@ -28,9 +28,9 @@ def decode_body(data: bytes) -> dict[str, Any]:
         with suppress(ValueError, RecursionError):  # a more lenient parser can show where the bad text is
             for path in _bad_strings(json.loads(data.decode("utf-8-sig", "surrogateescape")), ""):
                 raise bad_request(path, "this is not valid UTF-8, or holds a lone surrogate") from None
-        raise bad_request(None, f"the body is not valid JSON: {error}") from None
+        raise bad_request(None, f"the {what} is not valid JSON: {error}") from None
     if not isinstance(body, dict):
-        raise bad_request(None, "the body must be a JSON object")
+        raise bad_request(None, f"the {what} must be a JSON object")
     for name, value in body.items():
         if _is_deeper(value, limits.JSON_DEPTH - 1):
             raise bad_request(name, _TOO_DEEP)

@@ -1,0 +1,1 @@
+"""Collecting datasets, and watching them grow. docs/collecting.md describes the files."""

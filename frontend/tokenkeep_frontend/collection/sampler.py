@@ -1,0 +1,130 @@
+"""From one sample to its row, through the same pipeline as a chat request."""
+
+import asyncio
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tokenkeep import Completion
+
+from ..api.chat import ChatReply
+from ..api.decoding import parse
+from ..api.plan import Plan
+from ..api.planning import plan_request
+from ..api.reply import encode, tokenkeep_object
+from ..api.requests import ChatRequest
+from ..errors import ApiError, CommandError
+from ..generation import Generation
+from ..model import Model
+from ..prompts.template import SAMPLE_QUESTION
+from ..service import Service
+from .files import FORMAT, Row
+
+ATTEMPTS = 8
+_FIRST_WAIT, _LONGEST_WAIT = 0.25, 15
+
+
+class Sampler:
+    def __init__(self, service: Service, model: Model, request: dict[str, Any], say: Callable[[str], None]) -> None:
+        self.model = model
+        self._service = service
+        self._request = request
+        self._say = say
+        self._engine_model = model.name
+        self._waiting = False
+        try:
+            trial = plan_request(model, parse({**request, "messages": [SAMPLE_QUESTION]}, ChatRequest))
+        except ApiError as error:
+            raise CommandError(f"no sample could be generated with these options: {error.message}") from None
+        source, options = Path(model.source), model.options
+        self.settings: dict[str, Any] = {
+            "model": str(source.resolve()) if source.is_dir() else model.source,
+            "engine's model": model.name if model.name != model.source else None,
+            "model's vocabulary": _digest(encode(sorted(model.vocabulary.pieces.items()))),
+            "chat template": _digest(model.template.source.encode()),
+            **{
+                name: getattr(options, name)
+                for name in ("reasoning_parser", "tool_call_parser", "parser_path", "markers")
+            },
+            "escape_special_tokens": model.settings.escape_special_tokens,
+            **{
+                f"sampling: {name}": value
+                for name, value in (request | trial.sampling).items()
+                if name != "max_new_tokens"
+            },
+        }
+        """All that decides what a row holds, but for the input."""
+
+    def plan(self, fields: dict[str, Any], name: str, sample: int) -> Plan:
+        """Each sample has a seed of its own, or an engine in deterministic mode would answer repeated ones alike."""
+        key = _digest(f"{self._request['seed']} {name} {sample}".encode(errors="replace"))
+        plan = plan_request(self.model, parse({**self._request, **fields, "seed": int(key[:7], 16)}, ChatRequest))
+        plan.id = key
+        return plan
+
+    async def generate(self, plan: Plan) -> ChatReply:
+        """Only failures of an engine that says it is well count as attempts. One that is down is waited for."""
+        attempts = 0
+        while True:
+            reply = ChatReply(plan)
+            try:
+                await Generation(self._service.engine, reply).run()
+            except ApiError as error:
+                if error.code == "engine_key":
+                    raise CommandError(error.message) from None
+                self._service.note(error)
+                if error.status < 500:
+                    raise
+                if not await self._wait_out_outage():
+                    if (attempts := attempts + 1) == ATTEMPTS:
+                        raise
+                    await asyncio.sleep(_wait(attempts - 1))
+            else:
+                return reply
+
+    async def _wait_out_outage(self) -> bool:
+        """Returns whether there was one."""
+        checks = 0
+        while True:
+            try:
+                await self._service.check_health()
+                break
+            except ApiError as error:
+                if error.code == "engine_mismatch":
+                    raise CommandError(error.message) from None
+                if not self._waiting:
+                    self._say(f"Waiting for the engine: {error.message}")
+                self._waiting = True
+                await asyncio.sleep(min(_wait(checks), 5))
+                checks += 1
+        self._waiting = False
+        if self.model.name != self._engine_model:
+            raise CommandError(f"the engine came back with the model {self.model.name}, not {self._engine_model}")
+        return checks > 0
+
+
+def row_of(reply: ChatReply, read: Completion, sample: int, sample_id: str) -> Row:
+    prompt = reply.plan.prompts[0]
+    return Row(
+        sample_id=sample_id,
+        input_ids=prompt + read.ids,
+        loss_mask=[0] * len(prompt) + [1] * len(read.ids),
+        output_ids=read.ids,
+        prompt_tokens=len(prompt),
+        completion_tokens=len(read.ids),
+        finish_reason=read.finish.reason,
+        reasoning=read.reasoning,
+        content=read.content,
+        logprobs=None if reply.plan.request.alternatives is None else read.logprobs,
+        tool_calls=encode(reply.calls(0, read)).decode(),
+        tokenkeep=encode({"format": FORMAT, "sample": sample, **tokenkeep_object(read.finish)}).decode(),
+    )
+
+
+def _wait(failures: int) -> float:
+    return float(min(_FIRST_WAIT * 2 ** min(failures, 10), _LONGEST_WAIT))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]

@@ -1,0 +1,219 @@
+"""Figures for a file of rows, ours or another script's, kept up as it grows."""
+
+import time
+from bisect import bisect_left
+from codecs import BOM_UTF8
+from collections import Counter
+from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from ..errors import CommandError
+from .figures import rate_and_time_left
+from .files import REFUSED, ROWS, STATE, read_state
+
+_BINS = 8
+Count = Annotated[int, Meta(ge=0)]
+
+
+class _Usage(Struct):
+    completion_tokens: Count | None = None
+
+
+class _Text(Struct):
+    # Left as they are in the file: only whether they are empty matters.
+    reasoning: Raw = Raw()
+    reasoning_content: Raw = Raw()
+
+
+class _Choice(Struct):
+    finish_reason: Any = None
+    message: _Text | None = None
+
+
+class _AnyRow(_Text):
+    completion_tokens: Count | None = None
+    usage: _Usage | None = None
+    finish_reason: Any = None
+    choices: Raw = Raw()
+
+
+_decode_row = msgspec.json.Decoder(_AnyRow).decode
+_decode_choices = msgspec.json.Decoder(list[_Choice]).decode
+
+
+class Figures(Struct, kw_only=True):
+    """None stands for what the files do not tell."""
+
+    dataset: str
+    path: str
+    done: int
+    failed: int
+    samples: int | None
+    total_tokens: int
+    cap: int | None
+    mean: float | None
+    median: float | None
+    p95: int | None
+    histogram: list[tuple[int, int, int]]
+    """(shortest length, longest length, rows)."""
+    finish_reasons: dict[str, int]
+    empty_reasoning_share: float | None
+    tokens_per_second: float | None
+    seconds_left: float | None
+    last_row_age_seconds: float | None
+    unfinished_line: int | None
+    """The number of a last line that is torn, or still being written."""
+
+
+def find_datasets(paths: list[Path]) -> list[Path]:
+    """The files of rows: those that `collect` writes or will write or, in a folder with none, all JSON Lines."""
+    found = []
+    for path in paths:
+        ours = {*path.rglob(ROWS), *(state.with_name(ROWS) for state in path.rglob(STATE))}
+        files = [path] if path.is_file() else sorted(ours or path.rglob("*.jsonl"))
+        if not files:
+            raise CommandError(f"{path} holds no .jsonl file" if path.exists() else f"{path} does not exist")
+        found += files
+    return list(dict.fromkeys(found))
+
+
+class Watcher:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._restart(None)
+
+    def figures(self) -> Figures:
+        """Read what is new, and add it all up."""
+        try:
+            modified = self._read_on()
+        except OSError as error:
+            raise CommandError(f"cannot read {self._path}: {error.strerror}") from None
+        path, lengths = self._path, self._lengths
+        rows, tokens = lengths.total(), sum(length * count for length, count in lengths.items())
+        state, failed = (
+            (read_state(path.parent), _count_lines(path.with_name(REFUSED))) if path.name == ROWS else (None, 0)
+        )
+        rate, left = (
+            rate_and_time_left(state, rows, failed, tokens, modified) if state else (self._own_rate(tokens), None)
+        )
+        ranked = _Ranked(lengths)
+        return Figures(
+            dataset=path.resolve().parent.name if path.name == ROWS else path.stem,
+            path=str(path),
+            done=rows,
+            failed=failed,
+            samples=state.samples if state else None,
+            total_tokens=tokens,
+            cap=state.cap if state else None,
+            mean=tokens / rows if rows else None,
+            median=(ranked[(rows - 1) // 2] + ranked[rows // 2]) / 2 if rows else None,
+            p95=ranked[(rows * 95 + 99) // 100 - 1] if rows else None,
+            histogram=_histogram(lengths),
+            finish_reasons=dict(self._finishes.most_common()),
+            empty_reasoning_share=self._reasoning[False] / self._reasoning.total() if self._reasoning else None,
+            tokens_per_second=rate,
+            seconds_left=left,
+            last_row_age_seconds=max(0, time.time() - modified) if rows else None,
+            unfinished_line=self._line + 1 if self._unfinished else None,
+        )
+
+    def _restart(self, inode: int | None) -> None:
+        self._inode, self._offset, self._line, self._unfinished = inode, 0, 0, False
+        self._lengths: Counter[int] = Counter()
+        self._finishes: Counter[str] = Counter()
+        self._reasoning: Counter[bool] = Counter()
+        self._first_seen: tuple[float, int] | None = None
+
+    def _read_on(self) -> float:
+        """Returns when the file was last written."""
+        if not self._path.exists() and self._path.with_name(STATE).exists():
+            self._restart(None)
+            return 0
+        status = self._path.stat()
+        if status.st_ino != self._inode or status.st_size < self._offset:
+            self._restart(status.st_ino)
+        self._unfinished = False
+        with self._path.open("rb", buffering=1 << 20) as file:
+            file.seek(self._offset)
+            for line in file:
+                ended = line.endswith(b"\n")
+                if not self._add(line if self._offset else line.removeprefix(BOM_UTF8), ended=ended):
+                    self._unfinished = True
+                    break
+                self._offset += len(line)
+                self._line += ended
+        return status.st_mtime
+
+    def _add(self, line: bytes, *, ended: bool) -> bool:
+        """False for a last line that is not whole yet."""
+        try:
+            row = _decode_row(line)
+        except msgspec.ValidationError as error:
+            raise self._unreadable(line, str(error)) from None
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            if not ended or not line.strip():
+                return ended or not line.strip()
+            raise self._unreadable(line, f"this is not JSON in UTF-8: {error}") from None
+        count = row.usage.completion_tokens if row.completion_tokens is None and row.usage else row.completion_tokens
+        if count is None:
+            raise self._unreadable(line, "there is no completion_tokens or usage.completion_tokens")
+        self._lengths[count] += 1
+        finish = row.finish_reason
+        text: _Text = row
+        if row.choices:
+            with suppress(msgspec.DecodeError, IndexError):
+                choice = _decode_choices(row.choices)[0]
+                finish, text = finish or choice.finish_reason, choice.message or row
+        self._finishes[str((finish.get("type") if isinstance(finish, dict) else finish) or "unknown")] += 1
+        if given := [raw for raw in (text.reasoning, text.reasoning_content) if raw]:
+            self._reasoning[any(map(_has_text, given))] += 1
+        return True
+
+    def _unreadable(self, line: bytes, problem: str) -> CommandError:
+        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+            problem += f"; the keys found are: {', '.join(msgspec.json.decode(line, type=dict[str, Raw])) or 'none'}"
+        return CommandError(f"{self._path}, line {self._line + 1}: {problem}")
+
+    def _own_rate(self, tokens: int) -> float | None:
+        """Another script's rate can be known only by watching."""
+        if self._first_seen is None:
+            self._first_seen = (time.monotonic(), tokens)
+            return None
+        return (tokens - self._first_seen[1]) / (time.monotonic() - self._first_seen[0])
+
+
+class _Ranked:
+    """The lengths in order, without a list of them."""
+
+    def __init__(self, lengths: Counter[int]) -> None:
+        self._values = sorted(lengths)
+        self._ranks = list(accumulate(lengths[value] for value in self._values))
+
+    def __getitem__(self, rank: int) -> int:
+        return self._values[bisect_left(self._ranks, rank + 1)]
+
+
+def _has_text(raw: Raw) -> bool:
+    return len(raw) > 64 or bool(str(msgspec.json.decode(raw) or "").strip())
+
+
+def _histogram(lengths: Counter[int]) -> list[tuple[int, int, int]]:
+    if not lengths:
+        return []
+    low, high = min(lengths), max(lengths)
+    width = (high - low) // _BINS + 1
+    bins = [0] * ((high - low) // width + 1)
+    for length, count in lengths.items():
+        bins[(length - low) // width] += count
+    return [(low + index * width, min(high, low + (index + 1) * width - 1), count) for index, count in enumerate(bins)]
+
+
+def _count_lines(path: Path) -> int:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        return sum(line.endswith(b"\n") for line in file)
+    return 0
