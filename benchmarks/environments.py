@@ -5,13 +5,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-SGLANG = Path(os.environ.get("SGLANG_CPU_HOME") or _CACHE / "sglang-cpu-0.5.23")
-PEERS = Path(os.environ.get("TOKENKEEP_PEERS_HOME") or _CACHE / "tokenkeep-peers-1.6.1")
+_HOME = Path(os.environ.get("TOKENKEEP_LIVE_HOME") or _CACHE / "tokenkeep")
+SGLANG, PEERS = _HOME / "sglang-0.5.23", _HOME / "dynamo-1.6.1"
 NO_PEERS = "not run: `benchmarks/install-peers` installs it."
 
 
 def python_in(home: Path) -> str | None:
-    return str(home / "bin" / "python") if (home / "installed").exists() else None
+    return str(home / "bin" / "python") if (home / ".complete").exists() else None
 
 
 def variables() -> dict[str, str]:
@@ -21,5 +21,5 @@ def variables() -> dict[str, str]:
 
 def foreign_variables() -> dict[str, str]:
     """For SGLang's environment and the peers', which have neither this checkout nor GPU kernels."""
-    path = os.pathsep.join(map(str, (SGLANG / "shim", ROOT / "postprocess", ROOT / "frontend")))
+    path = os.pathsep.join(map(str, (ROOT / "tests/live/no_kernels", ROOT / "postprocess", ROOT / "frontend")))
     return variables() | {"PYTHONPATH": path, "SGLANG_USE_CPU_ENGINE": "1", "OMP_NUM_THREADS": "1"}

@@ -72,7 +72,8 @@ def _measure_with_sglang(bench: Bench, *, dynamo: bool) -> None:
     bench.results.note(
         TABLE,
         f"SGLang's {TOOL_PARSER} detector, which {DYNAMO} uses too, is quadratic: a long call would take minutes. "
-        "Its growth is measured from a tenth of the length instead.",
+        "The sglang path's growth is measured from a tenth of the length instead, "
+        "and a cell without a range was measured once.",
     )
     calls = [workload("tool", length // scale) for scale in ((1,) if bench.quick else (10, 1))]
     texts = [workload(kind, length * scale) for kind in ("plain", "reasoning") for scale in (1, 10)]
@@ -81,7 +82,7 @@ def _measure_with_sglang(bench: Bench, *, dynamo: bool) -> None:
         from .dynamo_python import run_dynamo
 
         short = [each for each in texts if len(each.ids) == length]
-        _measure_grid(bench, DYNAMO, partial(run_dynamo, bench.writer.tokenizer), short + calls, repeats=3)
+        _measure_grid(bench, DYNAMO, partial(run_dynamo, bench.writer.tokenizer), short + calls[-1:], repeats=3)
 
 
 def _measure_grid(bench: Bench, contender: str, run: Runner, workloads: list[Workload], *, repeats: int) -> None:
@@ -90,8 +91,10 @@ def _measure_grid(bench: Bench, contender: str, run: Runner, workloads: list[Wor
     for each in workloads:  # fills the caches, as a server's first minutes do
         run(Case(each, step=20))
     # Repeats are outermost and lengths innermost, so that a slow spell of the machine's hits a pair alike.
-    for _, kind, setting, each in product(bench.repeats(repeats), KINDS, settings, workloads):
-        if each.kind == kind:
+    for repeat, kind, setting, each in product(bench.repeats(repeats), KINDS, settings, workloads):
+        # A quadratic case takes seconds, so only the one that has a target is repeated.
+        slow = kind == "tool" and contender not in OWN_PATHS and row(kind, *setting) != row(kind)
+        if each.kind == kind and not (slow and repeat):
             cost, omitted = _cost(run, Case(each, *setting), peer=contender == DYNAMO)
             bench.results.add(TABLE, row(kind, *setting), column(contender, len(each.ids)), cost)
             for omission in omitted:

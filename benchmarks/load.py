@@ -32,8 +32,8 @@ class Frontend:
     def ask(self, request: dict[str, Any], seed: int) -> tuple[str, dict[str, Any]]:
         """The URL and body for a chat request, in this frontend's spelling."""
         if self.kind == "relay":
-            body = {"input_ids": [0], "sampling_params": {"sampling_seed": seed}, "rid": f"{seed:032}"}
-            return self.server.url("/generate"), body | {"stream": True, "return_logprob": request["logprobs"]}
+            job = {"input_ids": [0], "sampling_params": {"sampling_seed": seed}, "rid": f"{seed:032}"}
+            return self.server.url("/generate"), job | {"stream": True, "return_logprob": request["logprobs"]}
         body = request | {"seed": seed}
         if self.kind == "dynamo" and body.pop("return_token_ids", False):
             body["nvext"] = {"extra_fields": ["completion_token_ids"]}
@@ -50,6 +50,8 @@ class Outcome:
     """The share of a core that the frontend took while all streams were open; 0 if they were not paced."""
     rate: float
     """The tokens a second that the engine kept up on its slowest stream."""
+    overlap: float
+    """The seconds for which the engine ran all streams at once. A frontend that falls behind starts some late."""
     omitted: set[str]
 
     def delay(self, percentile: int) -> float:
@@ -99,7 +101,10 @@ def run(
             delays += [(arrived - left) * 1e3 for left in sent[known : len(received.logprobs)]]
         omitted.update(received.check(workload, request, peer=frontend.kind == "dynamo"))
     slowest = min((len(sent) - 1) / (sent[-1] - sent[0]) for sent in state.sent.values())
-    return Outcome(seconds / (streams * len(workload.ids)) * 1e6, sorted(delays), busy, slowest, omitted)
+    overlap = min(sent[-1] for sent in state.sent.values()) - max(sent[0] for sent in state.sent.values())
+    return Outcome(
+        seconds / (streams * len(workload.ids)) * 1e6, sorted(delays), busy, slowest, max(overlap, 0), omitted
+    )
 
 
 async def _drive(

@@ -38,12 +38,12 @@ def measure(bench: Bench) -> None:
         return
     bench.results.note(
         COUNTED,
-        "Counted by Valgrind on one stream of 500 tokens, one an event, so nothing gathers. "
+        "Counted by Valgrind on one stream of 400 tokens, one an event, so nothing gathers. "
         "The kernel's work on the sockets is not counted.",
     )
     with tempfile.TemporaryDirectory() as scratch:
         valgrind = ("valgrind", "--tool=callgrind", "--instr-atstart=no", f"--callgrind-out-file={scratch}/%p")
-        _compare(bench, COUNTED, partial(_count, Path(scratch)), length=500, repeats=2, under=valgrind)
+        _compare(bench, COUNTED, partial(_count, Path(scratch)), length=400, repeats=2, under=valgrind)
 
 
 def _compare(bench: Bench, table: str, meter: Meter, *, length: int, repeats: int, under: Sequence[str] = ()) -> None:
@@ -80,7 +80,7 @@ def _count(scratch: Path, frontend: Frontend, workload: Workload, request: dict[
     # Valgrind translates code when it first runs. Events would pile up meanwhile, and be read together.
     load.run(frontend, workload, request, streams=1, rate=None)
     tell("zero")
-    load.run(frontend, workload, request, streams=1, rate=150)
+    load.run(frontend, workload, request, streams=1, rate=100)
     tell("dump")
     (dump,) = scratch.glob(f"{pid}.*")
     (instructions,) = re.findall(rb"^totals: (\d+)", dump.read_bytes(), re.MULTILINE)

@@ -20,7 +20,7 @@ CPU, MEDIAN_DELAY, TAIL_DELAY = "µs of CPU a token", "delay p50, ms", "delay p9
 RESIDENT, START = "MB resident, after the load", "seconds to start"
 
 _FLAGS = {DEFAULTS: (), EAGER: ("--gather-ms", "0")}
-_LADDER = (128, 256, 384, 512, 768, 1024)
+_LADDER = (128, 192, 256, 384, 512, 768, 1024)
 _TOLERATED_MS = 200
 
 
@@ -75,7 +75,7 @@ def _unstreamed(bench: Bench, frontend: Frontend) -> None:
     workload = bench.writer.workload("reasoning", bench.length)
     request = workload.request(0, return_token_ids=True, stream=False)
     for _ in bench.repeats(5):
-        outcome = load.run(frontend, workload, request, streams=32, rate=None)
+        outcome = load.run(frontend, workload, request, streams=16, rate=None)
         bench.results.add(UNSTREAMED, DEFAULTS, f"{bench.length:,} tokens", outcome.microseconds)
 
 
@@ -93,8 +93,9 @@ def _climb(bench: Bench, name: str, frontend: Frontend) -> None:
     results, workload = bench.results, bench.writer.workload("reasoning", 30 if bench.quick else 200)
     results.note(
         CAPACITY,
-        f"One run for each load. It is sustained if the p99 delay is under {_TOLERATED_MS} ms and every stream keeps "
-        "95% of its rate. The engine and the client share the machine, so the limit may be theirs.",
+        f"One run for each load. It is sustained if the p99 delay is under {_TOLERATED_MS} ms, every stream keeps "
+        "95% of its rate, and all run at once for half of a reply's time. "
+        "The engine and the client share the machine, so the limit may be theirs.",
     )
     sustained = 0
     for streams in (32,) if bench.quick else _LADDER:
@@ -104,7 +105,9 @@ def _climb(bench: Bench, name: str, frontend: Frontend) -> None:
         results.add(CAPACITY, row, "% of a core", outcome.busy * 100)
         results.add(CAPACITY, row, TAIL_DELAY, outcome.delay(99))
         results.add(CAPACITY, row, "slowest stream's tokens/s", outcome.rate)
-        if outcome.delay(99) > _TOLERATED_MS or outcome.rate < 0.95 * RATE:
+        results.add(CAPACITY, row, "seconds with all running", outcome.overlap)
+        behind = outcome.rate < 0.95 * RATE or outcome.overlap < len(workload.ids) / RATE / 2
+        if behind or outcome.delay(99) > _TOLERATED_MS:
             break
         sustained = streams
     results.note(CAPACITY, f"`{name}` sustained {f'{sustained:,} streams' if sustained else 'none of these loads'}.")

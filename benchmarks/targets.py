@@ -1,5 +1,6 @@
 """The project's targets, each against the medians of one run."""
 
+from statistics import median
 from typing import Literal
 
 from msgspec import Struct
@@ -65,11 +66,13 @@ def _growth(results: Results, table: str, contender: str, what: str, length: int
     measure, growths = f"Cost a token at ten times the length, {what}", {}
     for row in results.tables.get(table, {}):
         tenth, usual, long = (
-            results.median(table, row, library.column(contender, n)) for n in (length // 10, length, length * 10)
+            results.values(table, row, library.column(contender, n)) for n in (length // 10, length, length * 10)
         )
-        if not (growth := _ratio(long, usual) or _ratio(usual, tenth)):
+        # The two lengths of a repeat ran back to back, so their ratio is steadier than that of two medians.
+        pairs = list(zip(long, usual, strict=False)) or list(zip(usual, tenth, strict=False))
+        if not pairs:
             return Target(measure, None, "at most", 1.2)  # the row that is missing may be the worst
-        growths[row] = growth
+        growths[row] = median(longer / shorter for longer, shorter in pairs)
     worst = max(growths, key=growths.__getitem__, default="")
     return Target(measure + f" (worst: {worst})" * bool(worst), growths.get(worst), "at most", 1.2)
 
