@@ -1,6 +1,7 @@
 """Writes one request's recording. A failure to write never fails the request."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
@@ -30,6 +31,7 @@ class Recorder:
         self._file: BinaryIO | None = None
         self._failed = False
         self._vocabulary = Vocabulary({})
+        self._counts: Counter[int] = Counter()
         self._known: set[int] = set()
 
     def begin(self, plan: Plan) -> None:
@@ -44,7 +46,8 @@ class Recorder:
     def step(self, choice: int, step: Step) -> None:
         pieces = self._new_pieces(tokens_in(step))
         added, special = self._vocabulary.added & pieces.keys(), self._vocabulary.special & pieces.keys()
-        self._write(StepLine(choice, step, pieces, sorted(added), sorted(special)))
+        self._write(StepLine(choice, self._counts[choice], step, pieces, sorted(added), sorted(special)))
+        self._counts[choice] += len(step.ids)
 
     def end(self, outcome: ApiError | EndLine) -> None:
         self._write(EndLine("error", outcome.status, outcome.fields()) if isinstance(outcome, ApiError) else outcome)

@@ -1,5 +1,6 @@
 """The recording format: one request as JSON Lines. docs/recordings.md describes it."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from os import PathLike
@@ -37,6 +38,7 @@ class PromptsLine(Struct, tag="prompts"):
 
 class StepLine(Struct, tag="step", omit_defaults=True):
     choice: int
+    position: int
     step: Step
     pieces: dict[int, bytes] = {}
     added: list[int] = []
@@ -77,10 +79,14 @@ class Recording:
             raise ValueError(f"{path}, line {last}: the recording is torn: no end line follows")
         plan = PromptsLine([], 1, Options(), [], [], [], {})
         steps = []
+        counts: Counter[int] = Counter()
         for number, line in lines[1:-1]:
             if isinstance(line, PromptsLine) and not plan.prompts:
                 plan = line
             elif isinstance(line, StepLine) and 0 <= line.choice < len(plan.prompts) * plan.n:
+                if line.position != counts[line.choice]:
+                    raise ValueError(f"{path}, line {number}: a step before this one is missing or repeated")
+                counts[line.choice] += len(line.step.ids)
                 plan.pieces.update(line.pieces)
                 plan.added += line.added
                 plan.special += line.special

@@ -159,7 +159,8 @@ class Stream:
             if texts and sent and texts[0].start < ends[sent - 1]:
                 raise self._broken("4 (in step)", sent - 1, "it was sent ahead of its text")
             sent += len(delta.ids)
-            if texts and sent < len(ends) and ends[sent] <= texts[-1].end:
+            # A token with no bytes may arrive after the text that ends where it does.
+            if texts and sent < len(ends) and ends[sent] <= texts[-1].end and ends[sent] > (sent and ends[sent - 1]):
                 raise self._broken("4 (in step)", sent, "it was not sent with its text")
 
     def _assert_same(self, read: Completion, wanted: Completion) -> None:

@@ -36,6 +36,8 @@ class Vocabulary:
         self.special = frozenset(special)
         self.added = self.special.union(added)
         self.eos = frozenset(eos)
+        self.tokenizer: Any = None
+        """The one that the table was read from, if any. Some of SGLang's detectors consult it."""
         self._added_by_piece = {self.pieces[token]: token for token in sorted(self.added)}
 
     @classmethod
@@ -50,7 +52,9 @@ class Vocabulary:
             pieces.update((token, text.encode()) for token, text in added.items())
             if _agrees(tokenizer, pieces, sorted(ordinary)):
                 ends = {*eos, tokenizer.eos_token_id} - {None}
-                return cls(pieces, added=added, special=special.union(tokenizer.all_special_ids), eos=ends)
+                vocabulary = cls(pieces, added=added, special=special.union(tokenizer.all_special_ids), eos=ends)
+                vocabulary.tokenizer = tokenizer
+                return vocabulary
         raise ValueError(
             f"cannot represent the tokenizer of {tokenizer.name_or_path} ({type(tokenizer).__name__}): its tokens "
             "are neither byte-level BPE nor SentencePiece with byte fallback, so their exact bytes are unknown"

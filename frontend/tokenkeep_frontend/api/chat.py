@@ -39,6 +39,8 @@ class ChatReply(ChoicesReply):
                 message.setdefault("tool_calls", []).append(self._call_part(choice, event))
         if "reasoning" in message:
             message["reasoning_content"] = message["reasoning"]
+        elif not message and not delta.finish:
+            message = spellings.EMPTY_DELTA
         logprobs = (
             {"content": self.entries.of(delta.ids, delta.logprobs, delta.alternatives)} if delta.logprobs else None
         )

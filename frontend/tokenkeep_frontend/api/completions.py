@@ -87,7 +87,9 @@ class CompletionsReply(ChoicesReply):
         for token, logprob, row in zip(ids, logprobs, alternatives or repeat(()), strict=False):
             best: dict[str, float] = {}
             # As at OpenAI, the token itself is always listed. Of two with one name, the likelier stays.
-            for score, other in sorted([*row, (logprob, token)], reverse=True) if logprob is not None else ():
+            for score, other in (
+                sorted([*row, (logprob, token)], key=lambda pair: -pair[0]) if logprob is not None else ()
+            ):
                 best.setdefault(self.entries[other][0], score)
             columns["top_logprobs"].append(best or None)
 

@@ -93,7 +93,7 @@ class ChoicesReply(Reply):
         super().__init__(plan)
         request, options = plan.request, plan.request.stream_options
         self._scored = request.alternatives is not None
-        # LiteLLM drops a chunk with an empty delta, logprobs and all, unless it has IDs.
+        # Some versions of LiteLLM keep a chunk without text only if it has IDs.
         self._ids_in_chunks = request.return_token_ids or self._scored
         self._usage_at_end = bool(options and options.include_usage)
         self._usage_throughout = bool(options and options.continuous_usage_stats)

@@ -31,6 +31,9 @@ UNSUPPORTED = frozenset(
 )
 """Fields that change the result. Set, on a route that lacks them, they are refused and not ignored."""
 
+EMPTY_DELTA: dict[str, Any] = {"provider_specific_fields": {}}
+"""LiteLLM drops a chunk whose delta is `{}`, logprobs and all. It lets this through, and other clients ignore it."""
+
 
 def respell(fields: dict[str, Any]) -> dict[str, Any]:
     for theirs, ours in _ALIASES.items():

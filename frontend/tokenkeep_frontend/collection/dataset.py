@@ -148,7 +148,7 @@ class Dataset:
         self._replace(STATE, msgspec.json.format(msgspec.json.encode(self.state)) + b"\n")
 
     def _replace(self, name: str, data: bytes) -> None:
-        with (draft := self.folder / f".{name}.new").open("wb") as file:
+        with (draft := self.folder / f"{name}.new").open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

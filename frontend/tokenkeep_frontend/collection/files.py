@@ -1,4 +1,4 @@
-"""The files in a dataset's folder. Only the rows' name ends in .json or .jsonl, so that loaders find nothing else."""
+"""The files in a dataset's folder. All but the rows are hidden, since `datasets` would load any other with them."""
 
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,8 @@ from ..errors import CommandError
 
 FORMAT = 1
 ROWS = "raw_responses.jsonl"
-REFUSED = "refused.log"
-STATE = "collect.state"
+REFUSED = ".refused.log"
+STATE = ".collect.state"
 
 
 class Row(Struct, kw_only=True, omit_defaults=True):

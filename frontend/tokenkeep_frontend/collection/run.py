@@ -5,7 +5,7 @@ import fcntl
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +59,7 @@ async def collect(task: Task, model: ModelSettings, engine: EngineSettings) -> i
         raise CommandError(f"cannot write to {task.out}: {error.strerror}. The same command resumes.") from None
     refused = [dataset for dataset in run.datasets if dataset.refused]
     for dataset in refused:
-        run.say(f"{dataset.refused:,} samples were refused: see {dataset.folder / REFUSED}")
+        run.say(f"Refused samples ({dataset.refused:,}) are listed in {dataset.folder / REFUSED}")
     return 1 if refused else 0
 
 
@@ -99,8 +99,7 @@ class _Run:
     async def _work(self, sampler: Sampler) -> None:
         seed = self._task.request["seed"]
         queue = ((dataset, sample) for dataset in self.datasets for sample in dataset.pending(seed))
-        # Live prints the last state on leaving, terminal or not.
-        with Live(console=self._console, get_renderable=self._progress, refresh_per_second=2):
+        with self._showing_progress():
             try:
                 async with asyncio.TaskGroup() as tasks:
                     keeping_up = tasks.create_task(self._keep_up())
@@ -144,13 +143,22 @@ class _Run:
             if not self._console.is_terminal:
                 self._console.print(self._progress())
 
+    @contextmanager
+    def _showing_progress(self) -> Iterator[None]:
+        live = Live(console=self._console, get_renderable=self._progress, refresh_per_second=2, transient=True)
+        try:
+            with live if self._console.is_terminal else nullcontext():
+                yield
+        finally:
+            self._console.print(self._progress())
+
     def _progress(self) -> Text:
         lines = []
         for each in self.datasets:
             counts, state = (each.rows, each.refused, each.tokens), each.state
             rate, left = rate_and_time_left(state, *counts, self._last_row_at.get(each.name, 0))
             lines.append(f"{printable(each.name)}: {progress(state.samples, state.cap, *counts)}, {pace(rate, left)}")
-        return Text("\n".join(lines))
+        return Text("\n".join(lines), no_wrap=False, overflow="fold")
 
     def _show(self, sampler: Sampler, row: Row) -> None:
         self._shown_sample = True

@@ -35,16 +35,8 @@ class SglangEngine:
         self._errands: set[asyncio.Task[None]] = set()
         self._is_router = False
         self.cumulative = False
-        tracing = aiohttp.TraceConfig()
-        tracing.on_connection_reuseconn.append(_note_reuse)
-        key = {"authorization": f"Bearer {settings.backend_api_key}"} if settings.backend_api_key else {}
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE),
-            timeout=aiohttp.ClientTimeout(connect=settings.connect_timeout, sock_read=settings.idle_timeout),
-            headers={"content-type": "application/json", "accept-encoding": "identity", **key},
-            cookie_jar=aiohttp.DummyCookieJar(),
-            trace_configs=[tracing],
-        )
+        self._session = _session(settings, aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE))
+        self._unpooled = _session(settings, aiohttp.TCPConnector(limit=0, force_close=True))
 
     def __str__(self) -> str:
         return f"SGLang at {self._url.with_user(None)}"
@@ -112,6 +104,7 @@ class SglangEngine:
     async def close(self) -> None:
         await asyncio.gather(*self._errands)
         await self._session.close()
+        await self._unpooled.close()
 
     def _body(self, job: Job, rid: str) -> bytes:
         body = {"rid": rid, "input_ids": job.prompt_ids, "sampling_params": job.sampling, "stream": job.stream}
@@ -123,17 +116,15 @@ class SglangEngine:
         return msgspec.json.encode(body)
 
     async def _post(self, body: bytes, *, streamed: bool) -> aiohttp.ClientResponse:
-        """Sends again only if a pooled connection turns out to be dead before anything was generated."""
-        while True:
-            attempt, sent = {"reused": False}, time.monotonic()
-            try:
-                return await self._session.post(
-                    self._url / "generate", data=body, allow_redirects=False, trace_request_ctx=attempt
-                )
-            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
-                # A stream's headers come before its first token. Other replies' come after their last.
-                if not attempt["reused"] or not (streamed or time.monotonic() - sent < _AT_ONCE):
-                    raise
+        """Sends once more, on a new connection, if a pooled one turns out to be dead before anything was generated."""
+        url, attempt, sent = self._url / "generate", {"reused": False}, time.monotonic()
+        try:
+            return await self._session.post(url, data=body, allow_redirects=False, trace_request_ctx=attempt)
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
+            # A stream's headers come before its first token. Other replies' come after their last.
+            if not attempt["reused"] or not (streamed or time.monotonic() - sent < _AT_ONCE):
+                raise
+        return await self._unpooled.post(url, data=body, allow_redirects=False)
 
     async def _ask(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         """The answer of a route that an engine may not have; empty if it has not."""
@@ -156,6 +147,19 @@ class SglangEngine:
     def _run_errand(self, errand: Coroutine[None, None, None]) -> None:
         self._errands.add(task := asyncio.create_task(errand))
         task.add_done_callback(self._errands.discard)
+
+
+def _session(settings: EngineSettings, connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
+    tracing = aiohttp.TraceConfig()
+    tracing.on_connection_reuseconn.append(_note_reuse)
+    key = {"authorization": f"Bearer {settings.backend_api_key}"} if settings.backend_api_key else {}
+    return aiohttp.ClientSession(
+        connector=connector,
+        timeout=aiohttp.ClientTimeout(connect=settings.connect_timeout, sock_read=settings.idle_timeout),
+        headers={"content-type": "application/json", "accept-encoding": "identity", **key},
+        cookie_jar=aiohttp.DummyCookieJar(),
+        trace_configs=[tracing],
+    )
 
 
 def _base_url(backend: str) -> URL:

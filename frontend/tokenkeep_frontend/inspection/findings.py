@@ -41,7 +41,7 @@ def find(received: Received, *, logprobs_asked: bool) -> list[Finding]:
 
 def _token_problems(choice: ReceivedChoice, counted: int | None, *, scored: bool) -> Iterator[tuple[str, str]]:
     entries, ids = choice.entries, choice.ids
-    tokens = max(counted or 0, len(ids))
+    tokens = max(counted or 0, len(ids), len(entries) if ids and not counted else 0)
     # With EOS kept, the last entry lies beyond the text. Calls leave no such sign.
     ends_in_text = bool(entries) and bool(choice.content) and choice.raw.endswith(choice.content.encode()[-8:])
     lacks_eos = ends_in_text and choice.finish_reason == "stop" and not isinstance(choice.matched, str)

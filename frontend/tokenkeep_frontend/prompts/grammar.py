@@ -41,6 +41,20 @@ def constant(text: str) -> Rule:
     return {"type": "const_string", "value": text}
 
 
+def token(number: int) -> Rule:
+    """One token, by its ID.
+
+    XGrammar 0.2.7 caches masks by a rule's shape, and leaves token IDs out of the shape. Its own `token` element
+    therefore gets the mask of whichever token an earlier request had in that place. The branch that can never
+    match gives each ID a shape of its own.
+    """
+    return {"type": "grammar", "grammar": f'root ::= Token({number}) | never "{number}"\nnever ::= never "-"'}
+
+
+def text_without(*markers: str) -> Rule:
+    return {"type": "any_text", "excludes": list(markers)}
+
+
 _FRAMING = regex(r"\n{0,2}")
 
 
@@ -49,22 +63,17 @@ class Writer:
 
     def __init__(self, vocabulary: Vocabulary, *, as_tokens: bool) -> None:
         added = vocabulary.added if as_tokens else ()
-        self._ids = {vocabulary.pieces[token].decode(): token for token in added if vocabulary.pieces[token].strip()}
+        self._ids = {vocabulary.pieces[each].decode(): each for each in added if vocabulary.pieces[each].strip()}
 
     def literal(self, *parts: str) -> Rule:
         text = "".join(parts)
         present = sorted((marker for marker in self._ids if marker in text), key=len, reverse=True)
         pieces = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
-        rules = [self._token(piece) or constant(piece) for piece in pieces if piece]
+        rules = [token(self._ids[piece]) if piece in self._ids else constant(piece) for piece in pieces if piece]
         return sequence(*rules) if rules else constant("")
 
-    def text_without(self, *markers: str) -> Rule:
-        if all(marker in self._ids for marker in markers):
-            return {"type": "any_tokens", "exclude_tokens": [self._ids[marker] for marker in markers]}
-        return {"type": "any_text", "excludes": list(markers)}
-
     def reasoning(self, block: Block, *, opened: bool) -> Rule:
-        rest = sequence(self.text_without(block.close), self.literal(block.close), _FRAMING)
+        rest = sequence(text_without(block.close), self.literal(block.close), _FRAMING)
         return rest if opened else optional(sequence(_FRAMING, self.literal(block.open), rest))
 
     def calls(self, calls: Calls, tools: list[Tool], *, parallel: bool, as_array: bool, with_ids: bool) -> Rule:
@@ -82,18 +91,16 @@ class Writer:
 
     def text_before(self, calls: Calls) -> Rule:
         """An answer in which no call opens."""
-        return regex(r"(\s*[^\s{<][\s\S]*)?") if calls.bare else self.text_without(calls.opener.decode())
+        return regex(r"(\s*[^\s{<][\s\S]*)?") if calls.bare else text_without(calls.opener.decode())
 
     def analysis(self, harmony: Harmony) -> Rule:
         header = self.literal(harmony.channel, "analysis", harmony.message)
         return optional(
-            sequence(header, self.text_without(harmony.end), self.literal(harmony.end, harmony.start, "assistant"))
+            sequence(header, text_without(harmony.end), self.literal(harmony.end, harmony.start, "assistant"))
         )
 
     def final(self, harmony: Harmony, answer: Rule | None) -> Rule:
-        return sequence(
-            self.literal(harmony.channel, "final", harmony.message), answer or self.text_without(harmony.end)
-        )
+        return sequence(self.literal(harmony.channel, "final", harmony.message), answer or text_without(harmony.end))
 
     def addressed(self, harmony: Harmony, tools: list[Tool]) -> Rule:
         """The closer is an EOS, which the engine allows once the grammar is complete."""
@@ -103,9 +110,6 @@ class Writer:
             header = self.literal(harmony.channel, recipient, harmony.constrain, "json", harmony.message)
             rules.append(sequence(header, json_value(_parameters(tool))))
         return either(*rules)
-
-    def _token(self, marker: str) -> Rule | None:
-        return {"type": "token", "token": self._ids[marker]} if marker in self._ids else None
 
     def _call(self, calls: Calls, tool: Tool, *, with_id: bool) -> Rule:
         head, tail = self.literal(*() if calls.bare else calls.head), self.literal(*calls.tail)
@@ -147,7 +151,7 @@ def _string(schema: dict[str, Any], closers: list[str]) -> Rule:
         return either(*(constant(each if isinstance(each, str) else json.dumps(each)) for each in choices))
     if isinstance(schema.get("pattern"), str):
         return regex(schema["pattern"])
-    return {"type": "any_text", "excludes": closers, "max_chars": schema.get("maxLength")}
+    return text_without(*closers) | {"max_chars": schema.get("maxLength")}
 
 
 def _parameters(tool: Tool) -> dict[str, Any]:

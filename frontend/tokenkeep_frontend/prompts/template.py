@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from typing import Any
 
 import msgspec
@@ -65,7 +66,9 @@ class Template:
         self._no_content = min(spellings, key=lambda each: len(self._try(sample_call(arguments, **each))) or 1e9)
 
         silent = sample_call(arguments, content="")
-        shown = [key for key in _REASONING_KEYS if _PROBE in self._try(_with_reasoning(silent, key, _PROBE))]
+        tried = {key: self._try(_with_reasoning(silent, key, _PROBE)) for key in _REASONING_KEYS}
+        # In quotes, it is only the template printing a structure that it does not know.
+        shown = [key for key, text in tried.items() if re.search(f"(?<!['\"]){_PROBE}", text)]
         self.shows_reasoning = bool(shown)
         self._reasoning_key = (shown or _REASONING_KEYS)[0]
         both = _with_reasoning(sample_call(arguments, content=_PROBE), self._reasoning_key, _PROBE)

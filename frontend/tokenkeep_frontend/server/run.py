@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import os
 import resource
+import signal
 import socket
 import sys
 import tempfile
@@ -116,6 +117,8 @@ async def _work(settings: Settings, listener: socket.socket, *, announce: bool) 
     listener.listen(_BACKLOG)
     if announce:
         print(banner(source, settings.server, listener.getsockname()[1], absence), flush=True)
+    # Having drained, uvicorn raises the signal again. That was a clean stop, and is to exit with 0.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     await server.serve([listener])
 
 

@@ -9,12 +9,15 @@ from sglang.srt.function_call.function_call_parser import FunctionCallParser
 from sglang.srt.parser.reasoning_parser import ReasoningParser
 
 from ..events import Notice, Text
-from ..formats import TOOL_FORMATS, Block, Calls, markers_of
+from ..formats import HARMONY, TOOL_FORMATS, Block, Calls, markers_of
 from ..ledger import Ledger
 from ..marks import CallStart, Ending, Mark, Run
 from ..options import Options
 from .pen import Pen
 from .start import find_start
+
+_CLOSING_EOS = HARMONY.call.encode()
+"""The one EOS that a detector must see, since it also closes a call."""
 
 
 class SglangParser:
@@ -24,9 +27,9 @@ class SglangParser:
         self._ledger = ledger
         self._reasoning: Any = None
         self._calls: Any = None
-        block = None
+        tokenizer, block = ledger.vocabulary.tokenizer, None
         if options.reasoning_parser:
-            detector = ReasoningParser(options.reasoning_parser).detector
+            detector = ReasoningParser(options.reasoning_parser, tokenizer=tokenizer).detector
             block = Block(detector.think_start_token, detector.think_end_token)
         if block and options.separate_reasoning:
             known = TOOL_FORMATS.get(options.tool_call_parser or "")
@@ -35,11 +38,13 @@ class SglangParser:
             start = find_start(ledger.vocabulary, options, prompt_ids, block if blocked else None, calls)
             self._reasoning = ReasoningParser(
                 options.reasoning_parser,
-                force_reasoning=start.place == "reasoning",
+                # None leaves it to the detector, where the prompt says nothing.
+                force_reasoning=start.place == "reasoning" or (False if start.after_block else None),
+                tokenizer=tokenizer,
                 tool_call_parser_active=bool(options.tools),
             )
         if options.tool_call_parser:
-            parser = FunctionCallParser([Tool(**tool) for tool in options.tools], options.tool_call_parser)
+            parser = FunctionCallParser([Tool(**tool) for tool in options.tools], options.tool_call_parser, tokenizer)
             self._calls = parser if options.tools else None
         self._pen = Pen(ledger, options, visible=markers_of(block))
         self._tokens_fed = 0
@@ -65,6 +70,8 @@ class SglangParser:
         if not self._reasoning and not self._calls:
             self._pen.say("content", self._fed)
             return
+        if last and self._calls and self._ledger.raw[end:] == _CLOSING_EOS:
+            text += _CLOSING_EOS.decode()
         try:
             self._detect(text, last=last)
         except Exception as error:  # whatever a detector does, the tokens must come through
