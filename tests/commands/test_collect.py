@@ -1,0 +1,254 @@
+import json
+import random
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from support import models
+from support.engine import Engine, Script, logprob
+from support.models import TOOLS
+from support.processes import COMMAND, background, eventually, free_port, run
+
+DATA = Path(__file__).parent.parent / "data"
+ANSWER = "<think>hm</think>tea<|im_end|>"
+
+
+def write(path, samples):
+    path.write_text("".join(json.dumps(sample) + "\n" for sample in samples))
+    return path
+
+
+def questions(path, count):
+    return write(path, ({"prompt": f"question {number}"} for number in range(count)))
+
+
+def rows_in(folder):
+    path = folder / "raw_responses.jsonl"
+    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+
+
+def numbers(folder):
+    return sorted(int(row["sample_id"]) for row in rows_in(folder))
+
+
+@pytest.fixture
+def command(engine, tokens, tmp_path):
+    engine.play(Script(tokens(ANSWER)))
+    return lambda *more: ["collect", "--out", tmp_path / "out", "--backend", engine.url, *more]
+
+
+def test_every_shape_of_sample_gives_the_same_shape_of_row(command, engine, server, tokens, tmp_path):
+    ids = tokens('<think>hm</think>tea<tool_call>{"name": "now"}</tool_call><|im_end|>')
+    engine.play(Script(ids))
+    question, old = {"role": "user", "content": "one"}, {"role": "assistant", "content": "dropped"}
+    samples = [
+        {"sample_id": "a", "id": "unused", "messages": [question, old], "tools": TOOLS},
+        {
+            "id": 7,
+            "conversations": [{"from": "human", "value": "one"}, {"from": "gpt", "value": "dropped"}],
+            "tools": json.dumps(TOOLS),
+        },
+        {"prompt": "one", "tools": [tool["function"] for tool in TOOLS]},
+        {"prompt": "one", "tools": TOOLS},
+        {"prompt": "one", "tools": TOOLS},
+    ]
+    result = run(*command(write(tmp_path / "mix.jsonl", samples), "--logprobs"))
+    assert result.returncode == 0 and "First sample" in result.stderr and "5 of 5 samples done" in result.stderr
+    prompt, rows = (
+        server.post("/tokenize", messages=[question], tools=TOOLS).json()["tokens"],
+        rows_in(tmp_path / "out/mix"),
+    )
+    assert sorted(row.pop("sample_id") for row in rows) == ["3", "4", "5", "7", "a"]
+    for row in rows:
+        assert json.loads(row.pop("tool_calls"))[0]["function"] == {"name": "now", "arguments": "{}"}
+        assert json.loads(row.pop("tokenkeep"))["stop"]["kind"] == "eos"
+        assert row == {
+            "input_ids": prompt + ids,
+            "loss_mask": [0] * len(prompt) + [1] * len(ids),
+            "output_ids": ids,
+            "prompt_tokens": len(prompt),
+            "completion_tokens": len(ids),
+            "finish_reason": "tool_calls",
+            "reasoning": "hm",
+            "content": "tea",
+            "logprobs": [logprob(position, token) for position, token in enumerate(ids)],
+        }
+    assert len({request["sampling_params"]["sampling_seed"] for request in engine.requests}) == 5
+    assert [path.name for path in (tmp_path / "out").rglob("*.json*")] == ["raw_responses.jsonl"]
+
+
+def test_inputs_as_people_save_them_give_the_same_rows(command, tmp_path):
+    samples = [{"id": number, "prompt": f"é\u2028 {number}"} for number in range(6)]
+    lines = [json.dumps(sample, ensure_ascii=False) for sample in samples]
+    texts = {
+        "clean.jsonl": "\n".join(lines) + "\n",
+        "windows.jsonl": "\ufeff\r\n" + "\r\n \r\n".join(lines),
+        "array.json": json.dumps(samples),
+        "pretty.json": "\ufeff" + json.dumps(samples, indent=2).replace("\n", "\r\n"),
+    }
+    for name, text in texts.items():
+        (tmp_path / name).write_bytes(text.encode())
+    assert run(*command(*(tmp_path / name for name in texts), "--concurrency", 1)).returncode == 0
+    clean, *others = (rows_in(tmp_path / "out" / Path(name).stem) for name in texts)
+    assert len(clean) == 6 and others == [clean] * 3
+    assert [row["sample_id"] for row in clean] != list("012345")
+
+
+def test_bad_lines_and_refused_samples_are_listed_once_and_the_run_goes_on(command, engine, tokens, tmp_path):
+    lines = ['{"prompt": "good"}', "", "{torn", '{"text": "x"}', '{"prompt": "raise"}', '{"prompt": "Paris"}']
+    (source := tmp_path / "mixed.jsonl").write_text("\n".join(lines))
+    engine.play(
+        lambda request: Script([], "400") if tokens("Paris")[0] in request["input_ids"] else Script(tokens(ANSWER))
+    )
+    first, again = run(*command(source)), run(*command(source))
+    assert (first.returncode, again.returncode, len(engine.requests), numbers(tmp_path / "out/mixed")) == (1, 1, 2, [1])
+    assert f"{source}, line 4: expected messages, conversations or prompt, but found: text" in first.stderr
+    refused = map(json.loads, (tmp_path / "out/mixed/.refused.log").read_text().splitlines())
+    assert sorted(refusal["line"] for refusal in refused) == [3, 4, 5, 6]
+
+
+def test_kills_at_random_points_leave_every_sample_once(command, engine, tokens, tmp_path):
+    engine.play(Script(tokens(ANSWER), pause=0.003))
+    arguments, folder, chance = (
+        command(questions(tmp_path / "q.jsonl", 400), "--concurrency", 4),
+        tmp_path / "out/q",
+        random.Random(0),
+    )
+    for number in signal.SIGKILL, signal.SIGINT, signal.SIGKILL:
+        goal = len(rows_in(folder)) + chance.randint(1, 60)
+        with background([*COMMAND, *arguments]) as process:
+            eventually(lambda goal=goal: len(rows_in(folder)) >= goal)
+            process.send_signal(number)
+            assert process.wait(60) == (130 if number == signal.SIGINT else -9) and "Traceback" not in process.log()
+        with (folder / "raw_responses.jsonl").open("r+b") as file:  # and tear the last line
+            file.truncate(file.seek(0, 2) - chance.randint(1, 50))
+    assert run(*arguments).returncode == 0
+    assert numbers(folder) == list(range(1, 401))
+
+
+def test_a_full_disk_stops_the_run_and_loses_nothing(command, tmp_path):
+    arguments = command(questions(tmp_path / "q.jsonl", 50))
+    full = run(*arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000)))
+    assert full.returncode == 2 and "File too large. The same command resumes" in full.stderr
+    assert 0 < len(rows_in(tmp_path / "out/q")) < 50
+    assert run(*arguments).returncode == 0 and numbers(tmp_path / "out/q") == list(range(1, 51))
+
+
+def test_an_engines_restart_is_waited_out_and_a_second_writer_is_refused(folder, tokens, tmp_path):
+    engine, out = Engine(folder, port=free_port()), tmp_path / "out/q"
+    arguments = [
+        "collect",
+        questions(tmp_path / "q.jsonl", 100),
+        "--out",
+        out.parent,
+        "--backend",
+        engine.url,
+        "--concurrency",
+        4,
+    ]
+    engine.play(*[Script(tokens(ANSWER))] * 20, Script([], "hang"))
+    with background([*COMMAND, *arguments]) as process:
+        eventually(lambda: "Waiting for the engine" in process.log())
+        with engine:
+            eventually(lambda: len(engine.requests) == 24)
+            assert "another `tokenkeep collect` is writing" in run(*arguments).stderr
+        eventually(lambda: process.log().count("Waiting for the engine") == 2)
+        engine.play(Script(tokens("a"), "abort"), Script([], "500"), Script([], "503"), Script(tokens(ANSWER)))
+        with engine:
+            assert process.wait(120) == 0
+    assert numbers(out) == list(range(1, 101)) and not (out / ".refused.log").exists()
+
+
+def test_the_cap_counts_across_resumes_and_takes_a_seeded_shuffle(command, tokens, tmp_path):
+    source, each, out = questions(tmp_path / "q.jsonl", 1000), len(tokens(ANSWER)), tmp_path / "out/q"
+    for cap, count in (10 * each, 10), (10 * each, 10), (10 * each + 1, 11):
+        assert run(*command(source, "--concurrency", 1, "--max-dataset-tokens", cap)).returncode == 0
+        assert len(rows_in(out)) == count
+    taken = numbers(out)
+    assert max(taken) > 500
+    shutil.rmtree(out)
+    run(*command(source, "--concurrency", 11, "--max-dataset-tokens", 1))
+    assert numbers(out) == taken  # those in flight finish
+
+
+def test_a_change_is_refused_by_name(command, tmp_path):
+    source = questions(tmp_path / "q.jsonl", 3)
+    (template := tmp_path / "other.jinja").write_text(models.TEMPLATE + "!")
+    assert run(*command(source)).returncode == 0
+    changes = {
+        "sampling: temperature (was 0.7, is 0.1)": ["--temperature", 0.1],
+        "chat template": ["--chat-template", template],
+        "model (was": ["--model", models.byte_level(tmp_path / "twin")],
+    }
+    for words, flags in changes.items():
+        result = run(*command(source, *flags))
+        assert result.returncode == 2 and words in result.stderr
+    assert "this changed: input" in run(*command(questions(source, 4))).stderr
+    assert numbers(tmp_path / "out/q") == [1, 2, 3]
+
+
+def test_a_reasoning_model_without_reasoning_stops_the_run(command, engine, tokens, tmp_path):
+    engine.play(Script(tokens("tea<|im_end|>")))
+    arguments, out = command(questions(tmp_path / "q.jsonl", 80), "--concurrency", 1), tmp_path / "out/q"
+    for _ in range(2):
+        result = run(*arguments)
+        assert (result.returncode, len(rows_in(out))) == (
+            2,
+            50,
+        ) and "none of the first 50 samples has any reasoning" in result.stderr
+    assert (run(*arguments, "--allow-empty-reasoning").returncode, len(rows_in(out))) == (0, 80)
+    shutil.rmtree(out)
+    assert run(*arguments, "--reasoning-effort", "none").returncode == 0
+
+
+def test_a_format_1_dataset_still_resumes_and_rows_keep_their_shape(tmp_path):
+    """Never make these files again: they stand for what users have stored."""
+    shutil.copytree(DATA / "collected", tmp_path / "out")
+    state, old = tmp_path / "out/questions/.collect.state", rows_in(DATA / "collected/questions")
+    model = shutil.copytree(DATA / "model", tmp_path / "model")
+    state.write_text(state.read_text().replace('"model": "MODEL"', f'"model": "{model}"'))
+    with Engine(model) as engine:
+        engine.play(Script([5, 6], "length"))
+        result = run(
+            "collect",
+            DATA / "questions.jsonl",
+            "--out",
+            tmp_path / "out",
+            "--backend",
+            engine.url,
+            "--logprobs",
+            "--max-tokens",
+            8,
+        )
+    rows = rows_in(tmp_path / "out/questions")
+    assert result.returncode == 1 and rows[: len(old)] == old and len(engine.requests) == 1, result.stderr
+    assert sorted(row["sample_id"] for row in rows) == ["1", "2", "tea"]
+    assert len({tuple((key, type(value)) for key, value in row.items()) for row in rows}) == 1
+    assert json.loads(rows[-1]["tokenkeep"]).keys() == json.loads(old[0]["tokenkeep"]).keys()
+
+
+def test_the_local_engine_is_the_default(tmp_path):
+    model = models.add_weights(models.byte_level(tmp_path / "model"))
+    result = run(
+        "collect", questions(tmp_path / "q.jsonl", 2), "--out", tmp_path / "out", "--model", model, "--max-tokens", 3
+    )
+    assert result.returncode == 0 and [row["completion_tokens"] for row in rows_in(tmp_path / "out/q")] == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("data", "flags", "words"),
+    [
+        (b"\n", [], "holds no samples"),
+        (b'[\n{"prompt": "a"},\n]', [], "line 3: the JSON array is not valid"),
+        ('{"prompt": "a"}'.encode("utf-16"), [], "not UTF-8"),
+        (b'{"prompt": "a"}', ["--max-dataset-tokens", "lots"], "--max-dataset-tokens"),
+        (b'{"prompt": "a"}', ["--top-p", "7"], "top_p"),
+    ],
+)
+def test_what_stops_a_run_before_it_starts(command, engine, tmp_path, data, flags, words):
+    (source := tmp_path / "q.json").write_bytes(data)
+    result = run(*command(source, *flags))
+    assert (result.returncode, engine.requests) == (2, []) and words in result.stderr

@@ -1,0 +1,124 @@
+import json
+from html.parser import HTMLParser
+
+import pytest
+
+from support.engine import Script
+from support.processes import KEEP_ALL, run
+
+
+def entry(text, token_id=None):
+    return {"token": text, "token_id": token_id, "logprob": -0.5, "bytes": list(text.encode())}
+
+
+def chunk(text=None, entries=None, top=None, **choice):
+    logprobs = entries and {"content": entries}
+    return {"choices": [{"index": 0, "delta": {"content": text}, "logprobs": logprobs, **choice}], **(top or {})}
+
+
+def usage(count):
+    return {"choices": [], "usage": {"completion_tokens": count}}
+
+
+def save(path, chunks):
+    path.write_text("".join(f"data: {json.dumps(each)}\n\n" for each in chunks) + "data: [DONE]\n\n")
+    return path
+
+
+HI, EOS, STOP = (
+    chunk("Hi", [entry("Hi", 1)]),
+    chunk(None, [entry("</s>", 2)]),
+    chunk(finish_reason="stop", matched_stop=2),
+)
+PROMPT = chunk(top={"prompt_token_ids": [9]})
+
+
+@pytest.mark.parametrize(
+    ("chunks", "codes"),
+    [
+        ([PROMPT, HI, EOS, STOP, usage(2)], []),
+        ([HI, STOP, EOS, usage(2)], []),
+        ([chunk("Hi"), STOP, usage(2)], []),
+        ([HI, STOP, usage(2)], ["missing_logprobs"]),
+        ([HI, STOP], ["missing_logprobs"]),
+        ([HI, EOS, EOS, STOP, usage(2)], ["extra_logprobs"]),
+        ([chunk("Hi", [entry("Hi", 1)], token_ids=[1]), EOS, STOP], ["missing_ids"]),
+        ([HI, EOS, chunk(token_ids=[2, 1]), STOP], ["ids_disagree"]),
+        ([HI, chunk("!"), EOS, STOP], ["bytes_miss_text"]),
+        ([PROMPT, PROMPT, HI, EOS, STOP], ["prompt_ids_repeated"]),
+        ([HI], ["no_finish"]),
+        ([HI, {"error": {"message": "gone"}}], ["error", "no_finish"]),
+        ([STOP, chunk("late")], ["text_after_finish"]),
+        ([chunk("hm</think>Hi"), STOP], ["reasoning_in_content"]),
+        ([chunk("<|tool_calls_section_begin|>"), STOP], ["call_in_content"]),
+    ],
+)
+def test_findings(tmp_path, chunks, codes):
+    result = run("inspect", save(tmp_path / "reply.sse", chunks), "--json")
+    assert ([finding["code"] for finding in json.loads(result.stdout)["findings"]], result.returncode) == (
+        codes,
+        int(bool(codes)),
+    )
+
+
+def test_a_capture_reads_the_same_however_it_was_saved(tmp_path):
+    path = save(tmp_path / "reply.sse", [HI, EOS, STOP, usage(2)])
+    clean = run("inspect", path).stdout
+    messy = path.read_text().replace("data: [DONE]\n\n", "").replace("\n\n", "\n\n: ping\n\n").replace("\n", "\r\n")
+    path.write_bytes(b"\xef\xbb\xbf" + messy.encode())
+    assert run("inspect", path).stdout == clean and '"</s>"  <- EOS' in clean
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b"", "neither"),
+        (b'data: {"choices": []}\n\ndata: {"cho', "line 3"),
+        (b'{"object": "list"}', "not a chat reply"),
+        (b'{"choices": 5}', "not a chat reply"),
+        ("{}".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_file_that_cannot_be_read(tmp_path, data, words):
+    (path := tmp_path / "reply").write_bytes(data)
+    result = run("inspect", path)
+    assert result.returncode == 2 and words in result.stderr
+
+
+def test_a_models_text_stays_text(tmp_path):
+    hostile = '<script>alert(1)</script>"><img src=x>\x1b[2J\x9b[bold]:smile:\u202e'
+    reply = [chunk(hostile, [entry(hostile)], **{hostile: 1}), chunk(finish_reason=hostile), {"error": hostile}]
+    path, page = save(tmp_path / "reply.sse", reply), tmp_path / "page.html"
+    shown = run("inspect", path, "--html", page).stdout + run("inspect", path, "--json").stdout
+    assert not set(shown) & set("\x1b\x9b\u202e") and "\\x1b[2J\\x9b[bold]:smile:" in shown
+
+    tags, texts, parser = set(), [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
+    parser.feed(page.read_text())
+    assert not tags & {"script", "img", "link"} and any("<script>alert(1)</script>" in text for text in texts)
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-stream"]])
+def test_asking_a_server_shows_parts_and_the_cut(server, engine, tokens, flags):
+    engine.play(Script(tokens("<think>", "hm", "</think>", " one", " END", " more"), "length"))
+    result = run("inspect", "--url", server.url, "--prompt", "Hi", "--fields", '{"stop": "ND"}', "--json", *flags)
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["streamed"], report["fields"]["prompt_token_ids"]) == (0, not flags, 1)
+    shown = [(token["text"], token["part"], token["cut"]) for token in report["choices"][0]["tokens"]]
+    assert shown[-4:] == [
+        ("m", "reasoning", None),
+        ("</think>", "markup", None),
+        (" one", "content", None),
+        (" END", "content", 2),
+    ]
+
+
+def test_parts_are_inferred_where_a_server_sends_no_spans(server, engine, tokens, tmp_path):
+    engine.play(Script(tokens("<think>", " one", "</think>", " two", "<|im_end|>")))
+    reply = server.chat(**KEEP_ALL).json()
+    del reply["choices"][0]["tokenkeep"]
+    (path := tmp_path / "reply.json").write_text(json.dumps(reply, indent=2))
+    shown = json.loads(run("inspect", path, "--json").stdout)["choices"][0]["tokens"]
+    assert [token["part"] for token in shown] == ["markup", "reasoning", "markup", "content", "stop"] and shown[-1][
+        "eos"
+    ]

@@ -1,0 +1,95 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from support.processes import COMMAND, background, eventually, run
+from tokenkeep_frontend.collection.figures import parse_count, rate_and_time_left
+from tokenkeep_frontend.collection.files import State
+from tokenkeep_frontend.collection.watching import Watcher
+
+COLLECTED = Path(__file__).parent.parent / "data/collected"
+
+
+def figures(*paths):
+    (only,) = json.loads(run("stats", *paths, "--json").stdout)["datasets"]
+    return only
+
+
+def test_our_own_folder():
+    got = figures(COLLECTED)
+    wanted = {
+        "dataset": "questions",
+        "done": 2,
+        "failed": 1,
+        "samples": 4,
+        "total_tokens": 16,
+        "cap": 16,
+        "empty_reasoning_share": 1,
+    }
+    assert got | wanted == got
+    assert "questions: 2 of 4 samples done, 1 failed, 16 of 16 (100%) tokens" in run("stats", COLLECTED).stdout
+
+
+def test_rows_of_every_known_shape_in_one_file_as_people_save_it(tmp_path):
+    rows = [{"completion_tokens": length, "finish_reason": "stop", "reasoning": "hm"} for length in range(1, 19)]
+    rows.append({"usage": {"completion_tokens": 100}, "finish_reason": "length", "reasoning_content": " "})
+    rows.append(
+        {"usage": {"completion_tokens": 0}, "choices": [{"finish_reason": "length", "message": {"reasoning": None}}]}
+    )
+    (path := tmp_path / "theirs.jsonl").write_bytes(("\ufeff" + "\r\n\r\n".join(map(json.dumps, rows))).encode())
+    got = figures(path)
+    wanted = {"done": 20, "total_tokens": 271, "mean": 13.55, "median": 9.5, "p95": 18, "empty_reasoning_share": 0.1}
+    assert got | wanted | {"finish_reasons": {"stop": 18, "length": 2}, "cap": None, "tokens_per_second": None} == got
+    assert got["histogram"][:2] == [[0, 12, 13], [13, 25, 6]] and got["histogram"][-1] == [91, 100, 1]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ('{"tokens": 5, "usage": {}}', "the keys found are: tokens, usage"),
+        ('{"completion_tokens": "5"}', "the keys found are: completion_tokens"),
+        ('{"completion_tokens": null}', "there is no completion_tokens"),
+        ("{torn", "not JSON"),
+    ],
+)
+def test_a_row_without_a_count_is_an_error_and_never_a_zero(tmp_path, line, words):
+    (path := tmp_path / "rows.jsonl").write_text(f'{{"completion_tokens": 1}}\n\n{line}\n')
+    result = run("stats", path)
+    assert (
+        (result.returncode, result.stdout) == (2, "") and f"{path}, line 3" in result.stderr and words in result.stderr
+    )
+
+
+def test_watching_reads_only_what_is_new_and_waits_for_a_line_to_end(tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text('{"completion_tokens": 1}\n{"completion_tokens": 2')
+    watcher = Watcher(path)
+    assert (watcher.figures().total_tokens, watcher.figures().unfinished_line) == (1, 2)
+    with path.open("r+") as file:
+        file.write("what was read is not read again"[:20])
+        file.seek(0, os.SEEK_END)
+        file.write("0}\n")
+    assert (watcher.figures().total_tokens, watcher.figures().unfinished_line) == (21, None)
+    path.write_text('{"completion_tokens": 5}\n')
+    assert watcher.figures().total_tokens == 5
+
+    with background([*COMMAND, "stats", tmp_path, "--watch"]) as process, path.open("a") as file:
+        eventually(lambda: "5 tokens" in process.log())
+        print('{"completion_tokens": 7}', file=file, flush=True)
+        eventually(lambda: "12 tokens" in process.log())
+
+
+def test_rate_and_time_left():
+    state = State(settings={}, samples=100, cap=None, started=1000, rows_before=10, tokens_before=1000)
+    assert rate_and_time_left(state, 20, 5, 2000, now=1010) == (100, 75)
+    state.cap = 2500
+    assert rate_and_time_left(state, 20, 5, 2000, now=1010) == (100, 5)
+    assert rate_and_time_left(state, 10, 5, 1000, now=1010) == (None, None)
+
+
+def test_counts():
+    assert [parse_count(text) for text in ("10M", "2.5k", "1_000", "1b")] == [10**7, 2500, 1000, 10**9]
+    for text in "0", "1.5", "-1", "10MB", "1,000":
+        with pytest.raises(ValueError, match="whole number"):
+            parse_count(text)

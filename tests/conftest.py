@@ -1,0 +1,37 @@
+import pytest
+from hypothesis import HealthCheck, settings
+from tokenizers import Tokenizer
+
+from support import models
+from support.engine import Engine
+from support.processes import serving
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=3000)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return models.byte_level(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def tokens(folder):
+    """The IDs of pieces of text, each encoded apart. A number is an ID already."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return lambda *pieces: [t for p in pieces for t in ([p] if isinstance(p, int) else tokenizer.encode(p).ids)]
+
+
+@pytest.fixture(scope="session")
+def engine(folder):
+    with Engine(folder) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def server(engine):
+    with serving("--backend", engine.url) as server:
+        yield server

@@ -1,0 +1,89 @@
+"""Our grammars for every format, in the real XGrammar."""
+
+import re
+from functools import cache
+
+import pytest
+import xgrammar
+
+from support import models
+from support.processes import HELLO
+from support.writers import WRITERS, parsers_of, write_turn
+from tokenkeep.formats import REASONING_FORMATS, TOOL_FORMATS, markers_of
+from tokenkeep_frontend.api.planning import plan_request
+from tokenkeep_frontend.api.requests import ChatRequest
+from tokenkeep_frontend.model import Model
+from tokenkeep_frontend.settings import ModelSettings
+
+STYLES = [style for style in WRITERS if not re.search("name last|quoted|recipient first|llama3$", style)]
+PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "text": {"type": "string"},
+        "mode": {"$ref": "#/$defs/Mode"},
+        "flags": {"type": "array", "items": {"type": "boolean"}},
+    },
+    "required": ["text", "mode"],
+    "additionalProperties": False,
+    "$defs": {"Mode": {"enum": ["fast", "slow"]}},
+}
+TOOLS = [models.TOOLS[0], {"type": "function", "function": {"name": "say", "parameters": PARAMETERS}}]
+
+
+@pytest.fixture(scope="module", params=STYLES)
+def styled(request, tmp_path_factory):
+    names = parsers_of(request.param)
+    literals = markers_of(TOOL_FORMATS[names["tool_call_parser"]], REASONING_FORMATS[names["reasoning_parser"]])
+    markers = [marker.decode() for marker in literals if re.fullmatch(rb"<.+>|\[.+\]", marker)]
+    sample = WRITERS[request.param]([("sample_tool", {})])
+    template = "{%% if messages[-1].tool_calls %%}{%% raw %%}%s{%% endraw %%}{%% endif %%}<|im_start|>" % sample  # noqa: UP031
+    folder = models.byte_level(tmp_path_factory.mktemp("model"), markers=markers, template=template)
+    return request.param, Model(str(folder), ModelSettings(**names))
+
+
+@cache
+def compiler_for(model):
+    """One for all of a model's grammars, as in an engine, so that what it caches for one can spoil another."""
+    return xgrammar.GrammarCompiler(
+        xgrammar.TokenizerInfo.from_huggingface(model.tokenizer, vocab_size=model.vocab_size)
+    )
+
+
+def accepts(model, output, **fields):
+    """Whether the masks that an engine samples under allow this text, or these IDs."""
+    plan = plan_request(model, ChatRequest(messages=HELLO, **{"tools": TOOLS, **fields}))
+    matcher = xgrammar.GrammarMatcher(compiler_for(model).compile_structural_tag(plan.sampling["structural_tag"]))
+    ids = model.encoder.encode(output.removesuffix("<|call|>")) if isinstance(output, str) else output
+    mask = xgrammar.allocate_token_bitmask(1, model.vocab_size)
+    for token in [*ids, model.tokenizer.eos_token_id]:
+        matcher.fill_next_token_bitmask(mask)
+        if not int(mask[0, token // 32]) >> token % 32 & 1:
+            return False
+        assert matcher.accept_token(token)
+    return True
+
+
+def test_the_grammar_admits_the_models_own_writing_and_no_other(styled):
+    style, model = styled
+    call = ("say", {"text": "a <b>", "mode": "fast", "flags": [True]})
+    one, two = (write_turn(style, "hm", "", [call] * count) for count in (1, 2))
+    answer = write_turn(style, "hm", "No.", []).removesuffix("<|end|>")
+    json_answer = answer.replace("No.", '{"a": 1}')
+    assert accepts(model, json_answer, tools=[], response_format={"type": "json_object"})
+    assert accepts(model, one, tool_choice="required") and accepts(model, one, parallel_tool_calls=False)
+    assert accepts(model, two, tool_choice="required") == (style not in ("gpt-oss", "llama3, bare"))
+    assert not accepts(model, two, parallel_tool_calls=False)
+    assert accepts(model, answer, parallel_tool_calls=False) and not accepts(model, answer, tool_choice="required")
+    assert not accepts(model, one.replace("fast", "rash"), tool_choice="required")
+    assert not accepts(model, one, tool_choice={"type": "function", "function": {"name": "now"}})
+
+
+def test_a_forced_marker_is_its_token_and_cannot_be_spelled_out(styled):
+    style, model = styled
+    ids = model.encoder.encode(
+        write_turn(style, "", "", [("say", {"text": "a", "mode": "fast"})]).removesuffix("<|call|>")
+    )
+    assert accepts(model, ids, tool_choice="required")
+    for position in (position for position, token in enumerate(ids) if token in model.vocabulary.added):
+        spelled = model.encoder.encode(model.encoder.escape(model.vocabulary.pieces[ids[position]].decode()))
+        assert not accepts(model, ids[:position] + spelled + ids[position + 1 :], tool_choice="required")

@@ -1,0 +1,108 @@
+"""`--parser-path sglang`, through SGLang's real detectors."""
+
+import json
+from pathlib import Path
+
+import pytest
+from sglang.srt.function_call.function_call_parser import FunctionCallParser
+from sglang.srt.parser.reasoning_parser import ReasoningParser
+
+from support.engine import Script, logprob
+from support.models import TOOLS
+from support.processes import KEEP_ALL, add_up, scores, serving
+from support.writers import parsers_of, write_turn
+from tokenkeep.testing import Stream
+
+CALL = '<tool_call>\n{"name": "run", "arguments": {"cmd": "ls"}}\n</tool_call>'
+PATH = {"parser_path": "sglang", "tools": TOOLS}
+HERMES = {"reasoning_parser": "qwen3", "tool_call_parser": "hermes", **PATH}
+
+
+def test_48_logprobs_with_the_hidden_eos_and_the_prompt_ids_once(engine, tokens):
+    head, tail = tokens("<think>\n"), tokens("\n</think>\n\n", CALL, "<|im_end|>")
+    ids, prompt = head + tokens(" word" * (48 - len(head) - len(tail))) + tail, list(range(30, 217))
+    wanted = [(token, logprob(position, token)) for position, token in enumerate(ids)]
+    assert len(wanted) == 48
+    with serving("--backend", engine.url, "--parser-path", "sglang") as server:
+        for step in 1, 7:
+            engine.play(Script(ids, step=step, pause=0.001))
+            got = add_up(server.chat(input_ids=prompt, tools=TOOLS, stream=True, **KEEP_ALL).text)
+            assert (scores(got["entries"]), got["ids"], got["prompts"]) == (wanted, ids, [prompt])
+            assert got["calls"] == {0: {"name": "run", "arguments": '{"cmd": "ls"}'}} and "word" in got["reasoning"]
+            assert got["last"]["finish_reason"] == "tool_calls" and "spans" not in got["last"]["tokenkeep"]
+        assert server.choice(input_ids=prompt, tools=TOOLS, **KEEP_ALL)["logprobs"]["content"] == got["entries"]
+
+
+def test_a_recording_from_the_live_engine():
+    stream = Stream.load(Path(__file__).parent.parent / "data/recordings/sglang.jsonl")
+    read = stream.assert_laws()
+    assert stream.options.parser_path == "sglang" and [call.name for call in read.calls] == ["run"]
+    assert stream.vocabulary.join(read.ids).endswith(b"</tool_call><|im_end|>")
+
+
+@pytest.mark.parametrize(
+    "style",
+    [
+        "hermes",
+        "qwen3_coder",
+        "kimi_k2",
+        "glm45",
+        "glm47",
+        "deepseekv3",
+        "deepseekv31",
+        "deepseekv32",
+        "minimax-m2",
+        "llama3",
+        "mistral",
+        "gpt-oss",
+    ],
+)
+def test_the_families_formats(style):
+    output = write_turn(style, "hm", "", [("run", {"cmd": "ls"})])
+    output = output.removesuffix("<|call|>")
+    stream = Stream.script(output, **parsers_of(style), **PATH)
+    if style == "gpt-oss":  # its closer is the EOS
+        stream.vocabulary.pieces[0] = b"<|call|>"
+    read = stream.assert_laws()
+    assert read.reasoning.strip() == "hm"
+    assert [(call.name, json.loads(call.arguments)) for call in read.calls] == [("run", {"cmd": "ls"})]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tool_call_parser": name, **PATH}
+        for name in FunctionCallParser.ToolCallParserEnum
+        if name != "response_template"
+    ]
+    + [
+        {"reasoning_parser": name, "parser_path": "sglang"}
+        for name in ReasoningParser.DetectorMap
+        if name != "response_template"
+    ],
+    ids=lambda options: next(iter(options.values())),
+)
+def test_every_detector_keeps_every_token(options):
+    output = f"<think>hm 🍵</think> so <{CALL}"
+    stream = Stream.script(output, **options)
+    assert stream.vocabulary.join(stream.assert_laws().ids) == output.encode() + b"<eos>"
+
+
+def test_a_stop_string_matches_in_the_detectors_content():
+    read = Stream.script("<think>END</think>one END two", stop=["e E"], **HERMES).assert_laws()
+    assert (read.reasoning, read.content, len(read.ids)) == ("END", "on", 5)
+
+
+def test_the_prompt_can_open_the_reasoning():
+    read = Stream.script("a</think>b", prompt="<think>\n", **HERMES).assert_laws()
+    assert (read.reasoning, read.content) == ("a", "b")
+
+
+def test_an_exception_in_a_detector_loses_nothing(monkeypatch):
+    parse = FunctionCallParser.parse_stream_chunk
+    monkeypatch.setattr(
+        FunctionCallParser, "parse_stream_chunk", lambda self, text: 1 / 0 if "name" in text else parse(self, text)
+    )
+    read = Stream.script(f"<think>hm</think>So {CALL} then", **HERMES).assert_laws()
+    assert (read.reasoning, read.content, read.calls) == ("hm", f"So {CALL} then", [])
+    assert "ZeroDivisionError" in read.finish.warnings[0].message

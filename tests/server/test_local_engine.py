@@ -1,0 +1,69 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from support import models
+from support.models import TOOLS
+from support.processes import KEEP_ALL, add_up, serving
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    return models.add_weights(models.byte_level(tmp_path_factory.mktemp("weights")))
+
+
+@pytest.fixture(scope="module")
+def local(weights):
+    with serving("--model", weights) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def forward(weights):
+    """Every position's logprobs from one pass, with no cache."""
+    network = AutoModelForCausalLM.from_pretrained(weights)
+    return lambda ids, temperature=1: (network(torch.tensor([ids])).logits[0].detach() / temperature).log_softmax(-1)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.5, 1])
+def test_logprobs_match_an_independent_forward_pass(local, forward, temperature):
+    choice = add_up(
+        local.chat(max_tokens=12, temperature=temperature, seed=1, top_logprobs=3, stream=True, **KEEP_ALL).text
+    )
+    (prompt,), ids = choice["prompts"], choice["ids"]
+    rows = forward(prompt + ids, temperature or 1)[len(prompt) - 1 : -1]
+    assert len(ids) == 12 and (temperature > 0) == (ids != rows.argmax(-1).tolist())
+    assert [entry["logprob"] for entry in choice["entries"]] == pytest.approx(rows[range(12), ids].tolist(), abs=1e-4)
+    assert [[top["token_id"] for top in entry["top_logprobs"]] for entry in choice["entries"]] == rows.topk(
+        3
+    ).indices.tolist()
+
+
+@pytest.mark.parametrize("length", [1, 256, 257, 600])
+def test_a_prompt_is_scored(local, forward, length):
+    prompt = [token % 300 for token in range(length)]
+    (choice,) = local.post("/v1/completions", prompt=prompt, echo=True, logprobs=1, max_tokens=0).json()["choices"]
+    first, *rest = choice["logprobs"]["token_logprobs"]
+    assert first is None and rest == pytest.approx(forward(prompt)[range(length - 1), prompt[1:]].tolist(), abs=1e-4)
+
+
+def test_sampling_settings_take_effect(local, tokens):
+    def ids(**fields):
+        return local.choice(**{"max_tokens": 8, "return_token_ids": True, "seed": 1, **fields})["token_ids"]
+
+    (eos,), greedy = tokens("<|im_end|>"), ids(temperature=0)
+    assert ids() == ids() != ids(seed=2)
+    assert ids(top_k=1) == ids(top_p=1e-6) == ids(min_p=1) == greedy != ids()
+    assert ids(temperature=0, stop_token_ids=[greedy[0]]) == greedy[:1]
+    assert ids(logit_bias={eos: 100}) == [eos]
+    assert ids(logit_bias={eos: 100}, min_tokens=3)[3:] == [eos]
+    assert ids(logit_bias={eos: 100}, ignore_eos=True) == [eos] * 8
+    biased = {"temperature": 0, "logit_bias": {5: 8}}
+    assert ids(**biased) == [5] * 8
+    assert ids(**biased, frequency_penalty=2).count(5) < 8
+    assert ids(**biased, presence_penalty=-2) == [5] * 8
+
+
+def test_a_grammar_is_refused_in_so_many_words(local):
+    response = local.chat(tools=TOOLS, tool_choice="required", stream=True)
+    assert response.status_code == 400 and "local engine cannot" in response.json()["error"]["message"]

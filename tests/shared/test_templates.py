@@ -1,0 +1,100 @@
+"""Every real template: its format is detected, and what it renders parses back."""
+
+import json
+import re
+
+import pytest
+
+from support import models
+from support.processes import HELLO
+from tokenkeep import Completion, Step
+from tokenkeep.formats import REASONING_FORMATS, TOOL_FORMATS, markers_of
+from tokenkeep_frontend.api.planning import plan_request
+from tokenkeep_frontend.api.requests import ChatRequest
+from tokenkeep_frontend.model import Model
+from tokenkeep_frontend.prompts.messages import clean_messages
+from tokenkeep_frontend.settings import ModelSettings
+
+# template: (tool calls, reasoning)
+FORMATS = {
+    "DeepSeek-R1-Distill-Qwen-32B": ("deepseekv3", "qwen3"),
+    "DeepSeek-V3": ("deepseekv3", "qwen3"),
+    "DeepSeek-V3.1": ("deepseekv31", "qwen3"),
+    "DeepSeek-V3.2": ("deepseekv32", "qwen3"),
+    "GLM-4.5": ("glm45", "glm45"),
+    "GLM-4.6": ("glm45", "glm45"),
+    "GLM-4.7-Flash": ("glm47", "qwen3"),
+    "Hermes-3-tool_use": ("hermes", None),
+    "Kimi-K2": ("kimi_k2", None),
+    "Kimi-K2.5": ("kimi_k2", "kimi_k2"),
+    "Llama-3.1": ("llama3", None),
+    "MiniMax-M2": ("minimax-m2", "qwen3"),
+    "Ministral-3-Reasoning": ("mistral", "mistral"),
+    "Mistral-Nemo-2407": ("mistral", None),
+    "Mistral-Small-3.2": ("mistral", None),
+    "Qwen2.5": ("hermes", None),
+    "Qwen3": ("hermes", "qwen3"),
+    "Qwen3-Coder": ("qwen3_coder", None),
+    "Qwen3-Instruct-2507": ("hermes", None),
+    "Qwen3.5-nothink": ("qwen3_coder", "qwen3"),
+    "Qwen3.5-think": ("qwen3_coder", "qwen3"),
+    "Qwen3.6": ("qwen3_coder", "qwen3"),
+    "gpt-oss": ("gpt-oss", "gpt-oss"),
+}
+DROP_ALL_REASONING = {"DeepSeek-R1-Distill-Qwen-32B", "DeepSeek-V3", "DeepSeek-V3.1"}
+ARGUMENTS = {"cmd": 'echo "é"\n  007', "dry": True, "env": {"A": [1, None]}}
+TYPES = {"cmd": {"type": "string"}, "dry": {"type": "boolean"}, "env": {"type": "object"}}
+TOOLS = [{"type": "function", "function": {"name": "run", "parameters": {"type": "object", "properties": TYPES}}}]
+
+
+def test_no_template_is_left_out(shared):
+    assert {path.stem for path in (shared / "models/templates").iterdir()} == FORMATS.keys()
+
+
+@pytest.fixture(scope="module", params=FORMATS)
+def named_model(request, shared, tmp_path_factory):
+    template = (shared / f"models/templates/{request.param}.jinja").read_text()
+    calls, reasoning = FORMATS[request.param]
+    literals = markers_of(TOOL_FORMATS[calls], REASONING_FORMATS.get(reasoning))
+    markers = [marker.decode() for marker in literals if re.fullmatch(rb"<.+>|\[.+\]", marker)]
+    roles = sorted({"</s>", *re.findall(r"<\|\w+\|>", template)} - set(markers))
+    folder = models.byte_level(tmp_path_factory.mktemp("model"), special=roles, markers=markers, template=template)
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"bos_token": "</s>", "eos_token": "</s>"}))
+    return request.param, Model(str(folder), ModelSettings(max_model_len=10**6))
+
+
+def turn(name, **fields):
+    call_id = "functions.run:0" if name.startswith("Kimi") else "abcdef123"
+    call = {"id": call_id, "type": "function", "function": {"name": "run", "arguments": json.dumps(ARGUMENTS)}}
+    return {"role": "assistant", "content": None, "tool_calls": [call], **fields}
+
+
+def test_the_formats_are_detected(named_model):
+    name, model = named_model
+    assert (model.options.tool_call_parser, model.options.reasoning_parser) == FORMATS[name]
+
+
+def test_a_rendered_call_parses_back(named_model):
+    name, model = named_model
+    plan = plan_request(model, ChatRequest(messages=HELLO, tools=TOOLS))
+    ids = model.encoder.encode(
+        model.template.render(clean_messages([*HELLO, turn(name)]), TOOLS, add_generation_prompt=False)
+    )
+    same = next((i for i, (a, b) in enumerate(zip(ids, plan.prompts[0], strict=False)) if a != b), len(plan.prompts[0]))
+    plan.prompts = [ids[:same]]
+    read = Completion.of([plan.keeper(0).feed(Step(ids[same:], finish="length"))])
+    assert [(call.name, json.loads(call.arguments)) for call in read.calls] == [("run", ARGUMENTS)]
+    assert read.finish.warnings == []
+
+
+@pytest.mark.parametrize("content", [None, "Looking."])
+def test_history_renders_with_its_reasoning(named_model, content):
+    name, model = named_model
+    made = turn(name, reasoning="the plan", content=content)
+    result = {"role": "tool", "tool_call_id": made["tool_calls"][0]["id"], "content": "the result"}
+    messages = clean_messages([{"role": "developer", "content": "the rules"}, *HELLO, made, result])
+    text = model.template.render(messages, TOOLS, {"thinking": True})
+    assert "the result" in text and ("the rules" in text or name == "Mistral-Nemo-2407")
+    assert ("the plan" in text) == (FORMATS[name][1] is not None and name not in DROP_ALL_REASONING)
+    assert "None" not in text.rpartition("Hello")[2]

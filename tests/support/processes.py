@@ -1,0 +1,123 @@
+"""Runs the real command, as a user does."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import openai
+
+COMMAND = [sys.executable, "-m", "tokenkeep_frontend"]
+HELLO = [{"role": "user", "content": "Hello"}]
+KEEP_ALL = {"logprobs": True, "return_token_ids": True}
+
+
+def run(*arguments, **options):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, check=False, timeout=300, **options
+    )
+
+
+def eventually(condition, seconds=60):
+    """Waits for a state, however slow the machine. The limit only ends a test that would hang."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the awaited state never came"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def status_of(url):
+    with suppress(httpx.TransportError):
+        return httpx.get(url, trust_env=False, timeout=30).status_code
+    return None
+
+
+def events_of(text):
+    return [json.loads(line[5:]) for line in text.split("\n") if line.startswith("data: {")]
+
+
+@contextmanager
+def background(command, **options):
+    """Yields the process, with a `log()` of its output. Ends it and its children afterwards."""
+    with tempfile.NamedTemporaryFile() as file:
+        process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, start_new_session=True, **options)
+        process.log = lambda: Path(file.name).read_text(errors="replace")
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def wait_until_up(process, condition, seconds=600):
+    def is_up():
+        assert process.poll() is None, process.log()[-4000:]
+        return condition()
+
+    return eventually(is_up, seconds)
+
+
+class Server:
+    def __init__(self, process, url):
+        self.process, self.url, self.log = process, url, process.log
+        self.http = httpx.Client(base_url=url, trust_env=False, timeout=300)
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+
+    def post(self, route, **body):
+        return self.http.post(route, json=body)
+
+    def chat(self, **fields):
+        return self.post("/v1/chat/completions", **{"messages": HELLO, **fields})
+
+    def choice(self, **fields):
+        response = self.chat(**fields)
+        assert response.status_code == 200, response.text
+        return response.json()["choices"][0]
+
+
+@contextmanager
+def serving(*flags, **options):
+    with background([*COMMAND, "serve", "--port", 0, *flags], **options) as process:
+        port = wait_until_up(process, lambda: re.search(r"Serving +http://\S+:(\d+)/v1", process.log()))[1]
+        server = Server(process, f"http://127.0.0.1:{port}")
+        with server.http, server.openai:
+            yield server
+
+
+def add_up(text, index=0):
+    """What a client makes of one choice of a chat stream."""
+    total = {"content": "", "reasoning": "", "calls": {}, "ids": [], "entries": [], "prompts": [], "last": {}}
+    for chunk in events_of(text):
+        assert "error" not in chunk, chunk
+        total["prompts"] += [chunk["prompt_token_ids"]] if "prompt_token_ids" in chunk else []
+        for choice in (choice for choice in chunk["choices"] if choice["index"] == index):
+            assert not total["last"].get("finish_reason"), "a chunk follows the finish"
+            total["last"] = choice
+            total["ids"] += choice.get("token_ids", [])
+            total["entries"] += (choice["logprobs"] or {"content": []})["content"]
+            for kind in "content", "reasoning":
+                total[kind] += choice["delta"].get(kind, "")
+            for part in choice["delta"].get("tool_calls", []):
+                call = total["calls"].setdefault(part["index"], {"name": "", "arguments": ""})
+                for key, value in part["function"].items():
+                    call[key] += value
+    return total
+
+
+def scores(entries):
+    return [(entry["token_id"], entry["logprob"]) for entry in entries]

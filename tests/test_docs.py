@@ -1,0 +1,44 @@
+"""The docs' examples run, and their links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tokenkeep import formats
+from tokenkeep.testing import Stream
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def example(page):
+    return re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
+
+
+def test_the_library_example(folder):
+    exec(example("library.md").replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(folder)), {})
+
+
+def test_the_pytest_example():
+    exec(example("recordings.md"), {})
+
+
+def test_the_added_format(monkeypatch):
+    monkeypatch.setitem(formats.TOOL_FORMATS, "example", None)
+    exec(example("models.md"), dict(vars(formats)))
+    tools = [{"function": {"name": "f"}}]
+    read = Stream.script(
+        '<calls><call>f<args>{"x": 1}</call></calls>', tool_call_parser="example", tools=tools
+    ).assert_laws()
+    assert [(call.name, call.arguments) for call in read.calls] == [("f", '{"x": 1}')]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
