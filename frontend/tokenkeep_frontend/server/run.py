@@ -1,6 +1,7 @@
 """The server's socket, and the workers that answer on it."""
 
 import asyncio
+import gc
 import logging
 import multiprocessing
 import os
@@ -52,6 +53,7 @@ def _bind(settings: ServerSettings) -> socket.socket:
     listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a chunk may wait 40 ms for an ACK
         listener.bind((settings.host, settings.port))
     except OSError as error:
         listener.close()
@@ -114,6 +116,8 @@ async def _work(settings: Settings, listener: socket.socket, *, announce: bool) 
     server = _Server(config, source)
     if parent := multiprocessing.parent_process():  # a worker does not outlive its supervisor
         asyncio.get_running_loop().add_reader(parent.sentinel, server.orphaned, parent.sentinel)
+    gc.collect()
+    gc.freeze()  # a full collection would walk the vocabulary and all of transformers, and stall every stream
     listener.listen(_BACKLOG)
     if announce:
         print(banner(source, settings.server, listener.getsockname()[1], absence), flush=True)
