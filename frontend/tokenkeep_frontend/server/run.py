@@ -53,7 +53,6 @@ def _bind(settings: ServerSettings) -> socket.socket:
     listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a chunk may wait 40 ms for an ACK
         listener.bind((settings.host, settings.port))
     except OSError as error:
         listener.close()
