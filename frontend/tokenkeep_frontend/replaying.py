@@ -5,10 +5,11 @@ import json
 from pathlib import Path
 from typing import Any
 
+from msgspec.json import encode
+
 from tokenkeep.recording import Recording
 
 from .api.plan import Plan
-from .api.reply import encode
 from .api.routes import ROUTES
 from .engines.recorded import RecordedEngine, recorded_failure
 from .errors import ApiError, CommandError

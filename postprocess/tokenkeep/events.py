@@ -17,7 +17,7 @@ class TokenError(Exception):
     """The engine's tokens cannot be kept whole."""
 
 
-class Step(Struct, omit_defaults=True):
+class Step(Struct, omit_defaults=True, gc=False):
     """New tokens from an engine. With `finish="stop"`, the last of them is the EOS or stop token."""
 
     ids: Sequence[int]
@@ -28,6 +28,10 @@ class Step(Struct, omit_defaults=True):
     """(first token's position, version). These replace what was known from the first of them on."""
     meta: dict[str, Any] | None = None
     """Whatever else the engine reported. A `Keeper` does not read it."""
+
+
+def updated_versions(known: Sequence[tuple[int, str]], new: Sequence[tuple[int, str]]) -> list[tuple[int, str]]:
+    return [*(each for each in known if not new or each[0] < new[0][0]), *new]
 
 
 class Text(Struct, gc=False):
@@ -85,7 +89,7 @@ class Finish(Struct, frozen=True, kw_only=True):
     reasoning_tokens: int
 
 
-class Delta(Struct):
+class Delta(Struct, gc=False):
     """What one step settled: text and calls in order, and the tokens whose last byte they cover."""
 
     events: list[Text | CallPart]

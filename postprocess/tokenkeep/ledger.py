@@ -3,7 +3,7 @@
 from array import array
 from bisect import bisect_left, bisect_right
 
-from .events import Alternatives, CallPart, Delta, Step, Text, TokenError, WeightVersion
+from .events import Alternatives, CallPart, Delta, Step, Text, TokenError, WeightVersion, updated_versions
 from .vocabulary import Vocabulary
 
 
@@ -17,37 +17,37 @@ class Ledger:
         """Token i is `raw[offsets[i]:offsets[i + 1]]`."""
         self.added: dict[int, int] = {}
         """The IDs of added tokens, by the offset at which each starts."""
+        self.last_added_end = 0
         self._released = 0
         self._ids: list[int] = []
         self._logprobs: list[float] = []
         self._alternatives: list[Alternatives] = []
-        self._columns: tuple[bool, bool] | None = None
+        self._scored = self._ranked = 0
+        """How many logprobs, and lists of alternatives, each token has: 0 or 1."""
+        self._pieces, self._added_ids = vocabulary.pieces, vocabulary.added
         self._versions: list[tuple[int, str]] = []
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     def append(self, step: Step) -> None:
+        ids, logprobs, alternatives = step.ids, step.logprobs, step.alternatives
+        if len(logprobs) != len(ids) * self._scored or (
+            (alternatives or self._ranked) and len(alternatives) != len(ids) * self._ranked
+        ):
+            self._take_columns_from(step)
         if step.weight_versions:
-            first = step.weight_versions[0][0]
-            self._versions = [*(known for known in self._versions if known[0] < first), *step.weight_versions]
-        count = len(step.ids)
-        if count and self._columns is None:
-            self._columns = (bool(step.logprobs), bool(step.alternatives))
-        scored, ranked = self._columns or (False, False)
-        if len(step.logprobs) != count * scored or len(step.alternatives) != count * ranked:
-            raise TokenError(
-                f"the step at token {len(self)} has {count} IDs, "
-                f"{len(step.logprobs)} logprobs and {len(step.alternatives)} lists of alternatives"
-            )
-        self._ids += step.ids
-        self._logprobs += step.logprobs
-        self._alternatives += step.alternatives
-        raw, pieces, added = self.raw, self.vocabulary.pieces, self.vocabulary.added
-        for token in step.ids:
-            if token in added:
+            self._versions = updated_versions(self._versions, step.weight_versions)
+        self._ids += ids
+        self._logprobs += logprobs
+        if alternatives:
+            self._alternatives += alternatives
+        raw = self.raw
+        for token in ids:
+            if token in self._added_ids:
                 self.added[len(raw)] = token
-            raw += pieces[token]
+                self.last_added_end = len(raw) + len(self._pieces[token])
+            raw += self._pieces[token]
             self.offsets.append(len(raw))
 
     def token_at(self, offset: int) -> int:
@@ -84,3 +84,12 @@ class Ledger:
         starts = [(start, version) for start, version in self._versions if start < len(self)]
         ends = [start for start, _ in starts[1:]] + [len(self)]
         return [WeightVersion(version, (start, end)) for (start, version), end in zip(starts, ends, strict=False)]
+
+    def _take_columns_from(self, step: Step) -> None:
+        """The first tokens decide whether all have logprobs, and alternatives."""
+        count, scored, ranked = len(step.ids), len(step.logprobs), len(step.alternatives)
+        if len(self) or not {scored, ranked} <= {0, count}:
+            raise TokenError(
+                f"the step at token {len(self)} has {count} IDs, {scored} logprobs and {ranked} lists of alternatives"
+            )
+        self._scored, self._ranked = min(scored, 1), min(ranked, 1)

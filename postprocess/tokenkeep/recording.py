@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import msgspec
 from msgspec import Struct
 
-from .events import Step
+from .events import Alternatives, Step, updated_versions
 from .options import Options
 from .vocabulary import Vocabulary
 
@@ -110,20 +110,20 @@ def tokens_in(step: Step) -> set[int]:
 
 def merge(steps: Sequence[Step]) -> Step:
     """One step that says what these say."""
-    versions: list[tuple[int, str]] = []
-    meta: dict[str, Any] = {}
+    ids: list[int] = []
+    logprobs: list[float] = []
+    alternatives: list[Alternatives] = []
+    whole = Step(ids, logprobs, alternatives)
     for step in steps:
+        ids += step.ids
+        logprobs += step.logprobs
+        alternatives += step.alternatives
+        whole.finish = step.finish
         if step.weight_versions:
-            versions = [*(known for known in versions if known[0] < step.weight_versions[0][0]), *step.weight_versions]
-        meta.update(step.meta or {})
-    return Step(
-        [token for step in steps for token in step.ids],
-        [logprob for step in steps for logprob in step.logprobs],
-        [row for step in steps for row in step.alternatives],
-        steps[-1].finish if steps else None,
-        versions,
-        meta or None,
-    )
+            whole.weight_versions = updated_versions(whole.weight_versions, step.weight_versions)
+        if step.meta:
+            whole.meta = (whole.meta or {}) | step.meta
+    return whole
 
 
 def regroup(steps: Sequence[Step], cuts: Iterable[int]) -> list[Step]:

@@ -31,14 +31,15 @@ class StopSearch:
         # Most tokens hold not even the first two bytes of a stop, and cost one search.
         beginnings = {re.escape(stop[:2]) for stop in self._stops} | {re.escape(s[:1]) + rb"\Z" for s in self._stops}
         self._beginning = re.compile(b"|".join(sorted(beginnings))).search
-        self._prefix = b""
+        self.prefix = b""
+        """The last bytes searched, if they begin a stop."""
         self._prefix_offsets: list[int] = []
 
     def feed(self, start: int, end: int) -> int:
         """Search one more range. Returns the offset up to which the text is certain: the cut, if there is a match."""
-        if not self._prefix and not self._beginning(self._raw, start, end):
+        if not self.prefix and not self._beginning(self._raw, start, end):
             return end
-        window = self._prefix + self._raw[start:end]
+        window = self.prefix + self._raw[start:end]
         known = self._prefix_offsets
 
         def offset(index: int) -> int:
@@ -50,13 +51,13 @@ class StopSearch:
             self.match = Match(stop.decode(), first, last, cut=last if self._include else first)
             return self.match.cut
         at = self._unfinished(window)
-        self._prefix = window[at:]
+        self.prefix = window[at:]
         self._prefix_offsets = [*known[at:], *range(offset(max(at, len(known))), end)]
-        return self._prefix_offsets[0] if self._prefix and not self._include else end
+        return self._prefix_offsets[0] if self.prefix and not self._include else end
 
     def forget(self) -> None:
         """No match may bridge this point."""
-        self._prefix, self._prefix_offsets = b"", []
+        self.prefix, self._prefix_offsets = b"", []
 
     def _unfinished(self, window: bytes) -> int:
         """Where the longest tail of `window` that may still grow into a stop begins."""
@@ -81,28 +82,35 @@ class ContentStops:
 
     def feed(self, marks: list[Mark], *, last: bool) -> list[Mark]:
         passed: list[Mark] = []
-        held = self._held
+        held, search = self._held, self._search
         for mark in marks:
-            if type(mark) is Run and mark.kind == "content":
-                certain = self._search.feed(self._marked, mark.end)
+            if type(mark) is not Run:
+                self._break(passed)
+                passed.append(mark)
+                continue
+            if mark.kind == "content":
+                certain = search.feed(self._marked, mark.end)
                 if certain == mark.end and not held:
                     passed.append(mark)
                 else:
                     held.append(mark)
                     self._pass_through(certain, passed)
-                if self._search.match:
+                if search.match:
                     return passed
-            elif type(mark) is Run and mark.kind == "markup":  # the client sees the text around it as joined
+            elif mark.kind == "markup":  # the client sees the text around it as joined
                 (held or passed).append(mark)
             else:
-                self._search.forget()
-                self._pass_through(self._marked, passed)
+                if search.prefix:
+                    self._break(passed)
                 passed.append(mark)
-            if type(mark) is Run:
-                self._marked = mark.end
+            self._marked = mark.end
         if last:
             passed += held
         return passed
+
+    def _break(self, passed: list[Mark]) -> None:
+        self._search.forget()
+        self._pass_through(self._marked, passed)
 
     def _pass_through(self, offset: int, passed: list[Mark]) -> None:
         held = self._held

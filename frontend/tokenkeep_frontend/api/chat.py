@@ -2,12 +2,16 @@
 
 from typing import Any
 
+from msgspec.json import encode
+
 from tokenkeep import CallPart, Completion, Delta, Text
 
 from . import spellings
 from .plan import Plan
 from .reply import ChoicesReply
 from .requests import ChatRequest
+
+_REASONING = b'{"reasoning":%s,"reasoning_content":%s}'
 
 
 class ChatReply(ChoicesReply):
@@ -29,24 +33,18 @@ class ChatReply(ChoicesReply):
         )
 
     def chunks(self, choice: int, delta: Delta) -> bytes:
-        if not delta.events and self.is_silent(delta):
+        events = delta.events
+        if len(events) == 1 and type(event := events[0]) is Text:  # nearly every chunk
+            text = encode(event.text)
+            message = b'{"content":%s}' % text if event.kind == "content" else _REASONING % (text, text)
+        elif self.is_silent(delta):
             return b""
-        message: dict[str, Any] = {}
-        for event in delta.events:
-            if isinstance(event, Text):
-                message[event.kind] = message[event.kind] + event.text if event.kind in message else event.text
-            else:
-                message.setdefault("tool_calls", []).append(self._call_part(choice, event))
-        if "reasoning" in message:
-            message["reasoning_content"] = message["reasoning"]
-        elif not message and not delta.finish:
-            message = spellings.EMPTY_DELTA
-        logprobs = (
-            {"content": self.entries.of(delta.ids, delta.logprobs, delta.alternatives)} if delta.logprobs else None
-        )
-        return self.chunk(
-            choice, {"index": choice, "delta": message, "logprobs": logprobs, "finish_reason": None}, delta
-        )
+        else:
+            message = encode(self._delta(choice, delta))
+        if not delta.logprobs:
+            return self.chunk(choice, b'"delta":%s,"logprobs":null' % message, delta)
+        entries = self.entries.joined(delta.ids, delta.logprobs, delta.alternatives)
+        return self.chunk(choice, b'"delta":' + message + b',"logprobs":{"content":[' + entries + b"]}", delta)
 
     def whole(self) -> dict[str, Any]:
         return super().whole() | self._prompt_field
@@ -66,6 +64,17 @@ class ChatReply(ChoicesReply):
             {"id": self.call_id(choice, index, call.name), "type": "function", "function": call}
             for index, call in enumerate(read.calls)
         ]
+
+    def _delta(self, choice: int, delta: Delta) -> dict[str, Any]:
+        message: dict[str, Any] = {}
+        for event in delta.events:
+            if isinstance(event, Text):
+                message[event.kind] = message.get(event.kind, "") + event.text
+            else:
+                message.setdefault("tool_calls", []).append(self._call_part(choice, event))
+        if "reasoning" in message:
+            message["reasoning_content"] = message["reasoning"]
+        return message if message or delta.finish else spellings.EMPTY_DELTA
 
     def _call_part(self, choice: int, part: CallPart) -> dict[str, Any]:
         if part.name is None:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise, repeat
 from typing import Any
 
+from msgspec.json import encode
+
 from tokenkeep import Completion, Delta, Finish, Text
 from tokenkeep.events import Alternatives
 
@@ -47,7 +49,7 @@ class CompletionsReply(ChoicesReply):
         if choice in self._offsets and self.is_silent(delta):
             return b""
         text = "".join(event.text for event in delta.events if isinstance(event, Text))
-        return self.chunk(choice, {"index": choice, **self._fields(choice, text, delta), "finish_reason": None}, delta)
+        return self.chunk(choice, encode(self._fields(choice, text, delta))[1:-1], delta)
 
     def whole_choice(self, index: int, read: Completion) -> dict[str, Any]:
         return self._fields(index, read.content, read)
@@ -82,7 +84,7 @@ class CompletionsReply(ChoicesReply):
         logprobs: Sequence[float | None],
         alternatives: Sequence[Alternatives],
     ) -> None:
-        columns["tokens"] += (self.entries[token][0] for token in ids)
+        columns["tokens"] += map(self.entries.name, ids)
         columns["token_logprobs"] += logprobs
         for token, logprob, row in zip(ids, logprobs, alternatives or repeat(()), strict=False):
             best: dict[str, float] = {}
@@ -90,7 +92,7 @@ class CompletionsReply(ChoicesReply):
             for score, other in (
                 sorted([*row, (logprob, token)], key=lambda pair: -pair[0]) if logprob is not None else ()
             ):
-                best.setdefault(self.entries[other][0], score)
+                best.setdefault(self.entries.name(other), score)
             columns["top_logprobs"].append(best or None)
 
     def _shown(self, ids: list[int], finish: Finish | None = None) -> list[bytes | None]:

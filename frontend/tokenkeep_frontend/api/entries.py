@@ -1,48 +1,50 @@
-"""Logprob entries, as chat and Responses send them."""
+"""Logprob entries as JSON, for chat and Responses. They are most of a reply's bytes, and of its cost."""
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import repeat
+from operator import add
 
-import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw
+from msgspec.json import encode
 
 from tokenkeep import Vocabulary
 from tokenkeep.events import Alternatives
 
 from . import spellings
 
-
-class Alternative(Struct, gc=False):
-    token: str
-    token_id: int
-    logprob: float
-    bytes: Raw
+_NO_ALTERNATIVES = b',"top_logprobs":[]}'
+_BETWEEN = _NO_ALTERNATIVES + b","
 
 
-class Entry(Alternative, gc=False):
-    top_logprobs: Sequence[Alternative]
-
-
-class Entries(dict[int, tuple[str, Raw]]):
-    """Each token's name and its `bytes` as JSON, worked out once for all requests."""
+class Entries(dict[int, bytes]):
+    """For each token, its entry up to the logprob's value, worked out once for all requests."""
 
     def __init__(self, vocabulary: Vocabulary, *, by_id: bool) -> None:
         self._pieces = vocabulary.pieces
         self._by_id = by_id
 
-    def __missing__(self, token: int) -> tuple[str, Raw]:
-        piece = self._pieces[token]
-        self[token] = spellings.token_name(token, piece, by_id=self._by_id), Raw(msgspec.json.encode(list(piece)))
+    def __missing__(self, token: int) -> bytes:
+        fields = {"token": self.name(token), "token_id": token, "bytes": list(self._pieces[token])}
+        self[token] = encode(fields)[:-1] + b',"logprob":'
         return self[token]
 
-    def of(self, ids: list[int], logprobs: list[float], alternatives: list[Alternatives]) -> list[Entry]:
-        entries = []
-        for token, logprob, row in zip(ids, logprobs, alternatives or repeat(()), strict=False):
-            name, piece = self[token]
-            top = [Alternative(self[other][0], other, score, self[other][1]) for score, other in row] if row else ()
-            entries.append(Entry(name, token, logprob, piece, top))
-        return entries
+    def name(self, token: int) -> str:
+        return spellings.token_name(token, self._pieces[token], by_id=self._by_id)
+
+    def joined(self, ids: Sequence[int], logprobs: Sequence[float], alternatives: Sequence[Alternatives]) -> bytes:
+        """The entries of one or more tokens, with commas between."""
+        if alternatives:
+            rows = (b",".join([self[token] + encode(score) + b"}" for score, token in row]) for row in alternatives)
+            parts = zip(ids, logprobs, rows, strict=True)
+            return b",".join([b'%s%s,"top_logprobs":[%s]}' % (self[t], encode(score), row) for t, score, row in parts])
+        if len(ids) == 1:
+            return self[ids[0]] + encode(logprobs[0]) + _NO_ALTERNATIVES
+        scores = encode(logprobs)[1:-1].split(b",")
+        return _BETWEEN.join(map(add, map(self.__getitem__, ids), scores)) + _NO_ALTERNATIVES
+
+    def of(self, ids: Sequence[int], logprobs: Sequence[float], alternatives: Sequence[Alternatives]) -> Raw:
+        """The list of entries, to stand in a larger document."""
+        return Raw(b"[%s]" % (self.joined(ids, logprobs, alternatives) if ids else b""))
 
 
 entries_for = lru_cache(maxsize=8)(Entries)

@@ -4,7 +4,8 @@ import hashlib
 from abc import ABC, abstractmethod
 from typing import Any
 
-import msgspec
+from msgspec import Raw
+from msgspec.json import encode
 
 from tokenkeep import Completion, Delta, Finish
 from tokenkeep.completion import Tally
@@ -15,8 +16,6 @@ from . import spellings
 from .entries import entries_for
 from .plan import Plan
 from .requests import Conversation
-
-encode = msgspec.json.Encoder().encode
 
 
 class Reply(ABC):
@@ -98,7 +97,8 @@ class ChoicesReply(Reply):
         self._usage_at_end = bool(options and options.include_usage)
         self._usage_throughout = bool(options and options.continuous_usage_stats)
         self._has_extras = self._usage_throughout or request.nvext is not None
-        self._chunk_head = b'data: %s,"choices":[' % encode(self.head(self.chunk_object))[:-1]
+        head = b'data: %s,"choices":[{"index":' % encode(self.head(self.chunk_object))[:-1]
+        self._heads = [b"%s%d," % (head, index) for index in plan.choices]
 
     def head(self, kind: str) -> dict[str, Any]:
         plan = self.plan
@@ -107,16 +107,16 @@ class ChoicesReply(Reply):
     def event(self, choices: list[Any], **fields: Any) -> bytes:
         return b"data: %s\n\n" % encode({**self.head(self.chunk_object), "choices": choices, **fields})
 
-    def chunk(self, index: int, choice: dict[str, Any], delta: Delta) -> bytes:
-        """The event for a choice that has its text and logprobs, and lacks the rest."""
+    def chunk(self, index: int, members: bytes, delta: Delta) -> bytes:
+        """The event for a choice whose text and logprobs are these members of a JSON object."""
         if self._ids_in_chunks and delta.ids:
-            choice["token_ids"] = delta.ids
-        if delta.finish:
-            choice |= self.finish_fields(delta.finish)
-        if not self._has_extras:
-            return b"%s%s]}\n\n" % (self._chunk_head, encode(choice))
+            members += b',"token_ids":' + encode(delta.ids)
+        if not delta.finish and not self._has_extras:
+            return self._heads[index] + members + b',"finish_reason":null}]}\n\n'
+        ending = encode(self.finish_fields(delta.finish) if delta.finish else {"finish_reason": None})
         extras = spellings.dynamo_fields(self.plan.request, self.plan.prompt(index), delta.ids, delta.finish)
-        return self.event([choice], **extras, **({"usage": self.usage()} if self._usage_throughout else {}))
+        extras |= {"usage": self.usage()} if self._usage_throughout else {}
+        return self.event([Raw(b'{"index":%d,%s,%s' % (index, members, ending[1:]))], **extras)
 
     def is_silent(self, delta: Delta) -> bool:
         return not (delta.events or delta.finish or (delta.ids and (self._ids_in_chunks or self._has_extras)))

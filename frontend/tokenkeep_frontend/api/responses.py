@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from io import StringIO
 from typing import Any
 
+from msgspec import Raw
+from msgspec.json import encode
+
 from tokenkeep import CallPart, Delta, Finish, Text
 
 from ..errors import ApiError
-from .entries import Entry
 from .plan import Plan
-from .reply import Reply, encode
+from .reply import Reply
 from .responses_input import ResponsesRequest
 
 _ID_PREFIXES = {"content": "msg", "reasoning": "rs", "call": "fc"}
@@ -26,7 +28,7 @@ class _Item:
     """A call's `call_id` and `name`."""
     status: str = "in_progress"
     text: StringIO = field(default_factory=StringIO)
-    logprobs: list[Entry] = field(default_factory=list)
+    logprobs: list[Raw] = field(default_factory=list)
 
     def part(self) -> dict[str, Any]:
         if self.kind == "reasoning":
@@ -52,7 +54,7 @@ class ResponsesReply(Reply):
         self._events: list[bytes] = []
         self._sequence = 0
         self._offset = 0
-        self._unclaimed: deque[tuple[int, int, Entry]] = deque()  # this delta's tokens, with their byte ranges
+        self._unclaimed: deque[tuple[int, int, Raw]] = deque()  # this delta's tokens, with their byte ranges
         self._answer: deque[Text] = deque()  # text of the open message whose tokens may be still to come
 
     def opening(self) -> bytes:
@@ -76,8 +78,10 @@ class ResponsesReply(Reply):
     def add(self, choice: int, delta: Delta) -> None:
         if self._request.return_token_ids:
             super().add(choice, delta)
-        for entry in self.entries.of(delta.ids, delta.logprobs, delta.alternatives):
-            start, self._offset = self._offset, self._offset + len(self.plan.vocabulary.pieces[entry.token_id])
+        for position, token in enumerate(delta.ids if delta.logprobs else ()):
+            one = slice(position, position + 1)
+            entry = Raw(self.entries.joined([token], delta.logprobs[one], delta.alternatives[one]))
+            start, self._offset = self._offset, self._offset + len(self.plan.vocabulary.pieces[token])
             self._unclaimed.append((start, self._offset, entry))
         for event in delta.events:
             self._add_event(event)
@@ -124,7 +128,7 @@ class ResponsesReply(Reply):
             self._answer.append(event)
         self._write(event.text, self._claim())
 
-    def _claim(self) -> list[Entry]:
+    def _claim(self) -> list[Raw]:
         """The waiting tokens that hold any of the open message's text."""
         claimed, answer, waiting = [], self._answer, self._unclaimed
         while answer and waiting:
@@ -149,7 +153,7 @@ class ResponsesReply(Reply):
         if kind != "call":
             self._emit_for_item("content_part.added", part=item.part())
 
-    def _write(self, text: str, logprobs: list[Entry] | None = None) -> None:
+    def _write(self, text: str, logprobs: list[Raw] | None = None) -> None:
         item = self._items[-1]
         item.text.write(text)
         item.logprobs += logprobs or ()

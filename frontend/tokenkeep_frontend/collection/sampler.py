@@ -6,13 +6,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from msgspec.json import encode
+
 from tokenkeep import Completion
 
 from ..api.chat import ChatReply
 from ..api.decoding import parse
 from ..api.plan import Plan
 from ..api.planning import plan_request
-from ..api.reply import encode, tokenkeep_object
+from ..api.reply import tokenkeep_object
 from ..api.requests import ChatRequest
 from ..errors import ApiError, CommandError
 from ..generation import Generation

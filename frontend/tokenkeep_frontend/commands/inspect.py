@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import msgspec
 import typer
+from msgspec.json import encode
 
 from tokenkeep.recording import Recording
 
-from ..api.reply import encode
 from ..api.requests import ChatRequest, StreamOptions
 from ..api.routes import CHAT
 from ..engines.recorded import recorded_failure

@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 import msgspec
 import typer
+from msgspec.json import encode
 
 from tokenkeep.options import MarkerMode, ParserPath
 from tokenkeep.recording import Recording
 
 from ..api.plan import Plan
-from ..api.reply import encode
 from ..errors import ApiError, CommandError
 from ..imports import prepare_imports
 from ..replaying import load_recording, play, recorded_plan

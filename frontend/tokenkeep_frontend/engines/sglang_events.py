@@ -28,7 +28,7 @@ class _WeightSpan(Struct):
     start: int
 
 
-class _MetaInfo(Struct):
+class _MetaInfo(Struct, gc=False):
     completion_tokens: int
     prompt_tokens: int | None = None
     finish_reason: _FinishReason | None = None
@@ -42,7 +42,7 @@ class _MetaInfo(Struct):
     input_top_logprobs: Raw = Raw(b"null")
 
 
-class _Event(Struct):
+class _Event(Struct, gc=False):
     output_ids: list[TokenId] = []
     meta_info: _MetaInfo | None = None
     error: Any = None
@@ -82,16 +82,16 @@ class EventReader:
 
     def feed(self, data: bytes) -> Iterator[Step]:
         """All that these bytes of a stream complete, as one step. A fault is raised after the tokens before it."""
-        self._unfinished_line.append(data)
-        if b"\n" not in data:
-            return
         # Split on bytes: U+2028 and U+0085 stand unescaped in the JSON.
-        lines = b"".join(self._unfinished_line).split(b"\n")
-        self._unfinished_line = [lines.pop()]
+        lines = data.split(b"\n")
+        if self._unfinished_line and len(lines) > 1:
+            lines[0], self._unfinished_line = b"".join([*self._unfinished_line, lines[0]]), []
+        if rest := lines.pop():
+            self._unfinished_line.append(rest)
         steps, fault = [], None
         try:
             for line in lines:
-                if line.startswith(b"data:") and not self.finished and b"[DONE]" not in line[:12]:
+                if line[:5] == b"data:" and not self.finished and (len(line) > 16 or b"[DONE]" not in line):
                     steps.append(self.read(line[5:]))
         except ApiError as error:
             fault = error
@@ -110,9 +110,12 @@ class EventReader:
             finish = info.finish_reason
             if finish and finish.type == "abort" and finish.status_code:  # its token was never sampled
                 raise refusal(finish.status_code, finish.message)
-            step = Step(self._new_ids(event.output_ids, info))
-            if step.ids:
-                self._last_id = step.ids[-1]
+            ids = event.output_ids
+            if self._cumulative_ids is not None or len(ids) != info.completion_tokens - self._count:
+                ids = self._new_ids(ids, info)
+            step = Step(ids)
+            if ids:
+                self._last_id = ids[-1]
                 if self._job.logprobs:
                     self._score(step, info, len(event.output_ids))
             if finish:
@@ -149,13 +152,14 @@ class EventReader:
 
     def _score(self, step: Step, info: _MetaInfo, listed: int) -> None:
         """In every mode, the new tokens' logprobs are the last of the list."""
-        count, scored = len(step.ids), info.output_token_logprobs or []
+        ids, scored = step.ids, info.output_token_logprobs or []
+        count = len(ids)
         if len(scored) < count or (len(scored) != listed and not info.finish_reason):
             raise engine_fault(f"sent {len(scored)} logprobs for {listed} tokens, after token {self._count}")
         logprobs = step.logprobs = []
-        for (logprob, scored_id, _), token in zip(scored[-count:], step.ids, strict=True):
-            if scored_id != token:
-                raise engine_fault(f"sent the logprob of token {scored_id} for token {token}")
+        for logprob, token, _ in scored[-count:]:
+            if token != ids[len(logprobs)]:
+                raise engine_fault(f"sent the logprob of token {token} for token {ids[len(logprobs)]}")
             logprobs.append(NOT_FINITE if logprob is None else logprob)
         if self._job.alternatives:
             rows = info.output_top_logprobs or []

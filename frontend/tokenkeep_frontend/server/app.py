@@ -7,8 +7,9 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from msgspec.json import encode
+
 from ..api.decoding import decode_body
-from ..api.reply import encode
 from ..api.routes import ROUTES
 from ..errors import ApiError
 from ..settings import ServerSettings

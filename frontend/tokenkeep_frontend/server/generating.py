@@ -4,11 +4,13 @@ import asyncio
 import time
 from pathlib import Path
 
+from msgspec.json import encode
+
 from tokenkeep import Step
 from tokenkeep.recording import EndLine
 
 from ..api.decoding import decode_body
-from ..api.reply import Reply, encode
+from ..api.reply import Reply
 from ..api.routes import ROUTES
 from ..generation import Generation
 from ..recorder import Recorder

@@ -6,8 +6,9 @@ import traceback
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
+from msgspec.json import encode
+
 from ..api.plan import new_id
-from ..api.reply import encode
 from ..errors import ApiError
 
 log = logging.getLogger("tokenkeep")

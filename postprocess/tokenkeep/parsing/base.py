@@ -36,9 +36,10 @@ class ReadingParser(ABC):
 
     def prose(self, kind: RunKind, markers: Markers, *, framed: bool) -> Reading[bytes]:
         """Mark text up to the next marker and return that. If `framed`, the newlines before it are left unmarked."""
-        scanner, say = self.scanner, self.pen.say
+        scanner, say, data = self.scanner, self.pen.say, self.scanner.data
         while (marker := scanner.find(markers)) is None:
-            say(kind, self.before_framing() if framed else scanner.position)
+            end = scanner.position
+            say(kind, self.before_framing() if framed and end and data[end - 1] == _NEWLINE else end)
             yield
         say(kind, self.before_framing() if framed and marker else scanner.position)
         return marker

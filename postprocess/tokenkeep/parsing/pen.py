@@ -19,8 +19,6 @@ class Pen:
         self._special = ledger.vocabulary.special if options.skip_special_tokens else frozenset()
         self._visible = set(visible)
         self._shown_from: int | None = None
-        self._last_added = -1  # with `_added_count`, spares prose a look at its tokens when none is special
-        self._added_count = 0
 
     def mark(self, kind: RunKind, end: int) -> None:
         if end > self.marked:
@@ -29,20 +27,13 @@ class Pen:
 
     def say(self, kind: RunKind, end: int) -> None:
         """Mark prose."""
-        if end <= self.marked:
-            return
         ledger = self._ledger
-        if len(ledger.added) != self._added_count:
-            self._added_count = len(ledger.added)
-            start, token = next(reversed(ledger.added.items()))
-            self._last_added = start + len(ledger.vocabulary.pieces[token])
-        if self.marked < self._last_added:
+        if self.marked < ledger.last_added_end and self.marked < end:
             for start in ledger.offsets[ledger.token_at(self.marked) : ledger.tokens_before(end)]:
                 if start in ledger.added and (after := self.hidden_until(start)) > start:
                     self.mark(kind, start)
                     self.mark("markup", min(after, end))
-            self.mark(kind, end)
-        else:
+        if end > self.marked:
             self.marked = end
             self.marks.append(Run(kind, end))
 
