@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .engines.base import EngineFacts
-from .engines.sglang import UNREACHABLE, SglangEngine
+from .engines.client import UNREACHABLE
+from .engines.sglang import SglangEngine
 from .errors import ApiError, CommandError
 from .model import Model, load_tokenizer
 from .settings import DEFAULT_MODEL, EngineSettings, ModelSettings

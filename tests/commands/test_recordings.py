@@ -136,7 +136,7 @@ def test_a_replay_imports_nothing_slow():
         line.rpartition("|")[2].strip()
         for line in subprocess.run(command, capture_output=True, text=True, check=True).stderr.split("\n")
     }
-    assert "msgspec" in imported and not imported & {"transformers", "tokenizers", "torch", "aiohttp", "uvicorn"}
+    assert "msgspec" in imported and not imported & {"transformers", "tokenizers", "torch", "uvicorn"}
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,6 @@
-"""Under load, streams take turns on a shared beat, so that one write carries several tokens."""
+"""Under load, streams take turns on a shared beat, so that one pass of work and one write serve several tokens."""
 
 import asyncio
-
-from aiohttp import StreamReader
 
 BUSY_STREAMS = 16
 """With fewer streams open there is CPU to spare, and nothing waits."""
@@ -12,37 +10,16 @@ class Beat:
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self.streams = 0
-        self._waiting: list[asyncio.Future[None]] = []
+        self._waits: list[asyncio.Future[None]] = []
 
-    def next(self) -> asyncio.Future[None]:
-        loop = asyncio.get_running_loop()
-        if not self._waiting:
-            loop.call_later(self.seconds, self._strike)
-        self._waiting.append(future := loop.create_future())
-        return future
+    def end_at_next(self, wait: asyncio.Future[None]) -> asyncio.Future[None]:
+        if not self._waits:
+            asyncio.get_running_loop().call_later(self.seconds, self._strike)
+        self._waits.append(wait)
+        return wait
 
     def _strike(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        for future in waiting:
-            _wake(future)
-
-
-class Gatherer:
-    """One stream's place on the beat. The end of the stream cuts its wait short."""
-
-    def __init__(self, beat: Beat, content: StreamReader) -> None:
-        self._beat = beat
-        self._content = content
-        self._wait: asyncio.Future[None] | None = None
-        content.on_eof(lambda: _wake(self._wait))
-
-    def pause(self) -> asyncio.Future[None] | None:
-        if self._beat.streams < BUSY_STREAMS or self._content.is_eof():
-            return None
-        self._wait = self._beat.next()
-        return self._wait
-
-
-def _wake(future: asyncio.Future[None] | None) -> None:
-    if future and not future.done():
-        future.set_result(None)
+        waits, self._waits = self._waits, []
+        for wait in waits:
+            if not wait.done():
+                wait.set_result(None)
