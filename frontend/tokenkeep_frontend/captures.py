@@ -1,10 +1,9 @@
 """A bare capture of SGLang's `/generate`, as if it had been recorded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from tokenkeep import CallPart, Keeper, Step
 from tokenkeep.recording import VERSION, EndLine, Recording, RequestLine, merge
@@ -16,7 +15,7 @@ from .engines.base import Job
 from .engines.sglang_events import EventReader
 from .errors import ApiError, CommandError, engine_fault
 from .model import Model
-from .prompts.template import SAMPLE_QUESTION, SAMPLE_TOOL
+from .prompts.template import SAMPLE_NAME, SAMPLE_QUESTION
 from .saved import Saved
 
 
@@ -51,12 +50,18 @@ def read_capture(saved: Saved, model: Model, request: dict[str, Any], *, stream:
         body |= {"messages": [SAMPLE_QUESTION]} if model.template.source else {"input_ids": [0]}
     plan = plan_request(model, ROUTES[CHAT].parse(body))
     if not has_prompt:
-        plan = _PlanWithoutPrompt(**vars(plan), usual_prompt=plan.prompts[0])
-        plan.prompts = [[]]
+        plan = _PlanWithoutPrompt(
+            request=plan.request,
+            prompts=[[]],
+            options=plan.options,
+            vocabulary=plan.vocabulary,
+            model=plan.model,
+            usual_prompt=plan.prompts[0],
+        )
 
     steps, end = _steps(saved, plan.job(0))
     if "tools" not in request and plan.options.tool_call_parser and steps:
-        _offer_the_tools_called(plan, steps)
+        plan = _offering(plan, _tools_called(plan, steps))
     head = RequestLine(VERSION, CHAT, plan.id, plan.created, plan.model, body)
     return plan, Recording(head, plan.prompts, 1, plan.options, plan.vocabulary, [(0, step) for step in steps], end)
 
@@ -73,9 +78,12 @@ def _steps(saved: Saved, job: Job) -> tuple[list[Step], EndLine]:
         return steps, EndLine("error", error.status, error.fields())
 
 
-def _offer_the_tools_called(plan: Plan, steps: list[Step]) -> None:
+def _tools_called(plan: Plan, steps: list[Step]) -> list[str]:
     """A capture does not say which tools were offered, so take it that those which the model called were."""
-    plan.options = replace(plan.options, tools=[SAMPLE_TOOL])
-    events = plan.keeper(0).feed(merge(steps)).events
-    if names := [event.name for event in events if isinstance(event, CallPart) and event.name]:
-        plan.options = replace(plan.options, tools=[{"type": "function", "function": {"name": name}} for name in names])
+    events = _offering(plan, [SAMPLE_NAME]).keeper(0).feed(merge(steps)).events
+    return [event.name for event in events if isinstance(event, CallPart) and event.name] or [SAMPLE_NAME]
+
+
+def _offering(plan: Plan, names: list[str]) -> Plan:
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return replace(plan, options=msgspec.structs.replace(plan.options, tools=tools))

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("tokenkeep")
 
+_TRUST_SECONDS = 10  # no engine loads another model in less
 _COMPARED_TEXT = "The quick brown fox, 12345 times: naïve 茶 🍵\n\tdef f(x): return x"
 
 
@@ -25,7 +28,8 @@ class Service:
         self.model: Model | None = None
         self.engine: SglangEngine | LocalEngine
         self._settings = model
-        self._introduced = not engine.backend
+        self._facts: EngineFacts | None = None
+        self._trusted_until = 0 if engine.backend else math.inf
         self._introduction: asyncio.Task[None] | None = None
         self._health: asyncio.Task[None] | None = None
         if model.model or not engine.backend:
@@ -35,8 +39,9 @@ class Service:
     async def start(self) -> ApiError | None:
         """Meet the engine if it is up, or return why it is not. Raises `CommandError` if it cannot be served."""
         try:
-            if not self._introduced:
+            if isinstance(self.engine, SglangEngine):
                 await self._introduce()
+                await self.engine.learn_streaming_mode()
         except ApiError as error:
             if error.code == "engine_key":
                 raise CommandError(error.message) from None
@@ -45,7 +50,7 @@ class Service:
 
     async def ready(self) -> Model:
         """The model, once the engine has been seen to have it too."""
-        if not self._introduced:
+        if time.monotonic() >= self._trusted_until:
             if not self._introduction or self._introduction.done():
                 self._introduction = asyncio.create_task(self._introduce())
             try:
@@ -57,24 +62,24 @@ class Service:
 
     async def check_health(self) -> None:
         """All who ask meanwhile share one question to the engine, since it costs the engine a token."""
-        await self.ready()
         if isinstance(self.engine, SglangEngine):
             if not self._health or self._health.done():
-                self._health = asyncio.create_task(self.engine.check_health())
-            try:
-                await asyncio.shield(self._health)
-            except ApiError as error:
-                self.note(error)
-                raise
+                self._health = asyncio.create_task(self._examine(self.engine))
+            await asyncio.shield(self._health)
 
     def note(self, error: ApiError) -> None:
         """An engine that was down may come back with another model."""
         if error.code == UNREACHABLE:
-            self._introduced = False
+            self._trusted_until = 0
 
     async def close(self) -> None:
         if isinstance(self.engine, SglangEngine):
             await self.engine.close()
+
+    async def _examine(self, engine: SglangEngine) -> None:
+        self._trusted_until = 0
+        await self.ready()
+        await engine.check_health()
 
     async def _introduce(self) -> None:
         assert isinstance(self.engine, SglangEngine)
@@ -83,10 +88,11 @@ class Service:
             if not facts.tokenizer:
                 raise CommandError(f"{self.engine} does not say which model it has: pass --model")
             self.model = await asyncio.to_thread(Model, facts.tokenizer, settings)
-        await _compare_tokenizers(self.model, self.engine, facts)
-        self.model.name = settings.served_model_name or facts.name or self.model.source
-        self.model.context_length = settings.max_model_len or facts.context_length or self.model.context_length
-        self._introduced = True
+        if facts != self._facts:
+            await _compare_tokenizers(self.model, self.engine, facts)
+            self.model.name = settings.served_model_name or facts.name or self.model.name
+            self.model.context_length = settings.max_model_len or facts.context_length or self.model.context_length
+        self._facts, self._trusted_until = facts, time.monotonic() + _TRUST_SECONDS
 
 
 def _local_engine(model: Model | None) -> "LocalEngine":

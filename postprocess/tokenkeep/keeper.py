@@ -1,6 +1,8 @@
 """The pipeline for one choice: ledger, raw stops, parser, content stops, jail, cursor."""
 
 from collections.abc import Sequence
+from copy import copy
+from typing import Self
 
 from .cursor import Cursor
 from .events import Delta, Finish, FinishReason, Step, Stop, TokenError
@@ -8,7 +10,7 @@ from .jail import Jail
 from .ledger import Ledger
 from .marks import Ending, Mark, Run
 from .options import Options
-from .parsing import create_parser
+from .parsing import parser_factory
 from .stops import ContentStops, StopSearch
 from .vocabulary import Vocabulary
 
@@ -20,9 +22,21 @@ class Keeper:
     """
 
     def __init__(self, vocabulary: Vocabulary, options: Options | None = None, prompt_ids: Sequence[int] = ()) -> None:
-        self._options = options = options or Options()
-        self._ledger = ledger = Ledger(vocabulary)
-        self._parser = create_parser(ledger, options, prompt_ids)
+        self._vocabulary = vocabulary
+        self._options = options or Options()
+        self._new_parser = parser_factory(vocabulary, self._options, prompt_ids)
+        self._begin()
+
+    def sibling(self) -> Self:
+        """A new keeper for another choice of the same prompt, which is not read again."""
+        sibling = copy(self)
+        sibling._begin()
+        return sibling
+
+    def _begin(self) -> None:
+        options = self._options
+        self._ledger = ledger = Ledger(self._vocabulary)
+        self._parser = self._new_parser(ledger)
         stops = [stop for stop in options.stop if stop]
         self._search = search = StopSearch(ledger.raw, stops, include=options.include_stop_str_in_output)
         self._raw_stops = bool(stops) and options.stop_scope == "all"

@@ -80,6 +80,13 @@ def test_watching_reads_only_what_is_new_and_waits_for_a_line_to_end(tmp_path):
         eventually(lambda: "12 tokens" in process.log())
 
 
+def test_a_row_without_the_reasoning_that_others_have_counts_as_empty(tmp_path):
+    (tmp_path / "rows.jsonl").write_text(
+        '{"completion_tokens": 1, "reasoning": "hm"}\n' + '{"completion_tokens": 1}\n' * 3
+    )
+    assert (figures(tmp_path)["empty_reasoning_share"], figures(tmp_path)["failed"]) == (0.75, None)
+
+
 def test_rate_and_time_left():
     state = State(settings={}, samples=100, cap=None, started=1000, rows_before=10, tokens_before=1000)
     assert rate_and_time_left(state, 20, 5, 2000, now=1010) == (100, 75)

@@ -135,6 +135,14 @@ def test_nothing_follows_the_finish():
         keeper.feed(Step([9]))
 
 
+def test_siblings_share_the_prompts_reading_and_nothing_else():
+    first = Keeper(VOCABULARY, Options(reasoning_parser="qwen3"), [OPEN])
+    first.feed(Step([9, CLOSE, 9]))
+    read = Completion.of([first.sibling().feed(Step([10], finish="length"))])
+    assert (read.reasoning, read.content, read.ids) == ("b", "", [10])
+    assert first.feed(Step([10])).events[0].kind == "content"
+
+
 def test_weight_versions_cover_the_kept_tokens():
     steps = [Step([9, 9], weight_versions=[(0, "v1")]), Step([10, 13, 9], weight_versions=[(2, "v2"), (4, "v3")])]
     finish = Completion.of(map(Keeper(VOCABULARY, Options(stop=[" "])).feed, steps)).finish

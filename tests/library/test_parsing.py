@@ -44,6 +44,28 @@ def test_the_documented_example():
         (["<th", "ink>", "a"], {}, ("", "<think>a", [], [])),
         (["<th", "ink>", "a</", "think>b"], {"markers": "text"}, ("a", "b", [], [])),
         (f"Yes\n{NOW}", {"stop": ["\n"]}, ("", "Yes", [("now", "{}")], [])),
+        (
+            f"<think>\na{NOW}b\n</think>\nc",
+            {"separate_reasoning": False},
+            ("", f"<think>\na{NOW}b\n</think>\nc", [], []),
+        ),
+        (f"<think>a</think>\n{NOW}", {"separate_reasoning": False}, ("", "<think>a</think>", [("now", "{}")], [])),
+        (
+            '<think><tool_call>{"name": "now", ...} or not</think>',
+            {},
+            ('<tool_call>{"name": "now", ...} or not', "", [], []),
+        ),
+        (
+            '<tool_call>{"name": "run", "args": {"x": 1}}</tool_call>',
+            {},
+            ("", "", [("run", "{}")], ["invalid_arguments"]),
+        ),
+        (
+            '<tool_call>{"name": "run", "arguments": {} "So" then',
+            {},
+            ("", ' "So" then', [("run", "{}")], ["malformed_call"]),
+        ),
+        ("b", {"prompt": "assistant\nThe tag <think> is", "continue_final_message": True}, ("", "b", [], [])),
         (f"a{NOW}b", {"stop": ["ab"]}, ("", "ab", [("now", "{}")], [])),
         (f"a;{NOW.replace('now', 'fly')}", {"stop": [";"]}, ("", "a", [], [])),
         ("<tool_call>a;b</tool_call>c;d", {"stop": [";"]}, ("", "<tool_call>a;b</tool_call>c", [], ["malformed_call"])),
@@ -145,6 +167,11 @@ def test_a_tagged_value_takes_its_type_from_the_schema(schema, written, value):
     assert repr(json.loads(arguments)) == repr({"x": value})
 
 
+def test_an_array_without_its_comma_is_warned_of():
+    wanted = ("", ' {"name": "run"}]', [("now", "{}")], ["malformed_call"])
+    assert read('[TOOL_CALLS][{"name": "now"} {"name": "run"}]', "mistral") == wanted
+
+
 def test_a_json_answer_is_not_held_as_a_bare_call():
     deltas = Stream.script('{"age": 36, "name": "now"}', tool_call_parser="llama3", tools=TOOLS).deltas()
     assert deltas[-1].events == [] and deltas[-1].finish.reason == "stop"
@@ -155,6 +182,7 @@ def test_a_json_answer_is_not_held_as_a_bare_call():
     [
         ("b", {"prompt": "<|start|>assistant<|channel|>final<|message|>a"}, ("", "b", [], [])),
         ("b<|end|>", {"prompt": "<|start|>assistant<|channel|>analysis<|message|>a"}, ("b", "", [], [])),
+        ("<|channel|>commentary to=now<|message|>{}} x<|call|>", {}, ("", "} x", [("now", "{}")], ["malformed_call"])),
         ("no header", {}, ("", "no header", [], [])),
         ("<|channel|>ana", {"finish": "length"}, ("", "", [], [])),
         (

@@ -20,7 +20,7 @@ PARAMETERS = {
     "type": "object",
     "properties": {
         "text": {"type": "string"},
-        "mode": {"$ref": "#/$defs/Mode"},
+        "mode": {"anyOf": [{"$ref": "#/$defs/Mode"}, {"type": "null"}]},
         "flags": {"type": "array", "items": {"type": "boolean"}},
     },
     "required": ["text", "mode"],

@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 
@@ -81,6 +82,24 @@ def test_a_client_that_stops_reading_loses_its_generation(small, engine):
     ):
         eventually(lambda: engine.requests and not engine.running)
     assert engine.events_sent < 5_000
+
+
+def test_a_client_that_reads_slowly_gets_all_of_a_large_reply(engine):
+    engine.play(Script([1] * 2000, "length"))
+    with (
+        serving("--backend", engine.url, "--client-timeout", 2) as server,
+        server.http.stream(
+            "POST", "/v1/chat/completions", json={"messages": HELLO, "logprobs": True, "top_logprobs": 128}
+        ) as response,
+    ):
+        parts = [time.sleep(0.015) or part for part in response.iter_bytes(1 << 16)]
+    assert len(json.loads(b"".join(parts))["choices"][0]["logprobs"]["content"]) == 2000
+
+
+def test_a_client_that_stalls_in_its_headers_is_hung_up_on(small):
+    with socket.create_connection(("127.0.0.1", small.http.base_url.port), timeout=60) as connection:
+        connection.sendall(b"GET /health HT")
+        assert connection.recv(100) == b""
 
 
 def test_a_client_that_stops_sending_loses_its_place(small):

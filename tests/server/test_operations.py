@@ -72,6 +72,13 @@ def test_the_server_starts_before_its_engine_and_outlives_it(folder, tokens):
                 assert (server.http.get("/health").status_code, server.chat().status_code) == (200, 200)
 
 
+def test_an_engine_that_is_swapped_unseen_is_caught(folder, tmp_path):
+    with Engine(folder) as engine, serving("--backend", engine.url) as server:
+        engine.model = str(models.sentencepiece(tmp_path))
+        for response in server.http.get("/health"), server.chat():
+            assert (response.status_code, response.json()["error"]["code"]) == (503, "engine_mismatch")
+
+
 @pytest.mark.parametrize("where", ["here", "far away"])
 def test_an_engine_with_another_tokenizer_is_caught_at_start(folder, tmp_path, where):
     other = models.sentencepiece(tmp_path) if where == "here" else "/no/such/model"

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -82,7 +83,7 @@ def test_a_rendered_call_parses_back(named_model):
         model.template.render(clean_messages([*HELLO, turn(name)]), TOOLS, add_generation_prompt=False)
     )
     same = next((i for i, (a, b) in enumerate(zip(ids, plan.prompts[0], strict=False)) if a != b), len(plan.prompts[0]))
-    plan.prompts = [ids[:same]]
+    plan = replace(plan, prompts=[ids[:same]])
     read = Completion.of([plan.keeper(0).feed(Step(ids[same:], finish="length"))])
     assert [(call.name, json.loads(call.arguments)) for call in read.calls] == [("run", ARGUMENTS)]
     assert read.finish.warnings == []

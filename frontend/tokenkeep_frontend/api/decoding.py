@@ -40,7 +40,8 @@ def decode_body(data: bytes, what: str = "body") -> dict[str, Any]:
 def parse(body: dict[str, Any], kind: type[Request]) -> Request:
     fields = respell(without_nulls(body))
     for name in sorted(fields.keys() - set(kind.__struct_fields__)):
-        if fields[name] and (name in UNSUPPORTED or name.startswith("return_")):
+        is_set = fields[name] is not False and fields[name] not in ("", [], {})  # 0 is a setting
+        if (is_set and name in UNSUPPORTED) or (fields[name] and name.startswith("return_")):
             raise bad_request(name, "this is not supported on this route")
     try:
         return msgspec.convert(fields, kind)

@@ -3,7 +3,10 @@
 import secrets
 import time
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
+
+from msgspec.json import encode
 
 from tokenkeep import Keeper, Options, Vocabulary
 
@@ -17,7 +20,10 @@ def new_id() -> str:
 
 @dataclass(kw_only=True)
 class Plan:
-    """With the engine's steps, this is all that a reply depends on. Choice i continues prompt i // n."""
+    """With the engine's steps, this is all that a reply depends on. Choice i continues prompt i // n.
+
+    For other prompts or options, make another with `dataclasses.replace`: what was derived from these is kept.
+    """
 
     request: GenerationRequest
     prompts: list[list[int]]
@@ -36,7 +42,16 @@ class Plan:
         return self.prompts[choice // self.request.n]
 
     def keeper(self, choice: int) -> Keeper:
-        return Keeper(self.vocabulary, self.options, self.prompt(choice))
+        """A prompt is read, and encoded, once: it may have a million tokens and a hundred choices."""
+        return self._keepers[choice // self.request.n].sibling()
+
+    @cached_property
+    def _keepers(self) -> list[Keeper]:
+        return [Keeper(self.vocabulary, self.options, prompt) for prompt in self.prompts]
+
+    @cached_property
+    def _encoded_prompts(self) -> list[bytes]:
+        return list(map(encode, self.prompts))
 
     def job(self, choice: int) -> Job:
         request, sampling = self.request, self.sampling
@@ -48,6 +63,7 @@ class Plan:
         return Job(
             choice=choice,
             prompt_ids=self.prompt(choice),
+            prompt_json=self._encoded_prompts[choice // request.n],
             sampling=sampling,
             logprobs=scored,
             alternatives=request.alternatives or 0,

@@ -35,8 +35,10 @@ def _plan_chat(model: "Model", request: ChatRequest) -> Plan:
     callable_tools = [] if request.tool_choice == "none" else tools
     if callable_tools and not model.options.tool_call_parser:
         raise bad_request("tools", "this model's tool-call format is not known: start with --tool-call-parser NAME")
+    has_words = True
     if request.input_ids is None:
-        prompt = build_prompt(model, request, clean_messages(request.messages), tools)
+        messages = clean_messages(request.messages)
+        prompt, has_words = build_prompt(model, request, messages, tools), bool(messages[-1]["content"].strip())
     elif request.required_prefix_token_ids:
         raise bad_request("required_prefix_token_ids", "this cannot be combined with input_ids")
     else:
@@ -45,7 +47,7 @@ def _plan_chat(model: "Model", request: ChatRequest) -> Plan:
         model.options,
         tools=callable_tools,
         separate_reasoning=request.separate_reasoning,
-        continue_final_message=request.continue_final_message,
+        continue_final_message=request.continue_final_message and has_words,
     )
     plan = _plan(model, request, [prompt], options, "messages" if request.input_ids is None else "input_ids")
     try:

@@ -29,7 +29,7 @@ def parse_responses(body: dict[str, Any]) -> ResponsesRequest:
     tools, include = _list(fields, "tools"), _list(fields, "include")
     fields["messages"] = _messages(fields)
     fields["tools"] = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(tools)]
-    fields["logprobs"] = _LOGPROBS in include or bool(fields.get("top_logprobs"))
+    fields["logprobs"] = _LOGPROBS in include or bool(fields.get("top_logprobs")) or fields.get("logprobs", False)
     match fields.get("tool_choice"):
         case {"type": "function", "name": name}:
             fields["tool_choice"] = {"type": "function", "function": {"name": name}}

@@ -23,6 +23,7 @@ UNSUPPORTED = frozenset(
         # SGLang
         *("lora_path", "stop_regex", "custom_logit_processor", "custom_params", "session_params", "watermark"),
         *("image_data", "audio_data", "video_data", "input_embeds", "input_ids", "beam_width"),
+        "required_prefix_token_ids",
         # vLLM
         *("chat_template", "documents", "add_special_tokens", "truncate_prompt_tokens", "prompt_logprobs"),
         *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "prompt_embeds"),
@@ -30,6 +31,15 @@ UNSUPPORTED = frozenset(
     }
 )
 """Fields that change the result. Set, on a route that lacks them, they are refused and not ignored."""
+
+_UNSUPPORTED_INSIDE = {
+    "thinking": ("budget_tokens",),
+    "reasoning": ("max_tokens",),
+    "nvext": (
+        *("ignore_eos", "top_k", "repetition_penalty", "greed_sampling", "use_raw_prompt", "token_data"),
+        *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "max_thinking_tokens"),
+    ),
+}
 
 EMPTY_DELTA: dict[str, Any] = {"provider_specific_fields": {}}
 """LiteLLM drops a chunk whose delta is `{}`, logprobs and all. It lets this through, and other clients ignore it."""
@@ -39,13 +49,21 @@ def respell(fields: dict[str, Any]) -> dict[str, Any]:
     for theirs, ours in _ALIASES.items():
         if (value := fields.pop(theirs, False)) is not False:
             fields[ours] = value
+    for name, keys in _UNSUPPORTED_INSIDE.items():
+        for key in keys:
+            if isinstance(fields.get(name), dict) and fields[name].get(key) not in (None, False):
+                raise bad_request(f"{name}.{key}", "this is not supported")
+    on: bool | None = None
     match fields.get("reasoning"):
         case {"effort": str(effort)}:
             fields.setdefault("reasoning_effort", effort)
-    match fields.get("thinking"), fields.get("chat_template_kwargs", {}):
-        case {"type": "enabled" | "disabled" as switch}, dict(variables):
+        case {"enabled": bool(enabled)}:
+            on = enabled
+    match fields.get("thinking"):
+        case {"type": "enabled" | "disabled" as switch}:
             on = switch == "enabled"
-            fields["chat_template_kwargs"] = {"thinking": on, "enable_thinking": on, **variables}
+    if on is not None and isinstance(variables := fields.get("chat_template_kwargs", {}), dict):
+        fields["chat_template_kwargs"] = {"thinking": on, "enable_thinking": on, **variables}
     if fields.get("modalities", ["text"]) != ["text"]:
         raise bad_request("modalities", "only text is supported")
     return fields

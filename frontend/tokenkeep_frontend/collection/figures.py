@@ -43,10 +43,11 @@ def duration(seconds: float | None) -> str:
     )
 
 
-def progress(samples: int | None, cap: int | None, rows: int, failed: int, tokens: int) -> str:
+def progress(samples: int | None, cap: int | None, rows: int, failed: int | None, tokens: int) -> str:
     of_samples = f" of {samples:,}" if samples else ""
     of_cap = f" of {cap:,} ({tokens / cap:.0%})" if cap else ""
-    return f"{rows:,}{of_samples} samples done, {failed:,} failed, {tokens:,}{of_cap} tokens"
+    failures = "?" if failed is None else f"{failed:,}"
+    return f"{rows:,}{of_samples} samples done, {failures} failed, {tokens:,}{of_cap} tokens"
 
 
 def pace(rate: float | None, seconds_left: float | None) -> str:

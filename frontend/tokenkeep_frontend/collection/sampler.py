@@ -66,7 +66,7 @@ class Sampler:
         return plan
 
     async def generate(self, plan: Plan) -> ChatReply:
-        """Only failures of an engine that says it is well count as attempts. One that is down is waited for."""
+        """An engine that is down is waited for, and that uses up no attempt."""
         attempts = 0
         while True:
             reply = ChatReply(plan)
@@ -78,7 +78,8 @@ class Sampler:
                 self._service.note(error)
                 if error.status < 500:
                     raise
-                if not await self._wait_out_outage():
+                # Breaking off counts even so, or a sample that kills the engine would do so for ever.
+                if not await self._wait_out_outage() or error.code == "engine_fault":
                     if (attempts := attempts + 1) == ATTEMPTS:
                         raise
                     await asyncio.sleep(_wait(attempts - 1))

@@ -52,7 +52,7 @@ class Figures(Struct, kw_only=True):
     dataset: str
     path: str
     done: int
-    failed: int
+    failed: int | None
     samples: int | None
     total_tokens: int
     cap: int | None
@@ -71,11 +71,11 @@ class Figures(Struct, kw_only=True):
 
 
 def find_datasets(paths: list[Path]) -> list[Path]:
-    """The files of rows: those that `collect` writes or will write or, in a folder with none, all JSON Lines."""
+    """The files of rows: all JSON Lines, and those that `collect` has yet to begin."""
     found = []
     for path in paths:
-        ours = {*path.rglob(ROWS), *(state.with_name(ROWS) for state in path.rglob(STATE))}
-        files = [path] if path.is_file() else sorted(ours or path.rglob("*.jsonl"))
+        ours = {state.with_name(ROWS) for state in path.rglob(STATE)}
+        files = [path] if path.is_file() else sorted(ours.union(path.rglob("*.jsonl")))
         if not files:
             raise CommandError(f"{path} holds no .jsonl file" if path.exists() else f"{path} does not exist")
         found += files
@@ -95,9 +95,8 @@ class Watcher:
             raise CommandError(f"cannot read {self._path}: {error.strerror}") from None
         path, lengths = self._path, self._lengths
         rows, tokens = lengths.total(), sum(length * count for length, count in lengths.items())
-        state, failed = (
-            (read_state(path.parent), _count_lines(path.with_name(REFUSED))) if path.name == ROWS else (None, 0)
-        )
+        state = read_state(path.parent) if path.name == ROWS else None
+        failed = _count_lines(path.with_name(REFUSED))
         rate, left = (
             rate_and_time_left(state, rows, failed, tokens, modified) if state else (self._own_rate(tokens), None)
         )
@@ -106,7 +105,7 @@ class Watcher:
             dataset=path.resolve().parent.name if path.name == ROWS else path.stem,
             path=str(path),
             done=rows,
-            failed=failed,
+            failed=failed if state else None,
             samples=state.samples if state else None,
             total_tokens=tokens,
             cap=state.cap if state else None,
@@ -115,7 +114,7 @@ class Watcher:
             p95=ranked[(rows * 95 + 99) // 100 - 1] if rows else None,
             histogram=_histogram(lengths),
             finish_reasons=dict(self._finishes.most_common()),
-            empty_reasoning_share=self._reasoning[False] / self._reasoning.total() if self._reasoning else None,
+            empty_reasoning_share=(rows - self._reasoning[True]) / rows if self._reasoning else None,
             tokens_per_second=rate,
             seconds_left=left,
             last_row_age_seconds=max(0, time.time() - modified) if rows else None,

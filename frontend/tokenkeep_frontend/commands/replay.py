@@ -1,5 +1,6 @@
 """`tokenkeep replay`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -67,7 +68,7 @@ def _from_recording(recording: Recording, changes: dict[str, Any], *, stream: bo
     changes = {name: None if value == "none" else value for name, value in changes.items()}
     if ("tool_call_parser", None) in changes.items():
         changes["tools"] = ()
-    plan.options = msgspec.structs.replace(plan.options, **changes)
+    plan = replace(plan, options=msgspec.structs.replace(plan.options, **changes))
     try:
         plan.keeper(0)
     except ValueError as error:

@@ -16,6 +16,8 @@ class Job(Struct, frozen=True, kw_only=True):
 
     choice: int = 0
     prompt_ids: list[int]
+    prompt_json: bytes = b""
+    """The same IDs, encoded already, if the caller has them so."""
     sampling: dict[str, Any]
     """Under SGLang's names."""
     logprobs: bool = False

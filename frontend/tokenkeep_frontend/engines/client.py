@@ -37,13 +37,13 @@ class Client:
         self._connect_timeout = settings.connect_timeout
         self._idle: deque[Connection] = deque()
 
-    async def request(self, path: str, body: bytes | None, patience: float, *, streamed: bool = False) -> Connection:
+    async def request(self, path: str, body: list[bytes], patience: float, *, streamed: bool = False) -> Connection:
         """A connection whose reply has begun, for the caller to release. Use it inside `translated`.
 
         It is sent once more if a pooled connection turns out to be dead before anything was generated.
         """
         head = f"{'POST' if body else 'GET'} {self._prefix}/{path} HTTP/1.1\r\n{self._headers}"
-        message = f"{head}content-length: {len(body or b'')}\r\n\r\n".encode() + (body or b"")
+        message = [f"{head}content-length: {sum(map(len, body))}\r\n\r\n".encode(), *body]
         while self._idle and self._idle[-1].closed:
             self._idle.pop()
         if self._idle:
@@ -93,7 +93,7 @@ async def read_all(connection: Connection) -> bytes:
     return b"".join(parts)
 
 
-async def _exchange(connection: Connection, message: bytes, patience: float) -> Connection:
+async def _exchange(connection: Connection, message: list[bytes], patience: float) -> Connection:
     try:
         await connection.send(message, patience)
     except BaseException:

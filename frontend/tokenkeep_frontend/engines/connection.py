@@ -32,11 +32,11 @@ class Connection(asyncio.Protocol):
         self._unread_size = 0
         self._heard = 0.0
 
-    async def send(self, request: bytes, patience: float) -> None:
+    async def send(self, request: list[bytes], patience: float) -> None:
         """Returns when the status has come. From now on, `patience` is the longest silence allowed."""
         self.status, self._ended, self._released, self._heard = 0, False, False, monotonic()
         self._set_timer(patience, self._check_silence, patience)
-        self._transport.write(request)
+        self._transport.writelines(request)
         while not self.status:
             if self.closed:
                 raise self._failure or ConnectionResetError("the connection closed before a reply")

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+from msgspec.json import encode
 
 from tokenkeep import Step
 
@@ -67,12 +68,14 @@ class SglangEngine:
         info = await self._ask("model_info")
         self._is_router = not info
         info = info or await self._ask("get_model_info")
-        self.cumulative = (await self._ask("server_info")).get("incremental_streaming_output") is False
         card: dict[str, Any] = next(iter((await self._ask("v1/models")).get("data") or ()), {})
         tokenizer = info.get("tokenizer_path") or info.get("model_path")
         if self._is_router and not tokenizer:
             await self.check_health()  # a router with no engine yet knows nothing
         return EngineFacts(tokenizer, info.get("served_model_name") or card.get("id"), card.get("max_model_len"))
+
+    async def learn_streaming_mode(self) -> None:
+        self.cumulative = (await self._ask("server_info")).get("incremental_streaming_output") is False
 
     async def tokenize(self, text: str) -> list[int] | None:
         """The engine's own IDs for a text, if it tells."""
@@ -93,18 +96,19 @@ class SglangEngine:
             await asyncio.wait(self._aborts, timeout=2)
         self._client.close()
 
-    def _body(self, job: Job, rid: str) -> bytes:
-        body = {"rid": rid, "input_ids": job.prompt_ids, "sampling_params": job.sampling, "stream": job.stream}
+    def _body(self, job: Job, rid: str) -> list[bytes]:
+        """In parts, so that choices share one copy of their prompt."""
+        body = {"rid": rid, "sampling_params": job.sampling, "stream": job.stream}
         if job.stream and self._settings.stream_interval:
             body["sampling_params"] = {**job.sampling, "stream_interval": self._settings.stream_interval}
         if job.logprobs:
             body |= {"return_logprob": True, "top_logprobs_num": job.alternatives}
             body["logprob_start_len"] = 0 if job.score_prompt else -1
-        return msgspec.json.encode(body)
+        return [b'{"input_ids":', job.prompt_json or encode(job.prompt_ids), b"," + encode(body)[1:]]
 
     async def _fetch(self, path: str, body: dict[str, Any] | None = None) -> tuple[int, bytes]:
         with translated():
-            reply = await self._client.request(path, msgspec.json.encode(body) if body else None, _QUESTION_TIMEOUT)
+            reply = await self._client.request(path, [encode(body)] if body else [], _QUESTION_TIMEOUT)
             data = None
             try:
                 return reply.status, (data := await read_all(reply))

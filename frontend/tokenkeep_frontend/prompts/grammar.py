@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenkeep import Vocabulary
 from tokenkeep.formats import Block, Calls, Envelope, Harmony, Tags
-from tokenkeep.parsing.schema import ANY, properties_of, types_of
+from tokenkeep.parsing.schema import ANY, alternatives_of, properties_of, types_of
 
 from .messages import Tool
 
@@ -132,15 +132,17 @@ class Writer:
         definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
         arguments = [constant("")]
         for key, (value, required) in properties_of(schema).items():
-            types = types_of(schema, key)
-            is_string = "string" in types or types == ANY
-            flag = tags.string_flag and tags.string_flag + json.dumps(is_string)
-            closers = [tags.after_value[0], tail[-1]]
-            argument = sequence(
-                self.literal(*tags.before_key, key, flag, *tags.before_value, tags.pad),
-                _string(value, closers) if is_string else json_value({**definitions, **value}),
-                self.literal(tags.pad, *tags.after_value),
-            )
+            ways = []
+            for option in alternatives_of(value, schema):
+                types = types_of({"properties": {key: option}}, key)
+                is_string = "string" in types or types == ANY
+                flag = tags.string_flag and tags.string_flag + json.dumps(is_string)
+                opening = self.literal(*tags.before_key, key, flag, *tags.before_value, tags.pad)
+                closers = [tags.after_value[0], tail[-1]]
+                ways.append(
+                    sequence(opening, _string(option, closers) if is_string else json_value(definitions | option))
+                )
+            argument = sequence(either(*ways), self.literal(tags.pad, *tags.after_value))
             arguments.append(argument if required else optional(argument))
         return sequence(*arguments)
 

@@ -88,8 +88,9 @@ class App:
         if exchange.method == "POST":
             data = await exchange.body(self._settings.max_body_bytes, self._settings.client_timeout)
             answer = tokenizer.tokenize if exchange.path == "/tokenize" else tokenizer.detokenize
-            question = partial(answer, body=await asyncio.to_thread(decode_body, data))
-        await exchange.respond(200, encode(await self._source.ask_model(question)))
+            question = partial(answer, body=await exchange.offload(partial(decode_body, data)))
+        model = await self._source.model()
+        await exchange.respond(200, await exchange.offload(lambda: encode(question(model))))
 
     async def _models(self, exchange: Exchange) -> None:
         cards = [

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 from pathlib import Path
 
 from msgspec.json import encode
@@ -62,10 +63,10 @@ class GenerationHandler:
         exchange, recorder = self._exchange, self._recorder
         if recorder:
             recorder.body = data.decode(errors="replace")  # unless it turns out to be JSON
-        body = await asyncio.to_thread(decode_body, data)
+        body = await exchange.offload(partial(decode_body, data))
         if recorder:
             recorder.body = body
-        plan, engine = await self._source.plan(exchange.path, body)
+        plan, engine = await self._source.plan(exchange, body)
         if not isinstance(self._source, Replayed):
             plan.id, plan.created = exchange.id, self._created
         if recorder:

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import traceback
 from collections.abc import Awaitable, Callable, MutableMapping
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from msgspec.json import encode
 
@@ -17,6 +18,10 @@ Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
+Result = TypeVar("Result")
+
+_HUGE = 1 << 18
+_FOR_HUGE = ThreadPoolExecutor(2, "tokenkeep-huge")
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
@@ -46,6 +51,7 @@ class Exchange:
         """How to report a failure once a stream has begun."""
         self.summary = ""
         """More for the log."""
+        self._size = 0
         self._receive = receive
         self._send = send
 
@@ -62,10 +68,15 @@ class Exchange:
             if message["type"] == "http.disconnect":
                 raise HungUp
             body += message.get("body", b"")
-            if len(body) > limit:
+            self._size = len(body)
+            if self._size > limit:
                 raise too_large
             if not message.get("more_body"):
                 return bytes(body)
+
+    async def offload(self, work: Callable[[], Result]) -> Result:
+        """Run work on this request's body off the event loop. Huge bodies queue apart, and keep no other waiting."""
+        return await asyncio.get_running_loop().run_in_executor(_FOR_HUGE if self._size > _HUGE else None, work)
 
     async def while_connected(self, work: Awaitable[bytes]) -> bytes:
         """Await `work`, or cancel it and raise `HungUp` if the client goes. The body must have been read."""

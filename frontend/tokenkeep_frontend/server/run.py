@@ -16,13 +16,13 @@ from pathlib import Path
 
 import uvicorn
 import uvloop
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from ..errors import ApiError, CommandError
 from ..imports import prepare_imports
 from ..settings import ServerSettings, Settings
 from .app import App
 from .banner import banner
+from .impatience import impatient_protocol
 from .metrics import SHARED_FOLDER
 from .sources import Live, Replayed, Source
 from .supervisor import supervise
@@ -102,7 +102,7 @@ async def _work(settings: Settings, listener: socket.socket, *, announce: bool) 
     source, absence = await _open_source(settings)
     config = uvicorn.Config(
         App(source, settings.server),
-        http=_impatient_protocol(settings.server.client_timeout),
+        http=impatient_protocol(settings.server.client_timeout),
         ws="none",
         lifespan="off",
         proxy_headers=False,
@@ -139,21 +139,3 @@ class _Server(uvicorn.Server):
         if overdue := self.server_state.tasks:  # cancelled, they still have an error to send
             await asyncio.wait(overdue, timeout=1)
         await self._source.close()
-
-
-def _impatient_protocol(patience: float) -> type[asyncio.Protocol]:
-    class Protocol(HttpToolsProtocol):
-        """Hangs up on a client that has stopped reading. That ends its generation like any other hang-up."""
-
-        _timer: asyncio.TimerHandle | None = None
-
-        def pause_writing(self) -> None:
-            super().pause_writing()
-            self._timer = self.loop.call_later(patience, self.transport.abort)
-
-        def resume_writing(self) -> None:
-            super().resume_writing()
-            if self._timer:
-                self._timer.cancel()
-
-    return Protocol

@@ -1,7 +1,6 @@
 """Where a server's answers come from: a live engine, or recordings."""
 
-import asyncio
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ from ..engines.base import Engine
 from ..engines.recorded import RecordedEngine
 from ..errors import ApiError
 from ..replaying import Shelf, recorded_plan
+from .http import Exchange
 
 if TYPE_CHECKING:
     from ..model import Model
@@ -24,14 +24,14 @@ class Live:
         self.note = service.note
         self.close = service.close
 
-    async def plan(self, route: str, body: dict[str, Any]) -> tuple[Plan, Engine]:
+    async def plan(self, exchange: Exchange, body: dict[str, Any]) -> tuple[Plan, Engine]:
         from ..api.planning import plan_request  # imports transformers, which a replay does without
 
-        request = await asyncio.to_thread(ROUTES[route].parse, body)
-        return await asyncio.to_thread(plan_request, await self.service.ready(), request), self.service.engine
+        request = await exchange.offload(partial(ROUTES[exchange.path].parse, body))
+        return await exchange.offload(partial(plan_request, await self.service.ready(), request)), self.service.engine
 
-    async def ask_model(self, question: Callable[["Model"], dict[str, Any]]) -> dict[str, Any]:
-        return await asyncio.to_thread(question, self.service.model or await self.service.ready())
+    async def model(self) -> "Model":
+        return self.service.model or await self.service.ready()
 
     async def models(self) -> dict[str, int | None]:
         """Each model's context length, by its name."""
@@ -48,11 +48,11 @@ class Replayed:
     def __init__(self, folder: Path) -> None:
         self.shelf = Shelf(folder)
 
-    async def plan(self, route: str, body: dict[str, Any]) -> tuple[Plan, Engine]:
-        recording = self.shelf.find(route, body)
+    async def plan(self, exchange: Exchange, body: dict[str, Any]) -> tuple[Plan, Engine]:
+        recording = self.shelf.find(exchange.path, body)
         return recorded_plan(recording, body), RecordedEngine(recording)
 
-    async def ask_model(self, question: Callable[["Model"], dict[str, Any]]) -> dict[str, Any]:
+    async def model(self) -> "Model":
         raise ApiError(404, "not_recorded", "a server that replays has no tokenizer")
 
     async def models(self) -> dict[str, int | None]:

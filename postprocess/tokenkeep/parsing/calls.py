@@ -101,8 +101,10 @@ class CallReader:
                 yield from scanner.skip()
             if marker:
                 self._pen.mark("markup", scanner.position)
-            if marker != b"," or scanner.exhausted:
+            if marker == b"]" or scanner.exhausted:
                 return True
+            if not marker:
+                return bool((yield from scanner.peek(*self._neighbours))) or (yield from self._fail())
             call = self._new_call()
         return False
 
@@ -134,6 +136,8 @@ class CallReader:
         if call.name is None:
             return (yield from self._fail())
         if self._reasoning_closer:
+            if not whole and not scanner.exhausted:
+                return False
             self._pen.marks.append(Notice("call_inside_reasoning", f"{call.name!r} was called inside reasoning"))
         if not whole:
             call.valid = False

@@ -8,6 +8,7 @@ from ..formats import HARMONY, literals
 from ..ledger import Ledger
 from ..marks import Run, RunKind
 from ..options import Options
+from ..vocabulary import Vocabulary
 from .base import FRAMING, ReadingParser
 from .call import Call, schemas_of
 from .json_body import read_arguments
@@ -22,20 +23,20 @@ _ANALYSIS = re.compile(re.escape(CHANNEL) + rb"\s*analysis")
 _BARE_HEADER = re.compile(rb"(\s*<\|\w+\|>\w*)*\s*")
 
 
-def open_message(ledger: Ledger, prompt_ids: Sequence[int]) -> bytes:
+def open_message(vocabulary: Vocabulary, prompt_ids: Sequence[int]) -> bytes:
     """What the prompt holds of the message that the output continues."""
-    vocabulary, start = ledger.vocabulary, len(prompt_ids)
+    start = len(prompt_ids)
     while start and vocabulary.pieces[prompt_ids[start - 1]] not in (START, *_CLOSERS):
         start -= 1
     return vocabulary.join(prompt_ids[start:]) if start else b""
 
 
 class HarmonyParser(ReadingParser):
-    def __init__(self, ledger: Ledger, options: Options, prompt_ids: Sequence[int]) -> None:
+    def __init__(self, options: Options, begun: bytes, ledger: Ledger) -> None:
         super().__init__(ledger, options, visible=())
         self._schemas = schemas_of(options.tools)
         self._separate = options.separate_reasoning and options.reasoning_parser is not None
-        self._header, in_body, _ = open_message(ledger, prompt_ids).partition(MESSAGE)
+        self._header, in_body, _ = begun.partition(MESSAGE)
         self._in_body = bool(in_body)
         if in_body and self._recipient(self._header):
             raise ValueError(PREFILL_IN_CALL)
@@ -68,8 +69,7 @@ class HarmonyParser(ReadingParser):
         scanner.position += len(marker)
         if marker != MESSAGE:
             if name:
-                pen.mark("failed_call", scanner.position)
-                pen.marks.append(Notice("malformed_call", "a tool call has no body, and is left in the content"))
+                self._fail("a tool call has no body, and is left in the content")
             else:
                 pen.say("markup" if _BARE_HEADER.fullmatch(written) else "content", scanner.position)
         elif name:
@@ -89,6 +89,9 @@ class HarmonyParser(ReadingParser):
             call.close(cut_short=False)
         else:
             call.close(cut_short=not whole and scanner.exhausted)
+            if not scanner.exhausted and not (yield from scanner.peek(*_BODY_ENDS)):
+                yield from scanner.until(*_BODY_ENDS)
+                self._fail("a tool call is followed by junk, which is left in the content")
 
     def _text(self, header: bytes, *, framing: int, opened: bool = False) -> Reading[None]:
         scanner, pen = self.scanner, self.pen
@@ -104,6 +107,10 @@ class HarmonyParser(ReadingParser):
         if marker in _CLOSERS:
             scanner.position += len(marker)
         pen.mark(frame, scanner.position)
+
+    def _fail(self, message: str) -> None:
+        self.pen.mark("failed_call", self.scanner.position)
+        self.pen.marks.append(Notice("malformed_call", message))
 
     def _recipient(self, header: bytes) -> str | None:
         """The tool that a header addresses. With none on offer, its message is text like any other."""

@@ -46,17 +46,22 @@ def read_envelope(call: Call, *, offered_only: bool = False) -> Reading[bool]:
     if not (yield from scanner.expect(b"{")):
         return False
     early: str | None = None  # arguments that came before the name
-    sent = False
+    sent = skipped = False
     while True:
+        after_member = scanner.position
         yield from scanner.skip(_COMMAS)
         if (yield from scanner.take(b"}")):
             if call.name is not None and not sent:
+                call.valid = not skipped  # the arguments may be under a key that we do not know
                 call.add("{}")
             return True
         key = yield from _string(call)
         if key is None or not (yield from scanner.expect(b":")):
             # A missing brace takes nothing away from arguments that are complete.
-            return sent and (scanner.exhausted or bool((yield from scanner.peek(*call.closers))))
+            if sent and not scanner.exhausted:
+                scanner.position = after_member
+            return sent
+        skipped |= key not in ("name", "id", "type", *_ARGUMENT_KEYS)
         yield from scanner.skip()
         start = scanner.position
         if key == "name" and call.name is None:

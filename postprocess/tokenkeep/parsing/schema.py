@@ -41,17 +41,19 @@ def types_of(schema: Any, key: str) -> Types:
     return frozenset(types & (ANY | STRING)) or ANY
 
 
-def properties_of(schema: Any) -> dict[str, tuple[dict[str, Any], bool]]:
-    """Each argument's own schema, with any `$ref` at its top followed, and whether it is required."""
-    options = list(_options(schema, schema))
-    required = [key for option in options for key in _listed(option.get("required"))]
-    properties = {}
-    for option in options:
-        for key, value in option["properties"].items() if isinstance(option.get("properties"), dict) else ():
-            target = _resolve(value.get("$ref"), schema) if isinstance(value, dict) else None
-            own = next((each for each in (target, value) if isinstance(each, dict)), {})
-            properties[key] = (own, key in required)
-    return properties
+def properties_of(schema: Any) -> dict[str, tuple[Any, bool]]:
+    """Each argument's own schema, and whether it is required."""
+    required = [key for option in _options(schema, schema, ("allOf",)) for key in _listed(option.get("required"))]
+    declared = [
+        option["properties"] for option in _options(schema, schema) if isinstance(option.get("properties"), dict)
+    ]
+    return {key: (value, key in required) for properties in declared for key, value in properties.items()}
+
+
+def alternatives_of(schema: Any, root: Any) -> list[dict[str, Any]]:
+    """The plain schemas, any one of which a value may fit."""
+    combining = {"$ref", "anyOf", "oneOf", "allOf"}
+    return [option for option in _options(schema, root) if combining.isdisjoint(option)] or [{}]
 
 
 def may_be_typed(data: bytearray, start: int, end: int, types: Types) -> bool:
@@ -74,7 +76,9 @@ def _beginning(types: Types) -> re.Pattern[bytes]:
     return re.compile(rb"\s*(?:%s)" % b"|".join([rb"\Z", *(_BEGINNINGS[name] for name in types & ANY)]))
 
 
-def _options(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
+def _options(
+    schema: Any, root: Any, keywords: tuple[str, ...] = ("anyOf", "oneOf", "allOf")
+) -> Iterator[dict[str, Any]]:
     """A schema and all that it refers to or combines, each once."""
     waiting, seen = [schema], set()
     while waiting:
@@ -82,7 +86,7 @@ def _options(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
             seen.add(id(option))
             yield option
             waiting.append(_resolve(option.get("$ref"), root))
-            for keyword in "anyOf", "oneOf", "allOf":
+            for keyword in keywords:
                 waiting += _listed(option.get(keyword))
 
 

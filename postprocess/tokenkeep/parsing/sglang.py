@@ -1,7 +1,8 @@
 """The `sglang` path: SGLang's own detectors, with their text traced back to the ledger's bytes."""
 
 from codecs import utf_8_decode
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 from sglang.srt.entrypoints.openai.protocol import Tool
@@ -11,31 +12,35 @@ from sglang.srt.parser.reasoning_parser import ReasoningParser
 from ..events import Notice, Text
 from ..formats import HARMONY, TOOL_FORMATS, Block, Calls, markers_of
 from ..ledger import Ledger
-from ..marks import CallStart, Ending, Mark, Run
+from ..marks import CallStart, Ending, Mark, Parser, Run
 from ..options import Options
+from ..vocabulary import Vocabulary
 from .pen import Pen
-from .start import find_start
+from .start import Start, find_start
 
 _CLOSING_EOS = HARMONY.call.encode()
 """The one EOS that a detector must see, since it also closes a call."""
 
 
+def sglang_factory(vocabulary: Vocabulary, options: Options, prompt_ids: Sequence[int]) -> Callable[[Ledger], Parser]:
+    block, known = None, TOOL_FORMATS.get(options.tool_call_parser or "")
+    if options.reasoning_parser:
+        detector = ReasoningParser(options.reasoning_parser, tokenizer=vocabulary.tokenizer).detector
+        block = Block(detector.think_start_token, detector.think_end_token)
+    paired = block if len(markers_of(block)) == 2 else None
+    start = find_start(vocabulary, options, prompt_ids, paired, known if isinstance(known, Calls) else None)
+    return partial(SglangParser, options, start, block)
+
+
 class SglangParser:
     """The detectors get one token at a time, whatever the steps, since their results depend on the grouping."""
 
-    def __init__(self, ledger: Ledger, options: Options, prompt_ids: Sequence[int]) -> None:
+    def __init__(self, options: Options, start: Start, block: Block | None, ledger: Ledger) -> None:
         self._ledger = ledger
         self._reasoning: Any = None
         self._calls: Any = None
-        tokenizer, block = ledger.vocabulary.tokenizer, None
-        if options.reasoning_parser:
-            detector = ReasoningParser(options.reasoning_parser, tokenizer=tokenizer).detector
-            block = Block(detector.think_start_token, detector.think_end_token)
+        tokenizer = ledger.vocabulary.tokenizer
         if block and options.separate_reasoning:
-            known = TOOL_FORMATS.get(options.tool_call_parser or "")
-            calls = known if isinstance(known, Calls) else None
-            blocked = len(markers_of(block)) == 2
-            start = find_start(ledger.vocabulary, options, prompt_ids, block if blocked else None, calls)
             self._reasoning = ReasoningParser(
                 options.reasoning_parser,
                 # None leaves it to the detector, where the prompt says nothing.

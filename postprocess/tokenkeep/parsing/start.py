@@ -39,8 +39,9 @@ def find_start(
     reasoning = False
     opener, closer = markers_of(block) or (b"", b"")
     while block and (marker := scanner.find(scanner.markers(closer if reasoning else opener))):
-        if not reasoning and after_marker and turn.raw[after_marker : scanner.position].strip():
-            break  # after answer text, a marker is text
+        words = len(turn.raw[after_marker : scanner.position].split())
+        if not reasoning and (words if after_marker else options.continue_final_message and words > 1):
+            break  # after answer text, a marker is text; one word before the first may be the role's name
         reasoning = not reasoning
         scanner.position = after_marker = scanner.position + len(marker)
     rest = turn.raw[after_marker:]

@@ -1,36 +1,38 @@
 """The shape of a turn in most formats: perhaps a reasoning block, then text and calls."""
 
-from collections.abc import Sequence
-
 from ..formats import Block, Calls, markers_of
 from ..ledger import Ledger
+from ..marks import RunKind
 from ..options import Options
 from .base import FRAMING, ReadingParser
 from .calls import CallReader
 from .scanner import Reading
-from .start import find_start
+from .start import Start
 
 
 class TurnParser(ReadingParser):
     def __init__(
-        self, ledger: Ledger, options: Options, prompt_ids: Sequence[int], block: Block | None, calls: Calls | None
+        self, options: Options, start: Start, block: Block | None, calls: Calls | None, ledger: Ledger
     ) -> None:
-        self._block = block if options.separate_reasoning else None
         self._calls = calls if options.tools else None
         self._tools = options.tools
         self._call_opener = (self._calls.opener,) if self._calls else ()
-        self._start = find_start(ledger.vocabulary, options, prompt_ids, self._block, calls)
+        # A block that is delivered as content is followed all the same, since calls in it may be drafts.
+        self._separate = options.separate_reasoning
+        self._block = block if self._separate or self._calls else None
+        self._thought: RunKind = "reasoning" if self._separate else "content"
+        self._start = start
         super().__init__(ledger, options, visible=(*markers_of(block), *self._call_opener))
 
     def read(self) -> Reading[None]:
         place = self._start.place
-        yield from self.pass_marker(b"", self._start.newlines)
+        yield from self._pass_block_marker(b"", self._start.newlines)
         if self._block:
             opener, closer = markers_of(self._block)
             if place == "fresh":
                 yield from self.skip_blank()
                 if (yield from self.scanner.peek(opener)):
-                    yield from self.pass_marker(opener)
+                    yield from self._pass_block_marker(opener)
                     place = "reasoning"
             if place == "reasoning":
                 yield from self._reasoning(closer)
@@ -39,11 +41,18 @@ class TurnParser(ReadingParser):
         else:
             yield from self.prose("content", self.scanner.markers(), framed=False)
 
+    def _pass_block_marker(self, marker: bytes, newlines: int = FRAMING) -> Reading[None]:
+        if self._separate:
+            yield from self.pass_marker(marker, newlines)
+        else:
+            self.scanner.position += len(marker)
+            self.pen.say("content", self.scanner.position)
+
     def _reasoning(self, closer: bytes) -> Reading[None]:
         markers = self.scanner.markers(closer, *self._call_opener)
-        while marker := (yield from self.prose("reasoning", markers, framed=True)):
+        while marker := (yield from self.prose(self._thought, markers, framed=True)):
             if marker == closer:
-                yield from self.pass_marker(closer)
+                yield from self._pass_block_marker(closer)
                 return
             if self._calls:
                 yield from self._calls_in_reasoning(self._calls, closer)
@@ -65,7 +74,7 @@ class TurnParser(ReadingParser):
             self.pen.mark("markup", scanner.position)
         else:
             scanner.position = after_calls
-            self.pen.mark("reasoning", self.before_framing())
+            self.pen.mark(self._thought, self.before_framing())
 
     def _text_and_calls(self, calls: Calls, *, answered: bool) -> Reading[None]:
         scanner = self.scanner
