@@ -2,7 +2,7 @@
 
 from codecs import utf_8_decode
 
-from .events import CallPart, Delta, Notice, Span, SpanKind, Text
+from .events import CallPart, Delta, Notice, Span, SpanKind, Text, TextKind
 from .ledger import Ledger
 from .marks import CallEnd, CallStart, Mark, Run
 
@@ -36,6 +36,12 @@ class Cursor:
                 self.warnings.append(mark.fault)
         if last:
             self._close_span(events)
+        return self._ledger.release(self._settled, events)
+
+    def pass_text(self, kind: TextKind) -> Delta:
+        """All that is not marked yet is text of this kind."""
+        events: list[Text | CallPart] = []
+        self._run(Run(kind, len(self._ledger.raw)), events)
         return self._ledger.release(self._settled, events)
 
     def spans(self) -> list[Span]:

@@ -8,6 +8,7 @@ from msgspec import Struct
 Alternatives = Sequence[tuple[float, int]]
 """The likeliest tokens at one position, as (logprob, ID)."""
 
+TextKind = Literal["content", "reasoning"]
 SpanKind = Literal["content", "reasoning", "tool_call", "markup", "stop"]
 FinishReason = Literal["stop", "tool_calls", "length", "abort"]
 WarningCode = Literal["malformed_call", "invalid_arguments", "unknown_tool", "truncated_call", "call_inside_reasoning"]
@@ -35,7 +36,7 @@ def updated_versions(known: Sequence[tuple[int, str]], new: Sequence[tuple[int, 
 
 
 class Text(Struct, gc=False):
-    kind: Literal["content", "reasoning"]
+    kind: TextKind
     text: str
     start: int
     end: int

@@ -1,11 +1,13 @@
 """The pipeline for one choice: ledger, raw stops, parser, content stops, jail, cursor."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from copy import copy
+from functools import lru_cache
 from typing import Self
 
 from .cursor import Cursor
-from .events import Delta, Finish, FinishReason, Step, Stop, TokenError
+from .events import Delta, Finish, FinishReason, Step, Stop, TextKind, TokenError
 from .jail import Jail
 from .ledger import Ledger
 from .marks import Ending, Mark, Run
@@ -13,6 +15,8 @@ from .options import Options
 from .parsing import parser_factory
 from .stops import ContentStops, StopSearch
 from .vocabulary import Vocabulary
+
+Search = Callable[[bytearray, int], object]
 
 
 class Keeper:
@@ -43,6 +47,7 @@ class Keeper:
         self._content_stops = ContentStops(search) if stops and not self._raw_stops else None
         self._jail = Jail() if options.parser_path == "jail" else None
         self._cursor = Cursor(ledger)
+        self._at_rest: tuple[TextKind, Search] | None = None
         self._finished = False
 
     def feed(self, step: Step) -> Delta:
@@ -51,6 +56,14 @@ class Keeper:
         ledger = self._ledger
         start = len(ledger.raw)
         ledger.append(step)
+        # Most tokens are plain text in plain text. The stages are chunk-blind, so they can read those later.
+        if (
+            (rest := self._at_rest)
+            and not step.finish
+            and ledger.last_added_end <= start
+            and not rest[1](ledger.raw, start)
+        ):
+            return self._cursor.pass_text(rest[0])
         limit, ending = self._ending(step) if step.finish else (len(ledger.raw), None)
         discarded = 0
 
@@ -67,7 +80,11 @@ class Keeper:
                 ending, discarded = "string", ledger.keep_through(match.end)
         if self._jail:
             marks = self._jail.feed(marks)
-        return self._finish(marks, step, ending, discarded) if ending else self._cursor.advance(marks)
+        if ending:
+            return self._finish(marks, step, ending, discarded)
+        resting = None if self._search.prefix else self._parser.at_rest
+        self._at_rest = resting and (resting[0], _either(resting[1], self._search.beginning))
+        return self._cursor.advance(marks)
 
     def _ending(self, step: Step) -> tuple[int, Ending | None]:
         """Where the text of a finishing step ends, and why."""
@@ -106,3 +123,8 @@ class Keeper:
             reasoning_tokens=sum(span.tokens[1] - span.tokens[0] for span in spans if span.kind == "reasoning"),
         )
         return delta
+
+
+@lru_cache(maxsize=256)
+def _either(one: bytes, other: bytes) -> Search:
+    return re.compile(one + b"|" + other).search

@@ -4,7 +4,7 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from .events import Notice, Text
+from .events import Notice, Text, TextKind
 
 RunKind = Literal["content", "reasoning", "tool_call", "failed_call", "markup", "stop"]
 """`failed_call` reaches the client as content, but stop strings do not match in it."""
@@ -33,5 +33,8 @@ Mark = Run | CallStart | CallEnd | Notice | Text
 
 
 class Parser(Protocol):
+    at_rest: tuple[TextKind, bytes] | None
+    """If it holds nothing back and is reading text: the text's kind, and a pattern for the bytes that could end that."""
+
     def feed(self, limit: int, ending: Ending | None) -> list[Mark]:
         """Read the ledger up to the offset `limit`. With an `ending` there is no more, and every byte is marked."""

@@ -30,7 +30,8 @@ class StopSearch:
         self._longest = max(map(len, self._stops), default=0)
         # Most tokens hold not even the first two bytes of a stop, and cost one search.
         beginnings = {re.escape(stop[:2]) for stop in self._stops} | {re.escape(s[:1]) + rb"\Z" for s in self._stops}
-        self._beginning = re.compile(b"|".join(sorted(beginnings))).search
+        self.beginning = b"|".join(sorted(beginnings)) or b"(?!)"
+        self._beginning = re.compile(self.beginning).search
         self.prefix = b""
         """The last bytes searched, if they begin a stop."""
         self._prefix_offsets: list[int] = []

@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
+from ..events import TextKind
 from ..ledger import Ledger
-from ..marks import Ending, Mark, RunKind
+from ..marks import Ending, Mark
 from ..options import Options
 from .pen import Pen
 from .scanner import Markers, Reading, Scanner
@@ -19,6 +20,7 @@ class ReadingParser(ABC):
     def __init__(self, ledger: Ledger, options: Options, *, visible: Iterable[bytes]) -> None:
         self.scanner = Scanner(ledger, options.markers)
         self.pen = Pen(ledger, options, visible)
+        self.at_rest: tuple[TextKind, bytes] | None = None
         self._reading = self.read()
 
     @abstractmethod
@@ -27,19 +29,20 @@ class ReadingParser(ABC):
 
     def feed(self, limit: int, ending: Ending | None) -> list[Mark]:
         scanner, pen = self.scanner, self.pen
-        scanner.limit, scanner.ending = limit, ending
+        scanner.limit, scanner.ending, self.at_rest = limit, ending, None
         if ending == "token":
             pen.show_last_token()
         next(self._reading, None)
         marks, pen.marks = pen.marks, []
         return marks
 
-    def prose(self, kind: RunKind, markers: Markers, *, framed: bool) -> Reading[bytes]:
+    def prose(self, kind: TextKind, markers: Markers, *, framed: bool) -> Reading[bytes]:
         """Mark text up to the next marker and return that. If `framed`, the newlines before it are left unmarked."""
-        scanner, say, data = self.scanner, self.pen.say, self.scanner.data
+        scanner, say = self.scanner, self.pen.say
         while (marker := scanner.find(markers)) is None:
-            end = scanner.position
-            say(kind, self.before_framing() if framed and end and data[end - 1] == _NEWLINE else end)
+            say(kind, self.before_framing() if framed else scanner.position)
+            if self.pen.marked == scanner.limit:
+                self.at_rest = kind, markers.beginning + rb"|\n\Z"
             yield
         say(kind, self.before_framing() if framed and marker else scanner.position)
         return marker

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ..events import Notice
+from ..events import Notice, TextKind
 from ..formats import HARMONY, literals
 from ..ledger import Ledger
 from ..marks import Run, RunKind
@@ -102,7 +102,7 @@ class HarmonyParser(ReadingParser):
             pen.mark(frame, scanner.position)
         if reasoning:
             yield from self.pass_marker(b"", framing)
-        kind: RunKind = "reasoning" if reasoning else "content"
+        kind: TextKind = "reasoning" if reasoning else "content"
         marker = yield from self.prose(kind, scanner.markers(*_BODY_ENDS), framed=reasoning)
         if marker in _CLOSERS:
             scanner.position += len(marker)

@@ -29,7 +29,8 @@ class Markers:
         self.longest = max(map(len, texts), default=0)
         self.prefixes = {text[:length] for text in texts for length in range(1, len(text))}
         first_bytes = bytes({marker[0] for marker in (*texts, *self.tokens.values())})
-        self.candidate = re.compile(b"[%s]" % re.escape(first_bytes) if first_bytes else b"(?!)").search
+        self.beginning = b"[%s]" % re.escape(first_bytes) if first_bytes else b"(?!)"
+        self.candidate = re.compile(self.beginning).search
 
 
 _compile = lru_cache(maxsize=1024)(Markers)

@@ -3,13 +3,13 @@
 from codecs import utf_8_decode
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from sglang.srt.entrypoints.openai.protocol import Tool
 from sglang.srt.function_call.function_call_parser import FunctionCallParser
 from sglang.srt.parser.reasoning_parser import ReasoningParser
 
-from ..events import Notice, Text
+from ..events import Notice, Text, TextKind
 from ..formats import HARMONY, TOOL_FORMATS, Block, Calls, markers_of
 from ..ledger import Ledger
 from ..marks import CallStart, Ending, Mark, Parser, Run
@@ -36,6 +36,7 @@ class SglangParser:
     """The detectors get one token at a time, whatever the steps, since their results depend on the grouping."""
 
     def __init__(self, options: Options, start: Start, block: Block | None, ledger: Ledger) -> None:
+        self.at_rest: tuple[TextKind, bytes] | None = None
         self._ledger = ledger
         self._reasoning: Any = None
         self._calls: Any = None
@@ -114,7 +115,7 @@ class SglangParser:
             pen.marked = self._fed
             pen.marks.append(Run("tool_call", self._fed, item.parameters or ""))
 
-    def _trace(self, kind: Literal["content", "reasoning"], text: str) -> None:
+    def _trace(self, kind: TextKind, text: str) -> None:
         """Mark the bytes that a detector's text came from, so that stops and tokens follow it."""
         if not text:
             return

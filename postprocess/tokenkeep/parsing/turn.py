@@ -1,8 +1,8 @@
 """The shape of a turn in most formats: perhaps a reasoning block, then text and calls."""
 
+from ..events import TextKind
 from ..formats import Block, Calls, markers_of
 from ..ledger import Ledger
-from ..marks import RunKind
 from ..options import Options
 from .base import FRAMING, ReadingParser
 from .calls import CallReader
@@ -20,7 +20,7 @@ class TurnParser(ReadingParser):
         # A block that is delivered as content is followed all the same, since calls in it may be drafts.
         self._separate = options.separate_reasoning
         self._block = block if self._separate or self._calls else None
-        self._thought: RunKind = "reasoning" if self._separate else "content"
+        self._thought: TextKind = "reasoning" if self._separate else "content"
         self._start = start
         super().__init__(ledger, options, visible=(*markers_of(block), *self._call_opener))
 
