@@ -1,6 +1,7 @@
 """The `tokenkeep` command."""
 
 import sys
+from io import TextIOWrapper
 
 import typer
 
@@ -23,6 +24,8 @@ def _tokenkeep() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # models' text and JSON, whatever the locale
     try:
         app()
     except CommandError as error:

@@ -1,5 +1,6 @@
 """Replies as people save them: one JSON document, or server-sent events."""
 
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,11 @@ def read_text(path: Path) -> str:
         raise CommandError(f"{path}, line {line}: this is not UTF-8 text, or is cut inside a character") from None
 
 
+def standard_json(text: str | bytes) -> bytes:
+    """Python's `json` writes NaN and Infinity, which JSON lacks. They become null. Raises `ValueError`."""
+    return msgspec.json.encode(json.loads(text))
+
+
 def is_recording(text: str) -> bool:
     return text.lstrip().startswith("{") and '"tokenkeep_recording":' in text.lstrip().partition("\n")[0]
 
@@ -42,6 +48,6 @@ def parse_saved(text: str, source: object) -> Saved:
 
 def _document(text: str, where: str) -> dict[str, Any]:
     try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError) as error:
+        return msgspec.json.decode(standard_json(text), type=dict[str, Any])
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise CommandError(f"{where}: this is not a whole JSON object: {error}") from None

@@ -56,7 +56,12 @@ class Service:
             try:
                 await asyncio.shield(self._introduction)
             except CommandError as error:
+                self._facts = None
                 raise ApiError(503, "engine_mismatch", str(error)) from None
+            except ApiError as error:
+                # A router that has lost one engine may fail this question, and still serve.
+                if not self._facts or error.code == UNREACHABLE:
+                    raise
         assert self.model
         return self.model
 

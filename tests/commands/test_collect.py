@@ -98,14 +98,21 @@ def test_inputs_as_people_save_them_give_the_same_rows(command, tmp_path):
 
 
 def test_bad_lines_and_refused_samples_are_listed_once_and_the_run_goes_on(command, engine, tokens, tmp_path):
-    lines = ['{"prompt": "good"}', "", "{torn", '{"text": "x"}', '{"prompt": "raise"}', '{"prompt": "Paris"}']
+    lines = [
+        '{"prompt": "good", "score": NaN}',
+        "",
+        "{torn",
+        '{"text": "x"}',
+        '{"prompt": "raise"}',
+        '{"prompt": "Paris"}',
+    ]
     (source := tmp_path / "mixed.jsonl").write_text("\n".join(lines))
     engine.play(
         lambda request: Script([], "400") if tokens("Paris")[0] in request["input_ids"] else Script(tokens(ANSWER))
     )
     first, again = run(*command(source)), run(*command(source))
     assert (first.returncode, again.returncode, len(engine.requests), numbers(tmp_path / "out/mixed")) == (1, 1, 2, [1])
-    assert f"{source}, line 4: expected messages, conversations or prompt, but found: text" in first.stderr
+    assert f"{source}, line 4: expected messages, conversations or prompt, not empty, but found: text" in first.stderr
     refused = map(json.loads, (tmp_path / "out/mixed/.refused.log").read_text().splitlines())
     assert sorted(refusal["line"] for refusal in refused) == [3, 4, 5, 6]
 

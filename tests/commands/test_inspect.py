@@ -64,7 +64,13 @@ def test_findings(tmp_path, chunks, codes):
 def test_a_capture_reads_the_same_however_it_was_saved(tmp_path):
     path = save(tmp_path / "reply.sse", [HI, EOS, STOP, usage(2)])
     clean = run("inspect", path).stdout
-    messy = path.read_text().replace("data: [DONE]\n\n", "").replace("\n\n", "\n\n: ping\n\n").replace("\n", "\r\n")
+    messy = (
+        path.read_text()
+        .replace("data: [DONE]\n\n", "")
+        .replace("null", "NaN")
+        .replace("\n\n", "\n\n: ping\n\n")
+        .replace("\n", "\r\n")
+    )
     path.write_bytes(b"\xef\xbb\xbf" + messy.encode())
     assert run("inspect", path).stdout == clean and '"</s>"  <- EOS' in clean
 

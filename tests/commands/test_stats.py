@@ -49,7 +49,7 @@ def test_rows_of_every_known_shape_in_one_file_as_people_save_it(tmp_path):
     ("line", "words"),
     [
         ('{"tokens": 5, "usage": {}}', "the keys found are: tokens, usage"),
-        ('{"completion_tokens": "5"}', "the keys found are: completion_tokens"),
+        ('{"completion_tokens": "five"}', "the keys found are: completion_tokens"),
         ('{"completion_tokens": null}', "there is no completion_tokens"),
         ("{torn", "not JSON"),
     ],
@@ -85,6 +85,14 @@ def test_a_row_without_the_reasoning_that_others_have_counts_as_empty(tmp_path):
         '{"completion_tokens": 1, "reasoning": "hm"}\n' + '{"completion_tokens": 1}\n' * 3
     )
     assert (figures(tmp_path)["empty_reasoning_share"], figures(tmp_path)["failed"]) == (0.75, None)
+
+
+def test_rows_as_python_and_pandas_write_them_in_any_locale(tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text('{"completion_tokens": 16.0, "logprobs": [-Infinity, NaN]}\n')
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "1 samples done, ? failed, 16 tokens" in run("stats", path, env=ascii_only).stdout
+    path.write_bytes(b'{"completion_tokens": 1}\r{"completion_tokens": 1}\r')
+    assert "one row to a line" in run("stats", path).stderr
 
 
 def test_rate_and_time_left():

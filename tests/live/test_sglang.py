@@ -98,8 +98,9 @@ def test_a_forced_call_is_valid_after_reasoning(tiny, brief, tokens, tool_choice
     choices = tiny.chat(
         tools=TOOLS, tool_choice=tool_choice, parallel_tool_calls=False, n=4, **brief, **KEEP_ALL
     ).json()["choices"]
-    assert any(choice["message"]["reasoning"] for choice in choices)
     for choice in choices:
+        call_span = next(span for span in choice["tokenkeep"]["spans"] if span["kind"] == "tool_call")
+        assert tokens("</think>")[0] in choice["token_ids"][: call_span["tokens"][0]]
         (call,) = choice["message"]["tool_calls"]
         (tool,) = (tool["function"] for tool in TOOLS if tool["function"]["name"] == call["function"]["name"])
         jsonschema.validate(json.loads(call["function"]["arguments"]), tool["parameters"])

@@ -14,7 +14,6 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from ..api.decoding import decode_body
 from ..api.plan import Plan
 from ..errors import ApiError, CommandError
 from ..service import Service
@@ -26,7 +25,7 @@ from .files import REFUSED, Refusal, Row
 from .guard import check_reasoning
 from .inputs import InputFile
 from .sampler import Sampler, row_of
-from .samples import chat_fields, own_id
+from .samples import chat_fields, own_id, read_sample
 
 INTERRUPTED = 130
 _LOG_EVERY = 30  # seconds between lines of progress where there is no terminal, and between syncs to disk
@@ -115,7 +114,7 @@ class _Run:
             source = dataset.source
             sample_id = source.default_id(sample)
             try:
-                fields = decode_body(source.read(sample), "sample")
+                fields = read_sample(source.read(sample))
                 sample_id = own_id(fields) or sample_id
                 plan = sampler.plan(chat_fields(fields), dataset.name, sample)
                 self._guard(sampler, plan)

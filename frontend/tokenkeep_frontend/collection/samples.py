@@ -1,11 +1,14 @@
 """A sample, in any of the usual shapes, as the fields of a chat request."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from ..api.decoding import decode_body
 from ..errors import bad_request
 from ..prompts.messages import Message
+from ..saved import standard_json
 
 _ROLES = {
     "human": "user",
@@ -15,6 +18,13 @@ _ROLES = {
     "observation": "tool",
     "function_response": "tool",
 }
+
+
+def read_sample(line: bytes) -> dict[str, Any]:
+    if b"NaN" in line or b"Infinity" in line:
+        with suppress(ValueError, RecursionError):
+            line = standard_json(line)
+    return decode_body(line, "sample")
 
 
 def own_id(sample: dict[str, Any]) -> str | None:
@@ -27,7 +37,7 @@ def chat_fields(sample: dict[str, Any]) -> dict[str, Any]:
     key = next((key for key in ("messages", "conversations", "prompt") if sample.get(key)), None)
     if key is None:
         raise bad_request(
-            None, f"expected messages, conversations or prompt, but found: {', '.join(sample) or 'nothing'}"
+            None, f"expected messages, conversations or prompt, not empty, but found: {', '.join(sample) or 'nothing'}"
         )
     turns = (
         [{"role": "user", "content": sample[key]}] if key == "prompt" and isinstance(sample[key], str) else sample[key]

@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from ..errors import CommandError
+from ..saved import standard_json
 from .figures import rate_and_time_left
 from .files import REFUSED, ROWS, STATE, read_state
 
@@ -42,7 +43,7 @@ class _AnyRow(_Text):
     choices: Raw = Raw()
 
 
-_decode_row = msgspec.json.Decoder(_AnyRow).decode
+_decode_row = msgspec.json.Decoder(_AnyRow, strict=False).decode  # pandas writes counts as 16.0
 _decode_choices = msgspec.json.Decoder(list[_Choice]).decode
 
 
@@ -151,13 +152,16 @@ class Watcher:
     def _add(self, line: bytes, *, ended: bool) -> bool:
         """False for a last line that is not whole yet."""
         try:
-            row = _decode_row(line)
+            try:
+                row = _decode_row(line)
+            except msgspec.DecodeError:
+                row = _decode_row(standard_json(line))
         except msgspec.ValidationError as error:
             raise self._unreadable(line, str(error)) from None
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            if not ended or not line.strip():
-                return ended or not line.strip()
-            raise self._unreadable(line, f"this is not JSON in UTF-8: {error}") from None
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            if not line.strip() or not (ended or "Extra data" in str(error)):
+                return not line.strip()
+            raise self._unreadable(line, f"this is not JSON in UTF-8, one row to a line: {error}") from None
         count = row.usage.completion_tokens if row.completion_tokens is None and row.usage else row.completion_tokens
         if count is None:
             raise self._unreadable(line, "there is no completion_tokens or usage.completion_tokens")
