@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenkeep_frontend.imports import prepare_imports
 from tokenkeep_frontend.settings import ModelSettings
 
-from . import bisecting, holding, library, overheads, report, serving
+from . import bisecting, duel, holding, library, overheads, report, serving
 from .bench import Bench
 from .plot import plot
 from .replies import Incomplete
@@ -18,6 +18,7 @@ from .workloads import DEFAULT_MODEL, model_folder
 
 PARTS = {
     "library": library.measure,
+    "duel": duel.measure,
     "formats": library.measure_formats,
     "memory": holding.measure,
     "bisect": bisecting.measure,
@@ -55,7 +56,7 @@ def main() -> None:
     markdown = report.as_markdown(facts, verdicts, bench.results)
     (out / "results.md").write_text(markdown, encoding="utf-8")
     (out / "results.json").write_bytes(report.as_json(facts, verdicts, bench.results))
-    plot(bench.results, bench.length, out / "results.png")
+    plot(bench.results, out / "results.png")
     print(markdown)
 
 

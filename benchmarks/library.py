@@ -50,11 +50,21 @@ def measure(bench: Bench) -> None:
     if not (python := python_in(PEERS) or python_in(SGLANG)):
         results.note(TABLE, "The sglang path: not run: `tests/live/sglang-cpu install` installs SGLang.")
         return
+    measure_in(python, __name__, bench)
+
+
+def measure_in(python: str, module: str, bench: Bench) -> None:
+    """Run a module that calls `answer_parent` in another environment, and take over what it measured."""
     with tempfile.NamedTemporaryFile() as file:
-        flags = ["quick"] * bench.quick + ["dynamo"] * bool(python_in(PEERS))
-        command = [python, "-W", "ignore", "-m", "benchmarks.library", str(bench.folder), file.name, *flags]
+        command = [python, "-W", "ignore", "-m", module, str(bench.folder), file.name, *["quick"] * bench.quick]
         subprocess.run(command, cwd=ROOT, env=foreign_variables(), check=True)
-        results.merge(msgspec.json.decode(file.read(), type=Results))
+        bench.results.merge(msgspec.json.decode(file.read(), type=Results))
+
+
+def answer_parent(measure: Callable[[Bench], None]) -> None:
+    child = Bench(Path(sys.argv[1]), quick="quick" in sys.argv[3:])
+    measure(child)
+    Path(sys.argv[2]).write_bytes(msgspec.json.encode(child.results))
 
 
 def measure_formats(bench: Bench) -> None:
@@ -63,11 +73,11 @@ def measure_formats(bench: Bench) -> None:
     names = {calls: name for name, calls in TOOL_FORMATS.items()}.values()  # one name for each format
     cases = [Case(bench.writer.workload("tool", bench.length * scale, name)) for name in names for scale in (1, 10)]
     for _, case in product(bench.repeats(5), cases):
-        cost, _omitted = _cost(run, case)
-        bench.results.add(FORMATS, case.workload.tool_parser, column("unified", len(case.workload.ids)), cost)
+        spent, _omitted = cost(run, case)
+        bench.results.add(FORMATS, case.workload.tool_parser, column("unified", len(case.workload.ids)), spent)
 
 
-def _measure_with_sglang(bench: Bench, *, dynamo: bool) -> None:
+def _measure_with_sglang(bench: Bench) -> None:
     length, workload = bench.length, bench.writer.workload
     bench.results.note(
         TABLE,
@@ -78,7 +88,7 @@ def _measure_with_sglang(bench: Bench, *, dynamo: bool) -> None:
     calls = [workload("tool", length // scale) for scale in ((1,) if bench.quick else (10, 1))]
     texts = [workload(kind, length * scale) for kind in ("plain", "reasoning") for scale in (1, 10)]
     _measure_grid(bench, "sglang", partial(run_tokenkeep, bench.vocabulary, "sglang"), texts + calls, repeats=3)
-    if dynamo:
+    if python_in(PEERS):
         from .dynamo_python import run_dynamo
 
         short = [each for each in texts if len(each.ids) == length]
@@ -95,13 +105,13 @@ def _measure_grid(bench: Bench, contender: str, run: Runner, workloads: list[Wor
         # A quadratic case takes seconds, so only the one that has a target is repeated.
         slow = kind == "tool" and contender not in OWN_PATHS and row(kind, *setting) != row(kind)
         if each.kind == kind and not (slow and repeat):
-            cost, omitted = _cost(run, Case(each, *setting), peer=contender == DYNAMO)
-            bench.results.add(TABLE, row(kind, *setting), column(contender, len(each.ids)), cost)
+            spent, omitted = cost(run, Case(each, *setting), peer=contender == DYNAMO)
+            bench.results.add(TABLE, row(kind, *setting), column(contender, len(each.ids)), spent)
             for omission in omitted:
                 bench.results.note(TABLE, f"{contender} {omission} ({kind}).")
 
 
-def _cost(run: Runner, case: Case, *, peer: bool = False) -> tuple[float, list[str]]:
+def cost(run: Runner, case: Case, *, peer: bool = False) -> tuple[float, list[str]]:
     seconds, stream = run(case)
     received = Received()
     received.feed(stream)
@@ -109,6 +119,4 @@ def _cost(run: Runner, case: Case, *, peer: bool = False) -> tuple[float, list[s
 
 
 if __name__ == "__main__":  # in an environment that has SGLang
-    child = Bench(Path(sys.argv[1]), quick="quick" in sys.argv[3:])
-    _measure_with_sglang(child, dynamo="dynamo" in sys.argv[3:])
-    Path(sys.argv[2]).write_bytes(msgspec.json.encode(child.results))
+    answer_parent(_measure_with_sglang)

@@ -6,27 +6,26 @@ from statistics import median
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from . import library, serving
+from . import duel, library, serving
 from .report import number
 from .results import Results
 
 _OURS, _PEER, _FLOOR = "#1f6fb2", "#e08a1e", "#8c8c8c"
 
 
-def plot(results: Results, length: int, path: Path) -> None:
+def plot(results: Results, path: Path) -> None:
     """Draws the parts that were run, if any were."""
 
     def postprocessors(row: str) -> dict[str, list[float]]:
-        names = {f"tokenkeep, {path}": path for path in library.OWN_PATHS} | {library.DYNAMO: library.DYNAMO}
-        return {label: results.values(library.TABLE, row, library.column(who, length)) for label, who in names.items()}
+        return {who: results.values(duel.TABLE, row, who) for who in (duel.OURS, library.DYNAMO)}
 
     def servers(column: str) -> dict[str, list[float]]:
         return {name: cells[column] for name, cells in results.tables.get(serving.TABLE, {}).items()}
 
     load, cpu = f"64 streams at {serving.RATE} tokens/s", serving.CPU
     panels = [
-        ("Library: reasoning, logprobs, four stops", cpu, postprocessors(library.row("reasoning", stops=True))),
-        ("Library: one long tool argument, logprobs", cpu, postprocessors(library.row("tool"))),
+        ("Library: reasoning, logprobs, four stops", cpu, postprocessors(duel.REASONING)),
+        ("Library: one long tool argument, logprobs", cpu, postprocessors(duel.TOOL)),
         (f"Server: {load}, logprobs and IDs", cpu, servers(serving.CPU)),
         ("Server: delay of a token under that load", "ms, at the 99th percentile", servers(serving.TAIL_DELAY)),
     ]

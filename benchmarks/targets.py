@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from . import holding, library, overheads, serving
+from . import duel, holding, library, overheads, serving
 from .results import Results
 
 
@@ -26,8 +26,7 @@ class Target(Struct, frozen=True):
 
 def targets(results: Results, length: int) -> list[Target]:
     def speedup(row: str) -> float | None:
-        costs = (results.median(library.TABLE, row, library.column(who, length)) for who in (library.DYNAMO, "unified"))
-        return _ratio(*costs)
+        return results.median(duel.TABLE, row, duel.RATIO)
 
     def cpu(name: str) -> float | None:
         return results.median(serving.TABLE, name, serving.CPU)
@@ -40,7 +39,7 @@ def targets(results: Results, length: int) -> list[Target]:
     unstreamed = results.median(serving.UNSTREAMED, serving.DEFAULTS, f"{length:,} tokens")
     resident = results.median(serving.PROCESS, serving.DEFAULTS, serving.RESIDENT)
     held = [max(values) for cells in results.tables.get(holding.TABLE, {}).values() for values in cells.values()]
-    reasoning, tool = library.row("reasoning", stops=True), library.row("tool")
+    reasoning, tool = duel.REASONING, duel.TOOL
     return [
         Target(f"Library, faster than {library.DYNAMO}: {reasoning}", speedup(reasoning), "at least", 5),
         Target(f"Library, faster than {library.DYNAMO}: {tool}", speedup(tool), "at least", 60),

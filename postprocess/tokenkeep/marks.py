@@ -34,7 +34,7 @@ Mark = Run | CallStart | CallEnd | Notice | Text
 
 class Parser(Protocol):
     at_rest: tuple[TextKind, bytes] | None
-    """If it holds nothing back and is reading text: the text's kind, and a pattern for the bytes that could end that."""
+    """If it holds nothing back and is reading text: its kind, and a pattern for the bytes that could end that."""
 
     def feed(self, limit: int, ending: Ending | None) -> list[Mark]:
         """Read the ledger up to the offset `limit`. With an `ending` there is no more, and every byte is marked."""

@@ -1,0 +1,39 @@
+"""The library against Dynamo's Python postprocessor, in turns.
+
+A shared machine's speed can halve from one minute to the next, so a ratio is fair only between neighbouring runs.
+"""
+
+from functools import partial
+
+from .bench import Bench
+from .cases import Case, run_tokenkeep
+from .environments import NO_PEERS, PEERS, python_in
+from .library import DYNAMO, answer_parent, cost, measure_in, row
+
+TABLE = "Library and Dynamo Python in turns: µs of CPU a token, JSON included"
+OURS, RATIO = "tokenkeep", "times faster"
+REASONING, TOOL = row("reasoning", stops=True), row("tool")
+
+
+def measure(bench: Bench) -> None:
+    if python := python_in(PEERS):
+        measure_in(python, __name__, bench)
+    else:
+        bench.results.note(TABLE, f"{DYNAMO}: {NO_PEERS}")
+
+
+def _take_turns(bench: Bench) -> None:
+    from .dynamo_python import run_dynamo
+
+    ours, theirs = partial(run_tokenkeep, bench.vocabulary, "unified"), partial(run_dynamo, bench.writer.tokenizer)
+    for name, kind, repeats in (REASONING, "reasoning", 25), (TOOL, "tool", 7):
+        case = Case(bench.writer.workload(kind, bench.length), stops=name == REASONING)
+        ours(case), theirs(case)  # fills the caches
+        for _ in bench.repeats(repeats):
+            peer, own = cost(theirs, case, peer=True)[0], cost(ours, case)[0]
+            for column, value in (OURS, own), (DYNAMO, peer), (RATIO, peer / own):
+                bench.results.add(TABLE, name, column, value)
+
+
+if __name__ == "__main__":  # in the peers' environment
+    answer_parent(_take_turns)
