@@ -30,6 +30,8 @@ class LocalEngine:
             raise CommandError(
                 f"cannot load the weights of {model.source}, and no --backend is given: {error}"
             ) from None
+        # One core stays free. PyTorch's threads spin while they wait, and crawl if any other process needs a core.
+        torch.set_num_threads(max(1, torch.get_num_threads() - 1))
         self._model = model
         self._thread = ThreadPoolExecutor(1, "tokenkeep-model")
         self._slots = asyncio.Semaphore(_RUNNING_AT_ONCE)

@@ -30,7 +30,7 @@ def banner(source: Source, settings: ServerSettings, port: int, absence: ApiErro
     lines = [f"{name:<11} {printable(value)}" for name, value in rows.items()]
     lines += [f"Warning: {printable(warning)}" for warning in warnings]
     if isinstance(source, Live):
-        question = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 32}
+        question = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
         body = shlex.quote(json.dumps(question | {"logprobs": True, "return_token_ids": True}))
         key = ' -H "Authorization: Bearer $TOKENKEEP_API_KEY"' if settings.api_key else ""
         lines.append(
