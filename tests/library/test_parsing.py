@@ -66,6 +66,7 @@ def test_the_documented_example():
             ("", ' "So" then', [("run", "{}")], ["malformed_call"]),
         ),
         ("b", {"prompt": "assistant\nThe tag <think> is", "continue_final_message": True}, ("", "b", [], [])),
+        ('<tool_call>{"name": "now", "arguments": {}, "\\x"', {}, ("", "", [("now", "{}")], [])),
         (f"a{NOW}b", {"stop": ["ab"]}, ("", "ab", [("now", "{}")], [])),
         (f"a;{NOW.replace('now', 'fly')}", {"stop": [";"]}, ("", "a", [], [])),
         ("<tool_call>a;b</tool_call>c;d", {"stop": [";"]}, ("", "<tool_call>a;b</tool_call>c", [], ["malformed_call"])),
@@ -170,6 +171,11 @@ def test_a_tagged_value_takes_its_type_from_the_schema(schema, written, value):
 def test_an_array_without_its_comma_is_warned_of():
     wanted = ("", ' {"name": "run"}]', [("now", "{}")], ["malformed_call"])
     assert read('[TOOL_CALLS][{"name": "now"} {"name": "run"}]', "mistral") == wanted
+
+
+@pytest.mark.parametrize(("markers", "content"), [("token", "<"), ("text", "")])
+def test_a_last_bracket_begins_a_closer_only_where_closers_are_spelled(markers, content):
+    assert read('<tool_call>{"name": "now"}<', markers=markers)[1:3] == (content, [("now", "{}")])
 
 
 def test_a_json_answer_is_not_held_as_a_bare_call():

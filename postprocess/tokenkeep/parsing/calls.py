@@ -136,7 +136,7 @@ class CallReader:
         if call.name is None:
             return (yield from self._fail())
         if self._reasoning_closer:
-            if not whole and not scanner.exhausted:
+            if not whole and not (yield from scanner.at_end()):
                 return False
             self._pen.marks.append(Notice("call_inside_reasoning", f"{call.name!r} was called inside reasoning"))
         if not whole:

@@ -58,7 +58,7 @@ def read_envelope(call: Call, *, offered_only: bool = False) -> Reading[bool]:
         key = yield from _string(call)
         if key is None or not (yield from scanner.expect(b":")):
             # A missing brace takes nothing away from arguments that are complete.
-            if sent and not scanner.exhausted:
+            if sent and not (yield from scanner.at_end()):
                 scanner.position = after_member
             return sent
         skipped |= key not in ("name", "id", "type", *_ARGUMENT_KEYS)

@@ -118,13 +118,21 @@ class Scanner:
     def text_since(self, start: int) -> str:
         return self.data[start : self.position].decode(errors="replace")
 
+    def at_end(self) -> Reading[bool]:
+        while self.position == self.limit and not self.ending:
+            yield
+        return self.exhausted
+
     @property
     def exhausted(self) -> bool:
+        """As `at_end`, for a reader that has just waited for the next byte."""
         return self.ending is not None and self.position == self.limit
 
     def ends_inside(self, literal: bytes) -> bool:
         """Whether all that is left of the output is the beginning of this literal, or nothing."""
-        left = self.limit - self.position
+        left, token = self.limit - self.position, self.token_of(literal)
+        if left and token not in (None, self.ledger.added.get(self.position)):
+            return False  # other tokens that spell a marker's beginning are text
         return self.ending is not None and left < len(literal) and self.data.startswith(literal[:left], self.position)
 
     def stopped_on(self, literal: bytes) -> bool:
