@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from tokenkeep_frontend.imports import prepare_imports
+from tokenkeep_frontend.model.imports import prepare_imports
 from tokenkeep_frontend.settings import ModelSettings
 
 from . import bisecting, duel, holding, library, overheads, report, serving

@@ -5,14 +5,16 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import msgspec
 from msgspec import Struct
 
 from tokenkeep import Options, Step, Vocabulary
 from tokenkeep.options import ParserPath
-from tokenkeep_frontend.api.chat import ChatReply
-from tokenkeep_frontend.api.plan import Plan
-from tokenkeep_frontend.api.requests import ChatRequest
+from tokenkeep_frontend.api.chat import CHAT
+from tokenkeep_frontend.api.dialect import Reply
+from tokenkeep_frontend.api.pieces import Encoded
+from tokenkeep_frontend.engines.base import Prompt
+from tokenkeep_frontend.turns.generation import Generation
+from tokenkeep_frontend.turns.plan import Plan
 
 from .workloads import REASONING_PARSER, STOPS, Workload, logprob, ranking
 
@@ -39,16 +41,22 @@ class Case(Struct, frozen=True):
         steps[-1].finish = "stop"
         return steps
 
-    def reply(self, vocabulary: Vocabulary, path: ParserPath) -> ChatReply:
-        request, calls = msgspec.convert(self.request, ChatRequest), self.workload.tool_parser
+    def start(self, vocabulary: Vocabulary, path: ParserPath) -> tuple[Generation, Reply]:
+        request, calls = CHAT.parse(self.request), self.workload.tool_parser
         options = Options(
             reasoning_parser=calls if calls == "gpt-oss" else REASONING_PARSER,
             tool_call_parser=calls,
             parser_path=path,
-            tools=request.tools,
-            stop=request.stop,
+            tools=self.request.get("tools", ()),
+            stop=self.request["stop"],
         )
-        return ChatReply(Plan(request=request, prompts=[[0]], options=options, vocabulary=vocabulary, model="scripted"))
+        plan = Plan(ask=request.ask(), prompts=[Prompt([0])], options=options, vocabulary=vocabulary, model="scripted")
+        generation = Generation(plan)
+        return generation, request.reply(generation)
+
+
+def as_bytes(data: Encoded) -> bytes:
+    return data if isinstance(data, bytes) else b"".join(data)
 
 
 def timed(process: Callable[[Input], bytes], steps: Sequence[Input]) -> tuple[float, bytes]:
@@ -62,6 +70,6 @@ def timed(process: Callable[[Input], bytes], steps: Sequence[Input]) -> tuple[fl
 
 
 def run_tokenkeep(vocabulary: Vocabulary, path: ParserPath, case: Case) -> tuple[float, bytes]:
-    reply = case.reply(vocabulary, path)
-    keeper = reply.plan.keeper(0)
-    return timed(lambda step: reply.chunks(0, keeper.feed(step)), case.steps())
+    generation, reply = case.start(vocabulary, path)
+    (choice,) = generation.choices
+    return timed(lambda step: as_bytes(reply.chunks(0, choice.feed(step))), case.steps())

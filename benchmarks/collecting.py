@@ -10,7 +10,7 @@ from pathlib import Path
 
 import uvloop
 
-from tokenkeep_frontend.imports import prepare_imports
+from tokenkeep_frontend.model.imports import prepare_imports
 from tokenkeep_frontend.settings import ModelSettings
 
 from . import load, processes

@@ -9,7 +9,7 @@ from tokenkeep import Step
 from tokenkeep.options import ParserPath
 
 from .bench import Bench
-from .cases import Case
+from .cases import Case, as_bytes
 from .library import OWN_PATHS
 from .replies import Received
 from .workloads import KINDS
@@ -28,18 +28,18 @@ def measure(bench: Bench) -> None:
 
 
 def _held(bench: Bench, case: Case, path: ParserPath, *, streamed: bool) -> float:
-    reply, received = case.reply(bench.vocabulary, path), Received()
-    keeper, decode = reply.plan.keeper(0), msgspec.json.Decoder(Step).decode
+    generation, reply = case.start(bench.vocabulary, path)
+    received = Received()
+    choice, decode = generation.choices[0], msgspec.json.Decoder(Step).decode
     # Steps are decoded while tracing, as from an engine, so that the numbers kept from them are counted.
     *steps, last = map(msgspec.json.encode, case.steps())
     stream, written, highest = bytearray(1000 * len(steps)), 0, 0
 
     def take(step: bytes) -> int:
-        delta = keeper.feed(decode(step))
+        delta = choice.feed(decode(step))
         if not streamed:
-            reply.add(0, delta)
             return written
-        chunk = reply.chunks(0, delta)
+        chunk = as_bytes(reply.chunks(0, delta))
         stream[written : written + len(chunk)] = chunk  # allocated beforehand, so not counted
         return written + len(chunk)
 
@@ -52,6 +52,6 @@ def _held(bench: Bench, case: Case, path: ParserPath, *, streamed: bool) -> floa
     if streamed:
         received.feed(bytes(stream[:written]))
     else:
-        received.add(msgspec.json.encode(reply.whole()))
+        received.add(as_bytes(reply.whole(generation.turns)))
     received.check(case.workload, case.request | {"stream": streamed})
     return highest / len(steps)

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 import uvloop
 
-from tokenkeep_frontend.imports import prepare_imports
+from tokenkeep_frontend.model.imports import prepare_imports
 from tokenkeep_frontend.settings import ModelSettings
 
 from . import load, processes, report

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from tokenkeep.formats import TOOL_FORMATS, Envelope, Harmony, Json
+from tokenkeep.formats import TOOL_FORMATS, Envelope, Harmony, Json, Tags
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 REASONING_PARSER, TOOL_PARSER = "qwen3", "qwen25"
@@ -137,6 +137,7 @@ def _around_argument(tool_parser: str) -> tuple[str, str, bool]:
     head += (f"{calls.numbered}{_TOOL}:0" if calls.numbered else _TOOL) + "".join(calls.separator)
     if isinstance(body, Json):
         return head + start, '"}' + tail, True
+    assert isinstance(body, Tags)
     key = f"{_KEY}{body.string_flag}true" if body.string_flag else _KEY
     before = "".join((head, *body.before_key, key, *body.before_value, body.pad))
     return before, "".join((body.pad, *body.after_value, tail)), False

@@ -1,8 +1,6 @@
 """Failures, in the two forms that people meet them."""
 
-from typing import Any, Self
-
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+UNREACHABLE = "engine_unreachable"
 
 
 class CommandError(Exception):
@@ -10,22 +8,20 @@ class CommandError(Exception):
 
 
 class ApiError(Exception):
-    """A request failed. `code` is ours alone and safe to log; `message` may quote the request."""
+    """A request failed. `code` is ours alone and safe to log; `message` may quote the request.
 
-    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+    If it is `retryable`, the engine was at fault and the same job may succeed later.
+    """
+
+    def __init__(
+        self, status: int, code: str, message: str, param: str | None = None, *, retryable: bool = False
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.message = message
         self.param = param
-
-    @classmethod
-    def from_fields(cls, status: int, fields: dict[str, Any]) -> Self:
-        return cls(status, str(fields.get("code")), str(fields.get("message")), fields.get("param"))
-
-    def fields(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        return {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        self.retryable = retryable
 
 
 def bad_request(param: str | None, problem: str) -> ApiError:
@@ -38,4 +34,16 @@ def too_long(problem: str) -> ApiError:
 
 
 def engine_fault(problem: str) -> ApiError:
-    return ApiError(502, "engine_fault", f"the engine {problem}")
+    return ApiError(502, "engine_fault", f"the engine {problem}", retryable=True)
+
+
+def engine_unreachable(cause: object) -> ApiError:
+    return ApiError(502, UNREACHABLE, f"the engine is unreachable: {cause}", retryable=True)
+
+
+def engine_unavailable(message: str) -> ApiError:
+    return ApiError(503, "engine_unavailable", message, retryable=True)
+
+
+def engine_timeout(message: str = "the engine did not answer in time") -> ApiError:
+    return ApiError(504, "engine_timeout", message, retryable=True)

@@ -2,10 +2,13 @@
 
 from array import array
 from collections.abc import Iterable
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from .events import Alternatives, Delta, Finish, Text, TokenError
+from .columns import Columns, as_fields, columns_of, extend
+from .events import Alternatives, CallPart, Delta, Finish, Text, TokenError
 
 
 class Call(Struct, frozen=True):
@@ -21,6 +24,7 @@ class Completion(Struct, frozen=True, kw_only=True):
     logprobs: list[float]
     alternatives: list[Alternatives]
     finish: Finish
+    columns: dict[str, list[Any]] = {}
 
     @staticmethod
     def of(deltas: Iterable[Delta]) -> "Completion":
@@ -37,35 +41,62 @@ class Tally:
     """A running sum. It keeps arrays and bytes, since a Python object for each token costs five times the memory."""
 
     def __init__(self) -> None:
-        self._text = {"content": bytearray(), "reasoning": bytearray()}
-        self._calls: list[tuple[str, bytearray]] = []
-        self._ids = array("I")
+        self.ids = array("I")
         self._logprobs = array("d")
-        self._alternatives: list[Alternatives] = []
+        self._others: Columns = {}
+        self._parts: list[tuple[Text | CallPart, bytearray]] = []
+        self._open_text: Text | None = None
         self._finish: Finish | None = None
 
     def add(self, delta: Delta) -> None:
         for event in delta.events:
-            if isinstance(event, Text):
-                self._text[event.kind] += event.text.encode()
+            if isinstance(event, CallPart):
+                self._add_call(event)
                 continue
-            if event.name is not None:
-                self._calls.append((event.name, bytearray()))
-            self._calls[event.index][1].extend(event.arguments.encode())
-        self._ids.fromlist(delta.ids)
+            text = self._open_text
+            if text is None or text.end != event.start or text.kind != event.kind:
+                text = self._open_text = replace(event)
+                self._parts.append((text, bytearray()))
+            text.end = event.end
+            self._parts[-1][1].extend(event.text.encode())
+        self.ids.fromlist(delta.ids)
         self._logprobs.fromlist(delta.logprobs)
-        self._alternatives += delta.alternatives
+        if delta.alternatives or delta.columns:
+            others = columns_of(delta)
+            others.pop("ids")
+            others.pop("logprobs", None)
+            extend(self._others, others)
         self._finish = delta.finish
+
+    def events(self) -> list[Text | CallPart]:
+        """In order, with each unbroken stretch of text, and each call, as one event."""
+        events: list[Text | CallPart] = []
+        for part, data in self._parts:
+            if isinstance(part, Text):
+                events.append(replace(part, text=data.decode()))
+            else:
+                events.append(replace(part, arguments=data.decode()))
+        return events
 
     def total(self) -> Completion:
         if self._finish is None:
-            raise TokenError(f"the output broke off after {len(self._ids)} tokens, without a finish")
+            raise TokenError(f"the output broke off after {len(self.ids)} tokens, without a finish")
+        events = self.events()
+        texts = [event for event in events if isinstance(event, Text)]
         return Completion(
-            content=self._text["content"].decode(),
-            reasoning=self._text["reasoning"].decode(),
-            calls=[Call(name, arguments.decode()) for name, arguments in self._calls],
-            ids=self._ids.tolist(),
-            logprobs=self._logprobs.tolist(),
-            alternatives=self._alternatives,
+            content="".join(text.text for text in texts if text.kind == "content"),
+            reasoning="".join(text.text for text in texts if text.kind == "reasoning"),
+            calls=[Call(event.name or "", event.arguments) for event in events if isinstance(event, CallPart)],
             finish=self._finish,
+            **as_fields({"ids": self.ids.tolist(), "logprobs": self._logprobs.tolist(), **self._others}),
         )
+
+    def _add_call(self, event: CallPart) -> None:
+        self._open_text = None
+        if event.name is not None:
+            self._parts.append((event, bytearray()))
+        for part, arguments in reversed(self._parts):
+            if isinstance(part, CallPart) and part.index == event.index:
+                arguments.extend(event.arguments.encode())
+                return
+        raise TokenError(f"call {event.index} has arguments before its name")

@@ -1,6 +1,6 @@
 """What goes into a `Keeper`, and what comes out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -29,6 +29,8 @@ class Step(Struct, omit_defaults=True, gc=False):
     """(first token's position, version). These replace what was known from the first of them on."""
     meta: dict[str, Any] | None = None
     """Whatever else the engine reported. A `Keeper` does not read it."""
+    columns: Mapping[str, Sequence[Any]] = {}
+    """Anything else that has one value for each token, by a name of the caller's."""
 
 
 def updated_versions(known: Sequence[tuple[int, str]], new: Sequence[tuple[int, str]]) -> list[tuple[int, str]]:
@@ -98,3 +100,4 @@ class Delta(Struct, gc=False):
     logprobs: list[float]
     alternatives: list[Alternatives]
     finish: Finish | None = None
+    columns: dict[str, list[Any]] = {}

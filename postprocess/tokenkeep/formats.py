@@ -4,7 +4,12 @@ A layout lists literals in the order that the model writes them. A literal that 
 call is forced, and is optional when one is read.
 """
 
+import hashlib
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar, Self
+
+from .options import Options
 
 Layout = tuple[str, ...]
 
@@ -21,21 +26,37 @@ class Block:
     open: str
     close: str
 
+    @property
+    def markers(self) -> tuple[bytes, ...]:
+        return literals((self.open, self.close))
+
+
+class Body:
+    """How a call's arguments are written. Each kind has its reader in `parsing/bodies`."""
+
+    holds_name: ClassVar[bool] = False
+
+    @property
+    def markers(self) -> tuple[bytes, ...]:
+        """Its own literals, starting with the one that begins an argument."""
+        return ()
+
 
 @dataclass(frozen=True)
-class Envelope:
+class Envelope(Body):
     """One JSON object that holds the name and the arguments."""
 
+    holds_name = True
     key: str = "arguments"
 
 
 @dataclass(frozen=True)
-class Json:
+class Json(Body):
     """The arguments as one JSON object."""
 
 
 @dataclass(frozen=True)
-class Tags:
+class Tags(Body):
     """For each argument: `before_key` KEY `before_value` VALUE `after_value`."""
 
     before_key: Layout
@@ -46,6 +67,10 @@ class Tags:
     string_flag: str = ""
     """An attribute after the key, whose true or false says whether the value is a string."""
 
+    @property
+    def markers(self) -> tuple[bytes, ...]:
+        return literals((*self.before_key, *self.before_value, *self.after_value))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Calls:
@@ -54,7 +79,7 @@ class Calls:
     section_open: Layout = ()
     head: Layout
     separator: Layout = ()
-    body: Envelope | Json | Tags
+    body: Body
     tail: Layout = ()
     between: str = ""
     section_close: Layout = ()
@@ -75,10 +100,8 @@ class Calls:
 
     @property
     def markers(self) -> tuple[bytes, ...]:
-        tags = self.body
-        inner = (*tags.before_key, *tags.before_value, *tags.after_value) if isinstance(tags, Tags) else ()
         outer = (*self.section_open, *self.head, *self.separator, *self.tail, *self.section_close)
-        return literals((*outer, *inner, self.id_marker))
+        return (*literals(outer), *self.body.markers, *literals((self.id_marker,)))
 
 
 @dataclass(frozen=True)
@@ -96,6 +119,10 @@ class Harmony:
     @property
     def markers(self) -> tuple[bytes, ...]:
         return literals((self.start, self.channel, self.constrain, self.message, self.end, self.call, self.done))
+
+    @property
+    def closers(self) -> tuple[bytes, ...]:
+        return literals((self.end, self.call, self.done))
 
 
 THINK = Block("<think>", "</think>")
@@ -190,10 +217,72 @@ TOOL_FORMATS: dict[str, Calls | Harmony] = {
 }
 
 
-def markers_of(*formats: Block | Calls | Harmony | None) -> tuple[bytes, ...]:
-    """Every literal of these formats."""
-    found: list[bytes] = []
-    for each in formats:
-        if each:
-            found += literals((each.open, each.close)) if isinstance(each, Block) else each.markers
-    return tuple(found)
+def markers_of(*declarations: Block | Calls | Harmony | None) -> tuple[bytes, ...]:
+    """Every literal of these declarations."""
+    return tuple(marker for each in declarations if each for marker in each.markers)
+
+
+@dataclass(frozen=True)
+class Format:
+    """How one model writes a turn: as a `block` and `calls`, either of which it may lack, or as `harmony`.
+
+    Names are looked up here and nowhere else. One that only SGLang's parsers know has no declaration.
+    """
+
+    block: Block | None = None
+    calls: Calls | None = None
+    harmony: Harmony | None = None
+    undeclared_reasoning: bool = False
+    undeclared_calls: bool = False
+
+    @classmethod
+    def named(cls, reasoning_parser: str | None, tool_call_parser: str | None) -> Self:
+        reasoning = REASONING_FORMATS.get(reasoning_parser or "")
+        calls = TOOL_FORMATS.get(tool_call_parser or "")
+        return cls(
+            block=reasoning if isinstance(reasoning, Block) else None,
+            calls=calls if isinstance(calls, Calls) else None,
+            harmony=next((each for each in (reasoning, calls) if isinstance(each, Harmony)), None),
+            undeclared_reasoning=reasoning_parser is not None and reasoning is None,
+            undeclared_calls=tool_call_parser is not None and calls is None,
+        )
+
+    @classmethod
+    def of(cls, options: Options) -> Self:
+        """Raises `ValueError` if the parser path cannot read what the options name."""
+        reasoning, calls = options.reasoning_parser, options.tool_call_parser
+        found = cls.named(reasoning, calls)
+        if options.parser_path == "sglang":
+            return found
+        if found.undeclared_reasoning:
+            raise _unknown("reasoning", reasoning, list(REASONING_FORMATS))
+        if found.undeclared_calls:
+            raise _unknown("tool-call", calls, list(TOOL_FORMATS))
+        if found.harmony and (found.block or found.calls):
+            raise ValueError(f"the {reasoning} and {calls} parsers cannot be combined")
+        return found
+
+    @cached_property
+    def markers(self) -> tuple[bytes, ...]:
+        return markers_of(self.block, self.calls, self.harmony)
+
+    @property
+    def turn_ends(self) -> tuple[bytes, ...]:
+        """The markers that can end a turn, though the model's files may not list them as EOS."""
+        return self.harmony.closers if self.harmony else ()
+
+    def call_id(self, name: str, number: int, seed: str) -> str:
+        """The ID of a conversation's call with this number, in the form that the template wants back.
+
+        Where the family leaves it open, it is derived from `seed`, so that a replay gives the same.
+        """
+        if self.calls and self.calls.numbered:
+            return f"{self.calls.numbered}{name}:{number}"
+        digest = hashlib.sha256(seed.encode()).hexdigest()
+        if self.calls and self.calls.short_ids:
+            return digest[:9]
+        return f"call_{digest[:24]}"
+
+
+def _unknown(what: str, name: str | None, known: list[str]) -> ValueError:
+    return ValueError(f"unknown {what} parser {name!r}: choose from {', '.join(known)}, or use the sglang path")

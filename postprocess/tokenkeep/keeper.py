@@ -49,51 +49,64 @@ class Keeper:
         self._cursor = Cursor(ledger)
         self._at_rest: tuple[TextKind, Search] | None = None
         self._finished = False
+        self._failure: BaseException | None = None
 
     def feed(self, step: Step) -> Delta:
+        """Once this has raised, it raises for every later step: a token may be missing, so none is to be trusted."""
+        if self._failure is not None:
+            raise TokenError(f"a step came after a failure: {self._failure!r}") from self._failure
         if self._finished:
             raise TokenError("a step came after the finish")
         ledger = self._ledger
         start = len(ledger.raw)
-        ledger.append(step)
-        # Most tokens are plain text in plain text. The stages are chunk-blind, so they can read those later.
-        if (
-            (rest := self._at_rest)
-            and not step.finish
-            and ledger.last_added_end <= start
-            and not rest[1](ledger.raw, start)
-        ):
-            return self._cursor.pass_text(rest[0])
-        limit, ending = self._ending(step) if step.finish else (len(ledger.raw), None)
-        discarded = 0
+        try:
+            ledger.append(step)
+            # Most tokens are plain text in plain text. For those the cursor runs ahead of the parser, which finds
+            # nothing in them when it next reads: a parser at rest has named the only bytes that could wake it, and
+            # gives the same marks however late it reads. A run has only an end, so the cursor goes on from where it is.
+            if self._at_rest and not step.finish and ledger.last_added_end <= start:
+                kind, find_waking_byte = self._at_rest
+                if not find_waking_byte(ledger.raw, start):
+                    return self._cursor.pass_text(kind)
+            return self._run_stages(step, start)
+        except BaseException as failure:
+            self._failure = failure
+            raise
 
+    def _run_stages(self, step: Step, start: int) -> Delta:
+        ledger, search = self._ledger, self._search
+        limit, ending = self._ending(step)
+        discarded = 0
         if self._raw_stops:
-            certain = self._search.feed(start, limit)
-            if match := self._search.match:
-                limit, ending, discarded = certain, "string", ledger.keep_through(match.end)
+            certain = search.feed(start, limit)
+            if search.match:
+                limit, ending, discarded = certain, "string", ledger.keep_through(search.match.end)
             elif not ending:
                 limit = certain
         marks = self._parser.feed(limit, ending)
         if self._content_stops:
             marks = self._content_stops.feed(marks, last=ending is not None)
-            if match := self._search.match:
-                ending, discarded = "string", ledger.keep_through(match.end)
+            if search.match:
+                ending, discarded = "string", ledger.keep_through(search.match.end)
         if self._jail:
             marks = self._jail.feed(marks)
         if ending:
             return self._finish(marks, step, ending, discarded)
-        resting = None if self._search.prefix else self._parser.at_rest
-        self._at_rest = resting and (resting[0], _either(resting[1], self._search.beginning))
+        self._at_rest = None
+        if self._parser.at_rest and not search.prefix:
+            kind, waking_bytes = self._parser.at_rest
+            self._at_rest = kind, _either(waking_bytes, search.beginning)
         return self._cursor.advance(marks)
 
     def _ending(self, step: Step) -> tuple[int, Ending | None]:
-        """Where the text of a finishing step ends, and why."""
+        """Where the text ends so far and, if this step is the last, why."""
         ledger, options = self._ledger, self._options
         if step.finish != "stop":
             return len(ledger.raw), step.finish
-        if not step.ids:
+        if not len(step.ids):
             raise TokenError('a step with finish "stop" must hold the token that it stopped on')
-        if step.ids[-1] in ledger.vocabulary.eos or step.ids[-1] not in options.stop_token_ids:
+        token = int(step.ids[-1])
+        if token in ledger.vocabulary.eos or token not in options.stop_token_ids:
             return ledger.offsets[-2], "eos"
         return ledger.offsets[-1 if options.include_stop_str_in_output else -2], "token"
 
@@ -110,7 +123,7 @@ class Keeper:
             token = ledger.token_at(match.start)
             matched, stop = match.text, Stop(ending, token, match.start - ledger.offsets[token], discarded)
         else:
-            matched, stop = step.ids[-1], Stop(ending, len(ledger) - 1, 0, 0)
+            matched, stop = int(step.ids[-1]), Stop(ending, len(ledger) - 1, 0, 0)
         spans = cursor.spans()
         delta.finish = Finish(
             reason=reason,

@@ -3,8 +3,11 @@
 from array import array
 from bisect import bisect_left, bisect_right
 
-from .events import Alternatives, CallPart, Delta, Step, Text, TokenError, WeightVersion, updated_versions
+from .columns import Columns, columns_of, cut, extend
+from .events import CallPart, Delta, Step, Text, TokenError, WeightVersion, updated_versions
 from .vocabulary import Vocabulary
+
+_WORDS = {"ids": "IDs", "alternatives": "lists of alternatives"}
 
 
 class Ledger:
@@ -19,11 +22,9 @@ class Ledger:
         """The IDs of added tokens, by the offset at which each starts."""
         self.last_added_end = 0
         self._released = 0
-        self._ids: list[int] = []
-        self._logprobs: list[float] = []
-        self._alternatives: list[Alternatives] = []
-        self._scored = self._ranked = 0
-        """How many logprobs, and lists of alternatives, each token has: 0 or 1."""
+        self._waiting: Columns | None = None
+        self._names: set[str] = set()
+        """The columns that the first token had, and that every other must have."""
         self._pieces, self._added_ids = vocabulary.pieces, vocabulary.added
         self._versions: list[tuple[int, str]] = []
 
@@ -31,19 +32,16 @@ class Ledger:
         return len(self.offsets) - 1
 
     def append(self, step: Step) -> None:
-        ids, logprobs, alternatives = step.ids, step.logprobs, step.alternatives
-        if len(logprobs) != len(ids) * self._scored or (
-            (alternatives or self._ranked) and len(alternatives) != len(ids) * self._ranked
-        ):
-            self._take_columns_from(step)
+        columns = columns_of(step)
+        self._check(columns)
         if step.weight_versions:
             self._versions = updated_versions(self._versions, step.weight_versions)
-        self._ids += ids
-        self._logprobs += logprobs
-        if alternatives:
-            self._alternatives += alternatives
+        if self._waiting is None:
+            self._waiting = columns
+        else:
+            extend(self._waiting, columns)
         raw = self.raw
-        for token in ids:
+        for token in columns["ids"]:
             if token in self._added_ids:
                 self.added[len(raw)] = token
                 self.last_added_end = len(raw) + len(self._pieces[token])
@@ -62,34 +60,43 @@ class Ledger:
         """Discard the tokens after the one in which a match ends. Returns how many there were."""
         kept = self.tokens_before(end)
         discarded = len(self) - kept
-        waiting = kept - self._released
-        del self._ids[waiting:], self._logprobs[waiting:], self._alternatives[waiting:]
+        if self._waiting:
+            self._waiting = cut(self._waiting, 0, kept - self._released)
         del self.offsets[kept + 1 :], self.raw[self.offsets[kept] :]
         return discarded
 
     def release(self, settled: int, events: list[Text | CallPart]) -> Delta:
         """Hand over, with `events`, the waiting tokens that end by the offset `settled`."""
-        ids, logprobs, alternatives = self._ids, self._logprobs, self._alternatives
+        leaving = self._waiting
+        if leaving is None:
+            return Delta(events, [], [], [])
         if settled == len(self.raw):
-            self._ids, self._logprobs, self._alternatives = [], [], []
-            self._released += len(ids)
-            return Delta(events, ids, logprobs, alternatives)
-        count = bisect_right(self.offsets, settled, self._released) - 1 - self._released
-        delta = Delta(events, ids[:count], logprobs[:count], alternatives[:count])
-        del ids[:count], logprobs[:count], alternatives[:count]
-        self._released += count
-        return delta
+            self._waiting = None
+        else:
+            count = bisect_right(self.offsets, settled, self._released) - 1 - self._released
+            if not count:  # all through a jailed call; copying what waits would make that quadratic
+                return Delta(events, [], [], [])
+            leaving, self._waiting = cut(leaving, 0, count), cut(leaving, count)
+        ids = leaving.pop("ids")
+        self._released += len(ids)
+        return Delta(events, ids, leaving.pop("logprobs", []), leaving.pop("alternatives", []), None, leaving)
 
     def weight_versions(self) -> list[WeightVersion]:
         starts = [(start, version) for start, version in self._versions if start < len(self)]
         ends = [start for start, _ in starts[1:]] + [len(self)]
         return [WeightVersion(version, (start, end)) for (start, version), end in zip(starts, ends, strict=False)]
 
-    def _take_columns_from(self, step: Step) -> None:
-        """The first tokens decide whether all have logprobs, and alternatives."""
-        count, scored, ranked = len(step.ids), len(step.logprobs), len(step.alternatives)
-        if len(self) or not {scored, ranked} <= {0, count}:
-            raise TokenError(
-                f"the step at token {len(self)} has {count} IDs, {scored} logprobs and {ranked} lists of alternatives"
-            )
-        self._scored, self._ranked = min(scored, 1), min(ranked, 1)
+    def _check(self, columns: Columns) -> None:
+        count = len(columns["ids"])
+        if count and not self._names:
+            self._names = set(columns)
+        if count and columns.keys() != self._names:
+            raise self._uneven(columns)
+        for values in columns.values():
+            if len(values) != count:
+                raise self._uneven(columns)
+
+    def _uneven(self, columns: Columns) -> TokenError:
+        names = ["ids", *sorted(self._names.union(columns) - {"ids"})]
+        counts = ", ".join(f"{len(columns.get(name, ()))} {_WORDS.get(name, name)}" for name in names)
+        return TokenError(f"the step at token {len(self)} has {counts}: a column is for all tokens or for none")

@@ -1,7 +1,10 @@
-"""The recording format: one request as JSON Lines. docs/recordings.md describes it."""
+"""The recording format: one request as JSON Lines. docs/recordings.md describes it.
+
+The structs here are the format. They are apart from `Step` and `Options` so that those can change and files cannot.
+"""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -9,15 +12,63 @@ from typing import Any, Literal, Self
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict
 
-from .events import Alternatives, Step, updated_versions
-from .options import Options
+from .events import Step
+from .options import MarkerMode, Options, ParserPath
 from .vocabulary import Vocabulary
 
 VERSION = 1
 
+Row = list[tuple[float, int]]
 
-class RequestLine(Struct, tag="request"):
+
+class StoredOptions(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    reasoning_parser: str | None = None
+    tool_call_parser: str | None = None
+    parser_path: ParserPath = "unified"
+    markers: MarkerMode = "token"
+    tools: tuple[dict[str, Any], ...] = ()
+    stop: tuple[str, ...] = ()
+    stop_scope: Literal["content", "all"] = "content"
+    stop_token_ids: tuple[int, ...] = ()
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    separate_reasoning: bool = True
+    continue_final_message: bool = False
+
+    @classmethod
+    def of(cls, options: Options) -> Self:
+        return msgspec.convert(asdict(options), cls)
+
+    def restore(self) -> Options:
+        return msgspec.convert(asdict(self), Options)
+
+
+class StoredStep(Struct, frozen=True, omit_defaults=True):
+    ids: list[int]
+    logprobs: list[float] = []
+    alternatives: list[Row] = []
+    finish: Literal["stop", "length", "abort"] | None = None
+    weight_versions: list[tuple[int, str]] = []
+    meta: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, step: Step) -> Self:
+        if step.columns:
+            raise ValueError(f"a recording of version {VERSION} has no place for {', '.join(step.columns)}")
+        meta = step.meta
+        if meta and "prompt_alternatives" in meta:
+            meta = meta | {"prompt_alternatives": [list(row) for row in meta["prompt_alternatives"]]}
+        rows = [list(row) for row in step.alternatives]
+        return cls(list(step.ids), list(step.logprobs), rows, step.finish, list(step.weight_versions), meta)
+
+    def restore(self) -> Step:
+        # What a file leaves out comes back as a `Step` leaves it out.
+        return Step(**{name: value for name, value in asdict(self).items() if value or name == "ids"})
+
+
+class RequestLine(Struct, frozen=True, tag="request"):
     tokenkeep_recording: int
     route: str
     id: str
@@ -26,26 +77,26 @@ class RequestLine(Struct, tag="request"):
     body: Any
 
 
-class PromptsLine(Struct, tag="prompts"):
+class PromptsLine(Struct, frozen=True, tag="prompts"):
     prompts: list[list[int]]
     n: int
-    options: Options
+    options: StoredOptions
     added: list[int]
     special: list[int]
     eos: list[int]
     pieces: dict[int, bytes]
 
 
-class StepLine(Struct, tag="step", omit_defaults=True):
+class StepLine(Struct, frozen=True, tag="step", omit_defaults=True):
     choice: int
     position: int
-    step: Step
+    step: StoredStep
     pieces: dict[int, bytes] = {}
     added: list[int] = []
     special: list[int] = []
 
 
-class EndLine(Struct, tag="end", omit_defaults=True):
+class EndLine(Struct, frozen=True, tag="end", omit_defaults=True):
     outcome: Literal["ok", "error", "abandoned"]
     status: int | None = None
     error: dict[str, Any] | None = None
@@ -77,66 +128,35 @@ class Recording:
             raise ValueError(f"{path}, line {first}: a recording starts with its request")
         if not isinstance(end, EndLine):
             raise ValueError(f"{path}, line {last}: the recording is torn: no end line follows")
-        plan = PromptsLine([], 1, Options(), [], [], [], {})
+        head = PromptsLine([], 1, StoredOptions(), [], [], [], {})
         steps = []
         counts: Counter[int] = Counter()
         for number, line in lines[1:-1]:
-            if isinstance(line, PromptsLine) and not plan.prompts:
-                plan = line
-            elif isinstance(line, StepLine) and 0 <= line.choice < len(plan.prompts) * plan.n:
+            if isinstance(line, PromptsLine) and not head.prompts:
+                head = line
+            elif isinstance(line, StepLine) and 0 <= line.choice < len(head.prompts) * head.n:
                 if line.position != counts[line.choice]:
                     raise ValueError(f"{path}, line {number}: a step before this one is missing or repeated")
                 counts[line.choice] += len(line.step.ids)
-                plan.pieces.update(line.pieces)
-                plan.added += line.added
-                plan.special += line.special
-                if missing := tokens_in(line.step) - plan.pieces.keys():
+                head.pieces.update(line.pieces)
+                head.added.extend(line.added)
+                head.special.extend(line.special)
+                if missing := tokens_in(line.step) - head.pieces.keys():
                     raise ValueError(f"{path}, line {number}: the bytes of token {min(missing)} are not recorded")
-                steps.append((line.choice, line.step))
+                steps.append((line.choice, line.step.restore()))
             else:
                 raise ValueError(f"{path}, line {number}: this line is out of place")
-        vocabulary = Vocabulary(plan.pieces, added=plan.added, special=plan.special, eos=plan.eos)
-        return cls(request, plan.prompts, plan.n, plan.options, vocabulary, steps, end)
+        vocabulary = Vocabulary(head.pieces, added=head.added, special=head.special, eos=head.eos)
+        return cls(request, head.prompts, head.n, head.options.restore(), vocabulary, steps, end)
 
     def steps_of(self, choice: int) -> list[Step]:
         return [step for index, step in self.steps if index == choice]
 
 
-def tokens_in(step: Step) -> set[int]:
+def tokens_in(step: StoredStep) -> set[int]:
     """Every ID whose bytes a reply may need for this step."""
     rows = [*step.alternatives, *filter(None, (step.meta or {}).get("prompt_alternatives", ()))]
     return {*step.ids, *(token for row in rows for _, token in row)}
-
-
-def merge(steps: Sequence[Step]) -> Step:
-    """One step that says what these say."""
-    ids: list[int] = []
-    logprobs: list[float] = []
-    alternatives: list[Alternatives] = []
-    whole = Step(ids, logprobs, alternatives)
-    for step in steps:
-        ids += step.ids
-        logprobs += step.logprobs
-        alternatives += step.alternatives
-        whole.finish = step.finish
-        if step.weight_versions:
-            whole.weight_versions = updated_versions(whole.weight_versions, step.weight_versions)
-        if step.meta:
-            whole.meta = (whole.meta or {}) | step.meta
-    return whole
-
-
-def regroup(steps: Sequence[Step], cuts: Iterable[int]) -> list[Step]:
-    """The same tokens in other steps, a new one starting at each position in `cuts`."""
-    whole = merge(steps)
-    starts = [0, *(cut for cut in cuts if 0 < cut < len(whole.ids))]
-    regrouped = [
-        Step(whole.ids[start:end], whole.logprobs[start:end], whole.alternatives[start:end])
-        for start, end in zip(starts, [*starts[1:], len(whole.ids)], strict=True)
-    ]
-    regrouped[0].weight_versions, regrouped[0].meta = whole.weight_versions, whole.meta
-    regrouped[-1].finish = whole.finish
-    return regrouped
 
 
 def _lines(path: str | PathLike[str]) -> Iterator[tuple[int, Line]]:

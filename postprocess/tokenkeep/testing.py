@@ -10,12 +10,14 @@ from typing import Any, Literal, Self
 
 import msgspec
 
+from .columns import Columns, as_fields, columns_of, cut
 from .completion import Completion
 from .events import Delta, Step, Text, TokenError
-from .formats import REASONING_FORMATS, TOOL_FORMATS, markers_of
+from .formats import Format
 from .keeper import Keeper
 from .options import Options
-from .recording import Recording, merge, regroup
+from .recording import Recording
+from .steps import merge, regroup
 from .vocabulary import Vocabulary
 
 __all__ = ["Stream"]
@@ -55,8 +57,8 @@ class Stream:
         A string is split into words and the parsers' markers. A list gives the tokens one by one.
         """
         chosen = Options(**options)
-        formats = REASONING_FORMATS.get(chosen.reasoning_parser or ""), TOOL_FORMATS.get(chosen.tool_call_parser or "")
-        markers = [marker for marker in markers_of(*formats) if re.fullmatch(rb"<.+>|\[.+\]", marker)]
+        format = Format.named(chosen.reasoning_parser, chosen.tool_call_parser)
+        markers = [marker for marker in format.markers if re.fullmatch(rb"<.+>|\[.+\]", marker)]
         token = re.compile(b"|".join([*map(re.escape, markers), rb" ?\w+|[\xc0-\xff][\x80-\xbf]*|."]), re.DOTALL)
         given = token.findall(output.encode()) if isinstance(output, str) else output
         pieces = [piece.encode() if isinstance(piece, str) else piece for piece in given]
@@ -106,7 +108,7 @@ class Stream:
         wanted = self._checked()
         for other in self.groupings():
             other._assert_same(other._checked(), wanted)
-        self._assert_loud(wanted)
+        self._assert_loud()
         return wanted
 
     def _checked(self) -> Completion:
@@ -128,8 +130,8 @@ class Stream:
             # A match may bridge hidden tokens, and so end later than its length says.
             if not self.vocabulary.special.isdisjoint(sampled.ids[stop.token : kept]):
                 kept = max(kept, len(read.ids))
-        got = zip_longest(read.ids, read.logprobs, read.alternatives)
-        wanted = zip_longest(sampled.ids[:kept], sampled.logprobs[:kept], sampled.alternatives[:kept])
+        got = zip_longest(*_comparable(columns_of(read)).values())
+        wanted = zip_longest(*_comparable(cut(columns_of(sampled), 0, kept)).values())
         for position, (one, other) in enumerate(zip_longest(got, wanted)):
             if one != other:
                 raise self._broken("1 (complete)", position, f"got {one}, where the engine sent {other}")
@@ -171,17 +173,19 @@ class Stream:
             difference = f"{names[0]} is {facts[names[0]]!r:.200}, but was {other_facts[names[0]]!r:.200}"
             raise self._broken("3 (chunk-blind)", position, difference)
 
-    def _assert_loud(self, read: Completion) -> None:
-        """An output that breaks off, or loses a logprob, must raise."""
-        whole, count = merge(self.steps), len(read.ids)
-        faults = [Step(whole.ids[: count - 1])] if count else []
-        faults += [Step(whole.ids, whole.logprobs[:-1], finish=whole.finish)] if len(whole.logprobs) > 1 else []
-        for fault in faults:
-            try:
-                Completion.of(replace(self, steps=[fault]).deltas())
-            except TokenError:
-                continue
-            raise self._broken("5 (loud)", count - 1, "an output without it, or its logprob, finished as usual")
+    def _assert_loud(self) -> None:
+        """A step that lacks a value of any column must raise, and so must the sound step that follows it."""
+        whole = merge(self.steps)
+        sound = columns_of(whole)
+        # A lone token without its value only says that there is no such column.
+        names = [name for name in sound if name != "ids"] if len(whole.ids) > 1 else []
+        for name in names:
+            keeper = Keeper(self.vocabulary, self.options, self.prompt_ids)
+            damaged = Step(**as_fields(sound | {name: sound[name][:-1]}))
+            if not _raises(keeper, damaged):
+                raise self._broken("5 (loud)", len(whole.ids) - 1, f"a step with too few {name} was taken")
+            if not _raises(keeper, whole):
+                raise self._broken("5 (loud)", 0, "the keeper went on after a failure")
 
     def _broken(self, law: str, position: int, problem: str) -> AssertionError:
         piece = self.vocabulary.join(merge(self.steps).ids[position : position + 1])
@@ -189,7 +193,20 @@ class Stream:
         return AssertionError(f"law {law} is broken at token {position} {piece!r}: {problem} (steps of {sizes!s:.80})")
 
 
+def _raises(keeper: Keeper, step: Step) -> bool:
+    try:
+        keeper.feed(step)
+    except TokenError:
+        return True
+    return False
+
+
+def _comparable(columns: Columns) -> Columns:
+    """Rows that are arrays do not compare with `==`."""
+    return {name: [row.tolist() if hasattr(row, "tolist") else row for row in rows] for name, rows in columns.items()}
+
+
 def _facts(read: Completion) -> dict[str, Any]:
     facts = msgspec.structs.asdict(read) | msgspec.structs.asdict(read.finish)
-    del facts["finish"]
+    del facts["finish"], facts["columns"]  # the first law has compared those
     return facts | {"stop": read.finish.stop and msgspec.structs.replace(read.finish.stop, discarded_tokens=0)}

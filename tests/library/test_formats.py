@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support.writers import WRITERS, parsers_of, write_turn
 from tokenkeep import CallPart, Completion
 from tokenkeep.formats import REASONING_FORMATS, TOOL_FORMATS, markers_of
-from tokenkeep.recording import regroup
+from tokenkeep.steps import regroup
 from tokenkeep.testing import Stream
 
 TYPES = {"text": "string", "count": "integer", "ratio": "number", "flag": "boolean", "map": "object", "list": "array"}

@@ -1,5 +1,6 @@
 """The five laws over random tokens, steps, stops and endings."""
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,7 +9,7 @@ from support import reference
 from support.models import TOOLS
 from tokenkeep import Completion, Keeper, Options, Step, TokenError, Vocabulary
 from tokenkeep.ledger import Ledger
-from tokenkeep.recording import regroup
+from tokenkeep.steps import regroup
 from tokenkeep.testing import Stream
 
 EOS, HIDDEN, OPEN, CLOSE, CALL_OPEN, CALL_CLOSE = range(6)
@@ -80,6 +81,7 @@ def test_every_grouping_reads_as_the_whole_text_does(output, stop, finish, opene
         include_stop_str_in_output=include,
     )
     step = Step(ids, logprobs, [[(logprob, token)] for logprob, token in zip(logprobs, ids, strict=True)], finish)
+    step.columns = {"position": range(len(ids))}
     read = Stream(VOCABULARY, options, [OPEN] * opened, regroup([step], range(len(ids)))).assert_laws()
 
     wanted = reference.read(
@@ -92,6 +94,7 @@ def test_every_grouping_reads_as_the_whole_text_does(output, stop, finish, opene
         include=include,
     )
     assert (read.ids, read.logprobs) == (ids[: wanted["kept"]], logprobs[: wanted["kept"]])
+    assert read.columns.get("position", []) == list(range(wanted["kept"]))
     assert [(span.kind, *span.bytes) for span in read.finish.spans] == wanted["spans"]
     assert (read.content, read.reasoning) == (wanted["content"], wanted["reasoning"])
     if wanted["stop"]:
@@ -119,6 +122,9 @@ def test_the_bisect_agrees_with_a_linear_search(ids, data):
         ([Step([9], [-1.0]), Step([10])], "1 IDs, 0 logprobs"),
         ([Step([9]), Step([10], [-1.0])], "1 IDs, 1 logprobs"),
         ([Step([9], [-1.0], [[(-1.0, 9)]]), Step([10], [-1.0])], "0 lists of alternatives"),
+        ([Step([9], columns={"rank": [1]}), Step([10])], "1 IDs, 0 rank"),
+        ([Step([], [-1.0])], "0 IDs, 1 logprobs"),
+        ([Step([9], columns={"logprobs": [-1.0]})], "a field of its own"),
         ([Step([9]), Step([], finish="stop")], "must hold the token"),
         ([Step([9])], "without a finish"),
     ],
@@ -126,6 +132,56 @@ def test_the_bisect_agrees_with_a_linear_search(ids, data):
 def test_what_cannot_be_kept_whole_raises(steps, message):
     with pytest.raises(TokenError, match=message):
         Completion.of(map(Keeper(VOCABULARY).feed, steps))
+
+
+def test_a_keeper_stays_failed_after_a_bad_step():
+    keeper = Keeper(VOCABULARY)
+    keeper.feed(Step([9], [-1.0]))
+    with pytest.raises(TokenError, match="0 logprobs"):
+        keeper.feed(Step([10]))
+    with pytest.raises(TokenError, match=r"after a failure.*0 logprobs"):
+        keeper.feed(Step([EOS], [-1.0], finish="stop"))
+
+
+def test_a_keeper_stays_failed_after_an_exception_in_its_parser(monkeypatch):
+    keeper = Keeper(VOCABULARY)
+    with monkeypatch.context() as patch:
+        patch.setattr("tokenkeep.parsing.pen.Pen.say", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            keeper.feed(Step([9]))
+    with pytest.raises(TokenError, match="ZeroDivisionError"):
+        keeper.feed(Step([EOS], finish="stop"))
+
+
+def test_a_sibling_of_a_failed_keeper_is_sound():
+    keeper = Keeper(VOCABULARY)
+    with pytest.raises(TokenError):
+        keeper.feed(Step([9, 9], [-1.0]))
+    assert keeper.sibling().feed(Step([9])).ids == [9]
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_arrays_give_pythons_own_numbers(size):
+    ids, logprobs = np.array([9, 10, EOS]), np.array([-0.5, 0.0, -1.5], dtype=np.float32)
+    steps = [Step(ids[start : start + size], logprobs[start : start + size]) for start in range(0, 3, size)]
+    steps[-1].finish = "stop"
+    read = Stream(VOCABULARY, Options(), np.array([9]), steps).assert_laws()
+    assert (read.ids, read.logprobs, read.finish.matched) == ([9, 10, EOS], [-0.5, 0.0, -1.5], EOS)
+    assert {type(number) for number in [*read.ids, *read.logprobs, read.finish.matched]} == {int, float}
+
+
+def test_a_column_of_arrays_is_cut_at_a_stop():
+    experts = np.arange(12).reshape(3, 2, 2)
+    step = Step([9, 10, 9], finish="length", columns={"experts": experts})
+    read = Stream(VOCABULARY, Options(stop=["b"]), [], [step]).assert_laws()
+    assert np.array_equal(read.columns["experts"], experts[:2])
+
+
+def test_a_caller_may_use_its_lists_again():
+    keeper, ids = Keeper(VOCABULARY), [PIECES.index(b"\xc3")]
+    keeper.feed(Step(ids))
+    ids[0] = PIECES.index(b"\xa9")
+    assert VOCABULARY.join(keeper.feed(Step(ids)).ids) == "é".encode()
 
 
 def test_nothing_follows_the_finish():

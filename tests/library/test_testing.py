@@ -3,6 +3,7 @@
 import pytest
 
 from tokenkeep import Keeper
+from tokenkeep.ledger import Ledger
 from tokenkeep.testing import Stream
 
 
@@ -39,6 +40,24 @@ def test_a_faulty_keeper_is_caught(monkeypatch, fault, message):
     monkeypatch.setattr(Keeper, "feed", lambda keeper, step: (delta := feed(keeper, step), fault(step, delta))[0])
     with pytest.raises(AssertionError, match=message):
         Stream.script("one two three").assert_laws()
+
+
+def test_a_keeper_that_takes_too_few_logprobs_is_caught(monkeypatch):
+    monkeypatch.setattr(Ledger, "_check", lambda *_: None)
+    with pytest.raises(AssertionError, match=r"law 5 \(loud\).*too few logprobs"):
+        Stream.script("one two").assert_laws()
+
+
+def test_a_keeper_that_goes_on_after_a_failure_is_caught(monkeypatch):
+    feed = Keeper.feed
+
+    def forgetful(keeper, step):
+        keeper._failure = None
+        return feed(keeper, step)
+
+    monkeypatch.setattr(Keeper, "feed", forgetful)
+    with pytest.raises(AssertionError, match=r"law 5 \(loud\).*went on after a failure"):
+        Stream.script("one two").assert_laws()
 
 
 def test_tokens_that_lag_behind_their_text_are_caught():

@@ -7,12 +7,11 @@ import pytest
 import xgrammar
 
 from support import models
+from support.plans import chat_plan
 from support.processes import HELLO
 from support.writers import WRITERS, parsers_of, write_turn
 from tokenkeep.formats import REASONING_FORMATS, TOOL_FORMATS, markers_of
-from tokenkeep_frontend.api.planning import plan_request
-from tokenkeep_frontend.api.requests import ChatRequest
-from tokenkeep_frontend.model import Model
+from tokenkeep_frontend.model.model import Model
 from tokenkeep_frontend.settings import ModelSettings
 
 STYLES = [style for style in WRITERS if not re.search("name last|quoted|recipient first|llama3$", style)]
@@ -51,8 +50,8 @@ def compiler_for(model):
 
 def accepts(model, output, **fields):
     """Whether the masks that an engine samples under allow this text, or these IDs."""
-    plan = plan_request(model, ChatRequest(messages=HELLO, **{"tools": TOOLS, **fields}))
-    matcher = xgrammar.GrammarMatcher(compiler_for(model).compile_structural_tag(plan.sampling["structural_tag"]))
+    plan = chat_plan(model, messages=HELLO, **{"tools": TOOLS, **fields})
+    matcher = xgrammar.GrammarMatcher(compiler_for(model).compile_structural_tag(plan.sampling.grammar.source))
     ids = model.encoder.encode(output.removesuffix("<|call|>")) if isinstance(output, str) else output
     mask = xgrammar.allocate_token_bitmask(1, model.vocab_size)
     for token in [*ids, model.tokenizer.eos_token_id]:

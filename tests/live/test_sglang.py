@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from support.models import TOOLS, VOCAB_SIZE
 from support.processes import HELLO, KEEP_ALL, add_up, run, scores, serving
-from tokenkeep_frontend.prompts import grammar
+from tokenkeep_frontend.model import grammar
 from tokenkeep_frontend.settings import DEFAULT_MODEL
 
 TURN = '<think>\nI need the time.\n</think>\n\ntea 🍵\n<tool_call>\n{"name": "run", "arguments": {"cmd": "ls"}}\n</tool_call>'

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support.engine import Script
 from support.models import CONTEXT, TOOLS
 from support.processes import HELLO, eventually, serving
-from tokenkeep_frontend import limits
+from tokenkeep_frontend.turns import limits
 
 BODY = 2000
 

@@ -13,7 +13,7 @@ import pytest
 from support import models
 from support.engine import Engine, Script
 from support.models import TOOLS
-from support.processes import HELLO, KEEP_ALL, add_up, events_of, eventually, free_port, run, serving, status_of
+from support.processes import HELLO, add_up, events_of, eventually, free_port, run, serving, status_of
 from tokenkeep_frontend.server.banner import banner
 from tokenkeep_frontend.server.sources import Replayed
 from tokenkeep_frontend.settings import ServerSettings
@@ -130,23 +130,15 @@ def test_an_engine_that_falls_silent_is_a_504(engine, tokens):
     assert engine.requests[-1]["sampling_params"]["stream_interval"] == 4
 
 
-def test_gathering_delays_neither_a_streams_first_token_nor_its_end(engine, tokens):
-    ids = tokens(" one two three four<|im_end|>")
-    engine.play(Script(ids, pause=0.02, gate=(gate := threading.Event())))
-    with serving("--backend", engine.url, "--gather-ms", 3_600_000) as server, ThreadPoolExecutor(17) as pool:
-        others = [pool.submit(server.chat, stream=True) for _ in range(16)]
-        eventually(lambda: len(engine.requests) == 16)
-        last = pool.submit(server.chat, stream=True, **KEEP_ALL)
-        eventually(
-            lambda: (
-                metric(server, "completion_tokens_total") == 0
-                and metric(server, "time_to_first_token_seconds_count") == 17
-            )
-        )
-        gate.set()
-        assert {add_up(other.result().text)["content"] for other in others} == {" one two three four"}
-    _role, first, *rest = (chunk["choices"][0].get("token_ids") for chunk in events_of(last.result().text))
-    assert first == ids[:1] and rest in ([ids[1:]], [ids[1:-1], ids[-1:]])
+def test_a_worker_with_cpu_to_spare_gathers_nothing(engine, tokens):
+    engine.play(Script(tokens(" one two three"), "hang", pause=0.3))
+    with serving("--backend", engine.url, "--gather-ms", 3_600_000) as server, ThreadPoolExecutor(20) as pool:
+
+        def read_all_that_was_sent(_):
+            with server.http.stream("POST", "/v1/chat/completions", json={"messages": HELLO, "stream": True}) as reply:
+                return next(line for line in reply.iter_lines() if "three" in line)
+
+        assert len(list(pool.map(read_all_that_was_sent, range(20)))) == 20
 
 
 @pytest.mark.parametrize("workers", [1, 2])

@@ -5,12 +5,11 @@ import pytest
 from support import models
 from support.engine import Script
 from support.models import CONTEXT, TEMPLATE, TOOLS
+from support.plans import chat_plan
 from support.processes import HELLO
-from tokenkeep_frontend.api.planning import plan_request
-from tokenkeep_frontend.api.requests import ChatRequest
 from tokenkeep_frontend.api.tokenizer import tokenize
 from tokenkeep_frontend.errors import ApiError, CommandError
-from tokenkeep_frontend.model import Model
+from tokenkeep_frontend.model.model import Model
 from tokenkeep_frontend.settings import ModelSettings
 
 NEXT = {"role": "user", "content": "more"}
@@ -57,7 +56,7 @@ def test_a_turn_whose_end_cannot_be_found_is_refused(tmp_path):
     with pytest.raises(ApiError, match="cannot find where the template ends this turn"):
         tokenize(model, body)
     with pytest.raises(ApiError, match="--tool-call-parser"):
-        plan_request(model, ChatRequest(messages=HELLO, tools=TOOLS))
+        chat_plan(model, messages=HELLO, tools=TOOLS)
 
 
 @pytest.mark.parametrize("build", [models.byte_level, models.sentencepiece, models.tiktoken_class])

@@ -5,11 +5,12 @@ import json
 import pytest
 
 from support.processes import run
-from tokenkeep_frontend.api.routes import CHAT
-from tokenkeep_frontend.captures import read_capture
-from tokenkeep_frontend.model import Model
-from tokenkeep_frontend.replaying import play
-from tokenkeep_frontend.saved import parse_saved, read_text
+from tokenkeep_frontend.api.openai import OPENAI
+from tokenkeep_frontend.engines.recorded import RecordedEngine
+from tokenkeep_frontend.files import parse_saved, read_text
+from tokenkeep_frontend.model.model import Model
+from tokenkeep_frontend.recordings.captures import read_capture
+from tokenkeep_frontend.recordings.replay import play
 from tokenkeep_frontend.settings import DEFAULT_MODEL, ModelSettings
 
 OUTCOMES = {
@@ -44,7 +45,8 @@ def test_no_capture_is_left_out(shared):
 def test_both_modes_replay_alike(shared, model, name):
     def outcome(mode):
         path = shared / "recordings" / mode / name
-        body, error = play(*read_capture(parse_saved(read_text(path), path), model, {}, stream=False), CHAT)
+        request, plan, recording = read_capture(parse_saved(read_text(path), path), model, {}, stream=False)
+        body, error = play(plan, RecordedEngine(recording), request.reply, OPENAI)
         choice = {} if error else json.loads(body)["choices"][0]
         return (error.status, error.code) if error else (choice["message"]["content"], choice["token_ids"])
 

@@ -5,7 +5,7 @@ import pytest
 from support.models import TOOLS
 from support.processes import HELLO
 from tokenkeep_frontend.api.tokenizer import tokenize
-from tokenkeep_frontend.model import Model
+from tokenkeep_frontend.model.model import Model
 from tokenkeep_frontend.settings import ModelSettings
 
 QWEN_USER = "\n<|im_start|>user\nNEXT<|im_end|>\n<|im_start|>assistant\n"

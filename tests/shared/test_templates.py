@@ -7,13 +7,13 @@ from dataclasses import replace
 import pytest
 
 from support import models
+from support.plans import chat_plan
 from support.processes import HELLO
 from tokenkeep import Completion, Step
 from tokenkeep.formats import REASONING_FORMATS, TOOL_FORMATS, markers_of
-from tokenkeep_frontend.api.planning import plan_request
-from tokenkeep_frontend.api.requests import ChatRequest
-from tokenkeep_frontend.model import Model
-from tokenkeep_frontend.prompts.messages import clean_messages
+from tokenkeep_frontend.engines.base import Prompt
+from tokenkeep_frontend.model.messages import clean_messages
+from tokenkeep_frontend.model.model import Model
 from tokenkeep_frontend.settings import ModelSettings
 
 # template: (tool calls, reasoning)
@@ -78,12 +78,13 @@ def test_the_formats_are_detected(named_model):
 
 def test_a_rendered_call_parses_back(named_model):
     name, model = named_model
-    plan = plan_request(model, ChatRequest(messages=HELLO, tools=TOOLS))
+    plan = chat_plan(model, messages=HELLO, tools=TOOLS)
     ids = model.encoder.encode(
         model.template.render(clean_messages([*HELLO, turn(name)]), TOOLS, add_generation_prompt=False)
     )
-    same = next((i for i, (a, b) in enumerate(zip(ids, plan.prompts[0], strict=False)) if a != b), len(plan.prompts[0]))
-    plan = replace(plan, prompts=[ids[:same]])
+    prompt = plan.prompts[0].ids
+    same = next((i for i, (a, b) in enumerate(zip(ids, prompt, strict=False)) if a != b), len(prompt))
+    plan = replace(plan, prompts=[Prompt(ids[:same])])
     read = Completion.of([plan.keeper(0).feed(Step(ids[same:], finish="length"))])
     assert [(call.name, json.loads(call.arguments)) for call in read.calls] == [("run", ARGUMENTS)]
     assert read.finish.warnings == []

@@ -52,7 +52,9 @@ class Engine:
     def __init__(self, model, port=0, key=None, tokenize=None):
         self.model, self.port, self.key, self.tokenize = str(model), port, key, tokenize
         self.name = "scripted"
-        self.running = 0
+        self.running = self.hung = 0
+        self.hanging = set()
+        """The paths that never answer."""
         self.play()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -86,6 +88,9 @@ class Engine:
     async def _handle(self, request):
         if self.key and request.headers.get("authorization") != f"Bearer {self.key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
+        if request.path in self.hanging:
+            self.hung += 1
+            await asyncio.Future()
         if request.path == "/generate":
             self.running += 1
             try:

@@ -1,1 +1,1 @@
-"""What each route accepts and answers. Nothing here touches a socket or imports a tokenizer."""
+"""The dialects. Each reads a body as an `Ask`, and encodes deltas and turns as its own replies."""

@@ -1,71 +1,100 @@
-"""The reply of `/v1/chat/completions`."""
+"""The dialect of `/v1/chat/completions`."""
 
+from functools import partial
 from typing import Any
 
 from msgspec.json import encode
 
-from tokenkeep import CallPart, Completion, Delta, Text
+from tokenkeep import CallPart, Delta, Text
 
+from ..engines.pacing import tokens_per_slice
+from ..errors import bad_request
+from ..turns.turn import Turn
 from . import spellings
-from .plan import Plan
-from .reply import ChoicesReply
-from .requests import ChatRequest
+from .choices import ChoicesReply, View
+from .decoding import parse
+from .dialect import Dialect, Progress
+from .fields import TurnFields
+from .openai import OPENAI
+from .pieces import Encoded, joined, long_array
 
-_REASONING = b'{"reasoning":%s,"reasoning_content":%s}'
+
+class ChatRequest(TurnFields, kw_only=True):
+    def check(self) -> None:
+        super().check()
+        if self.return_meta_info and self.stream:
+            raise bad_request("return_meta_info", "this is not available in a stream")
+
+    def reply(self, progress: Progress) -> "ChatReply":
+        return ChatReply(progress, View.of(self, prompt_ids=self.return_prompt_token_ids))
 
 
 class ChatReply(ChoicesReply):
-    id_prefix, object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan)
-        assert isinstance(plan.request, ChatRequest)
-        self._request = request = plan.request
-        asked = request.return_token_ids or request.return_prompt_token_ids
-        self._prompt_field = {"prompt_token_ids": plan.prompts[0]} if asked and plan.prompts[0] else {}
+    def __init__(self, progress: Progress, view: View) -> None:
+        super().__init__(progress, view)
+        self._chunk_starts = [self._chunk_start(choice) for choice in self._plan.choices]
+        self._slice = tokens_per_slice(self._fetch.alternatives)
 
-    def opening(self) -> bytes:
+    def opening(self) -> Encoded:
         """OpenAI's SDK needs the choices in order, and keeps unknown fields from a choice's first chunk alone."""
         role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return b"".join(
-            self.event([{"index": index, **role}], **({} if index else self._prompt_field))
-            for index in self.plan.choices
-        )
+        first = self._event([{"index": 0, **role}], **self._prompt_field())
+        return joined([first, *(self._event([{"index": index, **role}]) for index in self._plan.choices[1:])])
 
-    def chunks(self, choice: int, delta: Delta) -> bytes:
+    def chunks(self, choice: int, delta: Delta) -> Encoded:
+        if delta.finish or self._has_extras or len(delta.ids) > self._slice:
+            return self._any_chunk(choice, delta)
+        # The usual chunk is the same as `_any_chunk` gives, but put together from fragments at a third of the cost.
         events = delta.events
-        if len(events) == 1 and type(event := events[0]) is Text:  # nearly every chunk
-            text = encode(event.text)
-            message = b'{"content":%s}' % text if event.kind == "content" else _REASONING % (text, text)
-        elif self.is_silent(delta):
+        if len(events) == 1 and type(events[0]) is Text:
+            text = encode(events[0].text)
+            if events[0].kind == "content":
+                message = b'{"content":' + text + b"}"
+            else:
+                message = b'{"reasoning":' + text + b',"reasoning_content":' + text + b"}"
+        elif self._is_silent(delta):
             return b""
         else:
-            message = encode(self._delta(choice, delta))
-        if not delta.logprobs:
-            return self.chunk(choice, b'"delta":%s,"logprobs":null' % message, delta)
-        entries = self.entries.joined(delta.ids, delta.logprobs, delta.alternatives)
-        return self.chunk(choice, b'"delta":' + message + b',"logprobs":{"content":[' + entries + b"]}", delta)
+            message = encode(self._message_delta(choice, delta))
+        logprobs = ids = b""
+        if delta.logprobs:
+            logprobs = b'{"content":[' + self._entries.joined(delta.ids, delta.logprobs, delta.alternatives) + b"]}"
+        if self._ids_in_chunks and delta.ids:
+            ids = b',"token_ids":' + encode(delta.ids)
+        start, end = self._chunk_starts[choice], b',"finish_reason":null}]}\n\n'
+        return b"".join((start, b'"delta":', message, b',"logprobs":', logprobs or b"null", ids, end))
 
-    def whole(self) -> dict[str, Any]:
-        return super().whole() | self._prompt_field
+    def _any_chunk(self, choice: int, delta: Delta) -> Encoded:
+        if self._is_silent(delta):
+            return b""
+        logprobs = {"content": self._entries.array(delta)} if delta.logprobs else None
+        return self._chunk(choice, {"delta": self._message_delta(choice, delta), "logprobs": logprobs}, delta)
 
-    def whole_choice(self, index: int, read: Completion) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": "assistant", "content": read.content}
-        message["reasoning_content"] = message["reasoning"] = read.reasoning or None
-        if read.calls:
-            message["tool_calls"] = self.calls(index, read)
-        logprobs = {"content": self.entries.of(read.ids, read.logprobs, read.alternatives)} if self._scored else None
-        report = self.reports[index].get("meta_info", {})
-        theirs = spellings.sglang_fields(self._request, self.plan.prompt(index), read, report)
-        return {"message": message, "logprobs": logprobs, **theirs}
+    def _whole(self, turns: list[Turn]) -> dict[str, Any]:
+        return super()._whole(turns) | self._prompt_field()
 
-    def calls(self, choice: int, read: Completion) -> list[dict[str, Any]]:
-        return [
-            {"id": self.call_id(choice, index, call.name), "type": "function", "function": call}
-            for index, call in enumerate(read.calls)
-        ]
+    def _whole_choice(self, turn: Turn) -> dict[str, Any]:
+        output = turn.output
+        message: dict[str, Any] = {"role": "assistant", "content": output.content}
+        message["reasoning_content"] = message["reasoning"] = output.reasoning or None
+        if output.calls:
+            message["tool_calls"] = tool_calls(turn)
+        logprobs = {"content": self._entries.array(output)} if self._fetch.logprobs else None
+        fields = {"message": message, "logprobs": logprobs, **self._prompt_field()}
+        # These are where SGLang's own chat route has them.
+        if self._view.token_ids:
+            fields["response_token_ids"] = long_array(output.ids)
+        if self._fetch.meta_info:
+            fields["meta_info"] = spellings.meta_info(turn)
+        return fields
 
-    def _delta(self, choice: int, delta: Delta) -> dict[str, Any]:
+    def _prompt_field(self) -> dict[str, Any]:
+        ids = self._plan.prompts[0].ids
+        return {"prompt_token_ids": long_array(ids)} if self._view.prompt_ids and ids else {}
+
+    def _message_delta(self, choice: int, delta: Delta) -> dict[str, Any]:
         message: dict[str, Any] = {}
         for event in delta.events:
             if isinstance(event, Text):
@@ -80,5 +109,13 @@ class ChatReply(ChoicesReply):
         if part.name is None:
             return {"index": part.index, "function": {"arguments": part.arguments}}
         function = {"name": part.name, "arguments": part.arguments}
-        call_id = self.call_id(choice, part.index, part.name)
+        call_id = self._plan.call_id(choice, part.index, part.name)
         return {"index": part.index, "id": call_id, "type": "function", "function": function}
+
+
+def tool_calls(turn: Turn) -> list[dict[str, Any]]:
+    calls = zip(turn.call_ids, turn.output.calls, strict=True)
+    return [{"id": call_id, "type": "function", "function": call} for call_id, call in calls]
+
+
+CHAT = Dialect(route="/v1/chat/completions", parse=partial(parse, kind=ChatRequest), conventions=OPENAI)

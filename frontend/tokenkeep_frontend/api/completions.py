@@ -1,120 +1,159 @@
-"""The reply of `/v1/completions`."""
+"""The dialect of `/v1/completions`."""
 
-from codecs import getincrementaldecoder
-from collections.abc import Sequence
-from itertools import accumulate, pairwise, repeat
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import accumulate, chain, pairwise, repeat, starmap
 from typing import Any
 
-from msgspec.json import encode
-
-from tokenkeep import Completion, Delta, Finish, Text
+from tokenkeep import Completion, Delta, Text
 from tokenkeep.events import Alternatives
 
-from .plan import Plan
-from .reply import ChoicesReply
-from .requests import CompletionRequest
+from ..engines.base import Fetch
+from ..errors import bad_request
+from ..turns.ask import Ask, RawPrompts
+from ..turns.turn import Turn
+from .choices import ChoicesReply, View
+from .decoding import parse
+from .dialect import Dialect, Progress
+from .fields import AlternativeCount, Count, GenerationFields
+from .openai import OPENAI
+from .pieces import Encoded, long_array
+from .text_offsets import Shown, TextOffsets, text_of
 
 
-class _Offsets:
-    """Follows a text token by token, to say in which character each token starts."""
+class CompletionRequest(GenerationFields, kw_only=True):
+    prompt: str | list[Any]
+    max_tokens: Count | None = 16
+    logprobs: AlternativeCount | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+    best_of: int | None = None
 
-    def __init__(self) -> None:
-        self.text_length = 0
-        self._decoder = getincrementaldecoder("utf-8")("replace")
-        self._characters = 0
+    @property
+    def prompts(self) -> list[str | list[Any]]:
+        prompt = self.prompt
+        is_batch = isinstance(prompt, list) and prompt and all(isinstance(each, str | list) for each in prompt)
+        return list(prompt) if is_batch else [prompt]
 
-    def next(self, shown: bytes | None) -> int:
-        """`shown` is None for a hidden token, on whose two sides the text is decoded separately."""
-        self._characters += len(self._decoder.decode((shown or b"")[:1], final=shown is None))
-        inside_last = bool(shown) and not self._decoder.getstate()[0]
-        offset = self._characters - inside_last
-        self._characters += len(self._decoder.decode((shown or b"")[1:]))
-        return min(offset, self.text_length)  # tokens beyond a cut have no text
+    def check(self) -> None:
+        super().check()
+        if self.best_of not in (None, self.n):
+            raise bad_request("best_of", "only the value of n is supported")
+        if self.nvext_fields and len(self.prompts) > 1:
+            raise bad_request("nvext.extra_fields", "there must be only one prompt")
+
+    def ask(self) -> Ask:
+        scored = self.logprobs is not None
+        fetch = Fetch(logprobs=scored, alternatives=self.logprobs or 0, prompt_scores=scored and self.echo)
+        return self.ask_for(RawPrompts(self.prompts, self.add_special_tokens), fetch)
+
+    def reply(self, progress: Progress) -> "CompletionsReply":
+        return CompletionsReply(progress, View.of(self), echo=self.prompts if self.echo else [])
 
 
 class CompletionsReply(ChoicesReply):
-    id_prefix, object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan)
-        assert isinstance(plan.request, CompletionRequest)
-        self._request = plan.request
-        self._given = plan.request.prompts
-        self._offsets: dict[int, _Offsets] = {}
+    def __init__(self, progress: Progress, view: View, echo: list[str | list[Any]]) -> None:
+        """`echo` has the prompts as they were given, if they are to come back."""
+        super().__init__(progress, view)
+        self._echo = echo
+        self._offsets: dict[int, TextOffsets] = {}
+        """For each choice that has begun."""
 
-    def opening(self) -> bytes:
+    def opening(self) -> Encoded:
         return b""
 
-    def chunks(self, choice: int, delta: Delta) -> bytes:
-        if choice in self._offsets and self.is_silent(delta):
+    def chunks(self, choice: int, delta: Delta) -> Encoded:
+        if choice in self._offsets and self._is_silent(delta):
             return b""
         text = "".join(event.text for event in delta.events if isinstance(event, Text))
-        return self.chunk(choice, encode(self._fields(choice, text, delta))[1:-1], delta)
+        return self._chunk(choice, self._fields(choice, text, delta), delta)
 
-    def whole_choice(self, index: int, read: Completion) -> dict[str, Any]:
-        return self._fields(index, read.content, read)
+    def _whole_choice(self, turn: Turn) -> dict[str, Any]:
+        return self._fields(turn.choice, turn.output.content, turn.output)
 
     def _fields(self, choice: int, text: str, tokens: Delta | Completion) -> dict[str, Any]:
         """A choice's first chunk, or its whole, also has what there is to say of the prompt."""
-        request, prompt, first = self._request, self.plan.prompt(choice), choice not in self._offsets
-        offsets = self._offsets.setdefault(choice, _Offsets())
-        fields: dict[str, Any] = {"text": text, "logprobs": None}
-        if first and request.return_token_ids:
-            fields["prompt_token_ids"] = prompt
-        echoed = self._echoed(choice) if first and request.echo else []
-        fields["text"] = _decode(echoed) + text
-        offsets.text_length += len(fields["text"])
-        if not self._scored:
-            return fields
-        columns: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        if echoed:
-            report = self.reports[choice]
-            self._extend(columns, prompt[:1], [None], ())
-            self._extend(columns, prompt[1:], report["prompt_logprobs"], report["prompt_alternatives"])
-            columns["text_offset"] += map(offsets.next, echoed)
-            offsets.next(None)
-        self._extend(columns, tokens.ids, tokens.logprobs, tokens.alternatives)
-        columns["text_offset"] += map(offsets.next, self._shown(tokens.ids, tokens.finish))
-        return fields | {"logprobs": columns}
+        is_first = choice not in self._offsets
+        has_echo = is_first and bool(self._echo)
+        echo = self._echo_text(choice) if has_echo else ""
+        if is_first:
+            self._offsets[choice] = TextOffsets(start=len(echo))
+        self._offsets[choice].text_length += len(text)
+        fields: dict[str, Any] = {"text": echo + text, "logprobs": None}
+        if is_first and self._view.prompt_ids:
+            fields["prompt_token_ids"] = long_array(self._plan.prompt(choice).ids)
+        if self._fetch.logprobs:
+            fields["logprobs"] = self._logprobs(choice, tokens, echo if has_echo else None)
+        return fields
 
-    def _extend(
-        self,
-        columns: dict[str, list[Any]],
-        ids: list[int],
-        logprobs: Sequence[float | None],
-        alternatives: Sequence[Alternatives],
-    ) -> None:
-        columns["tokens"] += map(self.entries.name, ids)
-        columns["token_logprobs"] += logprobs
-        for token, logprob, row in zip(ids, logprobs, alternatives or repeat(()), strict=False):
-            best: dict[str, float] = {}
-            # As at OpenAI, the token itself is always listed. Of two with one name, the likelier stays.
-            for score, other in (
-                sorted([*row, (logprob, token)], key=lambda pair: -pair[0]) if logprob is not None else ()
-            ):
-                best.setdefault(self.entries.name(other), score)
-            columns["top_logprobs"].append(best or None)
+    def _logprobs(self, choice: int, tokens: Delta | Completion, echo: str | None) -> dict[str, Any]:
+        ids: list[int] = tokens.ids
+        logprobs: list[float | None] = list(tokens.logprobs)
+        rows: Iterable[Alternatives] = tokens.alternatives or repeat((), len(ids))
+        offsets: Iterable[int] = self._offsets[choice].of(self._shown_output(tokens))
+        if isinstance(tokens, Delta):  # the next delta goes on from here, and may come before this one is written
+            offsets = list(offsets)
+        if echo is not None:
+            prompt, report = self._plan.prompt(choice).ids, self._progress.report(choice)
+            ids = prompt + ids
+            logprobs = [None, *report.prompt_logprobs, *logprobs]
+            rows = chain([()], report.prompt_alternatives or repeat((), len(prompt) - 1), rows)
+            in_echo = TextOffsets()
+            in_echo.text_length = len(echo)
+            offsets = chain(in_echo.of(self._shown_prompt(choice)), offsets)
+        best = starmap(self._best, zip(ids, logprobs, rows, strict=True))
+        return {
+            "tokens": long_array(map(self._entries.name, ids)),
+            "token_logprobs": long_array(logprobs),
+            "top_logprobs": long_array(best, self._fetch.alternatives),
+            "text_offset": long_array(offsets),
+        }
 
-    def _shown(self, ids: list[int], finish: Finish | None = None) -> list[bytes | None]:
-        vocabulary = self.plan.vocabulary
-        hidden = vocabulary.special if self._request.skip_special_tokens else ()
-        shown = [None if token in hidden else vocabulary.pieces[token] for token in ids]
-        if ids and finish and finish.stop and finish.stop.kind != "string":
-            left_in = finish.stop.kind == "token" and self._request.include_stop_str_in_output
-            shown[-1] = vocabulary.pieces[ids[-1]] if left_in else None
-        return shown
+    def _best(self, token: int, logprob: float | None, row: Alternatives) -> dict[str, float] | None:
+        """As at OpenAI, the token itself is always listed. Of two with one name, the likelier stays."""
+        if logprob is None:
+            return None
+        best: dict[str, float] = {}
+        for score, other in sorted([*row, (logprob, token)], key=lambda pair: -pair[0]):
+            best.setdefault(self._entries.name(other), score)
+        return best
 
-    def _echoed(self, choice: int) -> list[bytes | None]:
-        """What each token of the prompt adds to the echo. A prompt given as text comes back as it was given."""
-        prompt, given = self.plan.prompt(choice), self._given[choice // self._request.n]
-        pieces = [self.plan.vocabulary.pieces[token] for token in prompt]
-        raw = b"".join(pieces)
-        if not isinstance(given, str) or (start := raw.rfind(given.encode())) < 0:
-            return self._shown(prompt)
-        end = start + len(given.encode())  # leaves out the BOS and the space that a tokenizer adds
-        return [raw[max(a, start) : min(b, end)] for a, b in pairwise(accumulate(map(len, pieces), initial=0))]
+    def _shown(self, ids: Iterable[int]) -> Iterator[Shown]:
+        vocabulary = self._plan.vocabulary
+        hidden = vocabulary.special if self._plan.options.skip_special_tokens else ()
+        return (None if token in hidden else vocabulary.pieces[token] for token in ids)
+
+    def _shown_output(self, tokens: Delta | Completion) -> Iterator[Shown]:
+        stop = tokens.finish.stop if tokens.finish else None
+        if not tokens.ids or not stop or stop.kind == "string":
+            return self._shown(tokens.ids)
+        left_in = stop.kind == "token" and self._plan.options.include_stop_str_in_output
+        last = self._plan.vocabulary.pieces[tokens.ids[-1]] if left_in else None
+        return chain(self._shown(tokens.ids[:-1]), [last])
+
+    def _echo_text(self, choice: int) -> str:
+        if self._given_range(choice):
+            return str(self._echo[choice // self._plan.ask.n])
+        return text_of(self._shown(self._plan.prompt(choice).ids))
+
+    def _shown_prompt(self, choice: int) -> Iterator[Shown]:
+        ids, pieces = self._plan.prompt(choice).ids, self._plan.vocabulary.pieces
+        given = self._given_range(choice)
+        if not given:
+            return self._shown(ids)
+        start, end = given
+        bounds = pairwise(accumulate((len(pieces[token]) for token in ids), initial=0))
+        return (pieces[token][max(0, start - a) : max(0, end - a)] for token, (a, _) in zip(ids, bounds, strict=True))
+
+    def _given_range(self, choice: int) -> tuple[int, int] | None:
+        """Where the prompt's bytes have the text that was given, which comes back without a BOS or an added space."""
+        given = self._echo[choice // self._plan.ask.n]
+        if not isinstance(given, str):
+            return None
+        start = self._plan.vocabulary.join(self._plan.prompt(choice).ids).rfind(given.encode())
+        return (start, start + len(given.encode())) if start >= 0 else None
 
 
-def _decode(shown: list[bytes | None]) -> str:
-    decoder = getincrementaldecoder("utf-8")("replace")
-    return "".join(decoder.decode(piece or b"", final=piece is None) for piece in [*shown, None]) if shown else ""
+COMPLETIONS = Dialect(route="/v1/completions", parse=partial(parse, kind=CompletionRequest), conventions=OPENAI)

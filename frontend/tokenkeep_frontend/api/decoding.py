@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from .. import limits
 from ..errors import bad_request
-from ..prompts.messages import without_nulls
+from ..model.messages import without_nulls
+from ..turns import limits
 from .spellings import UNSUPPORTED, respell, spelled_as
 
 Request = TypeVar("Request", bound=msgspec.Struct)

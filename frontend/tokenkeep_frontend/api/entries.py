@@ -3,17 +3,28 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from operator import add
+from typing import Protocol
 
-from msgspec import Raw
 from msgspec.json import encode
 
 from tokenkeep import Vocabulary
 from tokenkeep.events import Alternatives
 
+from ..engines.pacing import tokens_per_slice
 from . import spellings
+from .pieces import LongArray
 
 _NO_ALTERNATIVES = b',"top_logprobs":[]}'
 _BETWEEN = _NO_ALTERNATIVES + b","
+
+
+class Scored(Protocol):
+    @property
+    def ids(self) -> list[int]: ...
+    @property
+    def logprobs(self) -> list[float]: ...
+    @property
+    def alternatives(self) -> list[Alternatives]: ...
 
 
 class Entries(dict[int, bytes]):
@@ -42,9 +53,12 @@ class Entries(dict[int, bytes]):
         scores = encode(logprobs)[1:-1].split(b",")
         return _BETWEEN.join(map(add, map(self.__getitem__, ids), scores)) + _NO_ALTERNATIVES
 
-    def of(self, ids: Sequence[int], logprobs: Sequence[float], alternatives: Sequence[Alternatives]) -> Raw:
-        """The list of entries, to stand in a larger document."""
-        return Raw(b"[%s]" % (self.joined(ids, logprobs, alternatives) if ids else b""))
+    def array(self, tokens: Scored) -> LongArray:
+        """The entries of the tokens that there are now, to stand in a document."""
+        ids, logprobs, alternatives = tokens.ids, tokens.logprobs, tokens.alternatives
+        count, size = len(ids), tokens_per_slice(len(alternatives[0]) if alternatives else 0)
+        slices = (slice(start, min(start + size, count)) for start in range(0, count, size))
+        return LongArray(self.joined(ids[each], logprobs[each], alternatives[each]) for each in slices)
 
 
 entries_for = lru_cache(maxsize=8)(Entries)

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from tokenkeep import Completion, Finish
+from tokenkeep import Finish
 
 from ..errors import bad_request
-from .requests import ChatRequest, GenerationRequest
+from ..turns.turn import Turn
+from .pieces import long_array
 
 _ALIASES = {
     "max_new_tokens": "max_tokens",
@@ -47,7 +48,8 @@ EMPTY_DELTA: dict[str, Any] = {"provider_specific_fields": {}}
 
 def respell(fields: dict[str, Any]) -> dict[str, Any]:
     for theirs, ours in _ALIASES.items():
-        if (value := fields.pop(theirs, False)) is not False:
+        value = fields.pop(theirs, False)
+        if value is not False:
             fields[ours] = value
     for name, keys in _UNSUPPORTED_INSIDE.items():
         for key in keys:
@@ -74,13 +76,6 @@ def spelled_as(field: str, body: dict[str, Any]) -> str:
     return next((theirs for theirs, ours in _ALIASES.items() if ours == field and theirs in body), field)
 
 
-def check(request: GenerationRequest) -> None:
-    if request.nvext and request.nvext.extra_fields and request.n != 1:
-        raise bad_request("nvext.extra_fields", "n must be 1")
-    if isinstance(request, ChatRequest) and request.return_meta_info and request.stream:
-        raise bad_request("return_meta_info", "this is not available in a stream")
-
-
 def token_name(token: int, piece: bytes, *, by_id: bool) -> str:
     return f"token_id:{token}" if by_id else piece.decode(errors="backslashreplace")
 
@@ -92,34 +87,24 @@ def stop_fields(finish: Finish) -> dict[str, Any]:
 
 
 def dynamo_fields(
-    request: GenerationRequest, prompt: list[int], ids: list[int], finish: Finish | None
+    asked: tuple[str, ...], prompt: list[int], ids: list[int] | None, finish: Finish | None
 ) -> dict[str, Any]:
     """The top-level fields for a chunk or a whole reply."""
-    available: dict[str, Any] = {"completion_token_ids": ids} if ids or not request.stream else {}
+    available: dict[str, Any] = {} if ids is None else {"completion_token_ids": ids}
     if finish:
         available |= {"prompt_token_ids": prompt, "stop_reason": stop_fields(finish)["stop_reason"]}
-    asked = (request.nvext and request.nvext.extra_fields) or ()
     nvext = {name: available[name] for name in asked if name in available}
     return {"nvext": nvext} if nvext else {}
 
 
-def sglang_fields(request: ChatRequest, prompt: list[int], read: Completion, report: dict[str, Any]) -> dict[str, Any]:
-    """The fields for a choice of a chat reply that is not streamed."""
-    fields: dict[str, Any] = {}
-    if prompt and (request.return_token_ids or request.return_prompt_token_ids):
-        fields["prompt_token_ids"] = prompt
-    if request.return_token_ids:
-        fields["response_token_ids"] = read.ids
-    if request.return_meta_info:
-        fields["meta_info"] = {"prompt_tokens": len(prompt), **report, **_kept_part(read, report)}
-    return fields
-
-
-def _kept_part(read: Completion, report: dict[str, Any]) -> dict[str, Any]:
-    """What in SGLang's `meta_info` depends on where the output was cut."""
-    finish, count = read.finish, len(read.ids)
+def meta_info(turn: Turn) -> dict[str, Any]:
+    """SGLang's own report, with what depends on where the output was cut put right."""
+    output, report = turn.output, turn.report.meta_info
+    finish, count = output.finish, len(output.ids)
     reason: dict[str, Any] = report.get("finish_reason") or {"type": finish.reason, "length": count}
-    kept: dict[str, Any] = {
+    info: dict[str, Any] = {
+        "prompt_tokens": len(turn.prompt_ids),
+        **report,
         "completion_tokens": count,
         "reasoning_tokens": finish.reasoning_tokens,
         "finish_reason": {"type": "stop", "matched": finish.matched} if finish.stop else reason,
@@ -127,9 +112,11 @@ def _kept_part(read: Completion, report: dict[str, Any]) -> dict[str, Any]:
             {"version": each.version, "start": each.tokens[0], "end": each.tokens[1]} for each in finish.weight_versions
         ],
     }
-    if len(read.logprobs) == count:
-        kept["output_token_logprobs"] = [(*pair, None) for pair in zip(read.logprobs, read.ids, strict=True)]
-        kept["output_token_logprobs_length"] = count
-    if read.alternatives:
-        kept["output_top_logprobs"] = [[(*pair, None) for pair in row] for row in read.alternatives]
-    return kept
+    if len(output.logprobs) == count:
+        pairs = zip(output.logprobs, output.ids, strict=True)
+        info["output_token_logprobs"] = long_array((*pair, None) for pair in pairs)
+        info["output_token_logprobs_length"] = count
+    if output.alternatives:
+        rows = ([(*pair, None) for pair in row] for row in output.alternatives)
+        info["output_top_logprobs"] = long_array(rows, len(output.alternatives[0]))
+    return info

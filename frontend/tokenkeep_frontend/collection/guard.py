@@ -1,12 +1,12 @@
 """Stops a run in which a reasoning model shows no reasoning, before it costs days."""
 
-from tokenkeep.formats import REASONING_FORMATS, TOOL_FORMATS, Block, Calls
+from tokenkeep.formats import Format
 from tokenkeep.parsing.start import find_start
 
-from ..api.plan import Plan
 from ..errors import CommandError
-from ..model import Model
-from ..prompts.detection import detect_reasoning
+from ..model.detection import detect_reasoning
+from ..model.model import Model
+from ..turns.plan import Plan
 from .dataset import Dataset
 
 SAMPLES = 50
@@ -29,15 +29,13 @@ def check_reasoning(datasets: list[Dataset], model: Model, plan: Plan) -> None:
 def _why_it_should_reason(model: Model, plan: Plan) -> str | None:
     options = plan.options
     name = options.reasoning_parser or detect_reasoning(model.template, model.vocabulary, options.tool_call_parser)
-    block, calls = REASONING_FORMATS.get(name or ""), TOOL_FORMATS.get(options.tool_call_parser or "")
-    if isinstance(block, Block):
-        start = find_start(
-            model.vocabulary, options, plan.prompts[0], block, calls if isinstance(calls, Calls) else None
-        )
+    format = Format.named(name, options.tool_call_parser)  # the model's own, even if its parser is switched off
+    if format.block:
+        start = find_start(model.vocabulary, options, format, plan.prompts[0].ids)
         if start.place == "reasoning":
             return "the prompt opens a reasoning block"
         if start.after_block:
             return None
     if model.settings.reasoning_parser not in (None, "none"):
         return "--reasoning-parser is given"
-    return "the chat template is a reasoning model's" if block and model.template.shows_reasoning else None
+    return "the chat template is a reasoning model's" if name and model.template.shows_reasoning else None

@@ -14,11 +14,11 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from ..api.plan import Plan
+from ..engines.service import Service
 from ..errors import ApiError, CommandError
-from ..service import Service
 from ..settings import EngineSettings, ModelSettings
 from ..terminal import printable
+from ..turns.plan import Plan
 from .dataset import Dataset
 from .figures import pace, progress, rate_and_time_left
 from .files import REFUSED, Refusal, Row
@@ -77,7 +77,7 @@ class _Run:
         task = self._task
         sources = [stack.enter_context(closing(InputFile(path))) for path in task.inputs]
         _lock(task.out, stack)
-        service = Service(model, engine)
+        service = Service.open(model, engine)
         try:
             if absence := await service.start():
                 self.say(f"Waiting for the engine: {absence.message}")
@@ -118,13 +118,14 @@ class _Run:
                 sample_id = own_id(fields) or sample_id
                 plan = sampler.plan(chat_fields(fields), dataset.name, sample)
                 self._guard(sampler, plan)
-                reply = await sampler.generate(plan)
+                turn = await sampler.generate(plan)
             except ApiError as error:
                 dataset.refuse(Refusal(sample, sample_id, source.line(sample), error.status, error.message))
                 self.say(f"{source.path}, line {source.line(sample)}: {error.message}")
                 await asyncio.sleep(0)  # a run of bad lines must not keep Ctrl-C waiting
                 continue
-            dataset.add(sample, row := row_of(reply, reply.completion(0), sample, sample_id))
+            row = row_of(turn, sample, sample_id, with_logprobs=plan.ask.fetch.logprobs)
+            dataset.add(sample, row)
             self._last_row_at[dataset.name] = time.time()
             if not self._shown_sample:
                 self._show(sampler, row)

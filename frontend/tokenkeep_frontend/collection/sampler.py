@@ -8,19 +8,16 @@ from typing import Any
 
 from msgspec.json import encode
 
-from tokenkeep import Completion
-
-from ..api.chat import ChatReply
-from ..api.decoding import parse
-from ..api.plan import Plan
-from ..api.planning import plan_request
-from ..api.reply import tokenkeep_object
-from ..api.requests import ChatRequest
+from ..api.chat import CHAT, tool_calls
+from ..api.tokenkeep_object import tokenkeep_object
+from ..engines.service import Service
 from ..errors import ApiError, CommandError
-from ..generation import Generation
-from ..model import Model
-from ..prompts.template import SAMPLE_QUESTION
-from ..service import Service
+from ..model.model import Model
+from ..model.template import SAMPLE_QUESTION
+from ..turns.generation import Generation
+from ..turns.plan import Plan
+from ..turns.planning import make_plan
+from ..turns.turn import Turn
 from .files import FORMAT, Row
 
 ATTEMPTS = 8
@@ -36,7 +33,7 @@ class Sampler:
         self._engine_model = model.name
         self._waiting = False
         try:
-            trial = plan_request(model, parse({**request, "messages": [SAMPLE_QUESTION]}, ChatRequest))
+            trial = _plan_chat(model, {**request, "messages": [SAMPLE_QUESTION]})
         except ApiError as error:
             raise CommandError(f"no sample could be generated with these options: {error.message}") from None
         source, options = Path(model.source), model.options
@@ -50,48 +47,43 @@ class Sampler:
                 for name in ("reasoning_parser", "tool_call_parser", "parser_path", "markers")
             },
             "escape_special_tokens": model.settings.escape_special_tokens,
-            **{
-                f"sampling: {name}": value
-                for name, value in (request | trial.sampling).items()
-                if name != "max_new_tokens"
-            },
+            **{f"sampling: {name}": value for name, value in (request | trial.sampling.distribution()).items()},
         }
         """All that decides what a row holds, but for the input."""
 
     def plan(self, fields: dict[str, Any], name: str, sample: int) -> Plan:
         """Each sample has a seed of its own, or an engine in deterministic mode would answer repeated ones alike."""
         key = _digest(f"{self._request['seed']} {name} {sample}".encode(errors="replace"))
-        plan = plan_request(self.model, parse({**self._request, **fields, "seed": int(key[:7], 16)}, ChatRequest))
-        plan.id = key
-        return plan
+        return _plan_chat(self.model, {**self._request, **fields, "seed": int(key[:7], 16)}, plan_id=key)
 
-    async def generate(self, plan: Plan) -> ChatReply:
+    async def generate(self, plan: Plan) -> Turn:
         """An engine that is down is waited for, and that uses up no attempt."""
         attempts = 0
         while True:
-            reply = ChatReply(plan)
             try:
-                await Generation(self._service.engine, reply).run()
+                (turn,) = await Generation(plan).run(self._service.engine)
             except ApiError as error:
                 if error.code == "engine_key":
                     raise CommandError(error.message) from None
                 self._service.note(error)
-                if error.status < 500:
+                if not error.retryable:
                     raise
+                was_down = await self._wait_out_outage()
                 # Breaking off counts even so, or a sample that kills the engine would do so for ever.
-                if not await self._wait_out_outage() or error.code == "engine_fault":
-                    if (attempts := attempts + 1) == ATTEMPTS:
+                if not was_down or error.code == "engine_fault":
+                    attempts += 1
+                    if attempts == ATTEMPTS:
                         raise
                     await asyncio.sleep(_wait(attempts - 1))
             else:
-                return reply
+                return turn
 
     async def _wait_out_outage(self) -> bool:
         """Returns whether there was one."""
         checks = 0
         while True:
             try:
-                await self._service.check_health()
+                await self._service.check_health(briefly=False)
                 break
             except ApiError as error:
                 if error.code == "engine_mismatch":
@@ -107,8 +99,8 @@ class Sampler:
         return checks > 0
 
 
-def row_of(reply: ChatReply, read: Completion, sample: int, sample_id: str) -> Row:
-    prompt = reply.plan.prompts[0]
+def row_of(turn: Turn, sample: int, sample_id: str, *, with_logprobs: bool) -> Row:
+    prompt, read = turn.prompt_ids, turn.output
     return Row(
         sample_id=sample_id,
         input_ids=prompt + read.ids,
@@ -119,10 +111,16 @@ def row_of(reply: ChatReply, read: Completion, sample: int, sample_id: str) -> R
         finish_reason=read.finish.reason,
         reasoning=read.reasoning,
         content=read.content,
-        logprobs=None if reply.plan.request.alternatives is None else read.logprobs,
-        tool_calls=encode(reply.calls(0, read)).decode(),
+        logprobs=read.logprobs if with_logprobs else None,
+        tool_calls=encode(tool_calls(turn)).decode(),
         tokenkeep=encode({"format": FORMAT, "sample": sample, **tokenkeep_object(read.finish)}).decode(),
     )
+
+
+def _plan_chat(model: Model, body: dict[str, Any], plan_id: str | None = None) -> Plan:
+    request = CHAT.parse(body)
+    request.check()
+    return make_plan(model, request.ask(), plan_id)
 
 
 def _wait(failures: int) -> float:

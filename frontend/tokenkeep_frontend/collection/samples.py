@@ -7,8 +7,8 @@ import msgspec
 
 from ..api.decoding import decode_body
 from ..errors import bad_request
-from ..prompts.messages import Message
-from ..saved import standard_json
+from ..files import standard_json
+from ..model.messages import Message
 
 _ROLES = {
     "human": "user",

@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from ..errors import CommandError
-from ..saved import standard_json
+from ..files import standard_json
 from .figures import rate_and_time_left
 from .files import REFUSED, ROWS, STATE, read_state
 

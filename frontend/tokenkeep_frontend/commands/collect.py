@@ -9,7 +9,7 @@ import typer
 
 from ..collection.figures import parse_count
 from ..errors import CommandError
-from ..imports import prepare_imports
+from ..model.imports import prepare_imports
 from ..settings import EngineSettings, ModelSettings
 from . import flags
 from .flags import fill, flag, json_object

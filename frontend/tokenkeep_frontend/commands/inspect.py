@@ -1,5 +1,7 @@
 """`tokenkeep inspect`."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,14 +11,15 @@ from msgspec.json import encode
 
 from tokenkeep.recording import Recording
 
-from ..api.requests import ChatRequest, StreamOptions
-from ..api.routes import CHAT
-from ..engines.recorded import recorded_failure
+from ..api.chat import ChatReply
+from ..api.choices import View
+from ..api.openai import OPENAI
+from ..engines.recorded import RecordedEngine, recorded_failure
 from ..errors import CommandError
+from ..files import is_recording, parse_saved, read_text
 from ..inspection.received import Received
 from ..inspection.report import report_on
-from ..replaying import load_recording, play, recorded_plan
-from ..saved import is_recording, parse_saved, read_text
+from ..recordings.replay import load_recording, play, recorded_plan
 from ..terminal import printable_json
 from .flags import json_object
 
@@ -70,14 +73,8 @@ def inspect(
 def _as_chat_stream(recording: Recording) -> str:
     """A recording of any route, as the chat stream that shows the most of it."""
     if not recording.prompts:
-        return encode({"error": recorded_failure(recording).fields()}).decode()
-    plan = recorded_plan(recording, recording.request.body)
-    plan.request = ChatRequest(
-        n=recording.n,
-        stream=True,
-        stream_options=StreamOptions(include_usage=True),
-        logprobs=plan.request.alternatives is not None,
-        allow_partial=plan.request.allow_partial,
-        return_token_ids=True,
-    )
-    return play(plan, recording, CHAT)[0].decode()
+        return OPENAI.error_body(recorded_failure(recording)).decode()
+    _, plan = recorded_plan(recording, recording.request.body)
+    plan = replace(plan, ask=msgspec.structs.replace(plan.ask, stream=True))
+    view = View(token_ids=True, prompt_ids=True, usage_at_end=True)
+    return play(plan, RecordedEngine(recording), partial(ChatReply, view=view), OPENAI)[0].decode()

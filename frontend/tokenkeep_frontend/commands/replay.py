@@ -6,18 +6,23 @@ from typing import Annotated, Any
 
 import msgspec
 import typer
-from msgspec.json import encode
 
 from tokenkeep.options import MarkerMode, ParserPath
 from tokenkeep.recording import Recording
 
-from ..api.plan import Plan
+from ..api.dialect import Request
+from ..api.dialects import DIALECTS
+from ..api.openai import OPENAI
+from ..engines.recorded import RecordedEngine
 from ..errors import ApiError, CommandError
-from ..imports import prepare_imports
-from ..replaying import load_recording, play, recorded_plan
-from ..saved import is_recording, parse_saved, read_text
+from ..files import is_recording, parse_saved, read_text
+from ..model.imports import prepare_imports
+from ..model.model import Model
+from ..recordings.captures import read_capture
+from ..recordings.replay import load_recording, play, recorded_plan
 from ..settings import ModelSettings
 from ..terminal import printable_json
+from ..turns.plan import Plan
 from . import flags
 
 
@@ -41,28 +46,29 @@ def replay(
         "markers": markers,
     }
     changes: dict[str, Any] = {name: value for name, value in parsing.items() if value}
-    text = read_text(file)
+    text, conventions = read_text(file), OPENAI
     try:
         if model and not is_recording(text):
             settings = ModelSettings(trust_remote_code=trust_remote_code, **changes)
-            plan, recording = _from_capture(text, file, model, settings, request, stream=stream)
+            asked, plan, recording = _from_capture(text, file, model, settings, request, stream=stream)
         elif model or request:
             raise CommandError("--model and --request are for a capture of /generate, which needs --model")
         elif text.lstrip().startswith(("data:", ":")) or '"output_ids"' in text.partition("\n")[0]:
             raise CommandError(f"{file} is not a recording; if it is a capture of /generate, pass --model")
         else:
             recording = load_recording(file)
-            plan = _from_recording(recording, changes, stream=stream)
-        body, error = play(plan, recording, recording.request.route, step)
+            conventions = DIALECTS[recording.request.route].conventions
+            asked, plan = _from_recording(recording, changes, stream=stream)
+        body, error = play(plan, RecordedEngine(recording, step), asked.reply, conventions)
     except ApiError as refusal:
-        body, error = encode({"error": refusal.fields()}), refusal
+        body, error = conventions.error_body(refusal), refusal
     print(printable_json(body), end="" if body.endswith(b"\n") else "\n")
     raise typer.Exit(1 if error else 0)
 
 
-def _from_recording(recording: Recording, changes: dict[str, Any], *, stream: bool) -> Plan:
+def _from_recording(recording: Recording, changes: dict[str, Any], *, stream: bool) -> tuple[Request, Plan]:
     body = recording.request.body if isinstance(recording.request.body, dict) else {}
-    plan = recorded_plan(recording, body | {"stream": stream})
+    request, plan = recorded_plan(recording, body | {"stream": stream})
     if changes and recording.request.route == "/v1/completions":
         raise CommandError("no parser runs on /v1/completions, so this recording has no other reading")
     changes = {name: None if value == "none" else value for name, value in changes.items()}
@@ -73,16 +79,13 @@ def _from_recording(recording: Recording, changes: dict[str, Any], *, stream: bo
         plan.keeper(0)
     except ValueError as error:
         raise CommandError(str(error)) from None
-    return plan
+    return request, plan
 
 
 def _from_capture(
     text: str, file: Path, source: str, settings: ModelSettings, request: Path | None, *, stream: bool
-) -> tuple[Plan, Recording]:
+) -> tuple[Request, Plan, Recording]:
     saved = parse_saved(text, file)
     body = parse_saved(read_text(request), request).documents[0] if request else {}
     prepare_imports(settings, None)
-    from ..captures import read_capture
-    from ..model import Model
-
     return read_capture(saved, Model(source, settings), body, stream=stream)

@@ -1,44 +1,121 @@
-"""The one interface to an engine."""
+"""The whole interface to an engine."""
 
-from collections.abc import AsyncGenerator
-from typing import Any, Protocol
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
 
 from msgspec import Struct
+from msgspec.json import encode
 
 from tokenkeep import Step
 
+from ..model.conversation import Grammar
+
 NOT_FINITE = -9999.0
 """Stands for a logprob that JSON cannot hold."""
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """None leaves a value to the model's defaults, and then to the engine's."""
+
+    max_tokens: int | None = None
+    """None is all that fits."""
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] = {}
+    seed: int | None = None
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    grammar: Grammar | None = None
+
+    def distribution(self) -> dict[str, float]:
+        """The numbers that shape the distribution and are set. Every engine has the same names for them."""
+        names = (
+            "temperature",
+            "top_p",
+            "top_k",
+            "min_p",
+            "frequency_penalty",
+            "presence_penalty",
+            "repetition_penalty",
+        )
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+class Fetch(Struct, frozen=True, kw_only=True):
+    """What to get from the engine beside the IDs."""
+
+    logprobs: bool = False
+    alternatives: int = 0
+    prompt_scores: bool = False
+    """Adds `prompt_logprobs` and `prompt_alternatives` to the first step's `meta`."""
+    meta_info: bool = False
+    """Adds the engine's own report to each step's `meta`, as `meta_info`."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    """Empty only in a capture, whose prompt is not known."""
+
+    @cached_property
+    def json(self) -> bytes:
+        """Encoded once, since a prompt may have a million tokens and a hundred choices."""
+        return encode(self.ids)
 
 
 class Job(Struct, frozen=True, kw_only=True):
     """One choice to generate."""
 
     choice: int = 0
-    prompt_ids: list[int]
-    prompt_json: bytes = b""
-    """The same IDs, encoded already, if the caller has them so."""
-    sampling: dict[str, Any]
-    """Under SGLang's names."""
-    logprobs: bool = False
-    alternatives: int = 0
-    score_prompt: bool = False
-    """Adds `prompt_logprobs` and `prompt_alternatives` to the first step's `meta`."""
-    meta_info: bool = False
-    """Adds the engine's own report to each step's `meta`, as `meta_info`."""
+    prompt: Prompt
+    sampling: Sampling = Sampling()
+    fetch: Fetch = Fetch()
     stream: bool = False
-    stop_strings: bool = False
+    urgent: bool = False
     """Any step may turn out to be the last, so none should be kept waiting."""
 
 
 class EngineFacts(Struct, frozen=True):
-    """As much as the engine says of its model."""
+    """As much as the engine says of itself."""
 
     tokenizer: str | None = None
     name: str | None = None
     context_length: int | None = None
+    warnings: tuple[str, ...] = ()
+    """For whoever starts the server."""
+
+
+class Sink(Protocol):
+    """Where an engine pushes a job's steps."""
+
+    finished: bool
+    """No more are wanted. A stop string brings this about before the engine's own finish."""
+
+    def push(self, step: Step) -> bool:
+        """Returns whether the next step may follow at once. If not, and it is not finished, await `drain`."""
+
+    async def drain(self) -> None: ...
 
 
 class Engine(Protocol):
-    def generate(self, job: Job) -> AsyncGenerator[Step, None]:
-        """Yield steps through the one with a finish, or raise `ApiError`. Closing the generator stops the engine."""
+    """Its failures are `ApiError`s, which say whether to try again. `str` describes it."""
+
+    async def generate(self, job: Job, sink: Sink) -> None:
+        """Push steps until the sink is finished. However this ends, cancelled too, the engine stops generating."""
+
+    async def facts(self) -> EngineFacts: ...
+
+    async def tokenize(self, text: str) -> list[int] | None:
+        """The engine's own IDs for a text, if it tells."""
+
+    async def health(self) -> None:
+        """Raises if the engine cannot generate now."""
+
+    async def close(self) -> None: ...

@@ -1,20 +1,19 @@
 """A recording, as an engine."""
 
 import asyncio
-from collections.abc import AsyncGenerator
 
-from tokenkeep import Step
-from tokenkeep.recording import Recording, merge, regroup
+from tokenkeep.recording import Recording
+from tokenkeep.steps import merge, regroup
 
 from ..errors import ApiError
-from .base import Job
+from .base import EngineFacts, Job, Sink
 
 
 def recorded_failure(recording: Recording) -> ApiError:
     """Why a recording has no more to give."""
     end = recording.end
     if end.status and end.error:
-        return ApiError.from_fields(end.status, end.error)
+        return ApiError(end.status, str(end.error.get("code")), str(end.error.get("message")), end.error.get("param"))
     cause = "the client hung up" if end.outcome == "abandoned" else "a stop string ended the recorded reply"
     return ApiError(502, "recording_ended", f"the recording ends before the output does: {cause}")
 
@@ -24,11 +23,26 @@ class RecordedEngine:
         self._recording = recording
         self._tokens_a_step = tokens_a_step
 
-    async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
+    async def generate(self, job: Job, sink: Sink) -> None:
         steps = self._recording.steps_of(job.choice)
         if steps and self._tokens_a_step:
             steps = regroup(steps, range(0, len(merge(steps).ids), self._tokens_a_step))
         for step in steps:
-            yield step
+            sink.push(step)
+            if sink.finished:
+                return
+            await sink.drain()
             await asyncio.sleep(0)  # choices take turns
         raise recorded_failure(self._recording)
+
+    async def facts(self) -> EngineFacts:
+        return EngineFacts(name=self._recording.request.model)
+
+    async def tokenize(self, text: str) -> None:
+        """A recording has no tokenizer."""
+
+    async def health(self) -> None:
+        """A recording is always there."""
+
+    async def close(self) -> None:
+        """Nothing is held open."""

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from ..errors import CommandError
-from ..saved import Saved
+from ..files import Saved
 from . import wire
 
 

@@ -4,18 +4,25 @@ import asyncio
 import hmac
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from msgspec.json import encode
 
+from ..api import tokenizer
 from ..api.decoding import decode_body
-from ..api.routes import ROUTES
+from ..api.dialect import Conventions, Dialect
+from ..api.dialects import DIALECTS
+from ..api.openai import OPENAI
 from ..errors import ApiError
+from ..model.model import Model
 from ..settings import ServerSettings
 from .generating import GenerationHandler
-from .http import Exchange, HungUp, Message, Receive, Send, as_api_error
+from .http import Exchange, Message, Receive, Send, as_api_error
 from .metrics import CONTENT_TYPE, Metrics
+from .output import HungUp
+from .routing import Route, Router
 from .sources import Source
 
 log = logging.getLogger("tokenkeep")
@@ -31,66 +38,80 @@ class App:
         self._metrics = Metrics()
         self._started = int(time.time())
         self._in_flight = 0
-        self._routes: dict[str, tuple[str, Callable[[Exchange], Awaitable[None]]]] = {
-            **dict.fromkeys(ROUTES, ("POST", self._generate)),
-            "/tokenize": ("POST", self._tokenizer),
-            "/detokenize": ("POST", self._tokenizer),
-            "/tokenizer_info": ("GET", self._tokenizer),
-            "/v1/models": ("GET", self._models),
-            "/health": ("GET", self._health),
-            "/metrics": ("GET", self._render_metrics),
-        }
+        generating = [
+            Route("POST", dialect.route, partial(self._generate, dialect), dialect.conventions)
+            for dialect in DIALECTS.values()
+        ]
+        self._router = Router(
+            [
+                *generating,
+                Route("POST", "/tokenize", partial(self._ask_tokenizer, tokenizer.tokenize)),
+                Route("POST", "/detokenize", partial(self._ask_tokenizer, tokenizer.detokenize)),
+                Route("GET", "/tokenizer_info", self._tokenizer_info),
+                Route("GET", "/v1/models", self._models),
+                Route("GET", "/health", self._health),
+                Route("GET", "/metrics", self._render_metrics),
+            ]
+        )
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         exchange, started, outcome = Exchange(scope, receive, send), time.monotonic(), "ok"
+        matches = self._router.match(exchange.path)
+        # A path is the client's text, and may hold anything, so only its template is logged.
+        template = matches[0][0].template if matches else "other"
+        conventions = matches[0][0].conventions if matches else OPENAI
         self._in_flight += 1
         try:
-            await self._admit(exchange)(exchange)
+            self._check_key(exchange, conventions)
+            route, exchange.parameters = self._choose(exchange, matches)
+            await route.handle(exchange)
         except HungUp:
             outcome = "abandoned"
         except (Exception, asyncio.CancelledError) as failure:
             error = as_api_error(failure)
             self._source.note(error)
             outcome = error.code
-            await exchange.fail(error)
+            if exchange.status is None:  # else the stream has told of it, or uvicorn breaks the body off
+                await exchange.respond(error.status, conventions.error_body(error))
         finally:
             self._in_flight -= 1
-            # A path that is not ours is the client's text, and may hold anything.
-            route = exchange.path if exchange.path in self._routes else "other"
-            if route not in _PROBES:
-                self._metrics.requests.labels(route, outcome).inc()
-            level = logging.DEBUG if route in _PROBES and outcome == "ok" else logging.INFO
-            facts = (exchange.id, route, exchange.status or "-", outcome, time.monotonic() - started, exchange.summary)
+            if template not in _PROBES:
+                self._metrics.requests.labels(template, outcome).inc()
+            level = logging.DEBUG if template in _PROBES and outcome == "ok" else logging.INFO
+            seconds = time.monotonic() - started
+            facts = (exchange.id, template, exchange.status or "-", outcome, seconds, exchange.summary)
             log.log(level, "id=%s route=%s status=%s outcome=%s seconds=%.3f%s", *facts)
 
-    def _admit(self, exchange: Exchange) -> Callable[[Exchange], Awaitable[None]]:
-        settings = self._settings
-        if settings.api_key and exchange.path != "/health":
-            scheme, _, key = exchange.headers.get(b"authorization", b"").partition(b" ")
-            if not hmac.compare_digest(key.strip(), settings.api_key.encode()) or scheme.lower() != b"bearer":
-                raise ApiError(401, "invalid_api_key", "send this server's key as `Authorization: Bearer KEY`")
-        if exchange.path not in self._routes:
-            raise ApiError(404, "unknown_route", f"there is no such route; these exist: {', '.join(self._routes)}")
-        method, handle = self._routes[exchange.path]
-        if exchange.method != method:
-            raise ApiError(405, "wrong_method", f"this route takes {method}")
-        if self._in_flight > settings.max_requests and exchange.path not in _PROBES:
-            raise ApiError(429, "too_many_requests", f"{settings.max_requests} requests are in flight (--max-requests)")
-        return handle
+    def _check_key(self, exchange: Exchange, conventions: Conventions) -> None:
+        key = self._settings.api_key
+        if not key or exchange.path == "/health":
+            return
+        if not hmac.compare_digest(conventions.key_in(exchange.headers), key.encode()):
+            raise ApiError(401, "invalid_api_key", f"send this server's key as `{conventions.key_header}`")
 
-    async def _generate(self, exchange: Exchange) -> None:
-        await GenerationHandler(exchange, self._source, self._settings, self._metrics).handle()
+    def _choose(self, exchange: Exchange, matches: list[tuple[Route, dict[str, str]]]) -> tuple[Route, dict[str, str]]:
+        if not matches:
+            known = ", ".join(self._router.templates)
+            raise ApiError(404, "unknown_route", f"there is no such route; these exist: {known}")
+        by_method = {route.method: (route, parameters) for route, parameters in matches}
+        if exchange.method not in by_method:
+            raise ApiError(405, "wrong_method", f"this route takes {' or '.join(by_method)}")
+        most = self._settings.max_requests
+        if self._in_flight > most and exchange.path not in _PROBES:
+            raise ApiError(429, "too_many_requests", f"{most} requests are in flight (--max-requests)")
+        return by_method[exchange.method]
 
-    async def _tokenizer(self, exchange: Exchange) -> None:
-        from ..api import tokenizer  # imports transformers, which a replay does without
+    async def _generate(self, dialect: Dialect, exchange: Exchange) -> None:
+        await GenerationHandler(exchange, dialect, self._source, self._settings, self._metrics).handle()
 
-        question = tokenizer.tokenizer_info
-        if exchange.method == "POST":
-            data = await exchange.body(self._settings.max_body_bytes, self._settings.client_timeout)
-            answer = tokenizer.tokenize if exchange.path == "/tokenize" else tokenizer.detokenize
-            question = partial(answer, body=await exchange.offload(partial(decode_body, data)))
+    async def _ask_tokenizer(self, answer: Callable[[Model, dict[str, Any]], Any], exchange: Exchange) -> None:
+        data = await exchange.body(self._settings.max_body_bytes, self._settings.client_timeout)
+        body = await exchange.offload(partial(decode_body, data))
         model = await self._source.model()
-        await exchange.respond(200, await exchange.offload(lambda: encode(question(model))))
+        await exchange.respond(200, await exchange.offload(lambda: encode(answer(model, body))))
+
+    async def _tokenizer_info(self, exchange: Exchange) -> None:
+        await exchange.respond(200, encode(tokenizer.tokenizer_info(await self._source.model())))
 
     async def _models(self, exchange: Exchange) -> None:
         cards = [

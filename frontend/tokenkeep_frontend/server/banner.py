@@ -5,27 +5,27 @@ import json
 import shlex
 from contextlib import suppress
 
-from tokenkeep.formats import REASONING_FORMATS, TOOL_FORMATS, Block, Calls
-
 from ..errors import ApiError
 from ..settings import ServerSettings
 from ..terminal import printable
-from .sources import Live, Source
+from .sources import Live, Replayed
 
 
-def banner(source: Source, settings: ServerSettings, port: int, absence: ApiError | None) -> str:
+def banner(source: Live | Replayed, settings: ServerSettings, port: int, absence: ApiError | None) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-    rows, warnings = (
-        _describe(source) if isinstance(source, Live) else ({"Replaying": f"{len(source.shelf)} recordings"}, [])
-    )
+    if isinstance(source, Live):
+        rows, warnings = _describe(source)
+    else:
+        rows, warnings = {"Replaying": f"{len(source.recordings)} recordings"}, []
     if absence:
         warnings.append(f"{absence.message}. Until it answers, /health is 503.")
     if not settings.api_key and not _is_loopback(settings.host):
         warnings.append(
             f"listening on {settings.host} without --api-key: anyone who can reach this port can use the model."
         )
-    rows |= {"Recording": settings.record} if settings.record else {}
+    if settings.record:
+        rows["Recording"] = settings.record
     rows["Serving"] = f"{url}/v1"
     lines = [f"{name:<11} {printable(value)}" for name, value in rows.items()]
     lines += [f"Warning: {printable(warning)}" for warning in warnings]
@@ -40,9 +40,8 @@ def banner(source: Source, settings: ServerSettings, port: int, absence: ApiErro
 
 
 def _describe(source: Live) -> tuple[dict[str, str], list[str]]:
-    model, engine, warnings = source.service.model, source.service.engine, []
-    if getattr(engine, "cumulative", False):
-        warnings.append("the engine resends all tokens in every event: start it with --incremental-streaming-output.")
+    model, engine, facts = source.service.model, source.service.engine, source.service.facts
+    warnings = list(facts.warnings) if facts else []
     if not model:
         return {"Model": "the engine's, once it answers", "Engine": str(engine)}, warnings
     options = model.options
@@ -50,16 +49,16 @@ def _describe(source: Live) -> tuple[dict[str, str], list[str]]:
         warnings.append(
             "the chat template leaves `tools` out of the prompt: describe them in a message, or pass --chat-template."
         )
-    block, calls = (
-        REASONING_FORMATS.get(options.reasoning_parser or ""),
-        TOOL_FORMATS.get(options.tool_call_parser or ""),
-    )
+    reasoning, calls = options.reasoning_parser or "none", options.tool_call_parser or "none"
+    if model.format.block:
+        reasoning += f" ({model.format.block.open})"
+    if model.format.calls:
+        calls += f" ({model.format.calls.opener.decode()})"
     rows = {
         "Model": model.name if model.name == model.source else f"{model.name} ({model.source})",
         "Engine": str(engine),
-        "Reasoning": (options.reasoning_parser or "none") + (f" ({block.open})" if isinstance(block, Block) else ""),
-        "Tool calls": (options.tool_call_parser or "none")
-        + (f" ({calls.opener.decode()})" if isinstance(calls, Calls) else ""),
+        "Reasoning": reasoning,
+        "Tool calls": calls,
         "Parser path": options.parser_path,
     }
     return rows, warnings

@@ -5,60 +5,60 @@ import time
 from functools import partial
 from pathlib import Path
 
-from msgspec.json import encode
-
-from tokenkeep import Step
-from tokenkeep.recording import EndLine
-
 from ..api.decoding import decode_body
-from ..api.reply import Reply
-from ..api.routes import ROUTES
-from ..generation import Generation
-from ..recorder import Recorder
+from ..api.dialect import Dialect, Reply
+from ..api.pieces import Encoded
+from ..api.streaming import EventStream
+from ..errors import ApiError
+from ..recordings.recorder import Recorder
 from ..settings import ServerSettings
-from .http import Exchange, HungUp, as_api_error
+from ..turns.generation import Generation
+from .http import Exchange, as_api_error
 from .metrics import Metrics
-from .sources import Replayed, Source
+from .output import HungUp
+from .sources import Source
 
 
 class GenerationHandler:
-    def __init__(self, exchange: Exchange, source: Source, settings: ServerSettings, metrics: Metrics) -> None:
+    def __init__(
+        self, exchange: Exchange, dialect: Dialect, source: Source, settings: ServerSettings, metrics: Metrics
+    ) -> None:
         self._exchange = exchange
+        self._dialect = dialect
         self._source = source
         self._settings = settings
         self._metrics = metrics
         self._created = int(time.time())
-        self._awaiting_token_since: float | None = time.monotonic()
+        self._started = time.monotonic()
+        self._output = exchange.event_stream(on_begin=self._note_first_token)
+        self._generation: Generation | None = None
         self._reply: Reply | None = None
+        self._stream: EventStream | None = None
         folder = settings.record
-        self._recorder = Recorder(Path(folder), exchange.path, exchange.id, self._created) if folder else None
+        self._recorder = Recorder(Path(folder), dialect.route, exchange.id, self._created) if folder else None
 
     async def handle(self) -> None:
         """The recording and the counts are complete before the client has the reply's end."""
-        exchange, recorder = self._exchange, self._recorder
+        exchange = self._exchange
         data = await exchange.body(self._settings.max_body_bytes, self._settings.client_timeout)
         try:
             ending = await exchange.while_connected(self._generate(data))
         except HungUp:
-            if recorder:
-                recorder.end(EndLine("abandoned"))
+            self._conclude(None, abandoned=True)
             raise
         except (Exception, asyncio.CancelledError) as failure:
             error = as_api_error(failure)
-            if recorder:
-                recorder.end(error)
+            self._conclude(error)
+            if self._reply and self._stream and self._stream.has_begun:
+                await exchange.end(self._output, self._reply.failure(error))
             raise error from None
-        finally:
-            if reply := self._reply:
-                self._metrics.count_tokens(reply)
-                exchange.summary = (
-                    f" prompt_tokens={sum(map(len, reply.plan.prompts))} completion_tokens={reply.tokens}"
-                )
-        if recorder:
-            recorder.end(EndLine("ok"))
-        await (exchange.write(ending, last=True) if exchange.error_event else exchange.respond(200, ending))
+        self._conclude(None)
+        if self._stream:
+            await exchange.end(self._output, ending)
+        else:
+            await exchange.respond(200, ending)
 
-    async def _generate(self, data: bytes) -> bytes:
+    async def _generate(self, data: bytes) -> Encoded:
         """Returns all of the reply that is not written yet."""
         exchange, recorder = self._exchange, self._recorder
         if recorder:
@@ -66,22 +66,25 @@ class GenerationHandler:
         body = await exchange.offload(partial(decode_body, data))
         if recorder:
             recorder.body = body
-        plan, engine = await self._source.plan(exchange, body)
-        if not isinstance(self._source, Replayed):
-            plan.id, plan.created = exchange.id, self._created
+        request, plan, engine = await self._source.plan(exchange, self._dialect, body, self._created)
         if recorder:
             recorder.begin(plan)
-        self._reply = reply = ROUTES[exchange.path].reply(plan)
-        if not plan.request.stream:
-            await Generation(engine, reply, watch=recorder.step if recorder else None).run()
-            return encode(reply.whole())
-        exchange.error_event = reply.failure
+        self._generation = generation = Generation(plan)
+        self._reply = reply = request.reply(generation)
+        watch = recorder.step if recorder else None
+        if not plan.ask.stream:
+            return reply.whole(await generation.run(engine, watch=watch))
+        self._stream = stream = EventStream(reply, len(plan.choices), self._output)
         with self._metrics.streams.track_inprogress():
-            return await Generation(engine, reply, exchange.write, self._watch_stream).run()
+            return stream.ending(await generation.run(engine, stream, watch))
 
-    def _watch_stream(self, choice: int, step: Step) -> None:
-        if self._awaiting_token_since is not None:
-            self._metrics.first_token.observe(time.monotonic() - self._awaiting_token_since)
-            self._awaiting_token_since = None
+    def _conclude(self, error: ApiError | None, *, abandoned: bool = False) -> None:
         if self._recorder:
-            self._recorder.step(choice, step)
+            self._recorder.end(error, abandoned=abandoned)
+        if self._generation:
+            usage = self._generation.usage()
+            self._metrics.count(usage, self._generation.turns)
+            self._exchange.summary = f" prompt_tokens={usage.prompt_tokens} completion_tokens={usage.completion_tokens}"
+
+    def _note_first_token(self) -> None:
+        self._metrics.first_token.observe(time.monotonic() - self._started)

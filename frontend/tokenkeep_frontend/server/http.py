@@ -5,28 +5,29 @@ import logging
 import traceback
 from collections.abc import Awaitable, Callable, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
-from msgspec.json import encode
-
-from ..api.plan import new_id
+from ..api.pieces import Encoded
 from ..errors import ApiError
+from ..turns.plan import new_id
+from .output import ChunkedOutput, HungUp
+from .protocol import SOCKET
 
 log = logging.getLogger("tokenkeep")
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
+Headers = list[tuple[bytes, bytes]]
 
 Result = TypeVar("Result")
 
-_HUGE = 1 << 18
+JSON = "application/json"
+
+_TINY_BODY, _HUGE_BODY = 1 << 11, 1 << 18
 _FOR_HUGE = ThreadPoolExecutor(2, "tokenkeep-huge")
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
-
-
-class HungUp(Exception):
-    pass
 
 
 def as_api_error(failure: BaseException) -> ApiError:
@@ -45,24 +46,27 @@ class Exchange:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.parameters: dict[str, str] = {}
+        """From the route's template."""
         self.status: int | None = None
         """None until the response has begun."""
-        self.error_event: Callable[[ApiError], bytes] | None = None
-        """How to report a failure once a stream has begun."""
         self.summary = ""
         """More for the log."""
         self._size = 0
+        self._socket = scope["extensions"][SOCKET]
         self._receive = receive
         self._send = send
 
-    async def body(self, limit: int, patience: float) -> bytes:
+    async def body(self, limit: int, timeout: float) -> bytes:  # noqa: ASYNC109
+        """`timeout` is the longest silence allowed."""
         too_large = ApiError(413, "body_too_large", f"the body is larger than {limit} bytes (--max-body-bytes)")
         if int(self.headers.get(b"content-length", 0)) > limit:
             raise too_large
         body = bytearray()
         while True:
             try:
-                message = await asyncio.wait_for(self._receive(), patience)
+                async with asyncio.timeout(timeout):
+                    message = await self._receive()
             except TimeoutError:
                 raise ApiError(408, "body_timeout", "the request's body stopped arriving") from None
             if message["type"] == "http.disconnect":
@@ -76,9 +80,12 @@ class Exchange:
 
     async def offload(self, work: Callable[[], Result]) -> Result:
         """Run work on this request's body off the event loop. Huge bodies queue apart, and keep no other waiting."""
-        return await asyncio.get_running_loop().run_in_executor(_FOR_HUGE if self._size > _HUGE else None, work)
+        if self._size <= _TINY_BODY:  # the work costs less than handing it to a thread
+            return work()
+        executor = _FOR_HUGE if self._size > _HUGE_BODY else None
+        return await asyncio.get_running_loop().run_in_executor(executor, work)
 
-    async def while_connected(self, work: Awaitable[bytes]) -> bytes:
+    async def while_connected(self, work: Awaitable[Result]) -> Result:
         """Await `work`, or cancel it and raise `HungUp` if the client goes. The body must have been read."""
         working, hang_up = asyncio.ensure_future(work), asyncio.ensure_future(self._receive())
         try:
@@ -91,25 +98,34 @@ class Exchange:
             if working.cancel():
                 await asyncio.wait([working])
 
-    async def respond(self, status: int, body: bytes, content_type: str = "application/json") -> None:
+    async def respond(self, status: int, body: Encoded, content_type: str = JSON) -> None:
+        if not isinstance(body, bytes):
+            await self.end(self._output(partial(self._begin, status, content_type, [])), body)
+            return
         headers = [(b"content-length", b"%d" % len(body))]
         if status in (429, 503):
             headers.append((b"retry-after", b"1"))
-        await self._start(status, content_type, headers)
+        await self._begin(status, content_type, headers)
         await self._send({"type": "http.response.body", "body": body})
 
-    async def fail(self, error: ApiError) -> None:
-        if self.status is None:
-            await self.respond(error.status, encode({"error": error.fields()}))
-        elif self.error_event:
-            await self.write(self.error_event(error), last=True)
+    def event_stream(self, on_begin: Callable[[], None]) -> ChunkedOutput:
+        """The response begins with the first thing that is written to it."""
 
-    async def write(self, events: bytes, *, last: bool = False) -> None:
-        if self.status is None:
-            await self._start(200, "text/event-stream; charset=utf-8", _STREAM_HEADERS)
-        await self._send({"type": "http.response.body", "body": events, "more_body": not last})
+        async def begin() -> None:
+            await self._begin(200, "text/event-stream; charset=utf-8", _STREAM_HEADERS)
+            on_begin()
 
-    async def _start(self, status: int, content_type: str, headers: list[tuple[bytes, bytes]]) -> None:
-        self.status = status
+        return self._output(begin)
+
+    async def end(self, output: ChunkedOutput, last: Encoded) -> None:
+        output.write(last)
+        await output.drain()
+        await self._send({"type": "http.response.body", "body": b""})
+
+    def _output(self, begin: Callable[[], Awaitable[None]]) -> ChunkedOutput:
+        return ChunkedOutput(self._socket["transport"], self._socket["flow"], begin)
+
+    async def _begin(self, status: int, content_type: str, headers: Headers) -> None:
         ours = [(b"content-type", content_type.encode()), (b"x-request-id", self.id.encode())]
         await self._send({"type": "http.response.start", "status": status, "headers": ours + headers})
+        self.status = status

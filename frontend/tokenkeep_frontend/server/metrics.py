@@ -5,7 +5,7 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
-from ..api.reply import Reply
+from ..turns.turn import Turn, Usage
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 """Workers count in files in the folder that this variable names, and any of them can add those up."""
@@ -34,10 +34,11 @@ class Metrics:
         )
         self._warnings = Counter("tokenkeep_warnings", "Warnings of the parsers", ["code"], registry=registry)
 
-    def count_tokens(self, reply: Reply) -> None:
-        self._prompt.inc(sum(map(len, reply.plan.prompts)))
-        self._kept.inc(reply.tokens)
-        for finish in reply.finishes.values():
+    def count(self, usage: Usage, turns: list[Turn]) -> None:
+        self._prompt.inc(usage.prompt_tokens)
+        self._kept.inc(usage.completion_tokens)
+        for turn in turns:
+            finish = turn.output.finish
             self._discarded.inc(finish.stop.discarded_tokens if finish.stop else 0)
             for warning in finish.warnings:
                 self._warnings.labels(warning.code).inc()

@@ -17,13 +17,14 @@ from pathlib import Path
 import uvicorn
 import uvloop
 
+from ..engines.service import Service
 from ..errors import ApiError, CommandError
-from ..imports import prepare_imports
+from ..model.imports import prepare_imports
 from ..settings import ServerSettings, Settings
 from .app import App
 from .banner import banner
-from .impatience import impatient_protocol
 from .metrics import SHARED_FOLDER
+from .protocol import protocol_with_timeout
 from .sources import Live, Replayed, Source
 from .supervisor import supervise
 
@@ -42,7 +43,7 @@ def serve(settings: Settings) -> None:
         if settings.server.workers == 1:
             uvloop.run(_work(settings, listener, announce=True))
             return
-        uvloop.run(_rehearse(settings, listener))
+        uvloop.run(_check_and_announce(settings, listener))
         with tempfile.TemporaryDirectory(prefix="tokenkeep-metrics-") as folder:
             os.environ[SHARED_FOLDER] = folder
             supervise(partial(_worker, settings, listener), settings.server.workers, on_stop=listener.close)
@@ -71,13 +72,11 @@ def _prepare_process(settings: Settings) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
-async def _open_source(settings: Settings) -> tuple[Source, ApiError | None]:
+async def _open_source(settings: Settings) -> tuple[Live | Replayed, ApiError | None]:
     """The source, and why its engine is absent if it is."""
     if settings.server.replay:
         return Replayed(Path(settings.server.replay)), None
-    from ..service import Service  # imports transformers, which a replay does without
-
-    service = Service(settings.model, settings.engine)
+    service = Service.open(settings.model, settings.engine)
     try:
         return Live(service), await service.start()
     except CommandError:
@@ -85,7 +84,7 @@ async def _open_source(settings: Settings) -> tuple[Source, ApiError | None]:
         raise
 
 
-async def _rehearse(settings: Settings, listener: socket.socket) -> None:
+async def _check_and_announce(settings: Settings, listener: socket.socket) -> None:
     """Fail once, and clearly, on what would fail in every worker."""
     source, absence = await _open_source(settings)
     print(banner(source, settings.server, listener.getsockname()[1], absence), flush=True)
@@ -102,7 +101,7 @@ async def _work(settings: Settings, listener: socket.socket, *, announce: bool) 
     source, absence = await _open_source(settings)
     config = uvicorn.Config(
         App(source, settings.server),
-        http=impatient_protocol(settings.server.client_timeout),
+        http=protocol_with_timeout(settings.server.client_timeout),
         ws="none",
         lifespan="off",
         proxy_headers=False,

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..events import Notice
-from ..formats import Calls, Envelope, Tags, literals
+from ..formats import Calls, literals
 from ..marks import Run
+from .bodies import READERS
+from .bodies.envelope import read_envelope
 from .call import Call, schemas_of
-from .json_body import read_arguments, read_envelope
 from .pen import Pen
 from .scanner import Reading, Scanner
-from .tag_body import read_tags
 
 _NAME = re.compile(rb'[^\n<>"`\[\]{}]*')
 _SEPARATORS = re.compile(rb"[\s;,]*")
@@ -82,14 +82,9 @@ class CallReader:
         if self._format.array and (yield from scanner.peek(b"[", *self._format.markers)) == b"[":
             scanner.position += 1
             return (yield from self._array(call))
-        if isinstance(body, Envelope):
-            whole = yield from read_envelope(call)
-        elif not (yield from self._name(call)):
-            whole = False
-        elif isinstance(body, Tags):
-            whole = yield from read_tags(call, body, self._tail)
-        else:
-            whole = yield from read_arguments(call, self._tail)
+        if not body.holds_name and not (yield from self._name(call)):
+            return (yield from self._fail())
+        whole = yield from READERS[type(body)](call, body, self._tail)
         return (yield from self._conclude(call, whole=whole))
 
     def _array(self, call: Call) -> Reading[bool]:
@@ -123,8 +118,7 @@ class CallReader:
         if (separator := literals(calls.separator)) and (yield from scanner.peek(separator[0])):
             known = yield from scanner.expect(*separator)
         else:  # without a separator, only what follows shows that the name is over
-            first_key = literals(calls.body.before_key)[:1] if isinstance(calls.body, Tags) else ()
-            follows = yield from scanner.peek(*self._tail[-1:], *first_key)
+            follows = yield from scanner.peek(*self._tail[-1:], *calls.body.markers[:1])
             known = bool(follows) or any(map(scanner.stopped_on, self._tail[-1:]))
         if known:
             call.open(name)

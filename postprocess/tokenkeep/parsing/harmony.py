@@ -10,13 +10,13 @@ from ..marks import Run, RunKind
 from ..options import Options
 from ..vocabulary import Vocabulary
 from .base import FRAMING, ReadingParser
+from .bodies.json import read_arguments
 from .call import Call, schemas_of
-from .json_body import read_arguments
 from .scanner import Reading
 from .start import PREFILL_IN_CALL
 
 START, CHANNEL, MESSAGE = literals((HARMONY.start, HARMONY.channel, HARMONY.message))
-_CLOSERS = literals((HARMONY.end, HARMONY.call, HARMONY.done))
+_CLOSERS = HARMONY.closers
 _BODY_ENDS = (*_CLOSERS, START, CHANNEL)
 _RECIPIENT = re.compile(rb"\bto=(?:functions\.)?([^\s<]+)")
 _ANALYSIS = re.compile(re.escape(CHANNEL) + rb"\s*analysis")

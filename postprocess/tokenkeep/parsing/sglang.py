@@ -10,7 +10,7 @@ from sglang.srt.function_call.function_call_parser import FunctionCallParser
 from sglang.srt.parser.reasoning_parser import ReasoningParser
 
 from ..events import Notice, Text, TextKind
-from ..formats import HARMONY, TOOL_FORMATS, Block, Calls, markers_of
+from ..formats import HARMONY, Block, Format, markers_of
 from ..ledger import Ledger
 from ..marks import CallStart, Ending, Mark, Parser, Run
 from ..options import Options
@@ -22,13 +22,15 @@ _CLOSING_EOS = HARMONY.call.encode()
 """The one EOS that a detector must see, since it also closes a call."""
 
 
-def sglang_factory(vocabulary: Vocabulary, options: Options, prompt_ids: Sequence[int]) -> Callable[[Ledger], Parser]:
-    block, known = None, TOOL_FORMATS.get(options.tool_call_parser or "")
+def sglang_factory(
+    vocabulary: Vocabulary, options: Options, format: Format, prompt_ids: Sequence[int]
+) -> Callable[[Ledger], Parser]:
+    block = None
     if options.reasoning_parser:
         detector = ReasoningParser(options.reasoning_parser, tokenizer=vocabulary.tokenizer).detector
         block = Block(detector.think_start_token, detector.think_end_token)
     paired = block if len(markers_of(block)) == 2 else None
-    start = find_start(vocabulary, options, prompt_ids, paired, known if isinstance(known, Calls) else None)
+    start = find_start(vocabulary, options, Format(paired, format.calls), prompt_ids)
     return partial(SglangParser, options, start, block)
 
 

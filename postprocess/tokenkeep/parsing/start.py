@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from ..events import Step
-from ..formats import Block, Calls, literals, markers_of
+from ..formats import Calls, Format, literals, markers_of
 from ..ledger import Ledger
 from ..options import Options
 from ..vocabulary import Vocabulary
@@ -24,9 +24,8 @@ class Start(NamedTuple):
     """The prompt closed a block, as templates do to switch thinking off."""
 
 
-def find_start(
-    vocabulary: Vocabulary, options: Options, prompt_ids: Sequence[int], block: Block | None, calls: Calls | None
-) -> Start:
+def find_start(vocabulary: Vocabulary, options: Options, format: Format, prompt_ids: Sequence[int]) -> Start:
+    block, calls = format.block, format.calls
     if not block and not (calls and options.continue_final_message):
         return Start("fresh", 0)
     turn = _open_turn(vocabulary, prompt_ids, markers_of(block, calls))
@@ -40,8 +39,10 @@ def find_start(
     opener, closer = markers_of(block) or (b"", b"")
     while block and (marker := scanner.find(scanner.markers(closer if reasoning else opener))):
         words = len(turn.raw[after_marker : scanner.position].split())
-        if not reasoning and (words if after_marker else options.continue_final_message and words > 1):
-            break  # after answer text, a marker is text; one word before the first may be the role's name
+        # Before the first marker, one word may be the role's name, and only a prefill can have put more there.
+        after_answer = words > 0 if after_marker else options.continue_final_message and words > 1
+        if after_answer and not reasoning:
+            break  # an opener is text there
         reasoning = not reasoning
         scanner.position = after_marker = scanner.position + len(marker)
     rest = turn.raw[after_marker:]

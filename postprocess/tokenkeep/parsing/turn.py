@@ -1,7 +1,7 @@
 """The shape of a turn in most formats: perhaps a reasoning block, then text and calls."""
 
 from ..events import TextKind
-from ..formats import Block, Calls, markers_of
+from ..formats import Calls, Format, markers_of
 from ..ledger import Ledger
 from ..options import Options
 from .base import FRAMING, ReadingParser
@@ -11,10 +11,9 @@ from .start import Start
 
 
 class TurnParser(ReadingParser):
-    def __init__(
-        self, options: Options, start: Start, block: Block | None, calls: Calls | None, ledger: Ledger
-    ) -> None:
-        self._calls = calls if options.tools else None
+    def __init__(self, options: Options, start: Start, format: Format, ledger: Ledger) -> None:
+        block = format.block
+        self._calls = format.calls if options.tools else None
         self._tools = options.tools
         self._call_opener = (self._calls.opener,) if self._calls else ()
         # A block that is delivered as content is followed all the same, since calls in it may be drafts.

@@ -1,0 +1,72 @@
+"""What a dialect is: how it reads a request, encodes a reply, words an error and sends its key."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from tokenkeep import Delta
+
+from ..errors import ApiError
+from ..turns.ask import Ask
+from ..turns.plan import Plan
+from ..turns.turn import Report, Turn, Usage
+from .pieces import Encoded
+
+
+class Progress(Protocol):
+    """What a reply may read of a generation that is under way."""
+
+    @property
+    def plan(self) -> Plan: ...
+
+    def usage(self) -> Usage: ...
+
+    def report(self, choice: int) -> Report: ...
+
+
+class Reply(ABC):
+    """An encoder: either `whole`, or `opening`, `chunks` for each delta, and `closing` or `failure`."""
+
+    @abstractmethod
+    def whole(self, turns: list[Turn]) -> Encoded: ...
+
+    @abstractmethod
+    def opening(self) -> Encoded: ...
+
+    @abstractmethod
+    def chunks(self, choice: int, delta: Delta) -> Encoded: ...
+
+    @abstractmethod
+    def closing(self, turns: list[Turn]) -> Encoded: ...
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> Encoded:
+        """The event that ends a stream which has begun."""
+
+
+class Request(Protocol):
+    def check(self) -> None:
+        """Refuse what cannot be honoured. A replay skips this, so that a recording outlives a stricter rule."""
+
+    def ask(self) -> Ask: ...
+
+    def reply(self, progress: Progress) -> Reply: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conventions:
+    """What the routes of one API share."""
+
+    error_body: Callable[[ApiError], bytes]
+    key_in: Callable[[Mapping[bytes, bytes]], bytes]
+    """The key that these headers send; empty if there is none."""
+    key_header: str
+    """For telling a client how to send it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    route: str
+    parse: Callable[[dict[str, Any]], Request]
+    conventions: Conventions

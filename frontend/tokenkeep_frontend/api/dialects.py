@@ -1,0 +1,7 @@
+"""The dialects that are served, by route."""
+
+from .chat import CHAT
+from .completions import COMPLETIONS
+from .responses import RESPONSES
+
+DIALECTS = {dialect.route: dialect for dialect in (CHAT, COMPLETIONS, RESPONSES)}

@@ -1,0 +1,208 @@
+"""The request fields that OpenAI's dialects share, with the ranges that are safe to give an engine."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from tokenkeep import Options
+
+from ..engines.base import Fetch, Sampling
+from ..errors import bad_request
+from ..model.conversation import Conversation, Grammar, ToolChoice
+from ..model.messages import clean_messages, clean_tools
+from ..turns import limits
+from ..turns.ask import Ask, RawPrompts
+
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Count = Annotated[int, Meta(ge=0, le=2**30)]
+AlternativeCount = Annotated[int, Meta(ge=0, le=limits.ALTERNATIVES)]
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Nvext(Struct):
+    extra_fields: list[Literal["completion_token_ids", "prompt_token_ids", "stop_reason"]] | None = None
+
+
+class GenerationFields(Struct, kw_only=True):
+    model: str | None = None
+    n: Annotated[int, Meta(ge=1, le=limits.CHOICES)] = 1
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=2**30)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.001, le=2)] | None = None
+    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    ignore_eos: bool = False
+
+    response_format: dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    json_schema: str | dict[str, Any] | None = None
+    structural_tag: str | dict[str, Any] | None = None
+
+    stop: str | Annotated[list[str], Meta(max_length=limits.STOPS)] = []
+    stop_scope: Literal["content", "all"] = "content"
+    stop_token_ids: list[int] = []
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    allow_partial: bool = False
+
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    nvext: Nvext | None = None
+
+    @property
+    def nvext_fields(self) -> tuple[str, ...]:
+        return tuple(self.nvext.extra_fields or ()) if self.nvext else ()
+
+    def check(self) -> None:
+        if self.nvext_fields and self.n != 1:
+            raise bad_request("nvext.extra_fields", "n must be 1")
+
+    def ask_for(
+        self,
+        source: Conversation | RawPrompts,
+        fetch: Fetch,
+        tool_choice: ToolChoice | None = None,
+        *,
+        separate_reasoning: bool = True,
+    ) -> Ask:
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        reading = Options(
+            stop=[stop for stop in stops if stop],
+            stop_scope=self.stop_scope,
+            stop_token_ids=self.stop_token_ids,
+            include_stop_str_in_output=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+            separate_reasoning=separate_reasoning,
+        )
+        return Ask(
+            source=source,
+            n=self.n,
+            model=self.model,
+            sampling=self._sampling(),
+            tool_choice=tool_choice or ToolChoice(),
+            reading=reading,
+            fetch=fetch,
+            stream=self.stream,
+            allow_partial=self.allow_partial,
+        )
+
+    def _sampling(self) -> Sampling:
+        return Sampling(
+            max_tokens=self.max_tokens,
+            min_tokens=self.min_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias={_token_id(key): bias for key, bias in self.logit_bias.items()},
+            seed=self.seed,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            grammar=self._grammar(),
+        )
+
+    def _grammar(self) -> Grammar | None:
+        given: dict[str, Grammar] = {}
+        for kind in ("regex", "ebnf", "json_schema", "structural_tag"):
+            if value := getattr(self, kind):
+                given[kind] = Grammar(kind, value if isinstance(value, str) else json.dumps(value))
+        match self.response_format:
+            case None | {"type": "text"}:
+                pass
+            case {"type": "json_object"}:
+                given["response_format"] = Grammar("json_schema", '{"type": "object"}')
+            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+                given["response_format"] = Grammar("json_schema", json.dumps(schema))
+            case {"type": "structural_tag"}:
+                given["response_format"] = Grammar("structural_tag", json.dumps(self.response_format))
+            case _:
+                raise bad_request("response_format", "expected type text, json_object, or json_schema with its schema")
+        if len(given) > 1:
+            raise bad_request(min(given), f"only one of {' and '.join(given)} can be enforced")
+        return next(iter(given.values()), None)
+
+
+class ConversationFields(GenerationFields, kw_only=True):
+    """What a prompt is built from, whether in `messages` or in a dialect's own items."""
+
+    messages: list[dict[str, Any]] = []
+    tools: list[dict[str, Any]] = []
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    required_prefix_token_ids: list[int] = []
+
+    def conversation(self, prompt_ids: list[int] | None = None) -> Conversation:
+        if prompt_ids is not None and self.required_prefix_token_ids:
+            raise bad_request("required_prefix_token_ids", "this cannot be combined with input_ids")
+        calls = (message.get("tool_calls") for message in self.messages)
+        return Conversation(
+            tools=clean_tools(self.tools),
+            messages=clean_messages(self.messages) if prompt_ids is None else [],
+            variables=self._variables(),
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            prefix_ids=self.required_prefix_token_ids,
+            prompt_ids=prompt_ids,
+            earlier_calls=sum(len(made) for made in calls if isinstance(made, list)),
+        )
+
+    def _variables(self) -> dict[str, Any]:
+        if self.reasoning_effort is None:
+            return self.chat_template_kwargs
+        # Families switch thinking with one name or the other.
+        switches = dict.fromkeys(["thinking", "enable_thinking"], self.reasoning_effort != "none")
+        return {"reasoning_effort": self.reasoning_effort, **switches, **self.chat_template_kwargs}
+
+
+class TurnFields(ConversationFields, kw_only=True):
+    """A request for the assistant's next turn."""
+
+    input_ids: list[int] | None = None
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    separate_reasoning: bool = True
+    logprobs: bool = False
+    top_logprobs: AlternativeCount = 0
+    return_prompt_token_ids: bool = False
+    return_meta_info: bool = False
+
+    def ask(self) -> Ask:
+        if self.top_logprobs and not self.logprobs:
+            raise bad_request("top_logprobs", "logprobs must be true as well")
+        fetch = Fetch(logprobs=self.logprobs, alternatives=self.top_logprobs, meta_info=self.return_meta_info)
+        conversation = self.conversation(self.input_ids)
+        return self.ask_for(conversation, fetch, self._tool_choice(), separate_reasoning=self.separate_reasoning)
+
+    def _tool_choice(self) -> ToolChoice:
+        match self.tool_choice:
+            case "auto" | "none" | "required" as mode:
+                return ToolChoice(mode=mode, parallel=self.parallel_tool_calls)
+            case {"type": "function", "function": {"name": str(name)}}:
+                return ToolChoice(mode="required", name=name, parallel=self.parallel_tool_calls)
+        raise bad_request("tool_choice", "expected auto, none, required, or a function by name")
+
+
+def _token_id(key: str) -> int:
+    if not key.isdecimal() or len(key) > 11:
+        raise bad_request("logit_bias", f"{key!r:.40} is not a token ID")
+    return int(key)

@@ -1,0 +1,167 @@
+"""A response's output items, and the events that tell of them. Text and calls open items; tokens alone never do."""
+
+from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from io import StringIO
+from itertools import accumulate
+from typing import Any
+
+from tokenkeep import CallPart, Completion, Delta, Finish, Text
+from tokenkeep.events import Alternatives
+
+from ...turns.plan import Plan
+from ..entries import Entries
+
+Emit = Callable[..., None]
+"""Takes an event's type, and its fields as keywords."""
+
+CUT_SHORT = {"length": "max_output_tokens", "abort": "abort"}
+
+_ID_PREFIXES = {"content": "msg", "reasoning": "rs", "call": "fc"}
+_EVENT_NAMES = {"content": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+
+
+@dataclass
+class _Scores:
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    alternatives: list[Alternatives] = field(default_factory=list)
+
+    def take(self, tokens: "Delta | Completion | _Scores", positions: list[int]) -> None:
+        self.ids += map(tokens.ids.__getitem__, positions)
+        self.logprobs += map(tokens.logprobs.__getitem__, positions)
+        if tokens.alternatives:
+            self.alternatives += map(tokens.alternatives.__getitem__, positions)
+
+
+@dataclass
+class _Item:
+    kind: str
+    id: str
+    call: dict[str, str]
+    """A call's `call_id` and `name`."""
+    status: str = "in_progress"
+    text: StringIO = field(default_factory=StringIO)
+    scores: _Scores = field(default_factory=_Scores)
+
+
+class Items:
+    def __init__(self, plan: Plan, entries: Entries, emit: Emit) -> None:
+        self._plan = plan
+        self._entries = entries
+        self._emit = emit
+        self._items: list[_Item] = []
+        self._answer: deque[Text] = deque()  # text of the open message whose tokens may be still to come
+        # The tokens that were added last, their offsets in the raw output, and the first that no text has claimed.
+        self._tokens: Delta | Completion | _Scores = _Scores()
+        self._offsets = [0]
+        self._unclaimed = 0
+
+    def add(self, events: list[Text | CallPart], tokens: Delta | Completion) -> None:
+        if self._plan.ask.fetch.logprobs:
+            lengths = map(len, map(self._plan.vocabulary.pieces.__getitem__, tokens.ids))
+            self._tokens, self._unclaimed = tokens, 0
+            self._offsets = list(accumulate(lengths, initial=self._offsets[-1]))
+        for event in events:
+            if isinstance(event, CallPart):
+                self._add_call_part(event)
+            else:
+                self._add_text(event)
+        self._catch_up()
+        if tokens.finish:
+            self._close("incomplete" if self._is_last_cut(tokens.finish) else "completed")
+
+    def fields(self) -> list[dict[str, Any]]:
+        return [self._fields(item) for item in self._items]
+
+    def _add_call_part(self, part: CallPart) -> None:
+        if part.name is not None:
+            self._open("call", {"call_id": self._plan.call_id(0, part.index, part.name), "name": part.name})
+        if part.arguments:
+            self._write(part.arguments, [])
+
+    def _add_text(self, text: Text) -> None:
+        if not self._items or self._items[-1].kind != text.kind:
+            self._open(text.kind, {})
+        if text.kind == "content" and self._plan.ask.fetch.logprobs:
+            self._answer.append(text)
+        self._write(text.text, self._claim())
+
+    def _claim(self) -> list[int]:
+        """The positions of the unclaimed tokens that hold any of the open message's text."""
+        offsets, claimed = self._offsets, []
+        while self._answer:
+            text = self._answer[0]
+            first = max(self._unclaimed, bisect_right(offsets, text.start) - 1)
+            end = min(bisect_left(offsets, text.end), len(offsets) - 1)
+            claimed += [position for position in range(first, end) if offsets[position] < offsets[position + 1]]
+            self._unclaimed = max(self._unclaimed, end)
+            if offsets[-1] < text.end:
+                break
+            self._answer.popleft()
+        return claimed
+
+    def _catch_up(self) -> None:
+        """A token that ends in held bytes comes after its text."""
+        if late := self._claim():
+            self._write("", late)
+
+    def _open(self, kind: str, call: dict[str, str]) -> None:
+        self._close("completed")
+        item = _Item(kind, f"{_ID_PREFIXES[kind]}_{self._plan.id}{len(self._items):02}", call)
+        self._items.append(item)
+        self._emit("response.output_item.added", output_index=len(self._items) - 1, item=self._fields(item))
+        if kind != "call":
+            self._emit_for_item("content_part.added", part=self._part(item))
+
+    def _write(self, text: str, positions: list[int]) -> None:
+        item, new = self._items[-1], _Scores()
+        item.text.write(text)
+        if positions:
+            item.scores.take(self._tokens, positions)
+            new.take(self._tokens, positions)
+        self._emit_for_item(f"{_EVENT_NAMES[item.kind]}.delta", delta=text, **self._logprobs_field(item, new))
+
+    def _close(self, status: str) -> None:
+        if not self._items:
+            return
+        self._catch_up()
+        self._answer.clear()
+        item = self._items[-1]
+        item.status, done = status, f"{_EVENT_NAMES[item.kind]}.done"
+        if item.kind == "call":
+            self._emit_for_item(done, name=item.call["name"], arguments=item.text.getvalue())
+        else:
+            self._emit_for_item(done, text=item.text.getvalue(), **self._logprobs_field(item, item.scores))
+            self._emit_for_item("content_part.done", part=self._part(item))
+        self._emit("response.output_item.done", output_index=len(self._items) - 1, item=self._fields(item))
+
+    def _is_last_cut(self, finish: Finish) -> bool:
+        if self._items and self._items[-1].kind == "call":
+            return any(warning.code == "truncated_call" for warning in finish.warnings)
+        return finish.reason in CUT_SHORT
+
+    def _fields(self, item: _Item) -> dict[str, Any]:
+        common = {"id": item.id, "status": item.status}
+        if item.kind == "call":
+            return {"type": "function_call", **common, **item.call, "arguments": item.text.getvalue()}
+        content = [] if item.status == "in_progress" else [self._part(item)]
+        if item.kind == "reasoning":
+            return {"type": "reasoning", **common, "summary": [], "content": content}
+        return {"type": "message", **common, "role": "assistant", "content": content}
+
+    def _part(self, item: _Item) -> dict[str, Any]:
+        text = item.text.getvalue()
+        if item.kind == "reasoning":
+            return {"type": "reasoning_text", "text": text}
+        return {"type": "output_text", "text": text, "annotations": [], **self._logprobs_field(item, item.scores)}
+
+    def _logprobs_field(self, item: _Item, scores: _Scores) -> dict[str, Any]:
+        return {"logprobs": self._entries.array(scores)} if item.kind == "content" else {}
+
+    def _emit_for_item(self, name: str, /, **fields: Any) -> None:
+        item = self._items[-1]
+        place = {} if item.kind == "call" else {"content_index": 0}
+        self._emit(f"response.{name}", item_id=item.id, output_index=len(self._items) - 1, **place, **fields)

@@ -1,0 +1,1 @@
+"""SGLang, or its router, over HTTP."""

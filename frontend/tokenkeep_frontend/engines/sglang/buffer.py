@@ -1,0 +1,84 @@
+"""One event that arrives in several reads.
+
+With many alternatives an event can have hundreds of megabytes, nearly all in its lists of logprobs. Decoding that at
+once would stall the worker, so the lists of a large event are taken out and decoded as they arrive.
+"""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from msgspec.json import Decoder
+
+from .scores import Row, Scored
+
+Lists = dict[str, list[Any]]
+"""By SGLang's name: a `Scored` for each position or, for alternatives, a `Row`."""
+
+_LARGE = 1 << 17
+# Within a JSON string these quotes would be escaped, so a match is a key.
+_LIST_START = re.compile(rb'"((?:in|out)put_(?:token|top)_logprobs)"\s*:\s*\[')
+_LONGEST_START = 256
+
+_decode_scores = Decoder(list[Scored]).decode
+_decode_rows = Decoder(list[list[Scored] | None]).decode
+
+
+def decode_list(name: str, data: Any) -> list[Any]:
+    if name.endswith("token_logprobs"):
+        return _decode_scores(data)
+    return [Row(row or []) for row in _decode_rows(data)]
+
+
+class EventBuffer:
+    """Lists that are not `wanted` are skipped. Raises `msgspec.DecodeError` for one that is not of logprobs."""
+
+    def __init__(self, wanted: Collection[str]) -> None:
+        self.is_large = False
+        self._wanted = wanted
+        self._rest = bytearray()
+        self._lists: Lists = {}
+        self._open_list: str | None = None
+        self._unsorted = b""
+
+    def add(self, data: bytes) -> None:
+        self._unsorted += data
+        self.is_large = self.is_large or len(self._unsorted) > _LARGE
+        goes_on = self.is_large
+        while goes_on:
+            goes_on = self._read_list(self._open_list) if self._open_list else self._find_list()
+
+    def take(self) -> tuple[bytes, Lists]:
+        """The event, in which each list that was taken out is empty, and those lists."""
+        return bytes(self._rest) + self._unsorted, self._lists
+
+    def _find_list(self) -> bool:
+        """Returns whether one has begun."""
+        start = _LIST_START.search(self._unsorted)
+        end = start.end() if start else max(0, len(self._unsorted) - _LONGEST_START)
+        self._rest += self._unsorted[:end]
+        self._unsorted = self._unsorted[end:]
+        self._open_list = start[1].decode() if start else None
+        return start is not None
+
+    def _read_list(self, name: str) -> bool:
+        """Returns whether it has ended. It holds only numbers and nulls, so a quote or a brace comes after its end."""
+        data = self._unsorted
+        beyond = [at for at in (data.find(b'"'), data.find(b"}")) if at >= 0]
+        if beyond:
+            end = max(0, data.rfind(b"]", 0, min(beyond)))
+            self._add_items(name, data[:end])
+            self._unsorted, self._open_list = data[end:], None
+            return True
+        item_end = b"]," if name.endswith("token_logprobs") else b"]],"
+        # A comma that nothing follows yet may be the one after the list.
+        at = data.rstrip(b", \t\r\n").rfind(item_end)
+        if at >= 0:
+            comma = at + len(item_end) - 1
+            self._add_items(name, data[:comma])
+            self._unsorted = data[comma + 1 :]
+        return False
+
+    def _add_items(self, name: str, items: bytes) -> None:
+        if name in self._wanted:
+            self._lists.setdefault(name, []).extend(decode_list(name, b"[%s]" % items))

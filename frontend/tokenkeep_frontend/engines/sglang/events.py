@@ -1,0 +1,259 @@
+"""From the events of SGLang's `/generate` to steps, in either streaming mode. Nothing here touches a socket."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from tokenkeep import Step
+from tokenkeep.steps import merge
+
+from ...errors import ApiError, engine_fault, too_long
+from ..base import NOT_FINITE, Job
+from .buffer import EventBuffer, Lists, decode_list
+from .refusals import refusal
+from .scores import Row, Scored, TokenId
+
+_PROMPT_LISTS = ("input_token_logprobs", "input_top_logprobs")
+_OUTPUT_LISTS = ("output_token_logprobs", "output_top_logprobs")
+_NULL = Raw(b"null")
+
+
+class _FinishReason(Struct):
+    type: str
+    matched: Any = None
+    status_code: int | None = None
+    message: str | None = None
+
+
+class _WeightSpan(Struct):
+    version: str
+    start: int
+
+
+class _MetaInfo(Struct, gc=False):
+    completion_tokens: int
+    id: Any = None
+    prompt_tokens: int | None = None
+    finish_reason: _FinishReason | None = None
+    output_token_logprobs: list[Scored] | None = None
+    output_top_logprobs: list[list[Scored]] | None = None
+    weight_version: str | None = None
+    weight_versions: list[_WeightSpan] | None = None
+    cached_tokens: int | None = None
+    # Every event repeats these, and only the first needs reading.
+    input_token_logprobs: Raw = _NULL
+    input_top_logprobs: Raw = _NULL
+
+
+class _Event(Struct, gc=False):
+    output_ids: list[TokenId] = []
+    meta_info: _MetaInfo | None = None
+    error: Any = None
+
+
+_decode = msgspec.json.Decoder(_Event).decode
+
+
+class EventReader:
+    """Reads one reply, and checks that it is the one to request `rid`, and that its tokens are all there, each once."""
+
+    def __init__(self, job: Job, rid: str | None = None) -> None:
+        self.finished = False
+        self.unfinished_event: EventBuffer | None = None
+        self._job = job
+        self._fetch = job.fetch
+        self._rid = rid
+        self._count = 0
+        self._last_id = -1
+        self._cumulative_ids: list[int] | None = []  # None once the events have shown that they are deltas
+        self._version: str | None = None
+        self._first = True
+
+    def feed(self, data: bytes) -> Iterator[Step]:
+        """All that these bytes of a stream complete, as one step. A fault is raised after the tokens before it."""
+        # Split on bytes: U+2028 and U+0085 stand unescaped in the JSON.
+        lines = data.split(b"\n")
+        rest = lines.pop()
+        steps, fault = [], None
+        try:
+            for line in lines:
+                lists = None
+                if self.unfinished_event:
+                    self.add(line)
+                    line, lists = self._take_event()  # noqa: PLW2901
+                # The test of length spares a search of every event.
+                if line[:5] == b"data:" and not self.finished and (len(line) > 16 or b"[DONE]" not in line):
+                    steps.append(self.read(line[5:], lists))
+            if rest:
+                self.add(rest)
+        except ApiError as error:
+            fault = error
+        if steps:
+            yield steps[0] if len(steps) == 1 else merge(steps)
+        if fault:
+            raise fault
+
+    def add(self, data: bytes) -> None:
+        """More of an event that has not ended, or of a reply that is not streamed."""
+        if self.unfinished_event is None:
+            wanted = _OUTPUT_LISTS + _PROMPT_LISTS if self._first else _OUTPUT_LISTS
+            self.unfinished_event = EventBuffer(wanted)
+        try:
+            self.unfinished_event.add(data)
+        except msgspec.DecodeError as error:
+            raise _unreadable(error) from None
+
+    def read_added(self) -> Step:
+        """The whole of a reply that is not streamed."""
+        return self.read(*self._take_event())
+
+    def read(self, payload: bytes, lists: Lists | None = None) -> Step:
+        """One event, with the lists that were taken out of it."""
+        try:
+            event = _decode(payload)
+            info = event.meta_info
+            if info is None:
+                error = event.error if isinstance(event.error, dict) else {"message": event.error}
+                raise refusal(error.get("code", 400 if event.error else None), error.get("message"))
+            if info.id != self._rid:
+                self._check_other_id(info.id)
+            if lists:
+                info.output_token_logprobs = lists.get("output_token_logprobs", info.output_token_logprobs)
+                info.output_top_logprobs = lists.get("output_top_logprobs", info.output_top_logprobs)
+            finish = info.finish_reason
+            if finish and finish.type == "abort" and finish.status_code:  # its token was never sampled
+                raise refusal(finish.status_code, finish.message)
+            ids = event.output_ids
+            if self._cumulative_ids is not None or len(ids) != info.completion_tokens - self._count:
+                ids = self._new_ids(ids, info)
+            step = Step(ids)
+            if ids:
+                self._last_id = ids[-1]
+                if self._fetch.logprobs:
+                    self._score(step, info, len(event.output_ids))
+            if finish:
+                self._finish(step, finish)
+            if info.weight_versions or info.weight_version != self._version:
+                self._note_versions(step, info)
+            if self._first or self._fetch.meta_info:
+                step.meta = self._meta(info, payload, lists or {})
+        except msgspec.DecodeError as error:
+            raise _unreadable(error) from None
+        self._count, self._first = info.completion_tokens, False
+        return step
+
+    def _take_event(self) -> tuple[bytes, Lists]:
+        buffer, self.unfinished_event = self.unfinished_event, None
+        return buffer.take() if buffer else (b"", {})
+
+    def _check_other_id(self, theirs: Any) -> None:
+        """A capture has no ID to compare with, and a proxy may leave the ID out or add to it."""
+        if self._rid is not None and theirs is not None and not str(theirs).startswith(self._rid):
+            raise engine_fault("sent an event of another request")
+
+    def _new_ids(self, ids: list[int], info: _MetaInfo) -> list[int]:
+        """The events do not name their mode, but their running total shows it. With `a b` read, and `c` new:
+
+        | Event                                         | `output_ids` | Total |
+        |-----------------------------------------------|--------------|-------|
+        | A delta                                       | c            | 3     |
+        | Cumulative                                    | a b c        | 3     |
+        | A queued request's abort, in incremental mode | b            | 2     |
+        | The same, merged with a delta not yet sent    | c c          | 3     |
+        | An end with nothing new, in cumulative mode   |              | 2     |
+        """
+        total, known = info.completion_tokens, self._cumulative_ids
+        grown = total - self._count
+        if known and not ids and not grown:
+            return ids
+        if len(ids) == grown:
+            # The first tokens look the same in both modes.
+            self._cumulative_ids = None if self._count else ids
+            return ids
+
+        aborted = info.finish_reason is not None and info.finish_reason.type == "abort"
+        one_more = grown >= 0 and len(ids) == grown + 1
+        fits_abort = aborted and one_more and ids[-1] == (ids[-2] if grown else self._last_id)
+        fits_cumulative = known is not None and grown >= 0 and len(ids) == total and ids[: self._count] == known
+        if fits_abort and fits_cumulative and ids[:-1] != ids[self._count :]:
+            # After one token both can fit. Only a cumulative event has exactly one logprob for each of the total.
+            if not info.output_token_logprobs:
+                raise engine_fault("aborted with IDs that can be read in two ways")
+            fits_cumulative = len(info.output_token_logprobs) == total
+        if fits_cumulative:
+            self._cumulative_ids = ids
+            return ids[self._count :]
+        if fits_abort:
+            return ids[:-1]
+        raise engine_fault(f"skipped or contradicted tokens: after {self._count} it sent {len(ids)}, of {total} in all")
+
+    def _score(self, step: Step, info: _MetaInfo, listed: int) -> None:
+        """In every mode, the new tokens' logprobs are the last of the list."""
+        ids, scored = step.ids, info.output_token_logprobs or []
+        count = len(ids)
+        if len(scored) < count or (len(scored) != listed and not info.finish_reason):
+            raise engine_fault(f"sent {len(scored)} logprobs for {listed} tokens, after token {self._count}")
+        logprobs = step.logprobs = []
+        for logprob, token, _ in scored[-count:]:
+            if token != ids[len(logprobs)]:
+                raise engine_fault(f"sent the logprob of token {token} for token {ids[len(logprobs)]}")
+            logprobs.append(NOT_FINITE if logprob is None else logprob)
+        if self._fetch.alternatives:
+            rows: list[Any] = info.output_top_logprobs or []
+            if len(rows) != len(scored) or not all(rows):
+                raise engine_fault(f"omitted top logprobs after token {self._count}")
+            step.alternatives = [row if type(row) is Row else Row(row) for row in rows[-count:]]
+
+    def _finish(self, step: Step, finish: _FinishReason) -> None:
+        self.finished = True
+        only_scoring = self._job.sampling.max_tokens == 0 and not step.ids
+        if finish.type == "abort":
+            step.finish = "abort"
+        elif finish.type == "length" or only_scoring:
+            step.finish = "length"
+        elif finish.type == "stop" and step.ids and finish.matched in (step.ids[-1], None):
+            step.finish = "stop"
+        else:  # "NaN happened" comes with a made-up EOS
+            raise engine_fault(
+                f"ended with {finish.type} on {finish.matched!r}, which is not the token it sampled last"
+            )
+
+    def _note_versions(self, step: Step, info: _MetaInfo) -> None:
+        self._version = info.weight_version
+        if info.weight_versions:
+            step.weight_versions = [(span.start, span.version) for span in info.weight_versions]
+        elif info.weight_version is not None:
+            step.weight_versions = [(self._count, info.weight_version)]
+
+    def _meta(self, info: _MetaInfo, payload: bytes, lists: Lists) -> dict[str, Any]:
+        prompt = self._job.prompt.ids
+        meta: dict[str, Any] = {}
+        if self._fetch.meta_info:
+            report = msgspec.json.decode(payload)["meta_info"]
+            if "input_token_logprobs" in lists:
+                report["input_token_logprobs"] = lists["input_token_logprobs"]
+            meta["meta_info"] = {key: value for key, value in report.items() if not key.startswith("output_to")}
+        if not self._first:
+            return meta
+        if info.prompt_tokens is not None and info.prompt_tokens < len(prompt):
+            raise too_long(f"the engine cut the prompt from {len(prompt)} to {info.prompt_tokens} tokens")
+        meta |= {"prompt_tokens": info.prompt_tokens, "cached_tokens": info.cached_tokens or 0}
+        if self._fetch.prompt_scores:
+            scored, rows = (lists.get(name) or _decode_raw(name, getattr(info, name)) for name in _PROMPT_LISTS)
+            ranked = len(rows) == len(scored) and all(rows[1:])
+            if [token for _, token, _ in scored] != prompt or (self._fetch.alternatives and not ranked):
+                raise engine_fault("omitted logprobs of the prompt")
+            # Nothing comes before the first token, so it has no score.
+            meta["prompt_logprobs"] = [NOT_FINITE if logprob is None else logprob for logprob, _, _ in scored[1:]]
+            meta["prompt_alternatives"] = rows[1:]
+        return meta
+
+
+def _decode_raw(name: str, raw: Raw) -> list[Any]:
+    return [] if raw == _NULL else decode_list(name, raw)
+
+
+def _unreadable(error: msgspec.DecodeError) -> ApiError:
+    return engine_fault(f"sent an event that cannot be read: {error}")

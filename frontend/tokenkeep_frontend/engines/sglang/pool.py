@@ -1,0 +1,76 @@
+"""Requests to one engine's `/generate`, over pooled connections."""
+
+import asyncio
+from collections import deque
+from time import monotonic
+
+from ...errors import engine_unreachable
+from ...settings import EngineSettings
+from .address import Address
+from .connection import Connection, State
+
+_ROUND_TRIP = 0.25  # seconds within which a dead connection fails
+
+
+class Pool:
+    def __init__(self, address: Address, settings: EngineSettings) -> None:
+        self._address = address
+        self._settings = settings
+        headers = {"host": address.authority, "content-type": "application/json", **address.headers}
+        lines = [f"POST {address.path}/generate HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+        self._head = "\r\n".join(lines).encode()
+        self._idle: deque[Connection] = deque()
+
+    async def post(self, body: list[bytes], *, streamed: bool) -> Connection:
+        """A connection whose reply has begun, for the caller to release.
+
+        The request is sent once more if a pooled connection turns out to be dead before anything was generated.
+        """
+        request = [b"%s\r\ncontent-length: %d\r\n\r\n" % (self._head, sum(map(len, body))), *body]
+        if connection := self._take_idle():
+            sent = monotonic()
+            try:
+                return await self._send(connection, request)
+            except ConnectionResetError:
+                # A stream's status comes before its first token. Other replies' comes after their last.
+                if not streamed and monotonic() - sent > _ROUND_TRIP:
+                    raise
+        return await self._send(await self._connect(), request)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    async def _send(self, connection: Connection, request: list[bytes]) -> Connection:
+        try:
+            await connection.send(request, self._settings.idle_timeout)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    async def _connect(self) -> Connection:
+        loop, address = asyncio.get_running_loop(), self._address
+        try:
+            async with asyncio.timeout(self._settings.connect_timeout):
+                _, connection = await loop.create_connection(
+                    lambda: Connection(self._put_idle), address.host, address.port, ssl=address.tls
+                )
+        except TimeoutError:  # a kind of OSError, but with a status of its own
+            raise
+        except OSError as error:
+            raise engine_unreachable(error.strerror or error) from None
+        return connection
+
+    def _take_idle(self) -> Connection | None:
+        """The newest, which is the least likely to have been closed by the engine."""
+        while self._idle:
+            connection = self._idle.pop()
+            if connection.state is State.IDLE:
+                return connection
+        return None
+
+    def _put_idle(self, connection: Connection) -> None:
+        while self._idle and self._idle[0].state is State.CLOSED:
+            self._idle.popleft()
+        self._idle.append(connection)

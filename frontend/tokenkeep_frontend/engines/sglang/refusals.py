@@ -1,0 +1,30 @@
+"""An engine's errors, as the client should see them."""
+
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from ...errors import ApiError, engine_fault, engine_timeout, engine_unavailable, too_long
+
+
+def refusal(status: Any, message: Any) -> ApiError:
+    text = str(message)[:2000]
+    if status in (400, 413, 422):
+        if any(words in text for words in ("context length", "maximum allowed length")):
+            return too_long(text)
+        return ApiError(400, "engine_refused", f"the engine refused the request: {text}")
+    if status in (429, 503):
+        return engine_unavailable(f"the engine is unavailable: {text}")
+    if status in (401, 403):
+        return ApiError(502, "engine_key", "the engine refused our key: check --backend-api-key")
+    if status in (408, 504):
+        return engine_timeout(f"the engine timed out: {text}")
+    return engine_fault(f"failed with status {status}: {text}")
+
+
+def refusal_in_body(status: int, body: bytes) -> ApiError:
+    message: Any = body.decode(errors="replace")
+    with suppress(msgspec.DecodeError, LookupError, TypeError):
+        message = msgspec.json.decode(message)["error"]["message"]
+    return refusal(status, message)

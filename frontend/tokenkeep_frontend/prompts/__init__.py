@@ -1,1 +1,0 @@
-"""From messages to prompt IDs, and to the grammar for what follows them."""

@@ -1,0 +1,1 @@
+"""Writing recordings, and playing them back."""

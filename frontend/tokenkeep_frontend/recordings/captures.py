@@ -1,0 +1,83 @@
+"""A bare capture of SGLang's `/generate`, as if it had been recorded."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from tokenkeep import CallPart, Step
+from tokenkeep.recording import VERSION, EndLine, Recording, RequestLine
+from tokenkeep.steps import merge
+
+from ..api.chat import CHAT
+from ..api.dialect import Request
+from ..engines.base import Job, Prompt
+from ..engines.sglang.events import EventReader
+from ..errors import ApiError, CommandError, engine_fault
+from ..files import Saved
+from ..model.model import Model
+from ..model.template import SAMPLE_NAME, SAMPLE_QUESTION
+from ..turns.plan import Plan
+from ..turns.planning import make_plan
+from .recorder import end_line
+
+
+def read_capture(saved: Saved, model: Model, given: dict[str, Any], *, stream: bool) -> tuple[Request, Plan, Recording]:
+    """`given` may be the body that went to `/generate`, or a chat request, or empty."""
+    if not all("meta_info" in event or "error" in event for event in saved.documents):
+        raise CommandError("this is not a reply of /generate: for a chat reply, use `tokenkeep inspect`")
+    body = _showing_all(saved) | _chat_fields(model, given)
+    body |= {"n": 1, "stream": stream, "stream_options": {"include_usage": True}}
+    has_prompt = "input_ids" in body or "messages" in body
+    if not has_prompt:  # the output is read as following the template's usual ending
+        body |= {"messages": [SAMPLE_QUESTION]} if model.template.source else {"input_ids": [0]}
+    request = CHAT.parse(body)
+    request.check()
+    plan = make_plan(model, request.ask())
+    if not has_prompt:
+        plan = replace(plan, prompts=[Prompt([])], assumed_prompt=plan.prompts[0].ids)
+
+    steps, end = _steps(saved, plan.job(0))
+    if "tools" not in given and plan.options.tool_call_parser and steps:
+        plan = _offering(plan, _tools_called(plan, steps))
+    head = RequestLine(VERSION, CHAT.route, plan.id, plan.created, plan.model, body)
+    recording = Recording(head, [plan.prompts[0].ids], 1, plan.options, plan.vocabulary, [(0, s) for s in steps], end)
+    return request, plan, recording
+
+
+def _showing_all(saved: Saved) -> dict[str, Any]:
+    """The chat fields that ask for all that the capture has."""
+    infos = [event["meta_info"] for event in saved.documents if isinstance(event.get("meta_info"), dict)]
+    scored = any(info.get("output_token_logprobs") for info in infos)
+    ranked = next((len(rows[0] or ()) for info in infos if (rows := info.get("output_top_logprobs"))), 0)
+    return {"logprobs": scored, "top_logprobs": ranked, "return_token_ids": True}
+
+
+def _chat_fields(model: Model, given: dict[str, Any]) -> dict[str, Any]:
+    if "sampling_params" not in given and "text" not in given:
+        return given
+    prompt = given.get("input_ids") or model.encoder.encode(given.get("text", ""), add_special_tokens=True)
+    return {"input_ids": prompt, "stop_token_ids": (given.get("sampling_params") or {}).get("stop_token_ids")}
+
+
+def _steps(saved: Saved, job: Job) -> tuple[list[Step], EndLine]:
+    reader, steps = EventReader(job), []
+    try:
+        for event in saved.documents:
+            steps.append(reader.read(msgspec.json.encode(event)))
+            if reader.finished:
+                return steps, end_line(None)
+        raise engine_fault("broke off before the end of the output")
+    except ApiError as error:
+        return steps, end_line(error)
+
+
+def _tools_called(plan: Plan, steps: list[Step]) -> list[str]:
+    """A capture does not say which tools were offered, so take it that those which the model called were."""
+    events = _offering(plan, [SAMPLE_NAME]).keeper(0).feed(merge(steps)).events
+    return [event.name for event in events if isinstance(event, CallPart) and event.name] or [SAMPLE_NAME]
+
+
+def _offering(plan: Plan, names: list[str]) -> Plan:
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return replace(plan, options=msgspec.structs.replace(plan.options, tools=tools))

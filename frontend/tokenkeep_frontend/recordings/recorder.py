@@ -1,0 +1,104 @@
+"""Writes one request's recording. A failure to write never fails the request."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenkeep import Step, Vocabulary
+from tokenkeep.formats import REASONING_FORMATS, TOOL_FORMATS, markers_of
+from tokenkeep.recording import (
+    VERSION,
+    EndLine,
+    Line,
+    PromptsLine,
+    RequestLine,
+    StepLine,
+    StoredOptions,
+    StoredStep,
+    tokens_in,
+)
+
+from ..api.openai import error_fields
+from ..errors import ApiError
+from ..turns.plan import Plan
+
+log = logging.getLogger("tokenkeep")
+
+CREDENTIALS = ("api_key", "headers", "extra_headers")
+"""Some proxies leave these in a request's body."""
+
+
+def end_line(error: ApiError | None) -> EndLine:
+    return EndLine("error", error.status, error_fields(error)) if error else EndLine("ok")
+
+
+class Recorder:
+    def __init__(self, folder: Path, route: str, request_id: str, created: int) -> None:
+        self.body: Any = None
+        self._path = folder / f"{created}-{request_id}.jsonl"
+        self._request = RequestLine(VERSION, route, request_id, created, "", None)
+        self._file: BinaryIO | None = None
+        self._failed = False
+        self._vocabulary = Vocabulary({})
+        self._counts: Counter[int] = Counter()
+        self._known: set[int] = set()
+
+    def begin(self, plan: Plan) -> None:
+        self._request = replace(self._request, model=plan.model)
+        prompts = [prompt.ids for prompt in plan.prompts]
+        self._vocabulary = vocabulary = plan.vocabulary
+        pieces = self._new_pieces(_marker_tokens(vocabulary).union(*prompts))
+        added, special = sorted(vocabulary.added & self._known), sorted(vocabulary.special & self._known)
+        options = StoredOptions.of(plan.options)
+        self._write(PromptsLine(prompts, plan.ask.n, options, added, special, sorted(vocabulary.eos), pieces))
+
+    def step(self, choice: int, step: Step) -> None:
+        stored = StoredStep.of(step)
+        pieces = self._new_pieces(tokens_in(stored))
+        added, special = self._vocabulary.added & pieces.keys(), self._vocabulary.special & pieces.keys()
+        self._write(StepLine(choice, self._counts[choice], stored, pieces, sorted(added), sorted(special)))
+        self._counts[choice] += len(step.ids)
+
+    def end(self, error: ApiError | None, *, abandoned: bool = False) -> None:
+        self._write(EndLine("abandoned") if abandoned else end_line(error))
+
+    def _new_pieces(self, tokens: Iterable[int]) -> dict[int, bytes]:
+        new = sorted(set(tokens) - self._known)
+        self._known.update(new)
+        return {token: self._vocabulary.pieces[token] for token in new}
+
+    def _write(self, line: Line) -> None:
+        if self._failed:
+            return
+        try:
+            if not self._file:
+                self._file = self._path.open("xb")
+                body = self.body
+                if isinstance(body, dict):
+                    body = {key: value for key, value in body.items() if key not in CREDENTIALS}
+                self._file.write(msgspec.json.encode(replace(self._request, body=body)) + b"\n")
+            self._file.write(msgspec.json.encode(line) + b"\n")
+            if isinstance(line, EndLine):
+                self._file.close()
+        except OSError as error:
+            self._failed = True
+            log.error("Request %s is not recorded: %s", self._request.id, error)
+            with suppress(OSError):
+                self._path.unlink()
+            with suppress(OSError):
+                if self._file:
+                    self._file.close()
+
+
+@lru_cache(maxsize=4)
+def _marker_tokens(vocabulary: Vocabulary) -> frozenset[int]:
+    """A replay with other parsers must know which of their markers are tokens, even those that never came."""
+    markers = markers_of(*REASONING_FORMATS.values(), *TOOL_FORMATS.values())
+    return frozenset(token for marker in markers if (token := vocabulary.marker_id(marker)) is not None)

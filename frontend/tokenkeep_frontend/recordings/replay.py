@@ -1,0 +1,77 @@
+"""From a recording back to its reply."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tokenkeep.recording import Recording
+
+from ..api.dialect import Conventions, Progress, Reply, Request
+from ..api.dialects import DIALECTS
+from ..api.pieces import Encoded, pieces_of
+from ..api.streaming import EventStream
+from ..engines.base import Prompt
+from ..engines.recorded import RecordedEngine, recorded_failure
+from ..errors import ApiError, CommandError
+from ..turns.generation import Generation
+from ..turns.plan import Plan
+
+
+def load_recording(path: Path) -> Recording:
+    try:
+        recording = Recording.load(path)
+    except OSError as error:
+        raise CommandError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    if recording.request.route not in DIALECTS:
+        raise CommandError(f"{path}, line 1: {recording.request.route!r} is not a route that generates")
+    return recording
+
+
+def recorded_plan(recording: Recording, body: dict[str, Any]) -> tuple[Request, Plan]:
+    """The plan that `body`, the recorded request but for its delivery, had."""
+    head = recording.request
+    if not recording.prompts:
+        raise recorded_failure(recording)
+    request = DIALECTS[head.route].parse(body)
+    plan = Plan(
+        ask=request.ask(),
+        prompts=[Prompt(ids) for ids in recording.prompts],
+        options=recording.options,
+        vocabulary=recording.vocabulary,
+        model=head.model,
+        id=head.id,
+        created=head.created,
+    )
+    return request, plan
+
+
+def play(
+    plan: Plan, engine: RecordedEngine, new_reply: Callable[[Progress], Reply], conventions: Conventions
+) -> tuple[bytes, ApiError | None]:
+    """The body that a server would answer with, and the error that it ends in, if any."""
+    generation, output = Generation(plan), _Buffer()
+    reply = new_reply(generation)
+    stream = EventStream(reply, len(plan.choices), output) if plan.ask.stream else None
+    try:
+        turns = asyncio.run(generation.run(engine, stream))
+    except ApiError as error:
+        output.write(reply.failure(error) if stream and stream.has_begun else conventions.error_body(error))
+        return bytes(output.data), error
+    output.write(stream.ending(turns) if stream else reply.whole(turns))
+    return bytes(output.data), None
+
+
+class _Buffer:
+    def __init__(self) -> None:
+        self.data = bytearray()
+
+    def write(self, data: Encoded) -> bool:
+        for piece in pieces_of(data):
+            self.data += piece
+        return True
+
+    async def drain(self) -> None:
+        """It is never full."""

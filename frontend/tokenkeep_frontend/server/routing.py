@@ -1,0 +1,39 @@
+"""Which route a request is for."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+
+from ..api.dialect import Conventions
+from ..api.openai import OPENAI
+from .http import Exchange
+
+_PARAMETER = re.compile(r"\{(\w+)(:path)?\}")
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    template: str
+    """A path, in which `{name}` stands for one segment and `{name:path}` for any number."""
+    handle: Callable[[Exchange], Awaitable[None]]
+    conventions: Conventions = OPENAI
+
+
+class Router:
+    def __init__(self, routes: Iterable[Route]) -> None:
+        self._routes = [(_pattern(route.template), route) for route in routes]
+        self.templates = list(dict.fromkeys(route.template for _, route in self._routes))
+
+    def match(self, path: str) -> list[tuple[Route, dict[str, str]]]:
+        """The routes at this path, whatever their methods, each with its parameters."""
+        return [(route, found.groupdict()) for pattern, route in self._routes if (found := pattern.fullmatch(path))]
+
+
+def _pattern(template: str) -> re.Pattern[str]:
+    pattern, end = "", 0
+    for parameter in _PARAMETER.finditer(template):
+        value = ".+" if parameter[2] else "[^/]+"
+        pattern += f"{re.escape(template[end : parameter.start()])}(?P<{parameter[1]}>{value})"
+        end = parameter.end()
+    return re.compile(pattern + re.escape(template[end:]))

@@ -1,0 +1,32 @@
+"""What a client asks for, in no dialect. What to show of the result is the dialect's own affair."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from tokenkeep import Options
+
+from ..engines.base import Fetch, Sampling
+from ..model.conversation import Conversation, ToolChoice
+
+
+class RawPrompts(Struct, frozen=True):
+    """Texts or lists of IDs, to continue with no template and no parser."""
+
+    prompts: list[str | list[Any]]
+    add_special_tokens: bool = True
+
+
+class Ask(Struct, frozen=True, kw_only=True):
+    source: Conversation | RawPrompts
+    n: int = 1
+    """Choices for each prompt."""
+    model: str | None = None
+    sampling: Sampling = Sampling()
+    """As the client gave it. The plan adds the model's defaults, and the grammar that `tool_choice` needs."""
+    tool_choice: ToolChoice = ToolChoice()
+    reading: Options = Options()
+    """Stops, and what to leave in the text. The plan adds the model's parsers and the tools."""
+    fetch: Fetch = Fetch()
+    stream: bool = False
+    allow_partial: bool = False

@@ -1,0 +1,72 @@
+"""One choice, from its first step to its `Turn`. It does no I/O."""
+
+from array import array
+
+from msgspec.structs import replace
+
+from tokenkeep import Delta, Step, TokenError
+from tokenkeep.completion import Tally
+
+from ..engines.base import Job, Prompt
+from ..errors import ApiError, engine_fault
+from .plan import Plan
+from .turn import Report, Turn
+
+
+class Choice:
+    def __init__(self, plan: Plan, index: int) -> None:
+        self.index = index
+        self.report = Report()
+        self.turn: Turn | None = None
+        """Set by the step that finishes the choice."""
+        self._plan = plan
+        self._job = plan.job(index)
+        self._keeper = plan.keeper(index)
+        self._received = array("I")
+        self._tally = Tally()
+
+    @property
+    def kept_tokens(self) -> int:
+        """How many the deltas have had so far."""
+        return len(self._tally.ids)
+
+    def feed(self, step: Step) -> Delta:
+        try:
+            delta = self._keeper.feed(step)
+        except TokenError as error:
+            raise engine_fault(f"sent tokens that cannot be kept whole: {error}") from None
+        if step.meta:
+            known = step.meta.keys() & Report.__struct_fields__
+            self.report = replace(self.report, **{key: step.meta[key] for key in known})
+        self._received.extend(step.ids)
+        self._tally.add(delta)
+        if delta.finish:
+            if delta.finish.reason == "abort" and not self._plan.ask.allow_partial:
+                message = "the engine aborted the request; allow_partial keeps its tokens"
+                raise ApiError(503, "engine_aborted", message, retryable=True)
+            self.turn = self._total()
+        return delta
+
+    def remaining(self) -> Job:
+        """The job that generates the rest: what was received is part of its prompt, and counts against its limits."""
+        job, count = self._job, len(self._received)
+        if not count:
+            return job
+        max_tokens = job.sampling.max_tokens
+        sampling = replace(
+            job.sampling,
+            max_tokens=None if max_tokens is None else max_tokens - count,
+            min_tokens=max(0, job.sampling.min_tokens - count),
+        )
+        return replace(job, prompt=Prompt([*job.prompt.ids, *self._received]), sampling=sampling)
+
+    def _total(self) -> Turn:
+        output = self._tally.total()
+        return Turn(
+            choice=self.index,
+            prompt_ids=self._job.prompt.ids,
+            output=output,
+            events=self._tally.events(),
+            call_ids=[self._plan.call_id(self.index, index, call.name) for index, call in enumerate(output.calls)],
+            report=self.report,
+        )

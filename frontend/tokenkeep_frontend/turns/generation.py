@@ -1,0 +1,94 @@
+"""Runs a plan's choices on an engine. Every route and command generates this way."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol
+
+from tokenkeep import Delta, Step
+
+from ..engines.base import Engine
+from ..engines.pacing import yield_to_others
+from .choice import Choice
+from .plan import Plan
+from .turn import Report, Turn, Usage
+
+Watch = Callable[[int, Step], None]
+"""Sees each choice's steps as they come from the engine."""
+
+_STARTED_AT_ONCE = 16
+
+
+class Listener(Protocol):
+    """Takes the deltas of a reply that is streamed."""
+
+    def deliver(self, choice: int, delta: Delta) -> bool:
+        """Returns whether the next delta may follow at once. If not, `drain` is awaited first."""
+
+    async def drain(self) -> None: ...
+
+
+class Generation:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.choices = [Choice(plan, index) for index in plan.choices]
+
+    @property
+    def turns(self) -> list[Turn]:
+        """Of the choices that have finished."""
+        return [choice.turn for choice in self.choices if choice.turn]
+
+    def report(self, choice: int) -> Report:
+        return self.choices[choice].report
+
+    def usage(self) -> Usage:
+        """So far. A prompt counts once, however many choices continue it."""
+        reports = [choice.report for choice in self.choices[:: self.plan.ask.n]]
+        prompts = zip(self.plan.prompts, reports, strict=True)
+        return Usage(
+            prompt_tokens=sum(len(prompt.ids) or report.prompt_tokens or 0 for prompt, report in prompts),
+            cached_tokens=sum(report.cached_tokens for report in reports),
+            completion_tokens=sum(choice.kept_tokens for choice in self.choices),
+            reasoning_tokens=sum(turn.output.finish.reasoning_tokens for turn in self.turns),
+        )
+
+    async def run(self, engine: Engine, listener: Listener | None = None, watch: Watch | None = None) -> list[Turn]:
+        """The first failure stops every choice, and is raised."""
+        if len(self.choices) == 1:
+            await _run_choice(self.choices[0], engine, listener, watch)
+            return self.turns
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for count, choice in enumerate(self.choices, 1):
+                    tasks.create_task(_run_choice(choice, engine, listener, watch))
+                    if count % _STARTED_AT_ONCE == 0:
+                        await yield_to_others()
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return self.turns
+
+
+async def _run_choice(choice: Choice, engine: Engine, listener: Listener | None, watch: Watch | None) -> None:
+    sink = _ChoiceSink(choice, listener, watch)
+    await engine.generate(choice.remaining(), sink)
+    # The engine is stopped by now, however slowly the client reads.
+    await sink.drain()
+
+
+class _ChoiceSink:
+    def __init__(self, choice: Choice, listener: Listener | None, watch: Watch | None) -> None:
+        self.finished = False
+        self._choice = choice
+        self._listener = listener
+        self._watch = watch
+
+    def push(self, step: Step) -> bool:
+        choice = self._choice
+        if self._watch:
+            self._watch(choice.index, step)
+        delta = choice.feed(step)
+        self.finished = delta.finish is not None
+        return self._listener is None or self._listener.deliver(choice.index, delta)
+
+    async def drain(self) -> None:
+        if self._listener:
+            await self._listener.drain()

@@ -1,0 +1,14 @@
+"""One file for each kind of body that a call can have."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...formats import Body, Envelope, Json, Tags
+from ..call import Call
+from ..scanner import Reading
+from . import envelope, json, tags
+
+Reader = Callable[[Call, Any, tuple[bytes, ...]], Reading[bool]]
+"""Takes the call, the body's declaration and the literals that follow it. Returns whether it reached its proper end."""
+
+READERS: dict[type[Body], Reader] = {Envelope: envelope.read, Json: json.read, Tags: tags.read}

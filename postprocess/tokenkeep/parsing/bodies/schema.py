@@ -1,0 +1,104 @@
+"""Giving a tagged value the type that the tool's JSON Schema asks for."""
+
+import re
+from collections.abc import Iterator
+from functools import cache
+from json.encoder import encode_basestring
+from typing import Any
+from urllib.parse import unquote
+
+from .json import load
+
+Types = frozenset[str]
+STRING: Types = frozenset({"string"})
+ANY: Types = frozenset({"null", "boolean", "integer", "number", "object", "array"})
+
+_NAMES = {type(None): "null", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
+# Templates that print a value with Jinja's `string` filter use Python's words.
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_BEGINNINGS = {
+    "null": rb"[nN][a-z]{0,3}\s*\Z",
+    "boolean": rb"[tTfF][a-z]{0,4}\s*\Z",
+    "integer": rb"[-\d][-+.\deE]*\s*\Z",
+    "number": rb"[-\d][-+.\deE]*\s*\Z",
+    "object": rb"\{",
+    "array": rb"\[",
+}
+_LOOK_AHEAD = 64
+
+
+def types_of(schema: Any, key: str) -> Types:
+    """The types that an argument may have. One that the schema does not type may have any."""
+    types: set[str] = set()
+    for option in _options(schema, schema):
+        properties = option.get("properties")
+        known = isinstance(properties, dict) and key in properties
+        for value in _options(option["properties"][key] if known else option.get("additionalProperties"), schema):
+            types.update(name for name in _listed(value.get("type")) if isinstance(name, str))
+            constants = [value["const"]] if "const" in value else _listed(value.get("enum", []))
+            types.update(_NAMES.get(type(constant), "string") for constant in constants)
+            types.update(["null"] if value.get("nullable") is True else [])
+    return frozenset(types & (ANY | STRING)) or ANY
+
+
+def properties_of(schema: Any) -> dict[str, tuple[Any, bool]]:
+    """Each argument's own schema, and whether it is required."""
+    required = [key for option in _options(schema, schema, ("allOf",)) for key in _listed(option.get("required"))]
+    declared = [
+        option["properties"] for option in _options(schema, schema) if isinstance(option.get("properties"), dict)
+    ]
+    return {key: (value, key in required) for properties in declared for key, value in properties.items()}
+
+
+def alternatives_of(schema: Any, root: Any) -> list[dict[str, Any]]:
+    """The plain schemas, any one of which a value may fit."""
+    combining = {"$ref", "anyOf", "oneOf", "allOf"}
+    return [option for option in _options(schema, root) if combining.isdisjoint(option)] or [{}]
+
+
+def may_be_typed(data: bytearray, start: int, end: int, types: Types) -> bool:
+    """Whether a value that begins with these bytes can still be something other than a string."""
+    return types != STRING and _beginning(types).match(data, start, min(end, start + _LOOK_AHEAD)) is not None
+
+
+def to_json(text: str, types: Types) -> str:
+    """The value as JSON: of one of the types if it fits, else a string."""
+    spelled = _PYTHON_WORDS.get(text.strip(), text.strip())
+    value = load(spelled)
+    fitting = {_NAMES.get(type(value))}
+    if type(value) is int or (type(value) is float and value.is_integer()):
+        fitting = {"integer", "number"}
+    return spelled if fitting & types else encode_basestring(text)
+
+
+@cache
+def _beginning(types: Types) -> re.Pattern[bytes]:
+    return re.compile(rb"\s*(?:%s)" % b"|".join([rb"\Z", *(_BEGINNINGS[name] for name in types & ANY)]))
+
+
+def _options(
+    schema: Any, root: Any, keywords: tuple[str, ...] = ("anyOf", "oneOf", "allOf")
+) -> Iterator[dict[str, Any]]:
+    """A schema and all that it refers to or combines, each once."""
+    waiting, seen = [schema], set()
+    while waiting:
+        if isinstance(option := waiting.pop(), dict) and id(option) not in seen:
+            seen.add(id(option))
+            yield option
+            waiting.append(_resolve(option.get("$ref"), root))
+            for keyword in keywords:
+                waiting += _listed(option.get(keyword))
+
+
+def _resolve(reference: Any, root: Any) -> Any:
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return None
+    for part in unquote(reference).split("/")[1:]:
+        if isinstance(root, list):
+            root = {str(index): item for index, item in enumerate(root)}
+        root = root.get(part.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
+    return root
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -1,0 +1,166 @@
+"""SGLang's events, in both modes and with its oddities."""
+
+import json
+from unittest.mock import patch
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.engine import Script, event, logprob
+from tokenkeep.steps import merge
+from tokenkeep_frontend.engines.base import Fetch, Job, Prompt
+from tokenkeep_frontend.engines.sglang.events import EventReader
+from tokenkeep_frontend.errors import ApiError
+
+REQUEST = {"rid": "ours", "input_ids": [1, 2], "return_logprob": True, "top_logprobs_num": 1, "logprob_start_len": -1}
+ABORT = {"type": "abort", "status_code": None}
+
+
+def reader(*, logprobs=True):
+    return EventReader(Job(prompt=Prompt([1, 2]), fetch=Fetch(logprobs=logprobs, alternatives=int(logprobs))), "ours")
+
+
+def sse(events):
+    return (
+        "".join(f"data: {json.dumps(each, ensure_ascii=False)}\n\n" for each in events).encode() + b"data: [DONE]\n\n"
+    )
+
+
+def events_for(ids, step=1, *, cumulative=False):
+    ends = [*range(step, len(ids), step), len(ids)]
+    starts = [0] * len(ends) if cumulative else [0, *ends]
+    return [event(REQUEST, Script(ids), start, end, end == len(ids)) for start, end in zip(starts, ends, strict=False)]
+
+
+@given(
+    ids=st.lists(st.integers(0, 2), min_size=1, max_size=9),
+    step=st.integers(1, 4),
+    cumulative=st.booleans(),
+    read=st.integers(1, 900),
+)
+def test_modes_and_reads_of_any_size_give_the_same_tokens(ids, step, cumulative, read):
+    data, events = sse(events_for(ids, step, cumulative=cumulative)), reader()
+    whole = merge([each for start in range(0, len(data), read) for each in events.feed(data[start : start + read])])
+    assert (whole.ids, whole.finish, whole.weight_versions) == (ids, "stop", [(0, "v1")])
+    assert whole.logprobs == [logprob(position, token) for position, token in enumerate(ids)]
+
+
+@pytest.mark.parametrize("logprobs", [True, False])
+@pytest.mark.parametrize("seen", range(6))
+def test_the_abort_of_a_queued_request_repeats_an_id_and_every_logprob(seen, logprobs):
+    ids = [11, 12, 13, 14, 15]
+    script = Script(ids, "abort")
+    unsent, repeat = event(REQUEST, script, seen, 5, True), event(REQUEST, script, 0, 5, True)
+    unsent["output_ids"].append(15)
+    for key in "output_token_logprobs", "output_top_logprobs":
+        unsent["meta_info"][key] += repeat["meta_info"][key]
+    whole = merge(
+        list(
+            reader(logprobs=logprobs).feed(
+                sse([*(event(REQUEST, script, n, n + 1, False) for n in range(seen)), unsent])
+            )
+        )
+    )
+    assert (whole.ids, whole.finish) == (ids, "abort")
+    assert whole.logprobs == [logprob(position, token) for position, token in enumerate(ids) if logprobs]
+
+
+def skip(events):
+    del events[1]
+
+
+def contradict(events):
+    events[2]["output_ids"][0] = 99
+
+
+def changing(**fields):
+    return lambda events: events[2]["meta_info"].update(fields)
+
+
+@pytest.mark.parametrize(
+    ("cumulative", "damage", "status", "message"),
+    [
+        (False, skip, 502, "skipped"),
+        (True, contradict, 502, "contradicted"),
+        (False, contradict, 502, "logprob of token 13 for token 99"),
+        (False, changing(output_token_logprobs=[]), 502, "0 logprobs"),
+        (False, changing(output_top_logprobs=None), 502, "omitted top logprobs"),
+        (False, changing(id="theirs"), 502, "another request"),
+        (False, changing(completion_tokens=None), 502, "cannot be read"),
+        (False, changing(finish_reason={"type": "stop", "matched": "NaN happened"}), 502, "NaN happened"),
+        (False, changing(finish_reason={**ABORT, "status_code": 400, "message": "bad grammar"}), 400, "bad grammar"),
+        (False, changing(finish_reason={**ABORT, "status_code": 503}), 503, "unavailable"),
+    ],
+)
+def test_a_fault_is_raised_after_the_tokens_before_it(cumulative, damage, status, message):
+    events = events_for([11, 12, 13], cumulative=cumulative)
+    damage(events)
+    steps = reader().feed(sse(events))
+    assert next(steps).ids[0] == 11
+    with pytest.raises(ApiError, match=message) as caught:
+        next(steps)
+    assert caught.value.status == status
+
+
+def test_a_prompt_that_the_engine_cut_is_an_error():
+    (only,) = events_for([11])
+    only["meta_info"]["prompt_tokens"] = 1
+    with pytest.raises(ApiError, match="context length"):
+        reader().read(json.dumps(only).encode())
+
+
+def test_a_logprob_that_is_not_finite():
+    (only,) = events_for([11])
+    only["meta_info"]["output_token_logprobs"][0][0] = only["meta_info"]["output_top_logprobs"][0][0][0] = None
+    step = reader().read(json.dumps(only).encode())
+    assert (step.logprobs, [list(row) for row in step.alternatives]) == ([-9999.0], [[(-9999.0, 11)]])
+
+
+def large_event(count, separators):
+    """With the scores of a prompt, and a text that imitates a key."""
+    prompt = list(range(count))
+    request = REQUEST | {"input_ids": prompt, "top_logprobs_num": 20, "logprob_start_len": 0}
+    whole = event(request, Script(list(range(count, 0, -1))), 0, count, True)
+    whole["text"] = '"output_top_logprobs": [[[0, 1, null]]]'
+    job = Job(prompt=Prompt(prompt), fetch=Fetch(logprobs=True, alternatives=20, prompt_scores=True))
+    return job, json.dumps(whole, separators=separators).encode()
+
+
+def plain(step):
+    prompt_rows = [list(row) for row in step.meta["prompt_alternatives"]]
+    return step.ids, step.logprobs, [list(row) for row in step.alternatives], step.meta["prompt_logprobs"], prompt_rows
+
+
+@settings(max_examples=40)
+@given(read=st.integers(1, 3000), separators=st.sampled_from([(",", ":"), (", ", ": ")]), streamed=st.booleans())
+def test_a_large_event_reads_the_same_in_pieces(read, separators, streamed):
+    job, payload = large_event(4, separators)
+    data = b"data: %s\n\n" % payload if streamed else payload
+    pieces, events = [data[start : start + read] for start in range(0, len(data), read)], EventReader(job)
+    with patch("tokenkeep_frontend.engines.sglang.buffer._LARGE", 0):
+        if streamed:
+            (step,) = (each for piece in pieces for each in events.feed(piece))
+        else:
+            list(map(events.add, pieces))
+            step = events.read_added()
+    assert plain(step) == plain(EventReader(job).read(payload))
+
+
+def test_a_large_event_is_never_held_whole():
+    job, payload = large_event(600, (",", ":"))
+    events = EventReader(job)
+    for start in range(0, len(payload), 1 << 15):
+        events.add(payload[start : start + (1 << 15)])
+    outline, _ = events.unfinished_event.take()
+    assert len(outline) < len(payload) / 100
+    assert plain(events.read_added()) == plain(EventReader(job).read(payload))
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: data.replace(b",300,", b",x,")])
+def test_a_damaged_large_event_is_an_error(damage):
+    job, payload = large_event(600, (",", ":"))
+    events = EventReader(job)
+    with pytest.raises(ApiError, match="cannot be read"):  # noqa: PT012
+        events.add(damage(payload))
+        events.read_added()
