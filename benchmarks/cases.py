@@ -71,5 +71,5 @@ def timed(process: Callable[[Input], bytes], steps: Sequence[Input]) -> tuple[fl
 
 def run_tokenkeep(vocabulary: Vocabulary, path: ParserPath, case: Case) -> tuple[float, bytes]:
     generation, reply = case.start(vocabulary, path)
-    (choice,) = generation.choices
-    return timed(lambda step: as_bytes(reply.chunks(0, choice.feed(step))), case.steps())
+    keeper = generation.plan.keeper(0)
+    return timed(lambda step: as_bytes(reply.chunks(0, keeper.feed(step))), case.steps())

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from . import duel, holding, library, overheads, serving
+from . import duel, holding, large, library, overheads, serving
 from .results import Results
 
 
@@ -36,6 +36,10 @@ def targets(results: Results, length: int) -> list[Target]:
         ratio = _ratio(results.median(table, row, overheads.WITH), results.median(table, row, overheads.WITHOUT))
         return None if ratio is None else (ratio - 1) * 100
 
+    def worst(table: str, column: str) -> float | None:
+        return max((max(cells[column]) for cells in results.tables.get(table, {}).values()), default=None)
+
+    delay = results.median(serving.TABLE, serving.DEFAULTS, serving.MEDIAN_DELAY)
     unstreamed = results.median(serving.UNSTREAMED, serving.DEFAULTS, f"{length:,} tokens")
     resident = results.median(serving.PROCESS, serving.DEFAULTS, serving.RESIDENT)
     held = [max(values) for cells in results.tables.get(holding.TABLE, {}).values() for values in cells.values()]
@@ -48,8 +52,11 @@ def targets(results: Results, length: int) -> list[Target]:
         *(
             Target(f"Server CPU, `{ours}` against {other}", _ratio(cpu(ours), cpu(other)), "at most", limit)
             for ours in (serving.DEFAULTS, serving.EAGER)
-            for other, limit in ((serving.DYNAMO, 1), (serving.FLOOR, 3))
+            for other, limit in ((serving.DYNAMO, 0.75), (serving.FLOOR, 2.3))
         ),
+        Target("Median delay at the defaults", delay, "under", 2, " ms"),
+        Target("Another stream's delay beside a large reply", worst(large.TABLE, large.STALL), "at most", 100, " ms"),
+        Target("Memory for a large reply, over its size", worst(large.TABLE, large.RATIO), "at most", 3),
         Target("Server CPU, not streamed against streamed", _ratio(unstreamed, cpu(serving.DEFAULTS)), "at most", 0.1),
         *(
             Target(f"Overhead of {row}", overhead(row), "at most", 3, "%")

@@ -13,10 +13,11 @@ from .ledger import Ledger
 from .marks import Ending, Mark, Run
 from .options import Options
 from .parsing import parser_factory
+from .plain import PlainRun
 from .stops import ContentStops, StopSearch
 from .vocabulary import Vocabulary
 
-Search = Callable[[bytearray, int], object]
+Search = Callable[..., object]
 
 
 class Keeper:
@@ -136,6 +137,15 @@ class Keeper:
             reasoning_tokens=sum(span.tokens[1] - span.tokens[0] for span in spans if span.kind == "reasoning"),
         )
         return delta
+
+
+def plain_run(keeper: Keeper) -> PlainRun | None:
+    """If the keeper is at rest and holds nothing back, a run that can take the next plain tokens ahead of it."""
+    ledger = keeper._ledger
+    if not keeper._at_rest or keeper._finished or not ledger.all_released:
+        return None
+    kind, find_waking_byte = keeper._at_rest
+    return PlainRun(ledger.vocabulary, kind, find_waking_byte, len(ledger.raw))
 
 
 @lru_cache(maxsize=256)

@@ -31,6 +31,11 @@ class Ledger:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
+    @property
+    def all_released(self) -> bool:
+        """Then every byte is settled, too."""
+        return self._waiting is None
+
     def append(self, step: Step) -> None:
         columns = columns_of(step)
         self._check(columns)

@@ -4,16 +4,19 @@ import json
 from unittest.mock import patch
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from support.engine import alternatives, logprob
-from support.models import TOOLS
+from support.models import TOOLS, VOCAB_SIZE
 from support.plans import answer
 from support.processes import HELLO, KEEP_ALL, add_up, events_of
-from tokenkeep import Step
+from tokenkeep import Keeper, Step
 from tokenkeep.steps import regroup
 from tokenkeep_frontend.api.chat import CHAT, ChatReply
 from tokenkeep_frontend.api.completions import COMPLETIONS
 from tokenkeep_frontend.api.responses import RESPONSES
+from tokenkeep_frontend.errors import ApiError
 from tokenkeep_frontend.server.routing import Route, Router
 
 TURN = '<think>\nhm\n</think>\n\ntea 🍵<|box|> "a"\n<tool_call>\n{"name": "run", "arguments": {"cmd": "ls"}}\n</tool_call><|im_end|>'
@@ -63,6 +66,65 @@ def test_chunks_from_fragments_are_those_of_the_general_encoder(model, tokens, f
     with patch.object(ChatReply, "chunks", ChatReply._any_chunk):
         general = answer(model, CHAT, body, steps)
     assert answer(model, CHAT, body, steps) == general
+
+
+PIECES = [
+    " one",
+    " two",
+    "a",
+    '"',
+    ',"logprob":',
+    "%b",
+    "\n",
+    "\n\n",
+    "<",
+    "é",
+    "🍵",
+    " END",
+    "<|box|>",
+    VOCAB_SIZE - 1,
+]
+MARKERS = ["<think>", "</think>", '<tool_call>{"name": "run"}', "</tool_call>"]
+SHOWN = {"return_token_ids": True, "return_tokens_as_token_ids": True, "skip_special_tokens": False}
+
+
+@pytest.mark.parametrize("dialect", BODIES, ids=lambda dialect: dialect.route)
+@given(
+    pieces=st.lists(st.sampled_from(PIECES + PIECES[:3] * 3 + MARKERS), max_size=25),
+    thinks=st.booleans(),
+    scored=st.booleans(),
+    fields=st.fixed_dictionaries(
+        {"stream": st.sampled_from([True, True, False])},
+        optional={
+            **{name: st.just(value) for name, value in SHOWN.items()},
+            "stop": st.sampled_from(["e t", "aa", "D", "\n\n"]),
+            "stop_scope": st.just("all"),
+            "stream_options": st.just({"continuous_usage_stats": True}),
+        },
+    ),
+)
+def test_the_short_cut_for_plain_tokens_changes_no_byte(model, tokens, dialect, pieces, thinks, scored, fields):
+    ids = tokens(*["<think>"] * thinks, *pieces, "<|im_end|>")
+    whole = Step(ids, [logprob(*pair) for pair in enumerate(ids) if scored], finish="stop")
+    body = {key: value for key, value in BODIES[dialect].items() if key in ("messages", "prompt", "input", "tools")}
+    body |= fields | ({"logprobs": 0 if dialect is COMPLETIONS else True} if scored else {})
+    steps = regroup([whole], range(len(ids)))
+    assert answer(model, dialect, body, steps, short_cut=True) == answer(model, dialect, body, steps)
+
+
+def test_plain_tokens_reach_the_keeper_in_few_steps(model, tokens):
+    ids = tokens(" word" * 1000, "<|im_end|>")
+    steps = regroup([Step(ids, finish="stop")], range(len(ids)))
+    with patch.object(Keeper, "feed", autospec=True, side_effect=Keeper.feed) as feed:
+        text = b"".join(answer(model, CHAT, {"messages": HELLO, "stream": True}, steps, short_cut=True)).decode()
+    assert add_up(text)["content"] == " word" * 1000 and feed.call_count < 10
+
+
+def test_a_short_cut_that_went_wrong_is_an_error(model, tokens):
+    ids = tokens(" one two END<|im_end|>")
+    steps = regroup([Step(ids, finish="stop")], range(len(ids)))
+    with patch("tokenkeep.plain._PlainLengths.__missing__", lambda *_: 4), pytest.raises(ApiError, match="plain text"):
+        answer(model, CHAT, {"messages": HELLO, "stream": True, "stop": "two E"}, steps, short_cut=True)
 
 
 @pytest.mark.parametrize("stream", [False, True])

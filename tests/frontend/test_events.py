@@ -1,6 +1,7 @@
 """SGLang's events, in both modes and with its oddities."""
 
 import json
+from itertools import zip_longest
 from unittest.mock import patch
 
 import pytest
@@ -101,6 +102,43 @@ def test_a_fault_is_raised_after_the_tokens_before_it(cumulative, damage, status
     with pytest.raises(ApiError, match=message) as caught:
         next(steps)
     assert caught.value.status == status
+
+
+def read_as_the_relay_does(events, *, logprobs=True):
+    """The tokens, with their logprobs, and how many took the short cut."""
+    source, scores, short = EventReader(Job(prompt=Prompt([1, 2]), fetch=Fetch(logprobs=logprobs)), "ours"), [], 0
+    for each in events:
+        data = f"data: {json.dumps(each)}\n\n".encode()
+        if scored := source.read_token(data):
+            scores.append(scored[1::-1])
+            short += 1
+        else:
+            scores += (pair for step in source.feed(data) for pair in zip_longest(step.ids, step.logprobs))
+    return scores, short
+
+
+@pytest.mark.parametrize("logprobs", [True, False])
+@pytest.mark.parametrize(("cumulative", "short"), [(False, 3), (True, 0)])
+def test_the_usual_event_takes_a_short_cut(logprobs, cumulative, short):
+    ids = [11, 12, 13, 14, 15, 16]
+    wanted = [(token, logprob(position, token) if logprobs else None) for position, token in enumerate(ids)]
+    assert read_as_the_relay_does(events_for(ids, cumulative=cumulative), logprobs=logprobs) == (wanted, short)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"id": "theirs"},
+        {"completion_tokens": 9},
+        {"output_token_logprobs": [[-1.0, 99, None]]},
+        {"output_token_logprobs": None},
+    ],
+)
+def test_the_short_cut_lets_no_fault_through(fields):
+    events = events_for([11, 12, 13, 14])
+    events[2]["meta_info"] |= fields
+    with pytest.raises(ApiError):
+        read_as_the_relay_does(events[:3])
 
 
 def test_a_prompt_that_the_engine_cut_is_an_error():

@@ -16,13 +16,16 @@ def chat_plan(model, **body):
 class StepsEngine:
     """Pushes the same steps for every choice, and takes its time to stop."""
 
-    def __init__(self, steps):
-        self.steps = steps
+    def __init__(self, steps, *, short_cut=False):
+        self.steps, self.short_cut = steps, short_cut
 
     async def generate(self, job, sink):
         try:
             for step in self.steps:
-                sink.push(step)
+                if self.short_cut and len(step.ids) == 1 and not step.finish:
+                    sink.push_token(step.ids[0], step.logprobs[0] if step.logprobs else None)
+                else:
+                    sink.push(step)
                 if sink.finished:
                     return
                 await asyncio.sleep(0)
@@ -41,12 +44,12 @@ class Pieces(list):
         pass
 
 
-def answer(model, dialect, body, steps):
+def answer(model, dialect, body, steps, *, short_cut=False):
     """The pieces of the reply to a request, if the engine sends these steps."""
     request, output = dialect.parse(body), Pieces()
     generation = Generation(make_plan(model, request.ask(), plan_id="0" * 32, created=1))
     reply = request.reply(generation)
     stream = EventStream(reply, len(generation.choices), output) if body.get("stream") else None
-    turns = asyncio.run(generation.run(StepsEngine(steps), stream))
+    turns = asyncio.run(generation.run(StepsEngine(steps, short_cut=short_cut), stream))
     output.write(stream.ending(turns) if stream else reply.whole(turns))
     return [piece for data in output for piece in pieces_of(data)]

@@ -1,11 +1,12 @@
 """The dialect of `/v1/chat/completions`."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from msgspec.json import encode
 
 from tokenkeep import CallPart, Delta, Text
+from tokenkeep.plain import PlainRun
 
 from ..engines.pacing import tokens_per_slice
 from ..errors import bad_request
@@ -16,7 +17,22 @@ from .decoding import parse
 from .dialect import Dialect, Progress
 from .fields import TurnFields
 from .openai import OPENAI
-from .pieces import Encoded, joined, long_array
+from .pieces import Encoded, joined, long_array, pieces_of
+
+_CONTENT = b'{"content":%b}'
+_REASONING = b'{"reasoning":%b,"reasoning_content":%b}'
+_BARE_CHUNK = b'%b"delta":%b,"logprobs":null,"finish_reason":null}]}\n\n'
+_CHUNK_WITH_IDS = b'%b"delta":%b,"logprobs":null,"token_ids":%b,"finish_reason":null}]}\n\n'
+_SCORED_CHUNK = b'%b"delta":%b,"logprobs":{"content":[%b]},"token_ids":%b,"finish_reason":null}]}\n\n'
+
+_Halves = dict[int, tuple[bytes, bytes]]
+_MOST_CACHED = 1 << 15  # about 12 MB
+
+
+@lru_cache(maxsize=4)
+def _halves_for(*_: object) -> dict[str, _Halves]:
+    """The caches for each kind of text, shared by all replies whose chunks depend on the same arguments."""
+    return {"content": {}, "reasoning": {}}
 
 
 class ChatRequest(TurnFields, kw_only=True):
@@ -36,6 +52,7 @@ class ChatReply(ChoicesReply):
         super().__init__(progress, view)
         self._chunk_starts = [self._chunk_start(choice) for choice in self._plan.choices]
         self._slice = tokens_per_slice(self._fetch.alternatives)
+        self._halves = _halves_for(self._plan.vocabulary, view.names_by_id, self._fetch.logprobs, self._ids_in_chunks)
 
     def opening(self) -> Encoded:
         """OpenAI's SDK needs the choices in order, and keeps unknown fields from a choice's first chunk alone."""
@@ -44,27 +61,44 @@ class ChatReply(ChoicesReply):
         return joined([first, *(self._event([{"index": index, **role}]) for index in self._plan.choices[1:])])
 
     def chunks(self, choice: int, delta: Delta) -> Encoded:
-        if delta.finish or self._has_extras or len(delta.ids) > self._slice:
+        """The usual chunks are the same as `_any_chunk` gives, but filled in from a template at a third of the cost."""
+        ids, events = delta.ids, delta.events
+        if delta.finish or self._has_extras or not ids or len(ids) > self._slice:
             return self._any_chunk(choice, delta)
-        # The usual chunk is the same as `_any_chunk` gives, but put together from fragments at a third of the cost.
-        events = delta.events
         if len(events) == 1 and type(events[0]) is Text:
             text = encode(events[0].text)
-            if events[0].kind == "content":
-                message = b'{"content":' + text + b"}"
-            else:
-                message = b'{"reasoning":' + text + b',"reasoning_content":' + text + b"}"
+            message = _CONTENT % text if events[0].kind == "content" else _REASONING % (text, text)
         elif self._is_silent(delta):
             return b""
         else:
             message = encode(self._message_delta(choice, delta))
-        logprobs = ids = b""
         if delta.logprobs:
-            logprobs = b'{"content":[' + self._entries.joined(delta.ids, delta.logprobs, delta.alternatives) + b"]}"
-        if self._ids_in_chunks and delta.ids:
-            ids = b',"token_ids":' + encode(delta.ids)
-        start, end = self._chunk_starts[choice], b',"finish_reason":null}]}\n\n'
-        return b"".join((start, b'"delta":', message, b',"logprobs":', logprobs or b"null", ids, end))
+            entries = self._entries.joined(ids, delta.logprobs, delta.alternatives)
+            return _SCORED_CHUNK % (self._chunk_starts[choice], message, entries, encode(ids))
+        if self._ids_in_chunks:
+            return _CHUNK_WITH_IDS % (self._chunk_starts[choice], message, encode(ids))
+        return _BARE_CHUNK % (self._chunk_starts[choice], message)
+
+    def plain_chunk(self, choice: int, run: PlainRun, token: int, logprob: float | None) -> Encoded:
+        """But for its start and its logprob, such a chunk is the same in every reply, so its two halves are cached."""
+        if self._has_extras:
+            return self._any_chunk(choice, run.last_delta())
+        cache = self._halves[run.kind]
+        halves = cache.get(token)
+        if halves is None:
+            halves = self._cache_halves(choice, run, cache)
+        return b"".join((self._chunk_starts[choice], halves[0], encode(logprob), halves[1]))
+
+    def _cache_halves(self, choice: int, run: PlainRun, cache: _Halves) -> tuple[bytes, bytes]:
+        delta = run.last_delta()
+        chunk = b"".join(pieces_of(self.chunks(choice, delta))).removeprefix(self._chunk_starts[choice])
+        # Without a logprob, the null for all of `logprobs` takes its place.
+        key = b',"logprob":' if delta.logprobs else b',"logprobs":'
+        before, _, after = chunk.rpartition(key + encode(delta.logprobs[0] if delta.logprobs else None))
+        if len(cache) == _MOST_CACHED:
+            cache.clear()
+        cache[delta.ids[0]] = before + key, after
+        return before + key, after
 
     def _any_chunk(self, choice: int, delta: Delta) -> Encoded:
         if self._is_silent(delta):

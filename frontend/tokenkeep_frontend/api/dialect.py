@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tokenkeep import Delta
+from tokenkeep.plain import PlainRun
 
 from ..errors import ApiError
 from ..turns.ask import Ask
@@ -36,6 +37,10 @@ class Reply(ABC):
 
     @abstractmethod
     def chunks(self, choice: int, delta: Delta) -> Encoded: ...
+
+    def plain_chunk(self, choice: int, run: PlainRun, token: int, logprob: float | None) -> Encoded:
+        """For the token that the run has just taken. A dialect may override this with a cheaper way to the same."""
+        return self.chunks(choice, run.last_delta())
 
     @abstractmethod
     def closing(self, turns: list[Turn]) -> Encoded: ...

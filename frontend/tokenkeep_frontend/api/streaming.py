@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from tokenkeep import Delta
+from tokenkeep.plain import PlainRun
 
 from ..turns.turn import Turn
 from .dialect import Reply
@@ -37,6 +38,9 @@ class EventStream:
                 self._last_chunks = chunks
                 return True
         return self._output.write(chunks)
+
+    def deliver_plain(self, choice: int, run: PlainRun, token: int, logprob: float | None) -> bool:
+        return self._output.write(self._reply.plain_chunk(choice, run, token, logprob))
 
     async def drain(self) -> None:
         await self._output.drain()

@@ -101,6 +101,9 @@ class Sink(Protocol):
     def push(self, step: Step) -> bool:
         """Returns whether the next step may follow at once. If not, and it is not finished, await `drain`."""
 
+    def push_token(self, token: int, logprob: float | None) -> bool:
+        """The same as `push`, but cheaper, for a step that is one token and nothing else."""
+
     async def drain(self) -> None: ...
 
 

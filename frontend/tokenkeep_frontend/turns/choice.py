@@ -6,6 +6,8 @@ from msgspec.structs import replace
 
 from tokenkeep import Delta, Step, TokenError
 from tokenkeep.completion import Tally
+from tokenkeep.keeper import plain_run
+from tokenkeep.plain import PlainRun
 
 from ..engines.base import Job, Prompt
 from ..errors import ApiError, engine_fault
@@ -19,6 +21,8 @@ class Choice:
         self.report = Report()
         self.turn: Turn | None = None
         """Set by the step that finishes the choice."""
+        self.plain: PlainRun | None = None
+        """May take the next tokens in place of `feed`. The keeper and the sums see them when that is next called."""
         self._plan = plan
         self._job = plan.job(index)
         self._keeper = plan.keeper(index)
@@ -28,27 +32,29 @@ class Choice:
     @property
     def kept_tokens(self) -> int:
         """How many the deltas have had so far."""
-        return len(self._tally.ids)
+        return len(self._tally.ids) + (len(self.plain.ids) if self.plain else 0)
 
     def feed(self, step: Step) -> Delta:
         try:
-            delta = self._keeper.feed(step)
+            self._end_plain_run()
+            delta = self._keep(step)
         except TokenError as error:
             raise engine_fault(f"sent tokens that cannot be kept whole: {error}") from None
         if step.meta:
             known = step.meta.keys() & Report.__struct_fields__
             self.report = replace(self.report, **{key: step.meta[key] for key in known})
-        self._received.extend(step.ids)
-        self._tally.add(delta)
-        if delta.finish:
-            if delta.finish.reason == "abort" and not self._plan.ask.allow_partial:
-                message = "the engine aborted the request; allow_partial keeps its tokens"
-                raise ApiError(503, "engine_aborted", message, retryable=True)
+        if not delta.finish:
+            self.plain = plain_run(self._keeper)
+        elif delta.finish.reason == "abort" and not self._plan.ask.allow_partial:
+            message = "the engine aborted the request; allow_partial keeps its tokens"
+            raise ApiError(503, "engine_aborted", message, retryable=True)
+        else:
             self.turn = self._total()
         return delta
 
     def remaining(self) -> Job:
         """The job that generates the rest: what was received is part of its prompt, and counts against its limits."""
+        self._end_plain_run()
         job, count = self._job, len(self._received)
         if not count:
             return job
@@ -59,6 +65,17 @@ class Choice:
             min_tokens=max(0, job.sampling.min_tokens - count),
         )
         return replace(job, prompt=Prompt([*job.prompt.ids, *self._received]), sampling=sampling)
+
+    def _keep(self, step: Step) -> Delta:
+        delta = self._keeper.feed(step)
+        self._received.extend(step.ids)
+        self._tally.add(delta)
+        return delta
+
+    def _end_plain_run(self) -> None:
+        run, self.plain = self.plain, None
+        if run and run.ids:
+            run.confirm(self._keep(run.as_step()))
 
     def _total(self) -> Turn:
         output = self._tally.total()

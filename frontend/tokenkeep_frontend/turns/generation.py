@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from tokenkeep import Delta, Step
+from tokenkeep.plain import PlainRun
 
 from ..engines.base import Engine
 from ..engines.pacing import yield_to_others
@@ -23,6 +24,9 @@ class Listener(Protocol):
 
     def deliver(self, choice: int, delta: Delta) -> bool:
         """Returns whether the next delta may follow at once. If not, `drain` is awaited first."""
+
+    def deliver_plain(self, choice: int, run: PlainRun, token: int, logprob: float | None) -> bool:
+        """The same for the token that the run has just taken. It is never a choice's first, nor its last."""
 
     async def drain(self) -> None: ...
 
@@ -86,8 +90,17 @@ class _ChoiceSink:
         if self._watch:
             self._watch(choice.index, step)
         delta = choice.feed(step)
-        self.finished = delta.finish is not None
-        return self._listener is None or self._listener.deliver(choice.index, delta)
+        ready = self._listener is None or self._listener.deliver(choice.index, delta)
+        if delta.finish:
+            self.finished = True
+            return False
+        return ready
+
+    def push_token(self, token: int, logprob: float | None) -> bool:
+        run = self._choice.plain
+        if run is None or self._watch or not run.take(token, logprob):
+            return self.push(Step([token], () if logprob is None else [logprob]))
+        return self._listener is None or self._listener.deliver_plain(self._choice.index, run, token, logprob)
 
     async def drain(self) -> None:
         if self._listener:

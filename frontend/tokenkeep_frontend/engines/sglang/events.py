@@ -17,6 +17,7 @@ from .scores import Row, Scored, TokenId
 
 _PROMPT_LISTS = ("input_token_logprobs", "input_top_logprobs")
 _OUTPUT_LISTS = ("output_token_logprobs", "output_top_logprobs")
+_NEWLINE = ord("\n")
 _NULL = Raw(b"null")
 
 
@@ -53,7 +54,24 @@ class _Event(Struct, gc=False):
     error: Any = None
 
 
+class _TokenInfo(Struct, gc=False):
+    completion_tokens: int
+    id: Any = None
+    weight_version: str | None = None
+    output_token_logprobs: tuple[tuple[float, TokenId, None]] = ((0.0, -1, None),)  # the default is of no token
+    finish_reason: None = None
+    weight_versions: None = None
+
+
+class _TokenEvent(Struct, gc=False):
+    """The usual event: one token, and no end. The types refuse any other."""
+
+    output_ids: tuple[TokenId]
+    meta_info: _TokenInfo
+
+
 _decode = msgspec.json.Decoder(_Event).decode
+_decode_token = msgspec.json.Decoder(_TokenEvent).decode
 
 
 class EventReader:
@@ -70,6 +88,24 @@ class EventReader:
         self._cumulative_ids: list[int] | None = []  # None once the events have shown that they are deltas
         self._version: str | None = None
         self._first = True
+        self._expects_token = False
+
+    def read_token(self, data: bytes) -> tuple[float | None, int, None] | None:
+        """A short cut past `feed`: the logprob and ID in bytes that are just the usual event. Others stay unread."""
+        if not self._expects_token or data[:5] != b"data:" or data[-1] != _NEWLINE:
+            return None
+        try:
+            event = _decode_token(data[5:])
+        except msgspec.DecodeError:
+            return None
+        info, (token,) = event.meta_info, event.output_ids
+        if info.completion_tokens != self._count + 1 or info.id != self._rid or info.weight_version != self._version:
+            return None
+        (scored,) = info.output_token_logprobs if self._fetch.logprobs else ((None, token, None),)
+        if scored[1] != token:
+            return None
+        self._count, self._last_id = info.completion_tokens, token
+        return scored
 
     def feed(self, data: bytes) -> Iterator[Step]:
         """All that these bytes of a stream complete, as one step. A fault is raised after the tokens before it."""
@@ -90,6 +126,8 @@ class EventReader:
                 self.add(rest)
         except ApiError as error:
             fault = error
+        between_deltas = self._cumulative_ids is None and not self.unfinished_event and not self.finished
+        self._expects_token = between_deltas and not self._fetch.alternatives and not self._fetch.meta_info
         if steps:
             yield steps[0] if len(steps) == 1 else merge(steps)
         if fault:

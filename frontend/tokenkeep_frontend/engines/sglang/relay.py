@@ -53,14 +53,17 @@ class Relay:
 
     def _pass_on(self, data: bytes) -> bool:
         """Returns whether the next read may come this way too."""
+        scored = self._reader.read_token(data)
+        ready = self._sink.push_token(scored[1], scored[0]) if scored else self._pass_on_events(data)
+        return ready and (not self._gatherer.active or self._job.urgent)
+
+    def _pass_on_events(self, data: bytes) -> bool:
         ready = True
         for step in self._reader.feed(data):
             ready = self._sink.push(step)
             if self._sink.finished:
                 return False
-        if self._reader.unfinished_event and self._is_in_large_event():
-            return False
-        return ready and (not self._gatherer.active or self._job.urgent)
+        return ready and not self._is_in_large_event()
 
     async def _read(self) -> bytes:
         data = await self._connection.read()
