@@ -25,11 +25,14 @@ class Tokens(Protocol):
 
 def columns_of(tokens: Tokens) -> Columns:
     """A copy, so that the caller may use its own lists again."""
-    columns = {"ids": _as_list(tokens.ids)}
-    if len(tokens.logprobs):  # an array has no truth value
-        columns["logprobs"] = _as_list(tokens.logprobs)
+    ids, logprobs = tokens.ids, tokens.logprobs
+    columns: Columns = {"ids": ids[:] if type(ids) is list else _as_list(ids)}
+    if len(logprobs):  # an array has no truth value
+        columns["logprobs"] = logprobs[:] if type(logprobs) is list else _as_list(logprobs)
     if len(tokens.alternatives):
         columns["alternatives"] = _as_list(tokens.alternatives)
+    if not tokens.columns:
+        return columns
     for name, values in tokens.columns.items():
         if name in NAMED:
             raise TokenError(f"{name} has a field of its own, and cannot be in `columns`")

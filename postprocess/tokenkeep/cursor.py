@@ -41,7 +41,10 @@ class Cursor:
     def pass_text(self, kind: TextKind) -> Delta:
         """All that is not marked yet is text of this kind."""
         events: list[Text | CallPart] = []
-        self._run(Run(kind, len(self._ledger.raw)), events)
+        if kind == self._kind:
+            self._add_text(kind, len(self._ledger.raw), events)
+        else:
+            self._run(Run(kind, len(self._ledger.raw)), events)
         return self._ledger.release(self._settled, events)
 
     def spans(self) -> list[Span]:
@@ -55,8 +58,8 @@ class Cursor:
 
     def _run(self, run: Run, events: list[Text | CallPart]) -> None:
         if run.arguments:
-            if events and isinstance(part := events[-1], CallPart):
-                part.arguments += run.arguments
+            if events and isinstance(events[-1], CallPart):
+                events[-1].arguments += run.arguments
             else:
                 events.append(CallPart(self.calls - 1, None, run.arguments))
         if run.end == self._marked:
@@ -66,14 +69,18 @@ class Cursor:
             self._close_span(events)
             self._kind = kind
             self._starts.append((kind, self._marked, self.calls - 1 if kind == "tool_call" else None))
-        self._marked = run.end
         if kind == "content" or kind == "reasoning":
-            text, used = utf_8_decode(self._ledger.raw[self._settled : run.end], "replace", False)
-            if used:
-                events.append(Text(kind, text, self._settled, self._settled + used))
-                self._settled += used
+            self._add_text(kind, run.end, events)
         else:
-            self._settled = run.end
+            self._marked = self._settled = run.end
+
+    def _add_text(self, kind: TextKind, end: int, events: list[Text | CallPart]) -> None:
+        """Only whole characters are settled."""
+        start, self._marked = self._settled, end
+        text, used = utf_8_decode(self._ledger.raw[start:end], "replace", False)
+        if used:
+            self._settled = start + used
+            events.append(Text(kind, text, start, start + used))
 
     def _close_span(self, events: list[Text | CallPart]) -> None:
         if self._settled < self._marked:

@@ -25,6 +25,7 @@ class Ledger:
         self._waiting: Columns | None = None
         self._names: set[str] = set()
         """The columns that the first token had, and that every other must have."""
+        self._only_logprobs = False
         self._pieces, self._added_ids = vocabulary.pieces, vocabulary.added
         self._versions: list[tuple[int, str]] = []
 
@@ -38,7 +39,10 @@ class Ledger:
 
     def append(self, step: Step) -> None:
         columns = columns_of(step)
-        self._check(columns)
+        ids = columns["ids"]
+        # The usual step, with IDs and logprobs like those before it, is seen to be sound at a glance.
+        if not (self._only_logprobs and len(columns) == 2 and len(step.logprobs) == len(ids) > 0):
+            self._check(columns)
         if step.weight_versions:
             self._versions = updated_versions(self._versions, step.weight_versions)
         if self._waiting is None:
@@ -46,7 +50,7 @@ class Ledger:
         else:
             extend(self._waiting, columns)
         raw = self.raw
-        for token in columns["ids"]:
+        for token in ids:
             if token in self._added_ids:
                 self.added[len(raw)] = token
                 self.last_added_end = len(raw) + len(self._pieces[token])
@@ -95,6 +99,7 @@ class Ledger:
         count = len(columns["ids"])
         if count and not self._names:
             self._names = set(columns)
+            self._only_logprobs = self._names == {"ids", "logprobs"}
         if count and columns.keys() != self._names:
             raise self._uneven(columns)
         for values in columns.values():
