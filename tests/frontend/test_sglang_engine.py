@@ -135,6 +135,23 @@ def test_no_request_waits_for_a_recheck_that_hangs(folder, model, monkeypatch):
         with_service(engine, model, use)
 
 
+def test_an_engine_whose_server_info_hangs_is_served(folder, model, monkeypatch):
+    monkeypatch.setattr("tokenkeep_frontend.engines.sglang.control._SERVER_INFO_TIMEOUT", 0.01)
+    with Engine(folder) as engine:
+        engine.hanging = {"/server_info"}
+        with_service(engine, model, Service.ready)
+
+
+def test_another_model_at_the_same_path_is_caught(model):
+    async def use(service):
+        engine.name, engine.tokenize = "another", lambda text: list(text.encode())
+        with pytest.raises(ApiError, match="differs from the engine's"):
+            await service.check_health(briefly=False)
+
+    with Engine("/far/away", tokenize=model.encoder.encode) as engine:
+        with_service(engine, model, use)
+
+
 def test_health_answers_from_what_is_known_while_the_engine_hangs(folder, model, monkeypatch):
     monkeypatch.setattr("tokenkeep_frontend.engines.sglang.control._TIMEOUT", 3600)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.json import encode
 
-from tokenkeep import CallPart, Delta, Text
+from tokenkeep import CallPart, Delta, Text, Vocabulary
 from tokenkeep.plain import PlainRun
 
 from ..engines.pacing import tokens_per_slice
@@ -30,8 +30,8 @@ _MOST_CACHED = 1 << 15  # about 12 MB
 
 
 @lru_cache(maxsize=4)
-def _halves_for(*_: object) -> dict[str, _Halves]:
-    """The caches for each kind of text, shared by all replies whose chunks depend on the same arguments."""
+def _halves_for(vocabulary: Vocabulary, names_by_id: bool, with_logprobs: bool, with_ids: bool) -> dict[str, _Halves]:
+    """A cache for each kind of text. The arguments are all that a chunk depends on, and only choose the caches."""
     return {"content": {}, "reasoning": {}}
 
 

@@ -61,9 +61,10 @@ class Sampler:
         attempts = 0
         while True:
             try:
+                await self._check_model()
                 (turn,) = await Generation(plan).run(self._service.engine)
             except ApiError as error:
-                if error.code == "engine_key":
+                if error.code in ("engine_key", "engine_mismatch"):
                     raise CommandError(error.message) from None
                 self._service.note(error)
                 if not error.retryable:
@@ -94,9 +95,13 @@ class Sampler:
                 await asyncio.sleep(min(_wait(checks), 5))
                 checks += 1
         self._waiting = False
-        if self.model.name != self._engine_model:
-            raise CommandError(f"the engine came back with the model {self.model.name}, not {self._engine_model}")
         return checks > 0
+
+    async def _check_model(self) -> None:
+        """One dataset must not have rows of two models."""
+        model = await self._service.ready()
+        if model.name != self._engine_model:
+            raise CommandError(f"the engine came back with the model {model.name}, not {self._engine_model}")
 
 
 def row_of(turn: Turn, sample: int, sample_id: str, *, with_logprobs: bool) -> Row:

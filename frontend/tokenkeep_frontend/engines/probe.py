@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from time import monotonic
 
-from ..errors import ApiError
+from ..errors import ApiError, engine_fault
 
 BRIEFLY = 0.4
 """Seconds. An engine that is well, or plainly gone, has answered by then."""
@@ -45,5 +45,7 @@ class Probe:
             await self._ask()
         except ApiError as error:
             self.failure = error
+        except Exception as error:  # nobody may be waiting for this task, to see it raised
+            self.failure = engine_fault(f"gave an answer that could not be used: {type(error).__name__}: {error}")
         else:
             self.failure = None

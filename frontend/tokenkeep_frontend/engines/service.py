@@ -25,7 +25,6 @@ class Service:
         self.facts: EngineFacts | None = None
         """None while the engine is not known to have our tokenizer. Nothing is generated then."""
         self._settings = settings
-        self._was_down = False
         self._identity = Probe(self._check_identity)
         self._health = Probe(engine.health)
         self._rechecks: asyncio.Task[None] | None = None
@@ -51,8 +50,6 @@ class Service:
 
     async def ready(self) -> Model:
         """The model, once the engine has been seen to have it too."""
-        if self.facts and self._was_down:  # it may be back with another model
-            await self._identity.wait_briefly()
         if not self.facts:
             await self._identity.wait()
         self._raise_unless_met()
@@ -68,9 +65,9 @@ class Service:
             raise self._health.failure.with_traceback(None)
 
     def note(self, error: ApiError) -> None:
-        """Learn from a request's failure."""
+        """An engine that was down may come back with another model, so it has to be met anew."""
         if error.code == UNREACHABLE:
-            self._was_down = True
+            self.facts = None
 
     async def close(self) -> None:
         if self._rechecks:
@@ -96,24 +93,29 @@ class Service:
         except ApiError as error:
             self.note(error)
             raise
-        if self.facts is None or facts.tokenizer != self.facts.tokenizer:
+        known = self.facts
+        if facts == known or (known and not facts.tokenizer and known.tokenizer):
+            return
+        # A weight update changes the name alone, so requests go on while the tokenizer is compared again.
+        if known and facts.tokenizer != known.tokenizer:
             self.facts = None
-            try:
-                await self._meet(facts)
-            except CommandError as error:
-                raise ApiError(503, "engine_mismatch", str(error)) from None
-        assert self.model
-        self.model.name = self._settings.served_model_name or facts.name or self.model.name
-        self.model.context_length = self._settings.max_model_len or facts.context_length or self.model.context_length
-        self.facts, self._was_down = facts, False
+        try:
+            model = await self._meet(facts)
+        except CommandError as error:
+            self.facts = None
+            raise ApiError(503, "engine_mismatch", str(error)) from None
+        model.name = self._settings.served_model_name or facts.name or model.name
+        model.context_length = self._settings.max_model_len or facts.context_length or model.context_length
+        self.facts = facts
 
-    async def _meet(self, facts: EngineFacts) -> None:
+    async def _meet(self, facts: EngineFacts) -> Model:
         if not self.model:
             if not facts.tokenizer:
                 raise CommandError(f"{self.engine} does not say which model it has: pass --model")
             self.model = await asyncio.to_thread(Model, facts.tokenizer, self._settings)
         if facts.tokenizer and facts.tokenizer != self.model.source:
             await _compare_tokenizers(self.model, self.engine, facts.tokenizer)
+        return self.model
 
 
 def _local_engine(model: Model) -> Engine:

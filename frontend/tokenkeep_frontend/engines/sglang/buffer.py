@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from msgspec import DecodeError
 from msgspec.json import Decoder
 
 from .scores import Row, Scored
@@ -67,6 +68,8 @@ class EventBuffer:
         beyond = [at for at in (data.find(b'"'), data.find(b"}")) if at >= 0]
         if beyond:
             end = max(0, data.rfind(b"]", 0, min(beyond)))
+            if data[end : min(beyond)].strip(b", \t\r\n") != b"]":
+                raise DecodeError(f"{name} holds more than numbers")
             self._add_items(name, data[:end])
             self._unsorted, self._open_list = data[end:], None
             return True

@@ -138,6 +138,7 @@ class Connection(asyncio.Protocol):
             self._fail(ConnectionError("it sent something other than one HTTP reply to each request"))
         body = b"".join(self._parsed)
         self._parsed.clear()
+        # If the parser failed or the connection closed, there is no consumer now, and the body is left for `read`.
         if self._consumer and len(body) <= READ_SIZE:
             try:
                 if self._consumer(body) and self.state is _IN_BODY:

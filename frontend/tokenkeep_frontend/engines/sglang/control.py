@@ -15,6 +15,7 @@ from .address import Address
 from .refusals import refusal_in_body
 
 _TIMEOUT = 25  # SGLang's own health check gives up after 20 s
+_SERVER_INFO_TIMEOUT = 3
 _ABORTS_AT_ONCE = 4
 _CUMULATIVE = "the engine resends all tokens in every event: start it with --incremental-streaming-output."
 
@@ -45,8 +46,9 @@ class Control:
         if self._is_router and not tokenizer:
             await self.health()  # a router with no engine yet knows nothing
         if self._server_info is None:  # only once, since it goes through the engine's scheduler
-            self._server_info = await self._ask("server_info")
-        cumulative = self._server_info.get("incremental_streaming_output") is False
+            with suppress(ApiError, TimeoutError):
+                self._server_info = await asyncio.wait_for(self._ask("server_info"), _SERVER_INFO_TIMEOUT)
+        cumulative = (self._server_info or {}).get("incremental_streaming_output") is False
         return EngineFacts(
             tokenizer=tokenizer,
             name=info.get("served_model_name") or cards[0].get("id"),
@@ -88,7 +90,7 @@ class Control:
     async def _ask(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         """The answer of a route that an engine may not have; empty if it has not."""
         response = await self._request(path, body)
-        if response.status_code in (401, 403, 503):
+        if response.status_code in (401, 403) or response.status_code >= 500:
             raise refusal_in_body(response.status_code, response.content)
         if response.status_code == 200:
             with suppress(msgspec.DecodeError, UnicodeError):

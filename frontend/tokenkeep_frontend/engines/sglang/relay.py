@@ -54,7 +54,11 @@ class Relay:
     def _pass_on(self, data: bytes) -> bool:
         """Returns whether the next read may come this way too."""
         scored = self._reader.read_token(data)
-        ready = self._sink.push_token(scored[1], scored[0]) if scored else self._pass_on_events(data)
+        if scored:
+            logprob, token, _ = scored
+            ready = self._sink.push_token(token, logprob)
+        else:
+            ready = self._pass_on_events(data)
         return ready and (not self._gatherer.active or self._job.urgent)
 
     def _pass_on_events(self, data: bytes) -> bool:
