@@ -24,6 +24,10 @@ class ApiError(Exception):
         self.retryable = retryable
 
 
+class EngineDown(ApiError):
+    """No request can be served now, whatever the last health check said."""
+
+
 def bad_request(param: str | None, problem: str) -> ApiError:
     return ApiError(400, "invalid_request", f"{param}: {problem}" if param else problem, param)
 
@@ -38,7 +42,7 @@ def engine_fault(problem: str) -> ApiError:
 
 
 def engine_unreachable(cause: object) -> ApiError:
-    return ApiError(502, UNREACHABLE, f"the engine is unreachable: {cause}", retryable=True)
+    return EngineDown(502, UNREACHABLE, f"the engine is unreachable: {cause}", retryable=True)
 
 
 def engine_unavailable(message: str) -> ApiError:

@@ -11,7 +11,9 @@ Alternatives = Sequence[tuple[float, int]]
 TextKind = Literal["content", "reasoning"]
 SpanKind = Literal["content", "reasoning", "tool_call", "markup", "stop"]
 FinishReason = Literal["stop", "tool_calls", "length", "abort"]
-WarningCode = Literal["malformed_call", "invalid_arguments", "unknown_tool", "truncated_call", "call_inside_reasoning"]
+WarningCode = Literal[
+    "malformed_call", "invalid_arguments", "unknown_tool", "truncated_call", "call_inside_reasoning", "prefix_mismatch"
+]
 
 
 class TokenError(Exception):

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from .events import Step
+from .events import Notice, Step, WarningCode
 from .options import MarkerMode, Options, ParserPath
 from .vocabulary import Vocabulary
 
@@ -68,6 +68,11 @@ class StoredStep(Struct, frozen=True, omit_defaults=True):
         return Step(**{name: value for name, value in asdict(self).items() if value or name == "ids"})
 
 
+class StoredNotice(Struct, frozen=True):
+    code: WarningCode
+    message: str
+
+
 class RequestLine(Struct, frozen=True, tag="request"):
     tokenkeep_recording: int
     route: str
@@ -77,7 +82,7 @@ class RequestLine(Struct, frozen=True, tag="request"):
     body: Any
 
 
-class PromptsLine(Struct, frozen=True, tag="prompts"):
+class PromptsLine(Struct, frozen=True, tag="prompts", omit_defaults=True):
     prompts: list[list[int]]
     n: int
     options: StoredOptions
@@ -85,6 +90,7 @@ class PromptsLine(Struct, frozen=True, tag="prompts"):
     special: list[int]
     eos: list[int]
     pieces: dict[int, bytes]
+    warnings: list[StoredNotice] = []
 
 
 class StepLine(Struct, frozen=True, tag="step", omit_defaults=True):
@@ -116,6 +122,8 @@ class Recording:
     steps: list[tuple[int, Step]]
     """(choice, step), in the order of arrival."""
     end: EndLine
+    warnings: tuple[Notice, ...] = ()
+    """About the request, known before any token."""
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
@@ -147,7 +155,8 @@ class Recording:
             else:
                 raise ValueError(f"{path}, line {number}: this line is out of place")
         vocabulary = Vocabulary(head.pieces, added=head.added, special=head.special, eos=head.eos)
-        return cls(request, head.prompts, head.n, head.options.restore(), vocabulary, steps, end)
+        warnings = tuple(Notice(each.code, each.message) for each in head.warnings)
+        return cls(request, head.prompts, head.n, head.options.restore(), vocabulary, steps, end, warnings)
 
     def steps_of(self, choice: int) -> list[Step]:
         return [step for index, step in self.steps if index == choice]

@@ -95,6 +95,19 @@ def test_failed_and_abandoned_requests_are_recorded(recording, engine, tokens, s
     assert first["choices"] and "hung up" in last["error"]["message"]
 
 
+def test_a_body_that_is_not_json_is_not_recorded(recording, shelf):
+    response = recording.http.post("/v1/completions", content=b'{"api_key": "secret", "prompt": ')
+    assert "secret" not in file_of(shelf, response).read_text()
+
+
+def test_a_recording_with_fields_that_were_once_ignored_still_replays(tmp_path):
+    first, rest = (RECORDINGS / "unified.jsonl").read_text().split("\n", 1)
+    request = json.loads(first)
+    request["body"] |= {"token_ids_logprob": [1], "verbosity": "low", "priority": "high", "model": "a:b", "rid": 5}
+    (path := tmp_path / "old.jsonl").write_text(f"{json.dumps(request)}\n{rest}")
+    assert run("replay", path).stdout == run("replay", RECORDINGS / "unified.jsonl").stdout
+
+
 def test_a_full_disk_is_logged_and_does_not_fail_the_request(engine, tokens, tmp_path):
     engine.play(Script(tokens(" word" * 2000, "<|im_end|>"), step=100))
     with serving("--backend", engine.url, "--record", tmp_path) as server:

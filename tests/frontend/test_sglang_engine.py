@@ -136,7 +136,7 @@ def test_no_request_waits_for_a_recheck_that_hangs(folder, model, monkeypatch):
 
 
 def test_an_engine_whose_server_info_hangs_is_served(folder, model, monkeypatch):
-    monkeypatch.setattr("tokenkeep_frontend.engines.sglang.control._SERVER_INFO_TIMEOUT", 0.01)
+    monkeypatch.setattr("tokenkeep_frontend.engines.sglang.server._SERVER_INFO_TIMEOUT", 0.01)
     with Engine(folder) as engine:
         engine.hanging = {"/server_info"}
         with_service(engine, model, Service.ready)

@@ -1,9 +1,8 @@
-"""Real clients and the real router."""
+"""Real clients."""
 
 import json
 import os
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -11,15 +10,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support.engine import Engine, Script, logprob
-from support.models import CONTEXT, TOOLS
+from support.engine import Script, logprob
+from support.models import TOOLS
 from support.processes import (
     HELLO,
-    KEEP_ALL,
-    add_up,
     background,
     events_of,
-    eventually,
     free_port,
     serving,
     status_of,
@@ -102,59 +98,3 @@ def test_litellm_delivers_every_logprob_of_a_streamed_call(client_program, serve
         call["function"].get("arguments", "") for choice in choices for call in choice["delta"].get("tool_calls") or []
     ]
     assert "".join(parts) == '{"cmd": "ls"}'
-
-
-def test_the_router_over_two_engines(client_program, folder, tokens):
-    ids, url = tokens(" one two three<|im_end|>"), f"http://127.0.0.1:{(port := free_port())}"
-    engines = [Engine(folder).start() for _ in range(2)]
-    command = [client_program("router", "python"), "-m", "sglang_router.launch_router", "--policy", "round_robin"]
-    command += [
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-        "--prometheus-host",
-        "127.0.0.1",
-        "--prometheus-port",
-        free_port(),
-    ]
-    command += ["--health-check-interval-secs", 1, "--worker-urls", *(engine.url for engine in engines)]
-
-    def play(script):
-        for engine in engines:
-            engine.play(script)
-
-    with background(command) as router:
-        wait_until_up(router, lambda: status_of(f"{url}/readiness") == 200)
-        with serving("--backend", url) as server, ThreadPoolExecutor() as pool:
-            assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == CONTEXT
-            play(Script(ids))
-            eventually(
-                lambda: (
-                    add_up(server.chat(stream=True, **KEEP_ALL).text)["ids"] == ids and all(e.requests for e in engines)
-                )
-            )
-
-            for stream in True, False:  # a hang-up, while tokens flow or while a whole reply is awaited
-                play(Script(ids * 10**4, "hang", pause=0.01))
-                with (
-                    pytest.raises(httpx.ReadTimeout),
-                    server.http.stream(
-                        "POST", "/v1/chat/completions", json={"messages": HELLO, "stream": stream}, timeout=1
-                    ) as response,
-                ):
-                    raise httpx.ReadTimeout(next(response.iter_text()))
-                eventually(lambda: any(e.requests for e in engines) and not any(e.running for e in engines))
-
-            play(Script(ids * 40, pause=0.01))
-            streams = [pool.submit(server.chat, stream=True, **KEEP_ALL) for _ in range(2)]
-            eventually(lambda: all(engine.events_sent for engine in engines))
-            engines[0].stop()
-            lost, whole = sorted((stream.result().text for stream in streams), key=lambda text: "[DONE]" in text)
-            assert "error" in events_of(lost)[-1] and add_up(whole)["ids"] == ids * 40
-
-            play(Script(ids))
-            assert [server.choice(**KEEP_ALL)["token_ids"] for _ in range(4)] == [ids] * 4
-            assert server.http.get("/health").status_code == 200
-            engines[1].stop()
-            eventually(lambda: server.http.get("/health").status_code == 503)

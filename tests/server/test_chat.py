@@ -131,6 +131,9 @@ def test_the_tokenkeep_object_comes_unasked_only_with_warnings(server, ids):
 def test_models(server):
     (card,) = server.openai.models.list()
     assert (card.id, card.max_model_len) == ("scripted", CONTEXT)
+    assert server.openai.models.retrieve("scripted") == card
+    with pytest.raises(openai.NotFoundError, match="these exist: scripted"):
+        server.openai.models.retrieve("org/other")
 
 
 def test_other_servers_spellings(server, engine, tokens):

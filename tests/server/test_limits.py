@@ -1,6 +1,7 @@
 """Each limit, just below and just above; and requests that are damaged at random."""
 
 import json
+import re
 import socket
 import threading
 import time
@@ -94,6 +95,46 @@ def test_a_client_that_reads_slowly_gets_all_of_a_large_reply(engine):
     ):
         parts = [time.sleep(0.015) or part for part in response.iter_bytes(1 << 16)]
     assert len(json.loads(b"".join(parts))["choices"][0]["logprobs"]["content"]) == 2000
+
+
+def test_a_client_that_reads_a_little_at_a_time_is_not_cut_off(engine):
+    """It takes far less in each time-out than the kernel's buffer holds."""
+    engine.play(Script([1] * 700, "length"))
+    body = json.dumps({"messages": HELLO, "logprobs": True, "top_logprobs": 128}).encode()
+    with serving("--backend", engine.url, "--client-timeout", 2) as server, raw_request(server, body) as connection:
+        for _ in range(100):
+            time.sleep(0.05)
+            connection.recv(1 << 14)
+        tail = b""
+        while not tail.endswith(b"\r\n0\r\n\r\n"):
+            data = connection.recv(1 << 20)
+            assert data, "the reply was cut off"
+            tail = tail[-8:] + data
+
+
+def test_a_whole_reply_that_the_client_never_took_is_not_logged_as_ok(small, engine):
+    engine.play(Script([1] * 2000, "length"))
+    logged = len(small.log())
+    with raw_request(small, json.dumps({"messages": HELLO, "logprobs": True, "top_logprobs": 128}).encode()):
+        line = eventually(lambda: re.search("outcome=.*completion_tokens=2000", small.log()[logged:]))
+    assert line[0].startswith("outcome=abandoned")
+
+
+def test_the_size_of_the_headers(server):
+    sizes = limits.HEADER_BYTES - 1000, limits.HEADER_BYTES
+    assert [server.http.get("/v1/models", headers={"x": "a" * size}).status_code for size in sizes] == [200, 431]
+
+
+@pytest.mark.parametrize(
+    "start",
+    [b"GET /", b"GET / HTTP/1.1\r\nx: ", b"POST /tokenize HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n0\r\nx: "],
+    ids=["URL", "header", "trailer"],
+)
+def test_a_header_without_end_is_not_read_to_its_end(server, start):
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as connection:
+        connection.sendall(start)
+        with pytest.raises(ConnectionError):
+            connection.sendall(b"a" * (100 << 20))
 
 
 def test_a_client_that_stalls_in_its_headers_is_hung_up_on(small):

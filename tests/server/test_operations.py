@@ -5,6 +5,7 @@ import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 import httpx
@@ -53,6 +54,12 @@ def test_listening_beyond_loopback_without_a_key_is_warned_of():
         False,
         False,
     ]
+
+
+def test_head_and_version(server):
+    response = server.http.head("/health")
+    assert (response.status_code, response.content, server.http.get("/health").json()) == (200, b"", {"status": "ok"})
+    assert run("--version").stdout == f"tokenkeep {version('tokenkeep')}\n"
 
 
 def test_the_banner(server, folder):

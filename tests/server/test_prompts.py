@@ -1,12 +1,14 @@
 """The tokenizer routes, the next turn, and escaping."""
 
+import json
+
 import pytest
 
 from support import models
 from support.engine import Script
 from support.models import CONTEXT, TEMPLATE, TOOLS
 from support.plans import chat_plan
-from support.processes import HELLO
+from support.processes import HELLO, run, serving
 from tokenkeep_frontend.api.tokenizer import tokenize
 from tokenkeep_frontend.errors import ApiError, CommandError
 from tokenkeep_frontend.model.model import Model
@@ -47,6 +49,42 @@ def test_the_next_prompt_extends_the_tokens_that_were_sampled(server, engine, to
     else:
         server.choice(messages=[*HELLO, turn | {"prompt_token_ids": prompt, "generation_token_ids": sampled}, NEXT])
     assert engine.requests[1]["input_ids"] == prompt + sampled + tokens(("" if ending else "<|im_end|>") + AFTER)
+
+
+@pytest.mark.parametrize("stale", [False, True])
+def test_tokens_of_an_earlier_turn_are_warned_of_even_if_the_turns_are_alike(engine, tokens, tmp_path, stale):
+    sampled = tokens('<tool_call>{"name":"run"}</tool_call><|im_end|>')
+    engine.play(Script(sampled))
+    messages, prefixes = [*HELLO], [[]]
+    with serving("--backend", engine.url, "--record", tmp_path) as server:
+        for _ in range(2):
+            fields = {"tools": TOOLS, "required_prefix_token_ids": prefixes[-1]}
+            choice = server.choice(messages=messages, return_token_ids=True, **fields)
+            assert choice["tokenkeep"]["warnings"] == []
+            prefixes.append(choice["prompt_token_ids"] + sampled)
+            messages += [choice["message"], {"role": "tool", "content": 'it is "noon"\n'}]
+        body = {"messages": messages, "tools": TOOLS, "required_prefix_token_ids": prefixes[1 if stale else 2]}
+        response, counted = server.chat(**body), server.post("/tokenize", **body).json()
+    for reply in response.json()["choices"][0], counted:
+        assert [each["code"] for each in reply.get("tokenkeep", {}).get("warnings", [])] == ["prefix_mismatch"] * stale
+    (recording,) = tmp_path.glob(f"*{response.headers['x-request-id']}*")
+    assert json.loads(run("replay", recording).stdout) == response.json()
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "warned"),
+    [
+        ("<|im_end|> cafe\u0301", "<think>other words</think>one two", False),
+        ("<|im_end|> another question", "one two", True),
+        ("<|im_end|> cafe\u0301", "another answer", True),
+    ],
+)
+def test_tokens_of_another_conversation_are_warned_of(server, tokens, question, answer, warned):
+    prefix = tokens("<|im_start|>user\n<|im_end|> caf\xe9<|im_end|>\n<|im_start|>assistant\none<|box|> two<|im_end|>")
+    messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}, NEXT]
+    assert (
+        "tokenkeep" in server.post("/tokenize", messages=messages, required_prefix_token_ids=prefix).json()
+    ) == warned
 
 
 def test_a_turn_whose_end_cannot_be_found_is_refused(tmp_path):

@@ -60,6 +60,15 @@ def test_items_are_valid_by_openais_own_types(server, engine, tokens):
     ]
 
 
+def test_every_event_and_the_usage_pass_the_sdks_strict_validation(server, engine, tokens):
+    engine.play(Script(tokens(*TURN)))
+    strict = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", _strict_response_validation=True)
+    tools = [tool | {"strict": False} for tool in FLAT_TOOLS]
+    *_, last = strict.responses.create(model="any", input="Hello", tools=tools, stream=True, **SCORED)
+    whole = strict.responses.create(model="any", input="Hello", tools=tools, **SCORED)
+    assert whole.usage == last.response.usage and whole.usage.output_tokens == len(tokens(*TURN))
+
+
 def test_tokens_with_no_text_open_no_item_and_emit_no_event(server, engine, tokens):
     engine.play(Script(tokens("<|box|>", " one", "<|box|>", "<|im_end|>"), pause=0.005))
     events = events_of(server.post(ROUTE, input="Hello", stream=True, return_token_ids=True, **SCORED).text)

@@ -27,7 +27,7 @@ class Script:
     cumulative: bool = False
     pause: float = 0
     gate: threading.Event | None = None
-    """After the first event, wait for this."""
+    """After the first event, wait for this. With one, an abort that is not streamed waits to be asked for."""
 
 
 def event(request, script, start, end, last):
@@ -52,6 +52,8 @@ class Engine:
     def __init__(self, model, port=0, key=None, tokenize=None):
         self.model, self.port, self.key, self.tokenize = str(model), port, key, tokenize
         self.name = "scripted"
+        self.context, self.chat_ids, self.aborted = CONTEXT, None, []
+        self.settings = {"incremental_streaming_output": True}
         self.running = self.hung = 0
         self.hanging = set()
         """The paths that never answer."""
@@ -64,7 +66,7 @@ class Engine:
         return f"http://127.0.0.1:{self.port}"
 
     def play(self, *scripts):
-        self.scripts, self.requests, self.peers, self.events_sent = list(scripts), [], [], 0
+        self.scripts, self.requests, self.headers, self.events_sent = list(scripts), [], [], 0
 
     def start(self):
         async def listen():
@@ -98,7 +100,10 @@ class Engine:
             finally:
                 self.running -= 1
         if request.path == "/tokenize" and self.tokenize:
-            return web.json_response({"tokens": self.tokenize((await request.json())["prompt"])})
+            body = await request.json()
+            return web.json_response({"tokens": self.tokenize(body["prompt"]) if "prompt" in body else self.chat_ids})
+        if request.path == "/abort_request":
+            self.aborted.append((await request.json())["rid"])
         info = {
             "model_path": self.model,
             "tokenizer_path": self.model,
@@ -108,20 +113,20 @@ class Engine:
         answers = {
             **dict.fromkeys(["/health", "/abort_request"], ""),
             **dict.fromkeys(["/model_info", "/get_model_info"], info),
-            **dict.fromkeys(["/server_info", "/get_server_info"], info | {"incremental_streaming_output": True}),
-            "/v1/models": {"data": [{"id": self.name, "max_model_len": CONTEXT}]},
+            **dict.fromkeys(["/server_info", "/get_server_info"], info | self.settings),
+            "/v1/models": {"data": [{"id": self.name, "max_model_len": self.context}]},
         }
         return web.json_response(answers.get(request.path), status=200 if request.path in answers else 404)
 
     async def _generate(self, request, body):
         self.requests.append(body)
-        self.peers.append(request.transport.get_extra_info("peername"))
+        self.headers.append(request.headers)
         script = self.scripts.pop(0) if len(self.scripts) > 1 else self.scripts[0]
         script = script(body) if callable(script) else script
         total = len(script.ids)
         if script.end.isdigit():
             return web.json_response({"error": {"message": "scripted refusal"}}, status=int(script.end))
-        if body["stream"] and (script.ids or script.end not in ("cut", "hang")):
+        if body.get("stream") and (script.ids or script.end not in ("cut", "hang")):
             response = web.StreamResponse(headers={"content-type": "text/event-stream"})
             await response.prepare(request)
             for start in range(0, total or 1, script.step):
@@ -135,6 +140,8 @@ class Engine:
                     await asyncio.sleep(0.01)
         else:
             await asyncio.sleep(script.pause * total)
+            while script.end == "abort" and script.gate and body["rid"] not in self.aborted:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
             response = web.json_response(event(body, script, 0, total, last=True))
         if script.end == "hang":
             await asyncio.Future()

@@ -9,7 +9,7 @@ from tokenkeep_frontend.turns.generation import Generation
 from tokenkeep_frontend.turns.planning import make_plan
 
 
-def chat_plan(model, **body):
+def chat_plan(model, /, **body):
     return make_plan(model, CHAT.parse(body).ask())
 
 

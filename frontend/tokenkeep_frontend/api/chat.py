@@ -152,4 +152,9 @@ def tool_calls(turn: Turn) -> list[dict[str, Any]]:
     return [{"id": call_id, "type": "function", "function": call} for call_id, call in calls]
 
 
-CHAT = Dialect(route="/v1/chat/completions", parse=partial(parse, kind=ChatRequest), conventions=OPENAI)
+CHAT = Dialect(
+    route="/v1/chat/completions",
+    parse=partial(parse, kind=ChatRequest),
+    fields=frozenset(ChatRequest.__struct_fields__),
+    conventions=OPENAI,
+)

@@ -1,6 +1,6 @@
 """The dialect of `/v1/completions`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate, chain, pairwise, repeat, starmap
 from typing import Any
@@ -22,7 +22,7 @@ from .text_offsets import Shown, TextOffsets, text_of
 
 
 class CompletionRequest(GenerationFields, kw_only=True):
-    prompt: str | list[Any]
+    prompt: str | list[int | str | list[int]]
     max_tokens: Count | None = 16
     logprobs: AlternativeCount | None = None
     echo: bool = False
@@ -33,7 +33,7 @@ class CompletionRequest(GenerationFields, kw_only=True):
     def prompts(self) -> list[str | list[Any]]:
         prompt = self.prompt
         is_batch = isinstance(prompt, list) and prompt and all(isinstance(each, str | list) for each in prompt)
-        return list(prompt) if is_batch else [prompt]
+        return [each for each in prompt if not isinstance(each, int)] if is_batch else [prompt]
 
     def check(self) -> None:
         super().check()
@@ -42,10 +42,10 @@ class CompletionRequest(GenerationFields, kw_only=True):
         if self.nvext_fields and len(self.prompts) > 1:
             raise bad_request("nvext.extra_fields", "there must be only one prompt")
 
-    def ask(self) -> Ask:
+    def ask(self, headers: Mapping[bytes, bytes] | None = None) -> Ask:
         scored = self.logprobs is not None
         fetch = Fetch(logprobs=scored, alternatives=self.logprobs or 0, prompt_scores=scored and self.echo)
-        return self.ask_for(RawPrompts(self.prompts, self.add_special_tokens), fetch)
+        return self.ask_for(RawPrompts(self.prompts, self.add_special_tokens), fetch, headers)
 
     def reply(self, progress: Progress) -> "CompletionsReply":
         return CompletionsReply(progress, View.of(self), echo=self.prompts if self.echo else [])
@@ -156,4 +156,9 @@ class CompletionsReply(ChoicesReply):
         return (start, start + len(given.encode())) if start >= 0 else None
 
 
-COMPLETIONS = Dialect(route="/v1/completions", parse=partial(parse, kind=CompletionRequest), conventions=OPENAI)
+COMPLETIONS = Dialect(
+    route="/v1/completions",
+    parse=partial(parse, kind=CompletionRequest),
+    fields=frozenset(CompletionRequest.__struct_fields__),
+    conventions=OPENAI,
+)

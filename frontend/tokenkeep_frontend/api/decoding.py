@@ -11,7 +11,7 @@ import msgspec
 from ..errors import bad_request
 from ..model.messages import without_nulls
 from ..turns import limits
-from .spellings import UNSUPPORTED, respell, spelled_as
+from .spellings import respell, spelled_as
 
 Request = TypeVar("Request", bound=msgspec.Struct)
 
@@ -39,18 +39,26 @@ def decode_body(data: bytes, what: str = "body") -> dict[str, Any]:
 
 def parse(body: dict[str, Any], kind: type[Request]) -> Request:
     fields = respell(without_nulls(body))
-    for name in sorted(fields.keys() - set(kind.__struct_fields__)):
-        is_set = fields[name] is not False and fields[name] not in ("", [], {})  # 0 is a setting
-        if (is_set and name in UNSUPPORTED) or (fields[name] and name.startswith("return_")):
-            raise bad_request(name, "this is not supported on this route")
     try:
-        return msgspec.convert(fields, kind)
+        return msgspec.convert(fields, kind, strict=False)  # takes 1.0 for 1, and "true", as SGLang does
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$.")
         if missing := re.fullmatch("Object missing required field `(.*)`", problem):
             raise bad_request(missing[1], "this field is required") from None
         path = path.rstrip("`")
         raise bad_request(spelled_as(path, body) or None, problem) from None
+
+
+def check_depth(name: str, text: str) -> None:
+    """For JSON inside a string, which the body's own check does not see."""
+    try:
+        too_deep = _is_deeper(msgspec.json.decode(text), limits.JSON_DEPTH)
+    except RecursionError:
+        too_deep = True
+    except msgspec.DecodeError:
+        return  # whoever reads it says so
+    if too_deep:
+        raise bad_request(name, _TOO_DEEP)
 
 
 def _is_deeper(value: Any, depth: int) -> bool:

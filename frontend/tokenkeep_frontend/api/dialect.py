@@ -13,6 +13,7 @@ from ..turns.ask import Ask
 from ..turns.plan import Plan
 from ..turns.turn import Report, Turn, Usage
 from .pieces import Encoded
+from .unsupported import refuse_unsupported
 
 
 class Progress(Protocol):
@@ -52,9 +53,9 @@ class Reply(ABC):
 
 class Request(Protocol):
     def check(self) -> None:
-        """Refuse what cannot be honoured. A replay skips this, so that a recording outlives a stricter rule."""
+        """Refuse fields that cannot be honoured together."""
 
-    def ask(self) -> Ask: ...
+    def ask(self, headers: Mapping[bytes, bytes] | None = None) -> Ask: ...
 
     def reply(self, progress: Progress) -> Reply: ...
 
@@ -74,4 +75,13 @@ class Conventions:
 class Dialect:
     route: str
     parse: Callable[[dict[str, Any]], Request]
+    """A replay uses this in place of `read`, so that a recording outlives a stricter rule."""
+    fields: frozenset[str]
+    """Those that it honours."""
     conventions: Conventions
+
+    def read(self, body: dict[str, Any]) -> Request:
+        refuse_unsupported(body, self.fields)
+        request = self.parse(body)
+        request.check()
+        return request

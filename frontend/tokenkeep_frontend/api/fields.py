@@ -1,6 +1,7 @@
 """The request fields that OpenAI's dialects share, with the ranges that are safe to give an engine."""
 
 import json
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -13,6 +14,8 @@ from ..model.conversation import Conversation, Grammar, ToolChoice
 from ..model.messages import clean_messages, clean_tools
 from ..turns import limits
 from ..turns.ask import Ask, RawPrompts
+from .decoding import check_depth
+from .routing import RoutingFields
 
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Count = Annotated[int, Meta(ge=0, le=2**30)]
@@ -28,7 +31,7 @@ class Nvext(Struct):
     extra_fields: list[Literal["completion_token_ids", "prompt_token_ids", "stop_reason"]] | None = None
 
 
-class GenerationFields(Struct, kw_only=True):
+class GenerationFields(RoutingFields, kw_only=True):
     model: str | None = None
     n: Annotated[int, Meta(ge=1, le=limits.CHOICES)] = 1
     stream: bool = False
@@ -71,11 +74,15 @@ class GenerationFields(Struct, kw_only=True):
     def check(self) -> None:
         if self.nvext_fields and self.n != 1:
             raise bad_request("nvext.extra_fields", "n must be 1")
+        for name in "json_schema", "structural_tag":
+            if isinstance(text := getattr(self, name), str):
+                check_depth(name, text)
 
     def ask_for(
         self,
         source: Conversation | RawPrompts,
         fetch: Fetch,
+        headers: Mapping[bytes, bytes] | None,
         tool_choice: ToolChoice | None = None,
         *,
         separate_reasoning: bool = True,
@@ -97,6 +104,7 @@ class GenerationFields(Struct, kw_only=True):
             tool_choice=tool_choice or ToolChoice(),
             reading=reading,
             fetch=fetch,
+            routing=self.routing(len(source.prompts) if isinstance(source, RawPrompts) else 1, self.n, headers or {}),
             stream=self.stream,
             allow_partial=self.allow_partial,
         )
@@ -129,7 +137,10 @@ class GenerationFields(Struct, kw_only=True):
                 pass
             case {"type": "json_object"}:
                 given["response_format"] = Grammar("json_schema", '{"type": "object"}')
-            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {
+                "type": "json_schema",
+                "schema": dict(schema),
+            }:
                 given["response_format"] = Grammar("json_schema", json.dumps(schema))
             case {"type": "structural_tag"}:
                 given["response_format"] = Grammar("structural_tag", json.dumps(self.response_format))
@@ -146,7 +157,7 @@ class ConversationFields(GenerationFields, kw_only=True):
     messages: list[dict[str, Any]] = []
     tools: list[dict[str, Any]] = []
     chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: str | None = None
+    reasoning_effort: str | Annotated[float, Meta(ge=0, le=1)] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     required_prefix_token_ids: list[int] = []
@@ -186,12 +197,14 @@ class TurnFields(ConversationFields, kw_only=True):
     return_prompt_token_ids: bool = False
     return_meta_info: bool = False
 
-    def ask(self) -> Ask:
+    def ask(self, headers: Mapping[bytes, bytes] | None = None) -> Ask:
         if self.top_logprobs and not self.logprobs:
             raise bad_request("top_logprobs", "logprobs must be true as well")
         fetch = Fetch(logprobs=self.logprobs, alternatives=self.top_logprobs, meta_info=self.return_meta_info)
         conversation = self.conversation(self.input_ids)
-        return self.ask_for(conversation, fetch, self._tool_choice(), separate_reasoning=self.separate_reasoning)
+        return self.ask_for(
+            conversation, fetch, headers, self._tool_choice(), separate_reasoning=self.separate_reasoning
+        )
 
     def _tool_choice(self) -> ToolChoice:
         match self.tool_choice:

@@ -4,7 +4,6 @@ from typing import Any
 
 from tokenkeep import Finish
 
-from ..errors import bad_request
 from ..turns.turn import Turn
 from .pieces import long_array
 
@@ -14,32 +13,8 @@ _ALIASES = {
     "max_output_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "sampling_seed": "seed",
+    "data_parallel_rank": "routed_dp_rank",
     "no_stop_trim": "include_stop_str_in_output",
-}
-
-UNSUPPORTED = frozenset(
-    {
-        # OpenAI
-        *("audio", "functions", "function_call", "web_search_options", "suffix", "echo", "tools"),
-        # SGLang
-        *("lora_path", "stop_regex", "custom_logit_processor", "custom_params", "session_params", "watermark"),
-        *("image_data", "audio_data", "video_data", "input_embeds", "input_ids", "beam_width"),
-        "required_prefix_token_ids",
-        # vLLM
-        *("chat_template", "documents", "add_special_tokens", "truncate_prompt_tokens", "prompt_logprobs"),
-        *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "prompt_embeds"),
-        *("bad_words", "allowed_token_ids", "logits_processors", "use_beam_search", "thinking_token_budget"),
-    }
-)
-"""Fields that change the result. Set, on a route that lacks them, they are refused and not ignored."""
-
-_UNSUPPORTED_INSIDE = {
-    "thinking": ("budget_tokens",),
-    "reasoning": ("max_tokens",),
-    "nvext": (
-        *("ignore_eos", "top_k", "repetition_penalty", "greed_sampling", "use_raw_prompt", "token_data"),
-        *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "max_thinking_tokens"),
-    ),
 }
 
 EMPTY_DELTA: dict[str, Any] = {"provider_specific_fields": {}}
@@ -51,24 +26,24 @@ def respell(fields: dict[str, Any]) -> dict[str, Any]:
         value = fields.pop(theirs, False)
         if value is not False:
             fields[ours] = value
-    for name, keys in _UNSUPPORTED_INSIDE.items():
-        for key in keys:
-            if isinstance(fields.get(name), dict) and fields[name].get(key) not in (None, False):
-                raise bad_request(f"{name}.{key}", "this is not supported")
-    on: bool | None = None
     match fields.get("reasoning"):
-        case {"effort": str(effort)}:
+        case {"effort": str() | float() | int() as effort} | {"reasoning_effort": str() | float() | int() as effort}:
             fields.setdefault("reasoning_effort", effort)
-        case {"enabled": bool(enabled)}:
-            on = enabled
-    match fields.get("thinking"):
-        case {"type": "enabled" | "disabled" as switch}:
-            on = switch == "enabled"
-    if on is not None and isinstance(variables := fields.get("chat_template_kwargs", {}), dict):
+    on, variables = _thinking_switch(fields), fields.get("chat_template_kwargs", {})
+    if on is not None and isinstance(variables, dict):
         fields["chat_template_kwargs"] = {"thinking": on, "enable_thinking": on, **variables}
-    if fields.get("modalities", ["text"]) != ["text"]:
-        raise bad_request("modalities", "only text is supported")
     return fields
+
+
+def _thinking_switch(fields: dict[str, Any]) -> bool | None:
+    match fields:
+        case {"thinking": {"type": "enabled" | "disabled" as switch}}:
+            return bool(switch == "enabled")
+        case {"thinking": bool(on)} | {"enable_thinking": bool(on)}:
+            return on
+        case {"reasoning": {"enabled": bool(on)} | {"enable": bool(on)}}:
+            return on
+    return None
 
 
 def spelled_as(field: str, body: dict[str, Any]) -> str:

@@ -4,11 +4,16 @@ from typing import Any
 
 from msgspec import Struct
 
+from tokenkeep.events import Notice
+
 from ..errors import bad_request
 from ..model.model import Model
 from ..model.prompt import build_prompt
 from .decoding import parse
 from .fields import ConversationFields
+from .unsupported import refuse_unsupported
+
+_MOST_COUNTED = 1 << 20  # people count the tokens of texts that do not fit
 
 
 class TokenizeRequest(ConversationFields, kw_only=True):
@@ -22,16 +27,22 @@ class DetokenizeRequest(Struct):
 
 
 def tokenize(model: Model, body: dict[str, Any]) -> dict[str, Any]:
+    # A chat's whole body may be sent here, and these two do not change its prompt.
+    refuse_unsupported(body, {*TokenizeRequest.__struct_fields__, "tool_choice", "top_logprobs"})
     request = parse(body, TokenizeRequest)
     if (request.prompt is None) == (not request.messages):
         raise bad_request("prompt", "give either prompt or messages")
+    most = max(_MOST_COUNTED, model.context_length or 0)
+    warnings: list[Notice] = []
     if request.prompt is not None:
-        tokens = model.encoder.encode(request.prompt, add_special_tokens=request.add_special_tokens is not False)
+        add_special_tokens = request.add_special_tokens is not False
+        tokens = model.encoder.encode(request.prompt, add_special_tokens=add_special_tokens, most=most)
     elif request.add_special_tokens:
         raise bad_request("add_special_tokens", "with messages, the template decides which special tokens there are")
     else:
-        tokens = build_prompt(model, request.conversation())
-    return {"tokens": tokens, "count": len(tokens), "max_model_len": model.context_length}
+        tokens, warnings = build_prompt(model, request.conversation(), most)
+    ours = {"tokenkeep": {"warnings": warnings}} if warnings else {}
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": model.context_length, **ours}
 
 
 def detokenize(model: Model, body: dict[str, Any]) -> dict[str, Any]:

@@ -87,6 +87,8 @@ class _Run:
             options = sampler.model.options
             self.say(f"Model {sampler.model.name}, engine {service.engine}")
             self.say(f"Reasoning {options.reasoning_parser or 'none'}, tool calls {options.tool_call_parser or 'none'}")
+            for warning in service.warnings:
+                self.say(f"Warning: {warning}")
             # All are checked before any is written to.
             self.datasets = [Dataset(source, task.out, sampler.settings, task.cap) for source in sources]
             for dataset in self.datasets:

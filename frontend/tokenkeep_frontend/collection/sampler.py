@@ -46,6 +46,7 @@ class Sampler:
                 name: getattr(options, name)
                 for name in ("reasoning_parser", "tool_call_parser", "parser_path", "markers")
             },
+            "engine's template variables": model.template.defaults or None,
             "escape_special_tokens": model.settings.escape_special_tokens,
             **{f"sampling: {name}": value for name, value in (request | trial.sampling.distribution()).items()},
         }
@@ -100,6 +101,8 @@ class Sampler:
     async def _check_model(self) -> None:
         """One dataset must not have rows of two models."""
         model = await self._service.ready()
+        if model is not self.model:
+            raise CommandError("the engine came back with another template, revision or sampling defaults")
         if model.name != self._engine_model:
             raise CommandError(f"the engine came back with the model {model.name}, not {self._engine_model}")
 
@@ -123,9 +126,7 @@ def row_of(turn: Turn, sample: int, sample_id: str, *, with_logprobs: bool) -> R
 
 
 def _plan_chat(model: Model, body: dict[str, Any], plan_id: str | None = None) -> Plan:
-    request = CHAT.parse(body)
-    request.check()
-    return make_plan(model, request.ask(), plan_id)
+    return make_plan(model, CHAT.read(body).ask(), plan_id)
 
 
 def _wait(failures: int) -> float:

@@ -2,6 +2,7 @@
 
 import sys
 from io import TextIOWrapper
+from typing import Annotated
 
 import typer
 
@@ -18,8 +19,20 @@ for command in serve, collect, stats, replay, inspect:
     app.command()(command)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("tokenkeep", version("tokenkeep"))
+        raise typer.Exit
+
+
 @app.callback()
-def _tokenkeep() -> None:
+def _tokenkeep(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
     """Between SGLang and OpenAI clients, keeping every token ID and logprob."""
 
 

@@ -1,15 +1,17 @@
 """The whole interface to an engine."""
 
+import secrets
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.json import encode
 
 from tokenkeep import Step
 
 from ..model.conversation import Grammar
+from ..model.defaults import EngineDefaults
 
 NOT_FINITE = -9999.0
 """Stands for a logprob that JSON cannot hold."""
@@ -59,6 +61,30 @@ class Fetch(Struct, frozen=True, kw_only=True):
     """Adds the engine's own report to each step's `meta`, as `meta_info`."""
 
 
+class Routing(Struct, frozen=True, kw_only=True):
+    """How to cache, queue and route a prompt's choices. An engine without a cache, queue or peers has no use for it."""
+
+    rid: str | None = None
+    """The client's own name for them, by which it can abort them. It never reaches an engine."""
+    cache_salt: str | None = None
+    extra_key: str | None = None
+    priority: int | None = None
+    session_id: str | None = None
+    routing_key: str | None = None
+    routed_dp_rank: int | None = None
+    disagg_prefill_dp_rank: int | None = None
+    bootstrap_host: str | None = None
+    bootstrap_port: int | None = None
+    bootstrap_room: int | None = None
+    headers: dict[bytes, bytes] = {}
+    """All of the client's. An engine's client picks out the few that it passes on."""
+
+
+def new_id() -> str:
+    """SGLang's abort ends every request whose ID starts with the one given, so all are random and of one length."""
+    return secrets.token_hex(16)
+
+
 @dataclass(frozen=True)
 class Prompt:
     ids: list[int]
@@ -73,10 +99,14 @@ class Prompt:
 class Job(Struct, frozen=True, kw_only=True):
     """One choice to generate."""
 
+    id: str = field(default_factory=new_id)
     choice: int = 0
     prompt: Prompt
     sampling: Sampling = Sampling()
     fetch: Fetch = Fetch()
+    routing: Routing = Routing()
+    room: int | None = None
+    """How many tokens fit after the prompt, if that is known."""
     stream: bool = False
     urgent: bool = False
     """Any step may turn out to be the last, so none should be kept waiting."""
@@ -88,6 +118,10 @@ class EngineFacts(Struct, frozen=True):
     tokenizer: str | None = None
     name: str | None = None
     context_length: int | None = None
+    reserved_tokens: int = 0
+    """Of the context, for its own use."""
+    longest_prompt: int | None = None
+    defaults: EngineDefaults | None = None
     warnings: tuple[str, ...] = ()
     """For whoever starts the server."""
 
@@ -113,10 +147,13 @@ class Engine(Protocol):
     async def generate(self, job: Job, sink: Sink) -> None:
         """Push steps until the sink is finished. However this ends, cancelled too, the engine stops generating."""
 
+    def abort(self, job: Job) -> bool:
+        """Ask for the tokens of a job that has not pushed them yet. Returns whether they, and an abort, may follow."""
+
     async def facts(self) -> EngineFacts: ...
 
-    async def tokenize(self, text: str) -> list[int] | None:
-        """The engine's own IDs for a text, if it tells."""
+    async def tokenize(self, body: dict[str, Any]) -> list[int] | None:
+        """The engine's own IDs for a `prompt` or for `messages`, if it has a tokenizer of its own and tells."""
 
     async def health(self) -> None:
         """Raises if the engine cannot generate now."""

@@ -53,11 +53,14 @@ class LocalEngine:
                 if step:
                     sink.push(step)
 
+    def abort(self, job: Job) -> bool:
+        return False
+
     async def facts(self) -> EngineFacts:
         return EngineFacts(tokenizer=self._model.source)
 
-    async def tokenize(self, text: str) -> list[int]:
-        return self._model.encoder.encode(text)
+    async def tokenize(self, body: dict[str, Any]) -> None:
+        """Its tokenizer is ours."""
 
     async def health(self) -> None:
         """It is as well as this process is."""
@@ -81,7 +84,7 @@ class LocalEngine:
         sampler = _Sampler(job.sampling, self._model.vocabulary.eos)
         limit = job.sampling.max_tokens
         if limit is None:
-            limit = (self._model.context_length or 2**31) - len(prompt)
+            limit = job.room or 2**31
         if not limit:
             yield Step([], finish="length", meta=meta)
         for count in range(1, limit + 1):

@@ -1,6 +1,7 @@
 """A recording, as an engine."""
 
 import asyncio
+from typing import Any
 
 from tokenkeep.recording import Recording
 from tokenkeep.steps import merge, regroup
@@ -35,10 +36,13 @@ class RecordedEngine:
             await asyncio.sleep(0)  # choices take turns
         raise recorded_failure(self._recording)
 
+    def abort(self, job: Job) -> bool:
+        return False
+
     async def facts(self) -> EngineFacts:
         return EngineFacts(name=self._recording.request.model)
 
-    async def tokenize(self, text: str) -> None:
+    async def tokenize(self, body: dict[str, Any]) -> None:
         """A recording has no tokenizer."""
 
     async def health(self) -> None:

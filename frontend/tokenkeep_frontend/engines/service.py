@@ -2,20 +2,20 @@
 
 import asyncio
 import logging
-from pathlib import Path
 
-from ..errors import UNREACHABLE, ApiError, CommandError, engine_unavailable
+from ..errors import UNREACHABLE, ApiError, CommandError, EngineDown, engine_unavailable
 from ..model.imports import import_transformers
-from ..model.model import Model, load_tokenizer
+from ..model.model import Model
 from ..settings import DEFAULT_MODEL, EngineSettings, ModelSettings
+from ..terminal import printable
 from .base import Engine, EngineFacts
+from .comparing import compare_tokenizers
 from .probe import Probe
 from .sglang.engine import SglangEngine
 
 log = logging.getLogger("tokenkeep")
 
 _RECHECK_SECONDS = 10  # no engine loads another model in less
-_COMPARED_TEXT = "The quick brown fox, 12345 times: naïve 茶 🍵\n\tdef f(x): return x"
 
 
 class Service:
@@ -24,6 +24,8 @@ class Service:
         self.model = model
         self.facts: EngineFacts | None = None
         """None while the engine is not known to have our tokenizer. Nothing is generated then."""
+        self.warnings: list[str] = []
+        """About the engine as it was last met. Those that arise after `start` are also logged."""
         self._settings = settings
         self._identity = Probe(self._check_identity)
         self._health = Probe(engine.health)
@@ -65,8 +67,10 @@ class Service:
             raise self._health.failure.with_traceback(None)
 
     def note(self, error: ApiError) -> None:
-        """An engine that was down may come back with another model, so it has to be met anew."""
-        if error.code == UNREACHABLE:
+        """Learn from a request's failure."""
+        if isinstance(error, EngineDown):
+            self._health.failure = error
+        if error.code == UNREACHABLE:  # it may come back with another model, so it has to be met anew
             self.facts = None
 
     async def close(self) -> None:
@@ -100,22 +104,34 @@ class Service:
         if known and facts.tokenizer != known.tokenizer:
             self.facts = None
         try:
-            model = await self._meet(facts)
+            await self._meet(facts)
         except CommandError as error:
             self.facts = None
             raise ApiError(503, "engine_mismatch", str(error)) from None
-        model.name = self._settings.served_model_name or facts.name or model.name
-        model.context_length = self._settings.max_model_len or facts.context_length or model.context_length
         self.facts = facts
 
-    async def _meet(self, facts: EngineFacts) -> Model:
-        if not self.model:
-            if not facts.tokenizer:
-                raise CommandError(f"{self.engine} does not say which model it has: pass --model")
-            self.model = await asyncio.to_thread(Model, facts.tokenizer, self._settings)
-        if facts.tokenizer and facts.tokenizer != self.model.source:
-            await _compare_tokenizers(self.model, self.engine, facts.tokenizer)
-        return self.model
+    async def _meet(self, facts: EngineFacts) -> None:
+        model = await self._model_for(facts)
+        warnings = [*facts.warnings, *model.warnings]
+        if facts.tokenizer:
+            warnings += await compare_tokenizers(model, self.engine, facts.tokenizer)
+        model.name = self._settings.served_model_name or facts.name or model.name
+        if facts.context_length:  # the engine refuses more than its own, whatever the flag says
+            model.context_length = min(facts.context_length, self._settings.max_model_len or facts.context_length)
+            model.reserved_tokens, model.longest_prompt = facts.reserved_tokens, facts.longest_prompt
+        for warning in warnings:
+            if self._rechecks and warning not in self.warnings:
+                log.warning("%s", printable(warning))
+        self.model, self.warnings = model, warnings
+
+    async def _model_for(self, facts: EngineFacts) -> Model:
+        """The model is loaded anew if the engine's flags change it."""
+        source = self.model.source if self.model else facts.tokenizer
+        if not source:
+            raise CommandError(f"{self.engine} does not say which model it has: pass --model")
+        if self.model and facts.defaults in (None, self.model.engine_defaults):
+            return self.model
+        return await asyncio.to_thread(Model, source, self._settings, facts.defaults, source == facts.tokenizer)
 
 
 def _local_engine(model: Model) -> Engine:
@@ -126,19 +142,3 @@ def _local_engine(model: Model) -> Engine:
             "without --backend the model runs here, which needs PyTorch: install the `local` extra"
         ) from None
     return LocalEngine(model)
-
-
-async def _compare_tokenizers(model: Model, engine: Engine, their_source: str) -> None:
-    """With the wrong tokenizer, every reply would be fluent nonsense."""
-    added = b" ".join(model.vocabulary.pieces[token] for token in sorted(model.vocabulary.added)[:256])
-    text = _COMPARED_TEXT + added.decode()
-    if await asyncio.to_thread(Path(their_source).is_dir):
-        trust = model.settings.trust_remote_code
-        tokenizer = await asyncio.to_thread(load_tokenizer, their_source, trust_remote_code=trust)
-        theirs = tokenizer.encode(text, add_special_tokens=False)
-    else:
-        theirs = await engine.tokenize(text)
-    if theirs is None:
-        log.warning("The engine has %s, and cannot show whether that tokenizes as %s does", their_source, model.source)
-    elif theirs != model.encoder.encode(text):
-        raise CommandError(f"the tokenizer of {model.source} differs from the engine's, {their_source}: check --model")

@@ -8,10 +8,17 @@ from typing import Any
 
 from tokenkeep import Vocabulary
 
+from ..errors import too_long
+from .cancelling import stop_if_abandoned
+
 # Stands inside an escaped marker while the template renders. Letters and digits come through `tojson` unchanged.
 _SEAM = f"seam{secrets.token_hex(12)}"
 # Tokenizers split after a word anyway, so a seam there changes no other token.
 _FIRST_WORD = re.compile(r"[^A-Za-z]*[A-Za-z]+(?=[^A-Za-z])|.", re.DOTALL)
+
+_USUAL_BYTES = 6  # few prompts have more for each token, so few that fit are encoded twice
+_PIECE = 1 << 15
+_CUT_ERROR = 64  # more tokens than cutting a word or a marker in two can add
 
 
 class Encoder:
@@ -21,7 +28,11 @@ class Encoder:
         # Some tokenizers that add nothing take a slow path when they are given any keyword.
         self._bare = {"add_special_tokens": False} if tokenizer.encode("") else {}
 
-    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = False, most: int | None = None) -> list[int]:
+        """Text that is plainly more than `most` tokens is refused, at a cost that depends on `most` alone."""
+        if most is not None and len(text.encode(errors="replace")) > most * _USUAL_BYTES:
+            self._refuse_if_longer(text, most)
+        stop_if_abandoned()
         first, *rest = text.split(_SEAM)
         ids: list[int] = self._tokenizer.encode(first, **({} if add_special_tokens else self._bare))
         for part in rest:
@@ -38,6 +49,14 @@ class Encoder:
             position = marker.start() + 1
         cuts = [0, *sorted(seams), len(text)]
         return _SEAM.join(text[start:end] for start, end in pairwise(cuts))
+
+    def _refuse_if_longer(self, text: str, most: int) -> None:
+        """Encoding takes 300 bytes of memory for each byte, so the text is counted piece by piece."""
+        count = 0
+        for start in range(0, len(text), _PIECE):
+            count += len(self.encode(text[start : start + _PIECE])) - _CUT_ERROR
+            if count > most:
+                raise too_long(f"the prompt alone is more than {most} tokens")
 
     @cached_property
     def _markers(self) -> list[str]:

@@ -8,10 +8,14 @@ import json
 import re
 from typing import Any
 
+from msgspec.json import encode
+
 from tokenkeep import Vocabulary
 from tokenkeep.formats import Block, Calls, Envelope, Harmony, Tags
 from tokenkeep.parsing.bodies.schema import ANY, alternatives_of, properties_of, types_of
 
+from ..errors import bad_request
+from .definitions import with_definitions
 from .messages import Tool
 
 Rule = dict[str, Any]
@@ -55,6 +59,8 @@ def text_without(*markers: str) -> Rule:
     return {"type": "any_text", "excludes": list(markers)}
 
 
+_LARGEST = 8 << 20
+_RULE_OVERHEAD = 300  # bytes of the rules around a value
 _FRAMING = regex(r"\n{0,2}")
 
 
@@ -63,6 +69,7 @@ class Writer:
 
     def __init__(self, vocabulary: Vocabulary, *, as_tokens: bool) -> None:
         added = vocabulary.added if as_tokens else ()
+        self._size = 0
         self._ids = {vocabulary.pieces[each].decode(): each for each in added if vocabulary.pieces[each].strip()}
 
     def literal(self, *parts: str) -> Rule:
@@ -132,7 +139,6 @@ class Writer:
         return sequence(constant(opening), json_value(_parameters(tool)), constant("}"))
 
     def _tags(self, tags: Tags, schema: dict[str, Any], tail: tuple[str, ...]) -> Rule:
-        definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
         arguments = [constant("")]
         for key, (value, required) in properties_of(schema).items():
             ways = []
@@ -142,12 +148,19 @@ class Writer:
                 flag = tags.string_flag and tags.string_flag + json.dumps(is_string)
                 opening = self.literal(*tags.before_key, key, flag, *tags.before_value, tags.pad)
                 closers = [tags.after_value[0], tail[-1]]
-                ways.append(
-                    sequence(opening, _string(option, closers) if is_string else json_value(definitions | option))
-                )
+                rule = _string(option, closers) if is_string else json_value(with_definitions(option, schema))
+                self._count(rule)
+                ways.append(sequence(opening, rule))
             argument = sequence(either(*ways), self.literal(tags.pad, *tags.after_value))
             arguments.append(argument if required else optional(argument))
         return sequence(*arguments)
+
+    def _count(self, rule: Rule) -> None:
+        """Each argument needs its own copy of what it refers to, so a grammar can be far larger than its tools."""
+        self._size += len(encode(rule)) + _RULE_OVERHEAD
+        if self._size > _LARGEST:
+            problem = f"their arguments share so many definitions that the grammar is over {_LARGEST >> 20} MiB"
+            raise bad_request("tools", problem)
 
 
 def _string(schema: dict[str, Any], closers: list[str]) -> Rule:

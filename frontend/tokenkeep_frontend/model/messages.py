@@ -41,8 +41,8 @@ def _clean(message: Message, where: str) -> Message:
     for key in _TEXT_FIELDS:
         if not isinstance(message.get(key, ""), str):
             raise bad_request(f"{where}.{key}", "expected a string")
-    for key in "audio", "function_call":
-        if key in message:
+    for key in "audio", "function_call", "tools":
+        if message.get(key):
             raise bad_request(f"{where}.{key}", "this is not supported")
     if "content" not in message and message["role"] != "assistant":
         raise bad_request(f"{where}.content", "this field is required")

@@ -1,9 +1,5 @@
-"""What the frontend knows of a model, from its tokenizer and config files alone.
+"""What the frontend knows of a model, from its tokenizer and config files alone."""
 
-`transformers` is imported only when a model is loaded. It takes seconds, and a replay does without.
-"""
-
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -14,9 +10,11 @@ from tokenkeep.formats import Format
 from ..errors import CommandError, bad_request
 from ..files import read_text
 from ..settings import ModelSettings
+from .defaults import EngineDefaults
 from .detection import detect_reasoning, detect_tool_calls
 from .encoding import Encoder
 from .template import Template
+from .tokenizer import load_tokenizer, read_config
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 # In SGLang's order of preference.
@@ -24,32 +22,65 @@ _LENGTH_KEYS = ("max_sequence_length", "seq_length", "max_seq_len", "model_max_l
 
 
 class Model:
-    def __init__(self, source: str, settings: ModelSettings) -> None:
+    def __init__(
+        self, source: str, settings: ModelSettings, engine: EngineDefaults | None = None, is_the_engines: bool = True
+    ) -> None:
+        """`is_the_engines` says that the engine loaded this very source, so that its revision applies."""
         self.source = source
         self.settings = settings
+        self.engine_defaults = engine = engine or EngineDefaults()
+        self.warnings: list[str] = []
         self.name = settings.served_model_name or source
-        self.tokenizer = load_tokenizer(source, trust_remote_code=settings.trust_remote_code)
-        config, generation = _read_config(source, "config.json"), _read_config(source, "generation_config.json")
+        revision = engine.revision if is_the_engines else None
+        if engine.revision and not is_the_engines:
+            self.warnings.append(f"the engine's --revision {engine.revision} does not apply to --model {source}.")
+        self.tokenizer = load_tokenizer(source, revision, trust_remote_code=settings.trust_remote_code)
+        config = read_config(source, "config.json", revision)
         config |= config.get("text_config") or {}
+        generation = read_config(source, "generation_config.json", revision)
         self.vocab_size: int = config.get("vocab_size") or len(self.tokenizer)
         self.context_length = settings.max_model_len or _context_length(config, self.tokenizer)
-        self.sampling_defaults = {key: generation[key] for key in _SAMPLING_DEFAULTS if generation.get(key) is not None}
-        template = read_text(Path(settings.chat_template)) if settings.chat_template else None
+        self.reserved_tokens = 0
+        self.longest_prompt: int | None = None
+        defaults = generation if engine.uses_generation_config else {}
+        self.sampling_defaults = {key: defaults[key] for key in _SAMPLING_DEFAULTS if defaults.get(key) is not None}
+        template = self._other_template()
         try:
             self.vocabulary = Vocabulary.from_tokenizer(self.tokenizer, eos=[*_eos(config), *_eos(generation)])
             self.encoder = Encoder(self.tokenizer, self.vocabulary)
-            self.template = Template(self.tokenizer, template)
+            self.template = Template(self.tokenizer, template, engine.template_variables)
+            if unfollowed := engine.template_variables.keys() - self.template.defaults.keys():
+                self.warnings.append(
+                    f"{min(unfollowed)} in the engine's --default-chat-template-kwargs is not followed."
+                )
             self.options = self._parsing_options()
             self.format = Format.of(self.options)
             Keeper(self.vocabulary, self.options)  # so that a wrong parser's name fails now, not on every request
         except ValueError as error:
             raise CommandError(str(error)) from None
 
+    @property
+    def capacity(self) -> int | None:
+        """For a prompt and its output together."""
+        return self.context_length - self.reserved_tokens if self.context_length else None
+
     def check_ids(self, param: str, ids: Iterable[Any]) -> None:
         """A single ID beyond the vocabulary kills SGLang."""
         for token in ids:
             if type(token) is not int or not 0 <= token < self.vocab_size:
                 raise bad_request(param, f"{token!r:.40} is not a token ID of this model, which has {self.vocab_size}")
+
+    def _other_template(self) -> str | None:
+        """One that replaces the tokenizer's own."""
+        if self.settings.chat_template:
+            return read_text(Path(self.settings.chat_template))
+        theirs = self.engine_defaults.read_template()
+        if theirs is None and self.engine_defaults.chat_template:
+            self.warnings.append(
+                f"the engine's --chat-template {self.engine_defaults.chat_template} is not a Jinja file here, "
+                "so the model's own is used: pass --chat-template FILE."
+            )
+        return theirs
 
     def _parsing_options(self) -> Options:
         settings = self.settings
@@ -61,31 +92,6 @@ class Model:
             parser_path=settings.parser_path,
             markers=settings.markers,
         )
-
-
-def load_tokenizer(source: str, *, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
-    except Exception as error:  # transformers and a model's own code raise all kinds
-        if "trust_remote_code" in str(error):
-            raise CommandError(
-                f"the tokenizer of {source} is Python code: pass --trust-remote-code to run it"
-            ) from None
-        raise CommandError(
-            f"cannot load a tokenizer from {source!r}; --model takes a folder or a name: {error}"
-        ) from None
-
-
-def _read_config(source: str, name: str) -> dict[str, Any]:
-    from transformers.utils import cached_file
-
-    try:
-        path = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
-        return dict(json.loads(Path(path).read_bytes())) if path else {}
-    except (OSError, ValueError) as error:
-        raise CommandError(f"cannot read {name} of {source}: {error}") from None
 
 
 def _eos(config: dict[str, Any]) -> list[int]:

@@ -24,8 +24,12 @@ def extend(
     render: Render,
     encoder: Encoder,
     format: Format,
-) -> list[int]:
-    """`prefix`, the end of the assistant's message at index `turn` exactly once, and what follows that message."""
+    most: int | None,
+) -> tuple[list[int], str]:
+    """`prefix`, the end of the assistant's message at index `turn` exactly once, and what follows that message.
+
+    Also returns the conversation as it was rendered to find that, with stand-ins for the assistant's words.
+    """
     vocabulary, calls = encoder.vocabulary, format.calls
     sentinel = f"turn{secrets.token_hex(12)}"
     earlier = [_stand_in(message, "earlier") for message in messages[:turn]]
@@ -44,10 +48,11 @@ def extend(
         return calls is not None and not any(piece in marker for marker in calls.markers)
 
     def from_the_end(text: str) -> list[int]:
-        ids = encoder.encode(text.rpartition(sentinel)[2]) if sentinel in text else []
+        ids = encoder.encode(text.rpartition(sentinel)[2], most=most) if sentinel in text else []
         return ids[next((index for index, token in enumerate(ids) if ends_turn(token)), len(ids)) :]
 
-    rest = from_the_end(render(marked, True))
+    rendered = render(marked, True)
+    rest = from_the_end(rendered)
     if not rest:
         raise bad_request(f"messages[{turn}]", "cannot find where the template ends this turn, to extend its tokens")
     # A template with no end of its own leaves that to the next role's marker, which no other EOS can stand in for.
@@ -55,8 +60,8 @@ def extend(
     ends = {rest[0], *own_end, *(vocabulary.eos if own_end else ())}
     ends.update(filter(None, map(vocabulary.marker_id, format.turn_ends)))
     if prefix[-1] in ends:
-        return prefix + rest[1:]
-    return prefix + rest
+        rest = rest[1:]
+    return prefix + rest, rendered
 
 
 def _stand_in(message: Message, text: str) -> Message:

@@ -1,17 +1,30 @@
 """The one way from a conversation to prompt IDs."""
 
-from ..errors import bad_request
+from typing import NamedTuple
+
+from tokenkeep.events import Notice
+
+from ..errors import bad_request, too_long
 from .conversation import Conversation
 from .messages import Message
 from .model import Model
 from .next_turn import extend
+from .prefix_check import check_prefix
 
 
-def build_prompt(model: Model, conversation: Conversation) -> list[int]:
+class BuiltPrompt(NamedTuple):
+    ids: list[int]
+    warnings: list[Notice]
+
+
+def build_prompt(model: Model, conversation: Conversation, most: int | None = None) -> BuiltPrompt:
+    """A conversation that is plainly more than `most` tokens is refused before all the work is done."""
     if conversation.prompt_ids is not None:
         model.check_ids("input_ids", conversation.prompt_ids)
-        return conversation.prompt_ids
+        return BuiltPrompt(conversation.prompt_ids, [])
     messages = conversation.messages
+    if most is not None and len(messages) > most:
+        raise too_long(f"there are {len(messages)} messages, and room for {most} tokens")
     if conversation.continue_final_message and messages[-1]["role"] != "assistant":
         raise bad_request("continue_final_message", "the final message must be the assistant's")
     if conversation.continue_final_message and "tool_calls" in messages[-1]:
@@ -30,8 +43,10 @@ def build_prompt(model: Model, conversation: Conversation) -> list[int]:
 
     if earlier := _earlier_tokens(model, conversation):
         turn, prefix = earlier
-        return extend(prefix, messages, turn, render, model.encoder, model.format)
-    return model.encoder.encode(render(messages, True))
+        ids, rendered = extend(prefix, messages, turn, render, model.encoder, model.format, most)
+        mismatch = check_prefix(prefix, conversation.messages[: turn + 1], rendered, model.vocabulary)
+        return BuiltPrompt(ids, [mismatch] if mismatch else [])
+    return BuiltPrompt(model.encoder.encode(render(messages, True), most=most), [])
 
 
 def _escaped(model: Model, message: Message) -> Message:

@@ -41,9 +41,11 @@ def sample_call(arguments: Any = SAMPLE_ARGUMENTS, **fields: Any) -> Message:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, replacement: str | None = None) -> None:
+    def __init__(self, tokenizer: Any, replacement: str | None = None, defaults: dict[str, Any] | None = None) -> None:
+        """`defaults` are for the variables that a request does not set."""
         self._tokenizer = tokenizer
         self._reserved = _reserved_names()
+        self.defaults = {name: value for name, value in (defaults or {}).items() if name not in self._reserved}
         if replacement is not None:
             if not replacement.strip():
                 raise ValueError("the chat template is empty")
@@ -96,7 +98,7 @@ class Template:
                 tools,
                 add_generation_prompt=add_generation_prompt and not continue_final_message,
                 continue_final_message=continue_final_message,
-                **variables or {},
+                **self.defaults | (variables or {}),
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise bad_request("messages", f"the model's chat template refused them: {error}") from None

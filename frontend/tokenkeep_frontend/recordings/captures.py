@@ -31,8 +31,7 @@ def read_capture(saved: Saved, model: Model, given: dict[str, Any], *, stream: b
     has_prompt = "input_ids" in body or "messages" in body
     if not has_prompt:  # the output is read as following the template's usual ending
         body |= {"messages": [SAMPLE_QUESTION]} if model.template.source else {"input_ids": [0]}
-    request = CHAT.parse(body)
-    request.check()
+    request = CHAT.read(body)
     plan = make_plan(model, request.ask())
     if not has_prompt:
         plan = replace(plan, prompts=[Prompt([])], assumed_prompt=plan.prompts[0].ids)

@@ -12,7 +12,7 @@ from .recorder import CREDENTIALS
 from .replay import load_recording
 
 # These change how a reply is delivered, and nothing in it.
-_DELIVERY = ("stream", "stream_options", "user", *CREDENTIALS)
+_DELIVERY = ("stream", "stream_options", "user", "rid", *CREDENTIALS)
 
 
 class RecordingFolder:

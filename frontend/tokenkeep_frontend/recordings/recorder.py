@@ -20,6 +20,7 @@ from tokenkeep.recording import (
     PromptsLine,
     RequestLine,
     StepLine,
+    StoredNotice,
     StoredOptions,
     StoredStep,
     tokens_in,
@@ -31,7 +32,7 @@ from ..turns.plan import Plan
 
 log = logging.getLogger("tokenkeep")
 
-CREDENTIALS = ("api_key", "headers", "extra_headers")
+CREDENTIALS = ("api_key", "headers", "extra_headers", "authorization")
 """Some proxies leave these in a request's body."""
 
 
@@ -41,7 +42,8 @@ def end_line(error: ApiError | None) -> EndLine:
 
 class Recorder:
     def __init__(self, folder: Path, route: str, request_id: str, created: int) -> None:
-        self.body: Any = None
+        self.body: dict[str, Any] | None = None
+        """A body that is not a JSON object is left out, since no key in it could be found and removed."""
         self._path = folder / f"{created}-{request_id}.jsonl"
         self._request = RequestLine(VERSION, route, request_id, created, "", None)
         self._file: BinaryIO | None = None
@@ -57,7 +59,8 @@ class Recorder:
         pieces = self._new_pieces(_marker_tokens(vocabulary).union(*prompts))
         added, special = sorted(vocabulary.added & self._known), sorted(vocabulary.special & self._known)
         options = StoredOptions.of(plan.options)
-        self._write(PromptsLine(prompts, plan.ask.n, options, added, special, sorted(vocabulary.eos), pieces))
+        warnings = [StoredNotice(each.code, each.message) for each in plan.warnings]
+        self._write(PromptsLine(prompts, plan.ask.n, options, added, special, sorted(vocabulary.eos), pieces, warnings))
 
     def step(self, choice: int, step: Step) -> None:
         stored = StoredStep.of(step)
@@ -81,7 +84,7 @@ class Recorder:
             if not self._file:
                 self._file = self._path.open("xb")
                 body = self.body
-                if isinstance(body, dict):
+                if body:
                     body = {key: value for key, value in body.items() if key not in CREDENTIALS}
                 self._file.write(msgspec.json.encode(replace(self._request, body=body)) + b"\n")
             self._file.write(msgspec.json.encode(line) + b"\n")

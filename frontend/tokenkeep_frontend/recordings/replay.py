@@ -10,6 +10,7 @@ from tokenkeep.recording import Recording
 from ..api.dialect import Conventions, Progress, Reply, Request
 from ..api.dialects import DIALECTS
 from ..api.pieces import Encoded, pieces_of
+from ..api.routing import RoutingFields
 from ..api.streaming import EventStream
 from ..engines.base import Prompt
 from ..engines.recorded import RecordedEngine, recorded_failure
@@ -35,13 +36,16 @@ def recorded_plan(recording: Recording, body: dict[str, Any]) -> tuple[Request, 
     head = recording.request
     if not recording.prompts:
         raise recorded_failure(recording)
-    request = DIALECTS[head.route].parse(body)
+    # Routing changes nothing here, and a release that ignored it may have recorded any value.
+    routing = {*RoutingFields.__struct_fields__, "data_parallel_rank", "request_id"}
+    request = DIALECTS[head.route].parse({name: value for name, value in body.items() if name not in routing})
     plan = Plan(
         ask=request.ask(),
         prompts=[Prompt(ids) for ids in recording.prompts],
         options=recording.options,
         vocabulary=recording.vocabulary,
         model=head.model,
+        warnings=recording.warnings,
         id=head.id,
         created=head.created,
     )

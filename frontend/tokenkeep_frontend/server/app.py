@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from msgspec.json import encode
@@ -15,13 +16,16 @@ from ..api.decoding import decode_body
 from ..api.dialect import Conventions, Dialect
 from ..api.dialects import DIALECTS
 from ..api.openai import OPENAI
-from ..errors import ApiError
+from ..errors import ApiError, bad_request
 from ..model.model import Model
 from ..settings import ServerSettings
+from ..turns import limits
+from .aborts import Aborts
 from .generating import GenerationHandler
 from .http import Exchange, Message, Receive, Send, as_api_error
 from .metrics import CONTENT_TYPE, Metrics
 from .output import HungUp
+from .protocol import headers_too_large
 from .routing import Route, Router
 from .sources import Source
 
@@ -32,7 +36,9 @@ _PROBES = ("/health", "/metrics")
 
 
 class App:
-    def __init__(self, source: Source, settings: ServerSettings) -> None:
+    def __init__(self, source: Source, settings: ServerSettings, folder: Path) -> None:
+        """`folder` is shared by all workers."""
+        self._aborts = Aborts(folder)
         self._source = source
         self._settings = settings
         self._metrics = Metrics()
@@ -49,6 +55,8 @@ class App:
                 Route("POST", "/detokenize", partial(self._ask_tokenizer, tokenizer.detokenize)),
                 Route("GET", "/tokenizer_info", self._tokenizer_info),
                 Route("GET", "/v1/models", self._models),
+                Route("GET", "/v1/models/{name:path}", self._model),
+                Route("POST", "/abort_request", self._abort),
                 Route("GET", "/health", self._health),
                 Route("GET", "/metrics", self._render_metrics),
             ]
@@ -62,6 +70,8 @@ class App:
         conventions = matches[0][0].conventions if matches else OPENAI
         self._in_flight += 1
         try:
+            if exchange.head_size > limits.HEADER_BYTES:
+                raise headers_too_large()
             self._check_key(exchange, conventions)
             route, exchange.parameters = self._choose(exchange, matches)
             await route.handle(exchange)
@@ -94,31 +104,54 @@ class App:
             known = ", ".join(self._router.templates)
             raise ApiError(404, "unknown_route", f"there is no such route; these exist: {known}")
         by_method = {route.method: (route, parameters) for route, parameters in matches}
+        if "GET" in by_method:  # uvicorn leaves the body out
+            by_method["HEAD"] = by_method["GET"]
         if exchange.method not in by_method:
             raise ApiError(405, "wrong_method", f"this route takes {' or '.join(by_method)}")
         most = self._settings.max_requests
-        if self._in_flight > most and exchange.path not in _PROBES:
+        if self._in_flight > most and exchange.path not in (*_PROBES, "/abort_request"):
             raise ApiError(429, "too_many_requests", f"{most} requests are in flight (--max-requests)")
         return by_method[exchange.method]
 
     async def _generate(self, dialect: Dialect, exchange: Exchange) -> None:
-        await GenerationHandler(exchange, dialect, self._source, self._settings, self._metrics).handle()
+        await GenerationHandler(exchange, dialect, self._source, self._settings, self._metrics, self._aborts).handle()
 
     async def _ask_tokenizer(self, answer: Callable[[Model, dict[str, Any]], Any], exchange: Exchange) -> None:
         data = await exchange.body(self._settings.max_body_bytes, self._settings.client_timeout)
-        body = await exchange.offload(partial(decode_body, data))
-        model = await self._source.model()
-        await exchange.respond(200, await exchange.offload(lambda: encode(answer(model, body))))
+
+        async def work() -> bytes:
+            body = await exchange.offload(partial(decode_body, data))
+            model = await self._source.model()
+            return await exchange.offload(lambda: encode(answer(model, body)))
+
+        await exchange.respond(200, await exchange.while_connected(work()))
 
     async def _tokenizer_info(self, exchange: Exchange) -> None:
         await exchange.respond(200, encode(tokenizer.tokenizer_info(await self._source.model())))
 
+    async def _abort(self, exchange: Exchange) -> None:
+        body = decode_body(await exchange.body(limits.HEADER_BYTES, self._settings.client_timeout))
+        rid = body.get("rid")
+        if body.get("abort_all"):
+            raise bad_request("abort_all", "this would end other clients' requests: ask the engine itself")
+        if not rid or not isinstance(rid, str):
+            raise bad_request("rid", "expected the rid that the request was sent with")
+        await exchange.respond(200, encode({"aborted": self._aborts.abort(rid)}))
+
     async def _models(self, exchange: Exchange) -> None:
-        cards = [
-            {"id": name, "object": "model", "created": self._started, "owned_by": "tokenkeep", "max_model_len": length}
-            for name, length in (await self._source.models()).items()
-        ]
-        await exchange.respond(200, encode({"object": "list", "data": cards}))
+        cards = await self._cards()
+        await exchange.respond(200, encode({"object": "list", "data": list(cards.values())}))
+
+    async def _model(self, exchange: Exchange) -> None:
+        cards, name = await self._cards(), exchange.parameters["name"]
+        if name not in cards:
+            raise ApiError(404, "model_not_found", f"there is no such model; these exist: {', '.join(cards)}", "model")
+        await exchange.respond(200, encode(cards[name]))
+
+    async def _cards(self) -> dict[str, dict[str, Any]]:
+        common = {"object": "model", "created": self._started, "owned_by": "tokenkeep"}
+        models = await self._source.models()
+        return {name: {"id": name, **common, "max_model_len": length} for name, length in models.items()}
 
     async def _health(self, exchange: Exchange) -> None:
         try:

@@ -40,8 +40,7 @@ def banner(source: Live | Replayed, settings: ServerSettings, port: int, absence
 
 
 def _describe(source: Live) -> tuple[dict[str, str], list[str]]:
-    model, engine, facts = source.service.model, source.service.engine, source.service.facts
-    warnings = list(facts.warnings) if facts else []
+    model, engine, warnings = source.service.model, source.service.engine, list(source.service.warnings)
     if not model:
         return {"Model": "the engine's, once it answers", "Engine": str(engine)}, warnings
     options = model.options

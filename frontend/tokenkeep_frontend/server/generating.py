@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from ..errors import ApiError
 from ..recordings.recorder import Recorder
 from ..settings import ServerSettings
 from ..turns.generation import Generation
+from .aborts import Aborts
 from .http import Exchange, as_api_error
 from .metrics import Metrics
 from .output import HungUp
@@ -21,13 +23,20 @@ from .sources import Source
 
 class GenerationHandler:
     def __init__(
-        self, exchange: Exchange, dialect: Dialect, source: Source, settings: ServerSettings, metrics: Metrics
+        self,
+        exchange: Exchange,
+        dialect: Dialect,
+        source: Source,
+        settings: ServerSettings,
+        metrics: Metrics,
+        aborts: Aborts,
     ) -> None:
         self._exchange = exchange
         self._dialect = dialect
         self._source = source
         self._settings = settings
         self._metrics = metrics
+        self._aborts = aborts
         self._created = int(time.time())
         self._started = time.monotonic()
         self._output = exchange.event_stream(on_begin=self._note_first_token)
@@ -61,22 +70,23 @@ class GenerationHandler:
     async def _generate(self, data: bytes) -> Encoded:
         """Returns all of the reply that is not written yet."""
         exchange, recorder = self._exchange, self._recorder
-        if recorder:
-            recorder.body = data.decode(errors="replace")  # unless it turns out to be JSON
         body = await exchange.offload(partial(decode_body, data))
         if recorder:
             recorder.body = body
         request, plan, engine = await self._source.plan(exchange, self._dialect, body, self._created)
-        if recorder:
-            recorder.begin(plan)
-        self._generation = generation = Generation(plan)
-        self._reply = reply = request.reply(generation)
-        watch = recorder.step if recorder else None
-        if not plan.ask.stream:
-            return reply.whole(await generation.run(engine, watch=watch))
-        self._stream = stream = EventStream(reply, len(plan.choices), self._output)
-        with self._metrics.streams.track_inprogress():
-            return stream.ending(await generation.run(engine, stream, watch))
+        generation = Generation(plan)
+        with ExitStack() as stack:
+            for rid, abort in generation.aborts.items():
+                stack.enter_context(self._aborts.listening(rid, abort.set))
+            if recorder:
+                recorder.begin(plan)
+            self._generation, self._reply = generation, request.reply(generation)
+            watch = recorder.step if recorder else None
+            if not plan.ask.stream:
+                return self._reply.whole(await generation.run(engine, watch=watch))
+            self._stream = EventStream(self._reply, len(plan.choices), self._output)
+            stack.enter_context(self._metrics.streams.track_inprogress())
+            return self._stream.ending(await generation.run(engine, self._stream, watch))
 
     def _conclude(self, error: ApiError | None, *, abandoned: bool = False) -> None:
         if self._recorder:

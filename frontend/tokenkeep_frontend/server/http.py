@@ -1,17 +1,21 @@
 """One HTTP exchange, over plain ASGI: a framework's layers would each be paid for on every token."""
 
 import asyncio
+import contextvars
 import logging
+import threading
 import traceback
 from collections.abc import Awaitable, Callable, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 from ..api.pieces import Encoded
+from ..engines.base import new_id
 from ..errors import ApiError
-from ..turns.plan import new_id
-from .output import ChunkedOutput, HungUp
+from ..model.cancelling import abandoned
+from .output import ChunkedOutput, HungUp, wait_until_written
 from .protocol import SOCKET
 
 log = logging.getLogger("tokenkeep")
@@ -46,6 +50,7 @@ class Exchange:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.head_size = len(scope["raw_path"]) + len(scope["query_string"]) + sum(map(len, chain(*scope["headers"])))
         self.parameters: dict[str, str] = {}
         """From the route's template."""
         self.status: int | None = None
@@ -83,7 +88,12 @@ class Exchange:
         if self._size <= _TINY_BODY:  # the work costs less than handing it to a thread
             return work()
         executor = _FOR_HUGE if self._size > _HUGE_BODY else None
-        return await asyncio.get_running_loop().run_in_executor(executor, work)
+        context, no_longer_awaited = contextvars.copy_context(), threading.Event()
+        context.run(abandoned.set, no_longer_awaited)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(executor, context.run, work)
+        finally:
+            no_longer_awaited.set()
 
     async def while_connected(self, work: Awaitable[Result]) -> Result:
         """Await `work`, or cancel it and raise `HungUp` if the client goes. The body must have been read."""
@@ -106,7 +116,10 @@ class Exchange:
         if status in (429, 503):
             headers.append((b"retry-after", b"1"))
         await self._begin(status, content_type, headers)
-        await self._send({"type": "http.response.body", "body": body})
+        await self._send({"type": "http.response.body", "body": body, "more_body": True})
+        if status == 200:  # so that the log tells if the client never gets it
+            await wait_until_written(self._socket["transport"], self._socket["flow"])
+        await self._send({"type": "http.response.body", "body": b""})
 
     def event_stream(self, on_begin: Callable[[], None]) -> ChunkedOutput:
         """The response begins with the first thing that is written to it."""

@@ -16,6 +16,14 @@ class HungUp(Exception):
     pass
 
 
+async def wait_until_written(transport: asyncio.Transport, flow: FlowControl) -> None:
+    """All but the last few kilobytes, that is."""
+    if flow.write_paused:
+        await flow.drain()
+        if transport.is_closing():
+            raise HungUp
+
+
 class ChunkedOutput:
     """Writes chunks straight to the client's transport. ASGI's `send` is a coroutine, so it would need a task.
 
@@ -51,7 +59,7 @@ class ChunkedOutput:
                     await self._flow.drain()
                     await yield_to_others()
             self._is_direct = self._begin is None
-            await self._flow.drain()
+            await wait_until_written(self._transport, self._flow)
 
     def _take_from_backlog(self) -> bytes:
         pieces, size = [], 0

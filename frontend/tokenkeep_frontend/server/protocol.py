@@ -1,11 +1,30 @@
 """What we add to uvicorn's HTTP protocol. This leans on its internals, so pyproject.toml pins its versions."""
 
 import asyncio
+import fcntl
+import struct
+import termios
+from contextlib import suppress
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from ..api.openai import OPENAI
+from ..errors import ApiError
+from ..turns import limits
+
+_REFUSAL = (
+    b"HTTP/1.1 431 Request Header Fields Too Large\r\n"
+    b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n%b"
+)
+
 SOCKET = "tokenkeep.socket"
 """The ASGI extension that has a request's `transport`, and its `flow` control."""
+
+
+def headers_too_large() -> ApiError:
+    return ApiError(
+        431, "headers_too_large", f"the request's URL and headers are larger than {limits.HEADER_BYTES} bytes"
+    )
 
 
 def protocol_with_timeout(timeout: float) -> type[asyncio.Protocol]:
@@ -15,9 +34,25 @@ def protocol_with_timeout(timeout: float) -> type[asyncio.Protocol]:
         _header_timer: asyncio.TimerHandle | None = None
         _read_timer: asyncio.TimerHandle | None = None
 
+        _bytes_outside_body = 0
+
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
             self._time_headers()
+
+        def data_received(self, data: bytes) -> None:
+            """The parser collects a header or a trailer of any length, in quadratic time."""
+            self._bytes_outside_body += len(data)
+            super().data_received(data)
+            if self._bytes_outside_body > limits.HEADER_BYTES and not self.transport.is_closing():
+                if self.cycle is None or self.cycle.response_complete:
+                    body = OPENAI.error_body(headers_too_large())
+                    self.transport.write(_REFUSAL % (len(body), body))
+                self.transport.close()
+
+        def on_body(self, body: bytes) -> None:
+            self._bytes_outside_body = 0
+            super().on_body(body)
 
         def on_message_begin(self) -> None:
             super().on_message_begin()
@@ -25,6 +60,7 @@ def protocol_with_timeout(timeout: float) -> type[asyncio.Protocol]:
             self._time_headers()
 
         def on_headers_complete(self) -> None:
+            self._bytes_outside_body = 0
             _cancel(self._header_timer)
             super().on_headers_complete()
 
@@ -47,13 +83,21 @@ def protocol_with_timeout(timeout: float) -> type[asyncio.Protocol]:
 
         def _time_reading(self, unsent_before: int | None) -> None:
             """A large reply may take a slow client long. Only one that takes nothing at all has stalled."""
-            unsent = self.transport.get_write_buffer_size()
+            unsent = self.transport.get_write_buffer_size() + _unsent_in_kernel(self.transport)
             if unsent == unsent_before:
                 self.transport.abort()
             else:
                 self._read_timer = self.loop.call_later(timeout, self._time_reading, unsent)
 
     return Protocol
+
+
+def _unsent_in_kernel(transport: asyncio.Transport) -> int:
+    """The kernel holds megabytes, and takes more from us only when a good part of those is gone."""
+    with suppress(OSError):  # only Linux tells
+        count = fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
+        return int(struct.unpack("i", count)[0])
+    return 0
 
 
 def _cancel(timer: asyncio.TimerHandle | None) -> None:

@@ -39,14 +39,13 @@ def serve(settings: Settings) -> None:
             Path(settings.server.record).mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise CommandError(f"cannot create --record {settings.server.record}: {error.strerror}") from None
-    with _bind(settings.server) as listener:
+    with _bind(settings.server) as listener, tempfile.TemporaryDirectory(prefix="tokenkeep-") as folder:
         if settings.server.workers == 1:
-            uvloop.run(_work(settings, listener, announce=True))
+            uvloop.run(_work(settings, listener, Path(folder), announce=True))
             return
         uvloop.run(_check_and_announce(settings, listener))
-        with tempfile.TemporaryDirectory(prefix="tokenkeep-metrics-") as folder:
-            os.environ[SHARED_FOLDER] = folder
-            supervise(partial(_worker, settings, listener), settings.server.workers, on_stop=listener.close)
+        os.environ[SHARED_FOLDER] = folder
+        supervise(partial(_worker, settings, listener, Path(folder)), settings.server.workers, on_stop=listener.close)
 
 
 def _bind(settings: ServerSettings) -> socket.socket:
@@ -68,6 +67,8 @@ def _prepare_process(settings: Settings) -> None:
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     log.setLevel(logging.INFO)
     log.propagate = False
+    # While a thread builds a prompt, each of the event loop's callbacks waits this long for the interpreter's lock.
+    sys.setswitchinterval(0.0005)
     with suppress(ValueError, OSError):  # each choice in flight is a connection
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
@@ -91,16 +92,16 @@ async def _check_and_announce(settings: Settings, listener: socket.socket) -> No
     await source.close()
 
 
-def _worker(settings: Settings, listener: socket.socket) -> None:
+def _worker(settings: Settings, listener: socket.socket, folder: Path) -> None:
     _prepare_process(settings)
     with suppress(KeyboardInterrupt):
-        uvloop.run(_work(settings, listener, announce=False))
+        uvloop.run(_work(settings, listener, folder, announce=False))
 
 
-async def _work(settings: Settings, listener: socket.socket, *, announce: bool) -> None:
+async def _work(settings: Settings, listener: socket.socket, folder: Path, *, announce: bool) -> None:
     source, absence = await _open_source(settings)
     config = uvicorn.Config(
-        App(source, settings.server),
+        App(source, settings.server, folder),
         http=protocol_with_timeout(settings.server.client_timeout),
         ws="none",
         lifespan="off",

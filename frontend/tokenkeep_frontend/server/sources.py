@@ -46,7 +46,7 @@ class Live:
 
     async def plan(self, exchange: Exchange, dialect: Dialect, body: dict[str, Any], created: int) -> Planned:
         # A bad request is a 400 even while the engine is away.
-        request, ask = await exchange.offload(partial(_read, dialect, body))
+        request, ask = await exchange.offload(partial(_read, dialect, body, exchange.headers))
         model = await self.service.ready()
         plan = await exchange.offload(partial(make_plan, model, ask, exchange.id, created))
         return Planned(request, plan, self.service.engine)
@@ -97,7 +97,6 @@ class Replayed:
         """Nothing is held open."""
 
 
-def _read(dialect: Dialect, body: dict[str, Any]) -> tuple[Request, Ask]:
-    request = dialect.parse(body)
-    request.check()
-    return request, request.ask()
+def _read(dialect: Dialect, body: dict[str, Any], headers: dict[bytes, bytes]) -> tuple[Request, Ask]:
+    request = dialect.read(body)
+    return request, request.ask(headers)

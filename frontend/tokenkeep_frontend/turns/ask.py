@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from tokenkeep import Options
 
-from ..engines.base import Fetch, Sampling
+from ..engines.base import Fetch, Routing, Sampling
 from ..model.conversation import Conversation, ToolChoice
 
 
@@ -28,5 +28,7 @@ class Ask(Struct, frozen=True, kw_only=True):
     reading: Options = Options()
     """Stops, and what to leave in the text. The plan adds the model's parsers and the tools."""
     fetch: Fetch = Fetch()
+    routing: list[Routing] = []
+    """One for each prompt, or none."""
     stream: bool = False
     allow_partial: bool = False

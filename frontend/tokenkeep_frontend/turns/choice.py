@@ -4,12 +4,12 @@ from array import array
 
 from msgspec.structs import replace
 
-from tokenkeep import Delta, Step, TokenError
+from tokenkeep import Delta, Finish, Step, TokenError
 from tokenkeep.completion import Tally
 from tokenkeep.keeper import plain_run
 from tokenkeep.plain import PlainRun
 
-from ..engines.base import Job, Prompt
+from ..engines.base import Job, Prompt, new_id
 from ..errors import ApiError, engine_fault
 from .plan import Plan
 from .turn import Report, Turn
@@ -43,13 +43,10 @@ class Choice:
         if step.meta:
             known = step.meta.keys() & Report.__struct_fields__
             self.report = replace(self.report, **{key: step.meta[key] for key in known})
-        if not delta.finish:
-            self.plain = plain_run(self._keeper)
-        elif delta.finish.reason == "abort" and not self._plan.ask.allow_partial:
-            message = "the engine aborted the request; allow_partial keeps its tokens"
-            raise ApiError(503, "engine_aborted", message, retryable=True)
+        if delta.finish:
+            self._finish(delta.finish)
         else:
-            self.turn = self._total()
+            self.plain = plain_run(self._keeper)
         return delta
 
     def remaining(self) -> Job:
@@ -64,7 +61,8 @@ class Choice:
             max_tokens=None if max_tokens is None else max_tokens - count,
             min_tokens=max(0, job.sampling.min_tokens - count),
         )
-        return replace(job, prompt=Prompt([*job.prompt.ids, *self._received]), sampling=sampling)
+        prompt = Prompt([*job.prompt.ids, *self._received])
+        return replace(job, id=new_id(), prompt=prompt, sampling=sampling, room=job.room and job.room - count)
 
     def _keep(self, step: Step) -> Delta:
         delta = self._keeper.feed(step)
@@ -77,9 +75,16 @@ class Choice:
         if run and run.ids:
             run.confirm(self._keep(run.as_step()))
 
-    def _total(self) -> Turn:
+    def _finish(self, finish: Finish) -> None:
+        ask = self._plan.ask
+        if finish.reason == "abort" and not (ask.allow_partial or self.report.aborted_by_client):
+            message = "the engine aborted the request; allow_partial keeps its tokens"
+            raise ApiError(503, "engine_aborted", message, retryable=True)
+        if ask.fetch.prompt_scores and len(self.report.prompt_logprobs) < len(self._job.prompt.ids) - 1:
+            raise ApiError(503, "engine_aborted", "the request was aborted before its prompt was scored")
+        finish.warnings[:0] = self._plan.warnings
         output = self._tally.total()
-        return Turn(
+        self.turn = Turn(
             choice=self.index,
             prompt_ids=self._job.prompt.ids,
             output=output,

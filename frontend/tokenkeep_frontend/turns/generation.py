@@ -9,6 +9,7 @@ from tokenkeep.plain import PlainRun
 
 from ..engines.base import Engine
 from ..engines.pacing import yield_to_others
+from .aborting import generate_until_asked
 from .choice import Choice
 from .plan import Plan
 from .turn import Report, Turn, Usage
@@ -35,6 +36,8 @@ class Generation:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.choices = [Choice(plan, index) for index in plan.choices]
+        self.aborts = {routing.rid: asyncio.Event() for routing in plan.ask.routing if routing.rid}
+        """By the client's own IDs. Setting one ends its choices with the tokens so far."""
 
     @property
     def turns(self) -> list[Turn]:
@@ -58,35 +61,41 @@ class Generation:
     async def run(self, engine: Engine, listener: Listener | None = None, watch: Watch | None = None) -> list[Turn]:
         """The first failure stops every choice, and is raised."""
         if len(self.choices) == 1:
-            await _run_choice(self.choices[0], engine, listener, watch)
+            await self._run_choice(self.choices[0], engine, listener, watch)
             return self.turns
         try:
             async with asyncio.TaskGroup() as tasks:
                 for count, choice in enumerate(self.choices, 1):
-                    tasks.create_task(_run_choice(choice, engine, listener, watch))
+                    tasks.create_task(self._run_choice(choice, engine, listener, watch))
                     if count % _STARTED_AT_ONCE == 0:
                         await yield_to_others()
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         return self.turns
 
-
-async def _run_choice(choice: Choice, engine: Engine, listener: Listener | None, watch: Watch | None) -> None:
-    sink = _ChoiceSink(choice, listener, watch)
-    await engine.generate(choice.remaining(), sink)
-    # The engine is stopped by now, however slowly the client reads.
-    await sink.drain()
+    async def _run_choice(self, choice: Choice, engine: Engine, listener: Listener | None, watch: Watch | None) -> None:
+        job = choice.remaining()
+        abort = self.aborts.get(job.routing.rid or "")
+        sink = _ChoiceSink(choice, listener, watch, abort)
+        await (generate_until_asked(engine, job, sink, abort) if abort else engine.generate(job, sink))
+        # The engine is stopped by now, however slowly the client reads.
+        await sink.drain()
 
 
 class _ChoiceSink:
-    def __init__(self, choice: Choice, listener: Listener | None, watch: Watch | None) -> None:
+    def __init__(
+        self, choice: Choice, listener: Listener | None, watch: Watch | None, abort: asyncio.Event | None
+    ) -> None:
         self.finished = False
+        self._abort = abort
         self._choice = choice
         self._listener = listener
         self._watch = watch
 
     def push(self, step: Step) -> bool:
         choice = self._choice
+        if step.finish == "abort" and self._abort and self._abort.is_set():
+            step.meta = (step.meta or {}) | {"aborted_by_client": True}  # in the step, so that a recording has it
         if self._watch:
             self._watch(choice.index, step)
         delta = choice.feed(step)

@@ -8,15 +8,12 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from tokenkeep import Keeper, Options, Vocabulary
+from tokenkeep.events import Notice
 from tokenkeep.formats import Format
 
-from ..engines.base import Job, Prompt, Sampling
+from ..engines.base import Job, Prompt, Routing, Sampling, new_id
 from ..model.conversation import Conversation
 from .ask import Ask
-
-
-def new_id() -> str:
-    return secrets.token_hex(16)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +26,10 @@ class Plan:
     vocabulary: Vocabulary
     model: str
     sampling: Sampling = field(default_factory=Sampling)
+    capacity: int | None = None
+    """For a prompt and its output together."""
+    warnings: tuple[Notice, ...] = ()
+    """About the request. Each choice's finish has them."""
     id: str = field(default_factory=new_id)
     created: int = field(default_factory=lambda: int(time.time()))
     assumed_prompt: list[int] = field(default_factory=list)
@@ -45,6 +46,9 @@ class Plan:
     def prompt(self, choice: int) -> Prompt:
         return self.prompts[choice // self.ask.n]
 
+    def routing(self, choice: int) -> Routing:
+        return self.ask.routing[choice // self.ask.n] if self.ask.routing else Routing()
+
     def keeper(self, choice: int) -> Keeper:
         """Raises `ValueError` if the output cannot be read with these options after this prompt."""
         return self._keepers[choice // self.ask.n].sibling()
@@ -56,6 +60,8 @@ class Plan:
             prompt=self.prompt(choice),
             sampling=replace(self.sampling, seed=self._seed(choice)),
             fetch=self.ask.fetch,
+            routing=self.routing(choice),
+            room=self.capacity - len(self.prompt(choice).ids) if self.capacity else None,
             stream=self.ask.stream or has_stops,  # only a stream can be ended at a stop string
             urgent=has_stops,
         )

@@ -5,8 +5,9 @@ import time
 from msgspec.structs import replace
 
 from tokenkeep import Options
+from tokenkeep.events import Notice
 
-from ..engines.base import Prompt, Sampling
+from ..engines.base import Prompt, Sampling, new_id
 from ..errors import ApiError, bad_request, too_long
 from ..model.constraints import chat_grammar
 from ..model.conversation import Conversation
@@ -14,23 +15,28 @@ from ..model.model import Model
 from ..model.prompt import build_prompt
 from . import limits
 from .ask import Ask, RawPrompts
-from .plan import Plan, new_id
+from .plan import Plan
 
 
 def make_plan(model: Model, ask: Ask, plan_id: str | None = None, created: int | None = None) -> Plan:
     _check(model, ask)
     sampling = _with_defaults(model, ask.sampling)
+    warnings: list[Notice] = []
     if isinstance(ask.source, RawPrompts):
         prompts, options = _encode(model, ask, ask.source), ask.reading
     else:
         options = _chat_options(model, ask, ask.source)
-        prompt = build_prompt(model, ask.source)
+        prompt, warnings = build_prompt(model, ask.source, model.capacity)
         _check_prompt(model, ask, prompt, "messages" if ask.source.prompt_ids is None else "input_ids")
         try:
             grammar = chat_grammar(model, sampling.grammar, ask.tool_choice, options, prompt)
         except ValueError as error:
             raise _unreadable(options, error) from None
         prompts, sampling = [prompt], replace(sampling, grammar=grammar)
+        if sampling.max_tokens is None and model.settings.max_model_len and model.capacity:
+            sampling = replace(
+                sampling, max_tokens=model.capacity - len(prompt)
+            )  # the engine's own context may be longer
     plan = Plan(
         ask=ask,
         prompts=[Prompt(ids) for ids in prompts],
@@ -38,6 +44,8 @@ def make_plan(model: Model, ask: Ask, plan_id: str | None = None, created: int |
         vocabulary=model.vocabulary,
         model=model.name,
         sampling=sampling,
+        capacity=model.capacity,
+        warnings=tuple(warnings),
         id=plan_id or new_id(),
         created=created or int(time.time()),
     )
@@ -50,8 +58,8 @@ def make_plan(model: Model, ask: Ask, plan_id: str | None = None, created: int |
 
 def _check(model: Model, ask: Ask) -> None:
     sampling = ask.sampling
-    if ask.model and ask.model.startswith(f"{model.name}:"):
-        raise bad_request("model", "LoRA adapters are not supported")
+    if ask.model and ask.model not in (model.name, model.source) and ask.model.partition(":")[2].strip():
+        raise bad_request("model", "what follows a colon names a LoRA adapter, and those are not supported")
     if ask.fetch.alternatives > model.vocab_size:
         raise bad_request("top_logprobs", f"the model has only {model.vocab_size} tokens")
     if any(len(stop.encode()) > limits.STOP_BYTES for stop in ask.reading.stop):
@@ -96,7 +104,9 @@ def _encode(model: Model, ask: Ask, source: RawPrompts) -> list[list[int]]:
     prompts = []
     for given in source.prompts:
         if isinstance(given, str):
-            prompts.append(model.encoder.encode(given, add_special_tokens=source.add_special_tokens))
+            prompts.append(
+                model.encoder.encode(given, add_special_tokens=source.add_special_tokens, most=model.capacity)
+            )
         else:
             model.check_ids("prompt", given)
             prompts.append(given)
@@ -111,8 +121,11 @@ def _check_prompt(model: Model, ask: Ask, prompt: list[int], param: str) -> None
         model.check_ids(param, prompt)
     max_tokens = ask.sampling.max_tokens
     wanted = max(ask.sampling.min_tokens, 1 if max_tokens is None else max_tokens)
-    if model.context_length and len(prompt) + wanted > model.context_length:
-        raise too_long(f"{len(prompt)} tokens of prompt and {wanted} of output are more than {model.context_length}")
+    # Behind a router, the engine's own refusals would open the circuit for everyone.
+    if model.capacity and len(prompt) + wanted > model.capacity:
+        raise too_long(f"{len(prompt)} tokens of prompt and {wanted} of output are more than {model.capacity}")
+    if model.longest_prompt and len(prompt) > model.longest_prompt:
+        raise too_long(f"the prompt has {len(prompt)} tokens, and the engine takes at most {model.longest_prompt}")
 
 
 def _unreadable(options: Options, error: ValueError) -> ApiError:

@@ -18,6 +18,7 @@ class Report(Struct, frozen=True, kw_only=True):
     """From the prompt's second token on, like `prompt_alternatives`."""
     prompt_alternatives: Sequence[Alternatives] = ()
     meta_info: dict[str, Any] = {}
+    aborted_by_client: bool = False
 
 
 class Usage(Struct, frozen=True, kw_only=True):

@@ -2,6 +2,6 @@
 
 from ..dialect import Dialect
 from ..openai import OPENAI
-from .request import parse_responses
+from .request import FIELDS, parse_responses
 
-RESPONSES = Dialect(route="/v1/responses", parse=parse_responses, conventions=OPENAI)
+RESPONSES = Dialect(route="/v1/responses", parse=parse_responses, fields=FIELDS, conventions=OPENAI)

@@ -10,26 +10,27 @@ from ..dialect import Progress
 from ..fields import TurnFields
 from .reply import ResponsesReply
 
-_STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
 _LOGPROBS = "message.output_text.logprobs"
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
 _EARLIER_TOKENS = ("prompt_token_ids", "generation_token_ids")
 
 
 class ResponsesRequest(TurnFields, kw_only=True):
-    echoed: dict[str, Any] = {}  # noqa: RUF012
+    echoed: dict[str, Any] = {}
     """The fields that a response repeats."""
 
     def reply(self, progress: Progress) -> ResponsesReply:
         return ResponsesReply(progress, View.of(self), self.echoed)
 
 
+FIELDS = frozenset({*TurnFields.__struct_fields__, "input", "instructions", "text"} - {"messages"})
+
+
 def parse_responses(body: dict[str, Any]) -> ResponsesRequest:
     fields = without_nulls(body)
-    for name in _STATEFUL:
-        if fields.get(name):
-            raise bad_request(name, "this server keeps no state: send the whole conversation as input")
-    for name, only in ("truncation", "disabled"), ("n", 1), ("nvext", None), ("return_meta_info", False):
+    if "request_id" in fields:  # SGLang's name for it on this route
+        fields.setdefault("rid", fields["request_id"])
+    for name, only in ("n", 1), ("nvext", None), ("return_meta_info", False):
         if fields.get(name, only) != only:
             raise bad_request(name, "this is not supported on this route")
     tools, include = _list(fields, "tools"), _list(fields, "include")

@@ -2,9 +2,15 @@
 
 import ssl
 from contextlib import suppress
+from functools import cache
 from urllib.parse import quote, urlsplit
 
 from ...errors import CommandError
+
+
+@cache
+def default_tls() -> ssl.SSLContext:
+    return ssl.create_default_context()
 
 
 class Address:
@@ -27,5 +33,5 @@ class Address:
             raise CommandError("--backend-api-key holds a control character")
         self.host, self.port, self.authority = parts.hostname, port, parts.netloc
         self.path = quote(parts.path, safe="/%")
-        self.tls = ssl.create_default_context() if parts.scheme == "https" else None
+        self.tls = default_tls() if parts.scheme == "https" else None
         self.headers = {"authorization": f"Bearer {key}"} if key else {}

@@ -1,70 +1,174 @@
-"""SGLang as an `Engine`."""
+"""SGLang as an `Engine`, whether `--backend` is one engine or a router."""
 
 import asyncio
-import secrets
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
-from msgspec.json import encode
-
-from ...errors import engine_fault, engine_timeout
+from ...errors import UNREACHABLE, ApiError, engine_fault, engine_timeout, engine_unavailable
 from ...settings import EngineSettings
-from ..base import EngineFacts, Job, Sampling, Sink
+from ..base import EngineFacts, Job, Sink
 from .address import Address
 from .connection import READ_SIZE, Connection
 from .control import Control
 from .events import EventReader
 from .gathering import Gatherer
-from .pool import Pool
+from .info import ServerInfo
 from .refusals import refusal_in_body
 from .relay import Relay
+from .request import Request, request_for
+from .router import Router
+from .server import Server
+
+_CHECKS_BETWEEN_INFOS = 6
+_ONE_TOKEN = {"input_ids": [0], "sampling_params": {"max_new_tokens": 1}}
 
 
 class SglangEngine:
     def __init__(self, settings: EngineSettings) -> None:
         self.gatherer = Gatherer(settings.gather_ms / 1000)
         self._settings = settings
-        self._address = Address(settings.backend or "", settings.backend_api_key)
-        self._pool = Pool(self._address, settings)
-        self._control = Control(self._address, settings)
+        address = Address(settings.backend or "", settings.backend_api_key)
+        self._control = Control(address, settings)
+        self._front = Server(address, settings, self._control)
+        self._router: Router | None = None
+        self._info = ServerInfo()
+        self._checks_until_info = 0
+        self._unstreamed: dict[str, Server] = {}
+        """Where each job that is not streamed was sent."""
 
     def __str__(self) -> str:
-        return f"SGLang at {self._address.url}"
+        if self._router:
+            return f"SGLang's router at {self._front.address.url}, engines: {len(self._router.engines)}"
+        return f"SGLang at {self._front.address.url}"
 
     async def generate(self, job: Job, sink: Sink) -> None:
-        # An abort ends every request whose ID starts with the one given, so all are random and of one length.
-        rid = secrets.token_hex(16)
+        request = request_for(job, self._info, self._settings.stream_interval)
+        servers = self._router.choose(job, request) if self._router else [self._front]
+        for server in servers:
+            try:
+                return await self._generate_on(server, job, request, sink)
+            except ApiError as error:
+                if error.code != UNREACHABLE or server is self._front:
+                    raise
+        problem = "the router would drop part of this request, and none of the engines that it lists can be reached"
+        raise ApiError(502, "engine_unavailable", f"{problem} from here", retryable=True)
+
+    def abort(self, job: Job) -> bool:
+        server = self._unstreamed.get(job.id)
+        if server is None:
+            return False
+        # The router has no such route, and does not say which engine it chose. The others do not know the ID.
+        servers = self._router.engines if self._router and server is self._front else [server]
+        for each in servers:
+            each.abort_soon(job.id)
+        return bool(servers)
+
+    async def facts(self) -> EngineFacts:
         try:
-            await self._generate(job, rid, sink)
+            model = await self._read_model_info()
+        except ApiError:
+            self._checks_until_info = 0  # it may come back with other flags
+            raise
+        tokenizer = model.get("tokenizer_path") or model.get("model_path")
+        engines = self._router.engines if self._router else [self._front]
+        infos = [engine.info for engine in engines if engine.info]
+        self._info = infos[0] if infos else ServerInfo()
+        return EngineFacts(
+            tokenizer=tokenizer,
+            name=model.get("served_model_name") or self._front.card.get("id"),
+            context_length=_least(engine.card.get("max_model_len") for engine in engines),
+            reserved_tokens=max((info.reserved_tokens for info in infos), default=0),
+            longest_prompt=_least(info.max_req_input_len - 1 for info in infos if info.max_req_input_len),
+            defaults=self._info.defaults if infos else None,
+            warnings=tuple(dict.fromkeys(self._warnings(infos))),
+        )
+
+    async def tokenize(self, body: dict[str, Any]) -> list[int] | None:
+        engines = [engine for engine in self._router.engines if engine.info] if self._router else [self._front]
+        with suppress(ApiError, IndexError):
+            return (await engines[0].ask("tokenize", body)).get("tokens")
+        return None
+
+    async def health(self) -> None:
+        status = await self._front.status_of("readiness" if self._router else "health")
+        if status != 200:
+            raise engine_unavailable(f"the engine's health check answers {status}")
+        if self._router:  # it calls itself ready while its circuits are open, which only a generation shows
+            await self._front.ask("generate", _ONE_TOKEN)
+
+    async def close(self) -> None:
+        await self._control.close()
+        self._front.pool.close()
+        if self._router:
+            self._router.close()
+
+    async def _read_model_info(self) -> dict[str, Any]:
+        front = self._front
+        model = await front.ask("model_info")
+        # Of the two, only a router has /readiness.
+        is_router = not model and await front.status_of("readiness") in (200, 503)
+        model = model or await front.ask("get_model_info")
+        await front.read_card()
+        if is_router:
+            router = self._router or Router(front, self._settings, self._control)
+            await router.refresh()
+            self._router = router
+            if not model and not router.engines:
+                raise engine_unavailable("the router has no engine yet")
+            return model
+        self._router = None
+        if self._checks_until_info <= 0 or front.info is None:
+            await front.read_info()
+            self._checks_until_info = _CHECKS_BETWEEN_INFOS
+        self._checks_until_info -= 1
+        return model
+
+    def _warnings(self, infos: list[ServerInfo]) -> list[str]:
+        warnings = [warning for info in infos for warning in info.warnings]
+        if not infos:
+            warnings.append(
+                "no engine tells its settings here, so its --chat-template, --default-chat-template-kwargs, "
+                "--sampling-defaults and --revision cannot be followed."
+            )
+        if any(info.defaults != infos[0].defaults for info in infos):
+            warnings.append("the engines differ in template, revision or sampling defaults; the first one's are used.")
+        if self._router and not infos:
+            warnings.append(
+                "the router's engines cannot be reached from here, so the context length is not theirs, and requests "
+                "that the router would change, such as forced calls, will fail."
+            )
+        if self._router and self._router.is_disaggregated and self._settings.stream_interval:
+            warnings.append("the router drops --stream-interval: give it to the decode engines themselves.")
+        return warnings
+
+    async def _generate_on(self, server: Server, job: Job, request: Request, sink: Sink) -> None:
+        server.in_flight += 1
+        if not request.is_streamed:
+            self._unstreamed[job.id] = server
+        try:
+            await self._exchange(server, job, request, sink)
         except TimeoutError:
             raise engine_timeout() from None
         except ConnectionError as error:
             raise engine_fault(f"broke off: {error}") from None
         except asyncio.CancelledError:
-            if not job.stream:  # SGLang takes seconds to notice that this kind of request was hung up on
-                self._control.abort_soon(rid)
+            # SGLang takes seconds to notice that an unstreamed request was hung up on.
+            if not request.is_streamed and not (self._router and server is self._front):
+                server.abort_soon(job.id)
             raise
+        finally:
+            server.in_flight -= 1
+            self._unstreamed.pop(job.id, None)
 
-    async def facts(self) -> EngineFacts:
-        return await self._control.facts()
-
-    async def tokenize(self, text: str) -> list[int] | None:
-        return await self._control.tokenize(text)
-
-    async def health(self) -> None:
-        await self._control.health()
-
-    async def close(self) -> None:
-        await self._control.close()
-        self._pool.close()
-
-    async def _generate(self, job: Job, rid: str, sink: Sink) -> None:
-        reader = EventReader(job, rid)
-        connection = await self._pool.post(self._body(job, rid), streamed=job.stream)
+    async def _exchange(self, server: Server, job: Job, request: Request, sink: Sink) -> None:
+        reader = EventReader(job, job.id)
+        connection = await server.pool.post(request.body(), request.headers, streamed=request.is_streamed)
         try:
             if connection.status != 200:
                 raise refusal_in_body(connection.status, await _read_error(connection))
             relay = Relay(job, connection, reader, sink, self.gatherer)
-            if job.stream:
+            if request.is_streamed:
                 with self.gatherer.counting_stream():
                     await relay.stream()
             else:
@@ -72,32 +176,9 @@ class SglangEngine:
         finally:
             connection.release(reusable=reader.finished)
 
-    def _body(self, job: Job, rid: str) -> list[bytes]:
-        """In parts, so that choices share one copy of their prompt."""
-        sampling = sampling_params(job.sampling)
-        if job.stream and self._settings.stream_interval:
-            sampling["stream_interval"] = self._settings.stream_interval
-        body = {"rid": rid, "sampling_params": sampling, "stream": job.stream}
-        if job.fetch.logprobs:
-            body |= {"return_logprob": True, "top_logprobs_num": job.fetch.alternatives}
-            body["logprob_start_len"] = 0 if job.fetch.prompt_scores else -1
-        return [b'{"input_ids":', job.prompt.json, b"," + encode(body)[1:]]
 
-
-def sampling_params(sampling: Sampling) -> dict[str, Any]:
-    # Left out, `max_new_tokens` would be 128.
-    params: dict[str, Any] = {**sampling.distribution(), "max_new_tokens": sampling.max_tokens}
-    if sampling.seed is not None:
-        params["sampling_seed"] = sampling.seed
-    if sampling.grammar:
-        params[sampling.grammar.kind] = sampling.grammar.source
-    off_unless_set = {
-        "min_new_tokens": sampling.min_tokens,
-        "stop_token_ids": sampling.stop_token_ids,
-        "ignore_eos": sampling.ignore_eos,
-        "logit_bias": sampling.logit_bias,
-    }
-    return params | {name: value for name, value in off_unless_set.items() if value}
+def _least(values: Iterable[int | None]) -> int | None:
+    return min(filter(None, values), default=None)
 
 
 async def _read_error(connection: Connection) -> bytes:

@@ -1,6 +1,7 @@
 """From the events of SGLang's `/generate` to steps, in either streaming mode. Nothing here touches a socket."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -17,6 +18,7 @@ from .scores import Row, Scored, TokenId
 
 _PROMPT_LISTS = ("input_token_logprobs", "input_top_logprobs")
 _OUTPUT_LISTS = ("output_token_logprobs", "output_top_logprobs")
+_id_of = itemgetter(1)
 _NEWLINE = ord("\n")
 _NULL = Raw(b"null")
 
@@ -233,11 +235,11 @@ class EventReader:
         count = len(ids)
         if len(scored) < count or (len(scored) != listed and not info.finish_reason):
             raise engine_fault(f"sent {len(scored)} logprobs for {listed} tokens, after token {self._count}")
-        logprobs = step.logprobs = []
-        for logprob, token, _ in scored[-count:]:
-            if token != ids[len(logprobs)]:
-                raise engine_fault(f"sent the logprob of token {token} for token {ids[len(logprobs)]}")
-            logprobs.append(NOT_FINITE if logprob is None else logprob)
+        new = scored[-count:]
+        if list(map(_id_of, new)) != ids:
+            theirs, ours = next((one, other) for (_, one, _), other in zip(new, ids, strict=True) if one != other)
+            raise engine_fault(f"sent the logprob of token {theirs} for token {ours}")
+        step.logprobs = [NOT_FINITE if entry[0] is None else entry[0] for entry in new]
         if self._fetch.alternatives:
             rows: list[Any] = info.output_top_logprobs or []
             if len(rows) != len(scored) or not all(rows):

@@ -21,12 +21,13 @@ class Pool:
         self._head = "\r\n".join(lines).encode()
         self._idle: deque[Connection] = deque()
 
-    async def post(self, body: list[bytes], *, streamed: bool) -> Connection:
+    async def post(self, body: list[bytes], headers: dict[bytes, bytes], *, streamed: bool) -> Connection:
         """A connection whose reply has begun, for the caller to release.
 
         The request is sent once more if a pooled connection turns out to be dead before anything was generated.
         """
-        request = [b"%s\r\ncontent-length: %d\r\n\r\n" % (self._head, sum(map(len, body))), *body]
+        head = b"\r\n".join([self._head, *(b"%s: %s" % header for header in headers.items())])
+        request = [b"%s\r\ncontent-length: %d\r\n\r\n" % (head, sum(map(len, body))), *body]
         if connection := self._take_idle():
             sent = monotonic()
             try:

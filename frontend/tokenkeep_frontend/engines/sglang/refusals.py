@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from ...errors import ApiError, engine_fault, engine_timeout, engine_unavailable, too_long
+from ...errors import ApiError, EngineDown, engine_fault, engine_timeout, engine_unavailable, too_long
 
 
 def refusal(status: Any, message: Any) -> ApiError:
@@ -24,6 +24,9 @@ def refusal(status: Any, message: Any) -> ApiError:
 
 
 def refusal_in_body(status: int, body: bytes) -> ApiError:
+    if status == 503 and b"no_available_workers" in body:
+        problem = "the router has no engine to send to: they are unhealthy, or its circuit breakers are open"
+        return EngineDown(503, "engine_unavailable", problem, retryable=True)
     message: Any = body.decode(errors="replace")
     with suppress(msgspec.DecodeError, LookupError, TypeError):
         message = msgspec.json.decode(message)["error"]["message"]

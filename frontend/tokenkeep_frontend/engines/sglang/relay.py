@@ -78,7 +78,10 @@ class Relay:
     async def _push(self, step: Step) -> None:
         self._has_begun = True
         size = tokens_per_slice(self._job.fetch.alternatives)
-        slices = [step] if len(step.ids) <= size else regroup([step], range(0, len(step.ids), size))
+        slices = [step]
+        if len(step.ids) > size:
+            await yield_to_others()
+            slices = regroup([step], range(0, len(step.ids), size))
         for each in slices:
             if len(slices) > 1:
                 await yield_to_others()

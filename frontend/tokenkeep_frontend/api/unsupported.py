@@ -1,0 +1,79 @@
+"""Fields that would change the result and that we cannot honour. They are refused by name, and never ignored."""
+
+from collections.abc import Collection
+from typing import Any
+
+from ..errors import bad_request
+
+_FIELDS = {
+    # OpenAI
+    *("audio", "functions", "function_call", "web_search_options", "moderation", "context_management", "suffix"),
+    *("previous_response_id", "conversation", "background", "modalities", "verbosity", "truncation"),
+    # SGLang's OpenAI routes
+    *("lora_path", "stop_regex", "custom_logit_processor", "custom_params", "session_params", "watermark", "task"),
+    "sampling_logprobs_mode",
+    # SGLang's /generate
+    *("sampling_params", "top_logprobs_num", "token_ids_logprob", "logprob_start_len", "lora_id", "beam_width"),
+    *("image_data", "audio_data", "video_data", "input_embeds", "positional_embed_overrides", "max_thinking_tokens"),
+    *("require_reasoning", "multi_item_delimiter_indices", "token_indices_to_pool", "kv_hints", "stream_interval"),
+    *("bootstrap_pair_key", "decode_tp_size", "no_logs"),
+    # vLLM
+    *("chat_template", "documents", "truncate_prompt_tokens", "prompt_logprobs", "logprob_token_ids", "prompt_embeds"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "kv_transfer_params"),
+    *("bad_words", "allowed_token_ids", "logits_processors", "use_beam_search", "thinking_token_budget", "vllm_xargs"),
+    # Ours, on a route that lacks them
+    *("messages", "prompt", "input", "instructions", "text", "input_ids", "required_prefix_token_ids", "tools"),
+    *("tool_choice", "top_logprobs", "echo", "best_of", "add_special_tokens", "continue_final_message"),
+}
+
+_FIELDS_INSIDE = {
+    "thinking": ("budget_tokens",),
+    "reasoning": ("max_tokens", "context", "mode", "experimental"),
+    "text": ("verbosity",),
+    "prompt_cache_options": ("prewarm",),
+    "nvext": (
+        *("ignore_eos", "top_k", "repetition_penalty", "greed_sampling", "use_raw_prompt", "token_data"),
+        *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "max_thinking_tokens"),
+    ),
+}
+
+_NEUTRAL: dict[str, list[Any]] = {
+    "modalities": [["text"]],
+    "verbosity": ["medium"],
+    "truncation": ["disabled"],
+    "logprob_start_len": [-1],
+    "top_logprobs_num": [0],
+    "top_logprobs": [0],
+    "best_of": [1],
+    "beam_width": [1],
+    "tool_choice": ["none", "auto"],
+    "context": ["auto"],
+    "mode": ["standard"],
+}
+"""Beside null, false and what is empty, these values ask for nothing. Elsewhere 0 is a setting."""
+
+_ONLY_A_FORMAT = "return_flat_raw_top_logprobs_b64"  # true by default in SGLang, and idle without another field
+
+_ADVICE = dict.fromkeys(
+    ["previous_response_id", "conversation", "background"],
+    "this server keeps no state: send the whole conversation as input",
+)
+
+
+def refuse_unsupported(body: dict[str, Any], honoured: Collection[str]) -> None:
+    for name, value in body.items():
+        asks_for_more = name.startswith("return_") and bool(value) and name != _ONLY_A_FORMAT
+        if name not in honoured and (asks_for_more or (name in _FIELDS and _is_set(name, value))):
+            raise bad_request(name, _ADVICE.get(name, "this is not supported on this route"))
+        for key in _FIELDS_INSIDE.get(name, ()):
+            if isinstance(value, dict) and _is_set(key, value.get(key)):
+                raise bad_request(f"{name}.{key}", "this is not supported")
+    match body.get("thinking"):
+        case None | bool() | {"type": "enabled" | "disabled" | "adaptive"}:
+            pass
+        case _:
+            raise bad_request("thinking", "expected true, false, or the type enabled, disabled or adaptive")
+
+
+def _is_set(name: str, value: Any) -> bool:
+    return value is not None and value is not False and value not in ("", [], {}, *_NEUTRAL.get(name, ()))

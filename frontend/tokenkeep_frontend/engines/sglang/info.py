@@ -1,0 +1,76 @@
+"""What we read of an engine's `/server_info`."""
+
+import re
+from typing import Any
+
+from msgspec import Struct
+
+from ...model.defaults import EngineDefaults
+
+OLDEST = "0.5.13"
+"""Before it, speculative decoding can send tokens after EOS, and before 0.5.10 XGrammar refuses our grammars."""
+
+_FIRST_WITH_CACHE_SALT = "0.5.23"
+_RESERVING = ("EAGLE", "EAGLE3", "NEXTN", "FROZEN_KV_MTP")
+
+
+class ServerInfo(Struct, frozen=True):
+    """All is None for an engine that does not tell."""
+
+    version: str | None = None
+    incremental_streaming_output: bool | None = None
+    max_req_input_len: int | None = None
+    revision: str | None = None
+    chat_template: str | None = None
+    default_chat_template_kwargs: dict[str, Any] | None = None
+    sampling_defaults: str | None = None
+    speculative_algorithm: str | None = None
+    speculative_eagle_topk: int | None = None
+    speculative_num_steps: int | None = None
+    speculative_num_draft_tokens: int | None = None
+    tokenizer_metrics_custom_labels_header: str | None = None
+    tokenizer_metrics_allowed_custom_labels: list[str] | None = None
+
+    @property
+    def reserved_tokens(self) -> int:
+        """EAGLE keeps its drafts in the context, and the engine refuses a limit that leaves them no room."""
+        if (self.speculative_algorithm or "").upper() not in _RESERVING:
+            return 0
+        tree = (self.speculative_eagle_topk or 0) * (self.speculative_num_steps or 0)
+        return max(tree, self.speculative_num_draft_tokens or 0)
+
+    @property
+    def knows_cache_salt(self) -> bool:
+        """An older `/generate` would ignore the field."""
+        return not self._is_older_than(_FIRST_WITH_CACHE_SALT)
+
+    @property
+    def defaults(self) -> EngineDefaults:
+        return EngineDefaults(
+            revision=self.revision,
+            chat_template=self.chat_template,
+            template_variables=self.default_chat_template_kwargs or {},
+            uses_generation_config=self.sampling_defaults in (None, "model"),
+        )
+
+    @property
+    def warnings(self) -> list[str]:
+        warnings = []
+        if self._is_older_than(OLDEST):
+            warnings.append(
+                f"the engine is SGLang {self.version}, and the oldest that works is {OLDEST}: "
+                "it may refuse forced calls, and send tokens after EOS."
+            )
+        if self.incremental_streaming_output is False:
+            warnings.append(
+                "the engine resends all tokens in every event: start it with --incremental-streaming-output."
+            )
+        return warnings
+
+    def _is_older_than(self, other: str) -> bool:
+        ours = _numbers(self.version or "")
+        return any(ours) and ours < _numbers(other)  # a build from source calls itself 0.0.0
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]

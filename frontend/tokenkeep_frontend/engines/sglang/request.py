@@ -1,0 +1,90 @@
+"""A job as a request to `/generate`."""
+
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.json import encode
+
+from ..base import Job, Prompt, Routing, Sampling
+from .info import ServerInfo
+
+_PASSED_FIELDS = (
+    *("cache_salt", "extra_key", "priority", "session_id", "routing_key", "routed_dp_rank"),
+    *("disagg_prefill_dp_rank", "bootstrap_host", "bootstrap_port", "bootstrap_room"),
+)
+# An engine obeys the overrides only if it was started so. That of the ID is left out: the ID must stay ours.
+_PASSED_HEADERS = {
+    *(b"traceparent", b"tracestate", b"x-override-priority", b"x-override-conversation-id"),
+    *(b"x-override-routed-dp-rank", b"x-override-disagg-prefill-dp-rank"),
+    *(b"x-override-bootstrap-host", b"x-override-bootstrap-port", b"x-override-bootstrap-room"),
+}
+
+
+class Request(Struct):
+    prompt: Prompt
+    fields: dict[str, Any]
+    sampling: dict[str, Any]
+    headers: dict[bytes, bytes]
+
+    @property
+    def is_streamed(self) -> bool:
+        return bool(self.fields["stream"])
+
+    def body(self) -> list[bytes]:
+        """In parts, so that choices share one copy of their prompt."""
+        rest = encode({**self.fields, "sampling_params": self.sampling})
+        return [b'{"input_ids":', self.prompt.json, b"," + rest[1:]]
+
+    def fold_salt(self) -> None:
+        """Move `cache_salt` into `extra_key`, which keeps caches apart just as well, and is known more widely."""
+        if salt := self.fields.pop("cache_salt", None):
+            self.fields["extra_key"] = encode([salt, self.fields.get("extra_key")]).decode()
+
+
+def request_for(job: Job, info: ServerInfo, stream_interval: int | None) -> Request:
+    routing = job.routing
+    fields: dict[str, Any] = {"rid": job.id, "stream": job.stream}
+    fields |= {name: getattr(routing, name) for name in _PASSED_FIELDS if getattr(routing, name) is not None}
+    if job.fetch.logprobs:
+        fields |= {"return_logprob": True, "top_logprobs_num": job.fetch.alternatives}
+        fields["logprob_start_len"] = 0 if job.fetch.prompt_scores else -1
+    if labels := _custom_labels(routing, info):
+        fields["custom_labels"] = labels
+    sampling = _sampling_params(job.sampling)
+    if job.stream and stream_interval:
+        sampling["stream_interval"] = stream_interval
+    headers = {name: value for name, value in routing.headers.items() if name in _PASSED_HEADERS}
+    if routing.routing_key:
+        headers[b"x-smg-routing-key"] = routing.routing_key.encode()
+    request = Request(job.prompt, fields, sampling, headers)
+    if not info.knows_cache_salt:
+        request.fold_salt()
+    return request
+
+
+def _sampling_params(sampling: Sampling) -> dict[str, Any]:
+    # Left out, `max_new_tokens` would be 128.
+    params: dict[str, Any] = {**sampling.distribution(), "max_new_tokens": sampling.max_tokens}
+    if sampling.seed is not None:
+        params["sampling_seed"] = sampling.seed
+    if sampling.grammar:
+        params[sampling.grammar.kind] = sampling.grammar.source
+    off_unless_set = {
+        "min_new_tokens": sampling.min_tokens,
+        "stop_token_ids": sampling.stop_token_ids,
+        "ignore_eos": sampling.ignore_eos,
+        "logit_bias": sampling.logit_bias,
+    }
+    return params | {name: value for name, value in off_unless_set.items() if value}
+
+
+def _custom_labels(routing: Routing, info: ServerInfo) -> dict[str, str]:
+    """Labels for the engine's metrics. As on its chat route, they come in a header, and only allowed ones count."""
+    header = routing.headers.get((info.tokenizer_metrics_custom_labels_header or "").lower().encode(), b"{}")
+    allowed = info.tokenizer_metrics_allowed_custom_labels or ()
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        labels = msgspec.json.decode(header, type=dict[str, Any])
+        return {name: str(value) for name, value in labels.items() if name in allowed}
+    return {}

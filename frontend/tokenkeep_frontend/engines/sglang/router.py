@@ -1,0 +1,108 @@
+"""The engines behind SGLang's router, and which way a request must take to reach one whole."""
+
+import asyncio
+import hashlib
+import random
+from contextlib import suppress
+from typing import Any
+
+from ...errors import ApiError, CommandError, bad_request
+from ...settings import EngineSettings
+from ..base import Job
+from .address import Address
+from .carrying import dropped
+from .control import Control
+from .request import Request
+from .server import Server
+
+_ASKED_AT_ONCE = 16
+_ASKING_TIMEOUT = 5
+
+
+class Router:
+    def __init__(self, front: Server, settings: EngineSettings, control: Control) -> None:
+        self.engines: list[Server] = []
+        """The healthy ones that speak HTTP."""
+        self.is_disaggregated = False
+        self._front = front
+        self._settings = settings
+        self._control = control
+        self._known: dict[str, Server] = {}
+        self._refreshes = 0
+
+    async def refresh(self) -> None:
+        """Read the list, and ask the engines that are new. Of the others one is asked again, in turn."""
+        listed = await self._list()
+        self.is_disaggregated = any(each.get("worker_type", "regular") != "regular" for each in listed)
+        # With --dp-aware, an engine is listed as URL@RANK for each of its ranks.
+        urls = sorted({each["url"].partition("@")[0] for each in listed if each.get("is_healthy", True)})
+        before, self._known = self._known, {}
+        for url in urls:
+            with suppress(CommandError):  # not HTTP
+                self._known[url] = before.get(url) or self._new_server(url)
+        engines = list(self._known.values())
+        new = [server for url, server in self._known.items() if url not in before]
+        self._refreshes += 1
+        await _ask_all(new or engines[self._refreshes % max(1, len(engines)) :][:1])
+        self.engines = engines
+
+    def choose(self, job: Job, request: Request) -> list[Server]:
+        """The servers to try, in order. The request is put in the form that they need."""
+        request.fold_salt()  # on both ways, so that they share the cache
+        if self.is_disaggregated:
+            request.sampling.pop("stream_interval", None)  # the start has warned of this
+            if job.fetch.prompt_scores and job.fetch.alternatives:
+                raise bad_request(
+                    "logprobs", "with prefill and decode apart, the prompt's alternatives do not come back"
+                )
+        if request.sampling["max_new_tokens"] is None:
+            request.sampling["max_new_tokens"] = job.room
+        lost = dropped(request)
+        if not lost:
+            # Ten refusals in a row open the router's circuit for all, and only the engine can judge a grammar.
+            # In a stream its refusal has the status 200.
+            if job.sampling.grammar:
+                request.fields["stream"] = True
+            return [self._front]
+        problem = f"SGLang's router drops {'; '.join(lost)}"
+        if self.is_disaggregated:
+            raise bad_request(None, f"{problem}. With prefill and decode apart, no engine can take the request alone.")
+        if not self.engines:
+            raise ApiError(503, "engine_unavailable", f"{problem}, and lists no engine to go to", retryable=True)
+        return self._by_preference(job.routing.routing_key or job.routing.session_id)
+
+    def close(self) -> None:
+        for server in self._known.values():
+            server.pool.close()
+
+    async def _list(self) -> list[dict[str, Any]]:
+        try:
+            return (await self._front.ask("workers")).get("workers") or []
+        except ApiError as error:
+            if error.code != "engine_key":  # the list may be for administrators alone
+                raise
+            return []
+
+    def _new_server(self, url: str) -> Server:
+        return Server(Address(url, self._settings.backend_api_key), self._settings, self._control)
+
+    def _by_preference(self, key: str | None) -> list[Server]:
+        if key is None:
+            return sorted(self.engines, key=lambda server: (server.in_flight, random.random()))
+        # The same key gets the same engine in every worker, and few keys move when the list changes.
+        return sorted(self.engines, key=lambda server: hashlib.sha256(f"{server.address.url} {key}".encode()).digest())
+
+
+async def _ask_all(engines: list[Server]) -> None:
+    """One that does not answer in time is left unknown, and its turn comes again."""
+    slots = asyncio.Semaphore(_ASKED_AT_ONCE)
+
+    async def ask(engine: Server) -> None:
+        async with slots:
+            with suppress(ApiError):
+                await engine.read_card()
+                await engine.read_info()
+
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_ASKING_TIMEOUT):
+            await asyncio.gather(*map(ask, engines))

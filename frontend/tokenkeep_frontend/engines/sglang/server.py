@@ -1,0 +1,49 @@
+"""One HTTP server: an engine, or the router in front of some."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from ...errors import ApiError
+from ...settings import EngineSettings
+from .address import Address
+from .control import Control
+from .info import ServerInfo
+from .pool import Pool
+
+_SERVER_INFO_TIMEOUT = 3
+
+
+class Server:
+    def __init__(self, address: Address, settings: EngineSettings, control: Control) -> None:
+        self.address = address
+        self.pool = Pool(address, settings)
+        self.in_flight = 0
+        self.card: dict[str, Any] = {}
+        """From `/v1/models`."""
+        self.info: ServerInfo | None = None
+        """None until it has told."""
+        self._control = control
+
+    async def ask(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        return await self._control.ask(f"{self.address.url}/{path}", body)
+
+    async def status_of(self, path: str) -> int:
+        return (await self._control.request(f"{self.address.url}/{path}")).status_code
+
+    async def read_card(self) -> None:
+        cards = (await self.ask("v1/models")).get("data")
+        self.card = cards[0] if cards else {}
+
+    async def read_info(self) -> None:
+        """This goes through the scheduler, and may hang while the engine is well. What was known then stands."""
+        with suppress(ApiError, TimeoutError, msgspec.ValidationError):
+            async with asyncio.timeout(_SERVER_INFO_TIMEOUT):
+                told = await self.ask("server_info") or await self.ask("get_server_info")
+            if told:
+                self.info = msgspec.convert(told, ServerInfo)
+
+    def abort_soon(self, rid: str) -> None:
+        self._control.abort_soon(self.address, rid)
