@@ -20,6 +20,8 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     parser_path: ParserPath = "unified"
     markers: MarkerMode = "token"
     escape_special_tokens: bool = False
+    follow_engine: bool = True
+    """Take the engine's template, revision and defaults. It is no flag: only a resumed `collect` does otherwise."""
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):

@@ -197,6 +197,16 @@ def test_a_change_is_refused_by_name(command, tmp_path):
     assert numbers(tmp_path / "out/q") == [1, 2, 3]
 
 
+def test_an_engines_changed_flags_are_refused_by_name(folder, tokens, tmp_path):
+    with Engine(folder) as engine:
+        engine.play(Script(tokens(ANSWER)))
+        command = "collect", questions(tmp_path / "q.jsonl", 2), "--out", tmp_path / "out", "--backend", engine.url
+        engine.settings["default_chat_template_kwargs"] = {"a": 1}
+        assert run(*command).returncode == 0
+        engine.settings["default_chat_template_kwargs"] = {"a": 2}
+        assert "this changed: engine's flags" in run(*command).stderr
+
+
 def test_a_reasoning_model_without_reasoning_stops_the_run(command, engine, tokens, tmp_path):
     engine.play(Script(tokens("tea<|im_end|>")))
     arguments, out = command(questions(tmp_path / "q.jsonl", 80), "--concurrency", 1), tmp_path / "out/q"
@@ -211,13 +221,15 @@ def test_a_reasoning_model_without_reasoning_stops_the_run(command, engine, toke
     assert run(*arguments, "--reasoning-effort", "none").returncode == 0
 
 
-def test_a_format_1_dataset_still_resumes_and_rows_keep_their_shape(tmp_path):
+@pytest.mark.parametrize("flags", [{}, {"sampling_defaults": "openai", "default_chat_template_kwargs": {"a": 1}}])
+def test_a_format_1_dataset_still_resumes_and_rows_keep_their_shape(tmp_path, flags):
     """Never make these files again: they stand for what users have stored."""
     shutil.copytree(DATA / "collected", tmp_path / "out")
     state, old = tmp_path / "out/questions/.collect.state", rows_in(DATA / "collected/questions")
     model = shutil.copytree(DATA / "model", tmp_path / "model")
     state.write_text(state.read_text().replace('"model": "MODEL"', f'"model": "{model}"'))
     with Engine(model) as engine:
+        engine.settings |= flags
         engine.play(Script([5, 6], "length"))
         result = run(
             "collect",

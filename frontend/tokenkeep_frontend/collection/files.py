@@ -13,6 +13,9 @@ ROWS = "raw_responses.jsonl"
 REFUSED = ".refused.log"
 STATE = ".collect.state"
 
+ENGINE_FLAGS = "engine's flags"
+"""The setting that is null, or absent, for rows that were made without following any."""
+
 
 class Row(Struct, kw_only=True, omit_defaults=True):
     sample_id: str

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
@@ -21,7 +22,7 @@ from ..terminal import printable
 from ..turns.plan import Plan
 from .dataset import Dataset
 from .figures import pace, progress, rate_and_time_left
-from .files import REFUSED, Refusal, Row
+from .files import ENGINE_FLAGS, REFUSED, ROWS, Refusal, Row, read_state
 from .guard import check_reasoning
 from .inputs import InputFile
 from .sampler import Sampler, row_of
@@ -77,6 +78,8 @@ class _Run:
         task = self._task
         sources = [stack.enter_context(closing(InputFile(path))) for path in task.inputs]
         _lock(task.out, stack)
+        if any(_began_without_engine_flags(task.out / source.path.stem) for source in sources):
+            model = replace(model, follow_engine=False)
         service = Service.open(model, engine)
         try:
             if absence := await service.start():
@@ -177,6 +180,12 @@ class _Run:
             shown = text if len(text) <= 1200 else f"{text[:600]} [...] {text[-600:]}"
             self._console.print(f"--- {title}", style="bold")
             self._console.print(printable(shown or "(empty)", keep="\n"))
+
+
+def _began_without_engine_flags(folder: Path) -> bool:
+    """Such a dataset goes on as it began, whatever the engine has now."""
+    state = read_state(folder)
+    return state is not None and (folder / ROWS).exists() and not state.settings.get(ENGINE_FLAGS)
 
 
 def _lock(out: Path, stack: ExitStack) -> None:

@@ -12,13 +12,14 @@ from ..api.chat import CHAT, tool_calls
 from ..api.tokenkeep_object import tokenkeep_object
 from ..engines.service import Service
 from ..errors import ApiError, CommandError
+from ..model.defaults import EngineDefaults
 from ..model.model import Model
 from ..model.template import SAMPLE_QUESTION
 from ..turns.generation import Generation
 from ..turns.plan import Plan
 from ..turns.planning import make_plan
 from ..turns.turn import Turn
-from .files import FORMAT, Row
+from .files import ENGINE_FLAGS, FORMAT, Row
 
 ATTEMPTS = 8
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 15
@@ -46,7 +47,7 @@ class Sampler:
                 name: getattr(options, name)
                 for name in ("reasoning_parser", "tool_call_parser", "parser_path", "markers")
             },
-            "engine's template variables": model.template.defaults or None,
+            ENGINE_FLAGS: _engine_flags(model),
             "escape_special_tokens": model.settings.escape_special_tokens,
             **{f"sampling: {name}": value for name, value in (request | trial.sampling.distribution()).items()},
         }
@@ -123,6 +124,13 @@ def row_of(turn: Turn, sample: int, sample_id: str, *, with_logprobs: bool) -> R
         tool_calls=encode(tool_calls(turn)).decode(),
         tokenkeep=encode({"format": FORMAT, "sample": sample, **tokenkeep_object(read.finish)}).decode(),
     )
+
+
+def _engine_flags(model: Model) -> dict[str, Any] | None:
+    """Its template and sampling defaults show in other settings."""
+    if model.engine_defaults == EngineDefaults():
+        return None
+    return {"revision": model.engine_defaults.revision, "template variables": model.template.defaults}
 
 
 def _plan_chat(model: Model, body: dict[str, Any], plan_id: str | None = None) -> Plan:

@@ -129,9 +129,10 @@ class Service:
         source = self.model.source if self.model else facts.tokenizer
         if not source:
             raise CommandError(f"{self.engine} does not say which model it has: pass --model")
-        if self.model and facts.defaults in (None, self.model.engine_defaults):
+        defaults = facts.defaults if self._settings.follow_engine else None
+        if self.model and defaults in (None, self.model.engine_defaults):
             return self.model
-        return await asyncio.to_thread(Model, source, self._settings, facts.defaults, source == facts.tokenizer)
+        return await asyncio.to_thread(Model, source, self._settings, defaults, source == facts.tokenizer)
 
 
 def _local_engine(model: Model) -> Engine:

@@ -64,8 +64,10 @@ class ResponsesReply(Reply):
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.total_tokens,
         }
+        if self._view.prompt_ids:
+            response["prompt_token_ids"] = long_array(turn.prompt_ids)
         if self._view.token_ids:
-            response |= {"prompt_token_ids": long_array(turn.prompt_ids), "token_ids": long_array(output.ids)}
+            response["token_ids"] = long_array(output.ids)
             if self._plan.ask.fetch.logprobs:
                 response["logprobs"] = self._entries.array(output)
         return response

@@ -20,7 +20,7 @@ class ResponsesRequest(TurnFields, kw_only=True):
     """The fields that a response repeats."""
 
     def reply(self, progress: Progress) -> ResponsesReply:
-        return ResponsesReply(progress, View.of(self), self.echoed)
+        return ResponsesReply(progress, View.of(self, prompt_ids=self.return_prompt_token_ids), self.echoed)
 
 
 FIELDS = frozenset({*TurnFields.__struct_fields__, "input", "instructions", "text"} - {"messages"})

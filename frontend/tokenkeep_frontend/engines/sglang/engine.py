@@ -106,18 +106,17 @@ class SglangEngine:
     async def _read_model_info(self) -> dict[str, Any]:
         front = self._front
         model = await front.ask("model_info")
-        # Of the two, only a router has /readiness.
-        is_router = not model and await front.status_of("readiness") in (200, 503)
-        model = model or await front.ask("get_model_info")
         await front.read_card()
-        if is_router:
+        if not model and await front.status_of("readiness") in (200, 503):  # only a router has this route
             router = self._router or Router(front, self._settings, self._control)
             await router.refresh()
             self._router = router
+            model = await router.model_info()
             if not model and not router.engines:
                 raise engine_unavailable("the router has no engine yet")
             return model
         self._router = None
+        model = model or await front.ask("get_model_info")
         if self._checks_until_info <= 0 or front.info is None:
             await front.read_info()
             self._checks_until_info = _CHECKS_BETWEEN_INFOS

@@ -24,6 +24,7 @@ class Router:
         self.engines: list[Server] = []
         """The healthy ones that speak HTTP."""
         self.is_disaggregated = False
+        self._is_dp_aware = False
         self._front = front
         self._settings = settings
         self._control = control
@@ -34,7 +35,7 @@ class Router:
         """Read the list, and ask the engines that are new. Of the others one is asked again, in turn."""
         listed = await self._list()
         self.is_disaggregated = any(each.get("worker_type", "regular") != "regular" for each in listed)
-        # With --dp-aware, an engine is listed as URL@RANK for each of its ranks.
+        self._is_dp_aware = any("@" in each["url"] for each in listed)  # listed as URL@RANK, for each rank
         urls = sorted({each["url"].partition("@")[0] for each in listed if each.get("is_healthy", True)})
         before, self._known = self._known, {}
         for url in urls:
@@ -45,6 +46,15 @@ class Router:
         self._refreshes += 1
         await _ask_all(new or engines[self._refreshes % max(1, len(engines)) :][:1])
         self.engines = engines
+
+    async def model_info(self) -> dict[str, Any]:
+        """With --dp-aware, the router would take URL@RANK for the address to ask, so then we ask an engine."""
+        if not self._is_dp_aware:
+            return await self._front.ask("get_model_info")
+        for engine in self.engines:
+            with suppress(ApiError):
+                return await engine.ask("model_info")
+        return {}
 
     def choose(self, job: Job, request: Request) -> list[Server]:
         """The servers to try, in order. The request is put in the form that they need."""
