@@ -9,6 +9,7 @@ from uvicorn.protocols.http.flow_control import FlowControl
 from ..api.pieces import Encoded, pieces_of
 from ..engines.pacing import yield_to_others
 
+_CHUNK = b"%x\r\n%b\r\n"
 _WRITE_SIZE = 1 << 15
 
 
@@ -40,8 +41,9 @@ class ChunkedOutput:
         self._draining = asyncio.Lock()
 
     def write(self, data: Encoded) -> bool:
-        if self._is_direct and type(data) is bytes:
-            self._write_chunk(data)
+        if self._is_direct and type(data) is bytes and not self._transport.is_closing():
+            if data:  # an empty chunk would end the body
+                self._transport.write(_CHUNK % (len(data), data))
             return not self._flow.write_paused
         self._backlog.append(iter(pieces_of(data)))
         self._is_direct = False
@@ -75,5 +77,5 @@ class ChunkedOutput:
     def _write_chunk(self, data: bytes) -> None:
         if self._transport.is_closing():
             raise HungUp
-        if data:  # an empty chunk would end the body
-            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        if data:
+            self._transport.write(_CHUNK % (len(data), data))
