@@ -36,6 +36,9 @@ def test_every_field_is_honoured_or_refused_by_name(model, tokens, dialect):
     [
         ({"thinking": {"type": "enabled", "budget_tokens": 0}}, "thinking.budget_tokens"),
         ({"thinking": {"type": "deep"}}, "thinking"),
+        ({"reasoning": "none"}, "reasoning"),
+        ({"enable_thinking": "perhaps"}, "enable_thinking"),
+        ({"thinking": {"type": "enabled", "clear_thinking": True}}, "thinking.clear_thinking"),
         ({"reasoning": {"max_tokens": 0}}, "reasoning.max_tokens"),
         ({"nvext": {"top_k": 0}}, "nvext.top_k"),
         ({"model": "qwen3:8b"}, "model"),
@@ -55,8 +58,29 @@ def test_a_refusal_names_its_field(model, fields, param):
     assert (caught.value.status, caught.value.param) == (400, param)
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"thinking": False},
+        {"thinking": {"type": "disabled"}},
+        {"enable_thinking": "false"},
+        {"reasoning": {"enabled": 0}},
+    ],
+)
+def test_thinking_is_switched_off_in_any_spelling(fields):
+    assert CHAT.read({"messages": HELLO, **fields}).ask().source.variables["enable_thinking"] is False
+
+
 def test_values_that_ask_for_nothing_are_taken():
-    neutral = {"logprob_start_len": -1, "top_logprobs_num": 0, "best_of": 1, "verbosity": "medium", "suffix": ""}
+    neutral = {
+        "logprob_start_len": -1,
+        "top_logprobs_num": 0,
+        "best_of": 1,
+        "verbosity": "medium",
+        "suffix": "",
+        "echo": 0,
+        "return_hidden_states": "false",
+    }
     neutral |= {"return_flat_raw_top_logprobs_b64": True, "routed_experts_start_len": 0, "modalities": ["text"]}
     assert CHAT.read({"messages": HELLO, **neutral}).ask() == CHAT.read({"messages": HELLO}).ask()
 

@@ -77,6 +77,8 @@ def test_tokens_of_an_earlier_turn_are_warned_of_even_if_the_turns_are_alike(eng
         ("<|im_end|> cafe\u0301", "<think>other words</think>one two", False),
         ("<|im_end|> another question", "one two", True),
         ("<|im_end|> cafe\u0301", "another answer", True),
+        ("<|im_end|> cafe\u0301?", "one two", True),
+        ("<|im_end|> cafe\u0301", "<b>one two</b>", True),
     ],
 )
 def test_tokens_of_another_conversation_are_warned_of(server, tokens, question, answer, warned):

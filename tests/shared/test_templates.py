@@ -58,7 +58,7 @@ def named_model(request, shared, tmp_path_factory):
     calls, reasoning = FORMATS[request.param]
     literals = markers_of(TOOL_FORMATS[calls], REASONING_FORMATS.get(reasoning))
     markers = [marker.decode() for marker in literals if re.fullmatch(rb"<.+>|\[.+\]", marker)]
-    roles = sorted({"</s>", *re.findall(r"<\|\w+\|>", template)} - set(markers))
+    roles = sorted({"</s>", *re.findall(r"<[|｜][\w▁]+[|｜]>", template)} - set(markers))
     folder = models.byte_level(tmp_path_factory.mktemp("model"), special=roles, markers=markers, template=template)
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"bos_token": "</s>", "eos_token": "</s>"}))
@@ -100,3 +100,25 @@ def test_history_renders_with_its_reasoning(named_model, content):
     assert "the result" in text and ("the rules" in text or name == "Mistral-Nemo-2407")
     assert ("the plan" in text) == (FORMATS[name][1] is not None and name not in DROP_ALL_REASONING)
     assert "None" not in text.rpartition("Hello")[2]
+
+
+@pytest.mark.parametrize("result", ["", 'a "quoted"\nresult'])
+def test_only_a_prefix_of_an_earlier_turn_is_a_mismatch(named_model, result):
+    """The turns are all alike, so only their number tells."""
+    name, model = named_model
+    call = turn(name)
+    rounds = [call, {"role": "tool", "tool_call_id": call["tool_calls"][0]["id"], "content": result}]
+    start = [{"role": "system", "content": "the rules"}, *HELLO]
+
+    def warnings(count):
+        earlier = clean_messages([*start, *rounds * count, call])
+        text = model.template.render(earlier, TOOLS, add_generation_prompt=False)
+        plan = chat_plan(
+            model,
+            messages=start + rounds * 3,
+            tools=TOOLS,
+            required_prefix_token_ids=model.encoder.encode(text.rstrip()),
+        )
+        return [warning.code for warning in plan.warnings]
+
+    assert (warnings(2), warnings(1)) == ([], ["prefix_mismatch"])

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import msgspec
+
 from tokenkeep import Finish
 
 from ..turns.turn import Turn
@@ -29,21 +31,32 @@ def respell(fields: dict[str, Any]) -> dict[str, Any]:
     match fields.get("reasoning"):
         case {"effort": str() | float() | int() as effort} | {"reasoning_effort": str() | float() | int() as effort}:
             fields.setdefault("reasoning_effort", effort)
-    on, variables = _thinking_switch(fields), fields.get("chat_template_kwargs", {})
+    on = as_bool(next(iter(thinking_switches(fields).values()), None))
+    variables = fields.get("chat_template_kwargs", {})
     if on is not None and isinstance(variables, dict):
         fields["chat_template_kwargs"] = {"thinking": on, "enable_thinking": on, **variables}
     return fields
 
 
-def _thinking_switch(fields: dict[str, Any]) -> bool | None:
-    match fields:
-        case {"thinking": {"type": "enabled" | "disabled" as switch}}:
-            return bool(switch == "enabled")
-        case {"thinking": bool(on)} | {"enable_thinking": bool(on)}:
-            return on
-        case {"reasoning": {"enabled": bool(on)} | {"enable": bool(on)}}:
-            return on
-    return None
+def thinking_switches(fields: dict[str, Any]) -> dict[str, Any]:
+    """The values that are to switch thinking on or off, by where they stand, in order of precedence."""
+    thinking, reasoning = fields.get("thinking"), fields.get("reasoning")
+    if isinstance(thinking, dict):
+        kind = str(thinking.get("type", "adaptive"))
+        thinking = {"enabled": True, "disabled": False, "adaptive": None}.get(kind, thinking)
+    switches = {"thinking": thinking, "enable_thinking": fields.get("enable_thinking")}
+    if isinstance(reasoning, dict):
+        switches |= {f"reasoning.{key}": reasoning.get(key) for key in ("enabled", "enable")}
+    else:
+        switches["reasoning"] = reasoning
+    return {where: value for where, value in switches.items() if value is not None}
+
+
+def as_bool(value: Any) -> bool | None:
+    try:
+        return msgspec.convert(value, bool, strict=False)
+    except msgspec.ValidationError:
+        return None
 
 
 def spelled_as(field: str, body: dict[str, Any]) -> str:

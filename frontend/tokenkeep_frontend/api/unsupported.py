@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ..errors import bad_request
+from .spellings import as_bool, thinking_switches
 
 _FIELDS = {
     # OpenAI
@@ -21,13 +22,15 @@ _FIELDS = {
     *("chat_template", "documents", "truncate_prompt_tokens", "prompt_logprobs", "logprob_token_ids", "prompt_embeds"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "kv_transfer_params"),
     *("bad_words", "allowed_token_ids", "logits_processors", "use_beam_search", "thinking_token_budget", "vllm_xargs"),
+    # Alibaba
+    "thinking_budget",
     # Ours, on a route that lacks them
     *("messages", "prompt", "input", "instructions", "text", "input_ids", "required_prefix_token_ids", "tools"),
     *("tool_choice", "top_logprobs", "echo", "best_of", "add_special_tokens", "continue_final_message"),
 }
 
 _FIELDS_INSIDE = {
-    "thinking": ("budget_tokens",),
+    "thinking": ("budget_tokens", "clear_thinking", "keep"),
     "reasoning": ("max_tokens", "context", "mode", "experimental"),
     "text": ("verbosity",),
     "prompt_cache_options": ("prewarm",),
@@ -44,6 +47,7 @@ _NEUTRAL: dict[str, list[Any]] = {
     "logprob_start_len": [-1],
     "top_logprobs_num": [0],
     "top_logprobs": [0],
+    "echo": [0],
     "best_of": [1],
     "beam_width": [1],
     "tool_choice": ["none", "auto"],
@@ -62,18 +66,18 @@ _ADVICE = dict.fromkeys(
 
 def refuse_unsupported(body: dict[str, Any], honoured: Collection[str]) -> None:
     for name, value in body.items():
-        asks_for_more = name.startswith("return_") and bool(value) and name != _ONLY_A_FORMAT
+        asks_for_more = (
+            name.startswith("return_") and bool(value) and as_bool(value) is not False and name != _ONLY_A_FORMAT
+        )
         if name not in honoured and (asks_for_more or (name in _FIELDS and _is_set(name, value))):
             raise bad_request(name, _ADVICE.get(name, "this is not supported on this route"))
         for key in _FIELDS_INSIDE.get(name, ()):
             if isinstance(value, dict) and _is_set(key, value.get(key)):
                 raise bad_request(f"{name}.{key}", "this is not supported")
-    match body.get("thinking"):
-        case None | bool() | {"type": "enabled" | "disabled" | "adaptive"}:
-            pass
-        case _:
-            raise bad_request("thinking", "expected true, false, or the type enabled, disabled or adaptive")
+    for where, value in thinking_switches(body).items():
+        if as_bool(value) is None:
+            raise bad_request(where, "this neither switches thinking on nor off")
 
 
 def _is_set(name: str, value: Any) -> bool:
-    return value is not None and value is not False and value not in ("", [], {}, *_NEUTRAL.get(name, ()))
+    return value is not False and value not in (None, "", "false", [], {}, *_NEUTRAL.get(name, ()))

@@ -4,6 +4,7 @@ import asyncio
 import logging
 
 from ..errors import UNREACHABLE, ApiError, CommandError, EngineDown, engine_unavailable
+from ..model.defaults import EngineDefaults
 from ..model.imports import import_transformers
 from ..model.model import Model
 from ..settings import DEFAULT_MODEL, EngineSettings, ModelSettings
@@ -113,6 +114,8 @@ class Service:
     async def _meet(self, facts: EngineFacts) -> None:
         model = await self._model_for(facts)
         warnings = [*facts.warnings, *model.warnings]
+        if not self._settings.follow_engine and facts.defaults not in (None, EngineDefaults()):
+            warnings.append("the engine's template, revision and defaults are not followed: a dataset began without.")
         if facts.tokenizer:
             warnings += await compare_tokenizers(model, self.engine, facts.tokenizer)
         model.name = self._settings.served_model_name or facts.name or model.name

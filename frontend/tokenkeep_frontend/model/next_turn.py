@@ -6,6 +6,7 @@ replaced by a sentinel instead, and the template shows what follows that.
 
 import secrets
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tokenkeep.formats import Format
 
@@ -17,6 +18,14 @@ Render = Callable[[list[Message], bool], str]
 """Renders messages, with or without the generation prompt."""
 
 
+class Extended(NamedTuple):
+    ids: list[int]
+    rendered: str
+    """The conversation, with stand-ins for the assistant's words."""
+    lacks_turns: bool
+    """Fewer turns end in the prefix than in the messages that it stands for."""
+
+
 def extend(
     prefix: list[int],
     messages: list[Message],
@@ -25,11 +34,8 @@ def extend(
     encoder: Encoder,
     format: Format,
     most: int | None,
-) -> tuple[list[int], str]:
-    """`prefix`, the end of the assistant's message at index `turn` exactly once, and what follows that message.
-
-    Also returns the conversation as it was rendered to find that, with stand-ins for the assistant's words.
-    """
+) -> Extended:
+    """`prefix`, the end of the assistant's message at index `turn` exactly once, and what follows that message."""
     vocabulary, calls = encoder.vocabulary, format.calls
     sentinel = f"turn{secrets.token_hex(12)}"
     earlier = [_stand_in(message, "earlier") for message in messages[:turn]]
@@ -59,9 +65,11 @@ def extend(
     own_end = from_the_end(render(marked[: turn + 1], False))[:1]
     ends = {rest[0], *own_end, *(vocabulary.eos if own_end else ())}
     ends.update(filter(None, map(vocabulary.marker_id, format.turn_ends)))
+    ends_rendered = rendered.rpartition(sentinel)[0].count(vocabulary.pieces[rest[0]].decode(errors="replace"))
+    ends_given = sum(map((ends | vocabulary.eos).__contains__, prefix[:-1]))
     if prefix[-1] in ends:
         rest = rest[1:]
-    return prefix + rest, rendered
+    return Extended(prefix + rest, rendered, lacks_turns=ends_given < ends_rendered)
 
 
 def _stand_in(message: Message, text: str) -> Message:

@@ -1,62 +1,87 @@
 """Whether the tokens that a client gave for a conversation's past are plainly another's.
 
 They replace the messages, so any that they lack would vanish without a word. Rendering again would not give the same
-text, so each message is looked for by a run of its words that no template would have changed.
+tokens, so this looks only for what no template or harness changes.
 """
 
 import re
 import unicodedata
 from collections import Counter
 
-from tokenkeep import Vocabulary
+import msgspec
+
 from tokenkeep.events import Notice
 
 from .messages import Message
+from .model import Model
+from .next_turn import Extended
 
-_WORDS = re.compile(r"\w+(?: \w+){0,30}")
+_WORDS = re.compile(r"[A-Za-z0-9]+(?: [A-Za-z0-9]+){0,30}")
 _SEARCHED = 2000  # characters of a message
+_ANSWERS_END = 40
 
 
-def check_prefix(prefix: list[int], messages: list[Message], rendered: str, vocabulary: Vocabulary) -> Notice | None:
-    """`messages` are those that `prefix` stands for. What `rendered` lacks of the others' words, the template drops."""
-    in_rendered, in_prefix = _Search(rendered), _Search(vocabulary.join(prefix).decode(errors="replace"))
+def check_prefix(model: Model, prefix: list[int], messages: list[Message], extended: Extended) -> Notice | None:
+    """`messages` are those that `prefix` stands for."""
+    index = _first_missing(model, prefix, messages, extended)
+    if index is None and not extended.lacks_turns:
+        return None
+    what = "some turns" if index is None else f"messages[{index}]"
+    problem = f"the given tokens lack {what}, which the model therefore did not see"
+    return Notice("prefix_mismatch", f"{problem}: are they of an earlier turn, or of another conversation?")
+
+
+def _first_missing(model: Model, prefix: list[int], messages: list[Message], extended: Extended) -> int | None:
+    vocabulary = model.vocabulary
+    rendered, given = _Search(extended.rendered), _Search(vocabulary.join(prefix).decode(errors="replace"))
     # An answer was delivered without the special tokens in it.
-    shown = (token for token in prefix if token not in vocabulary.special)
-    in_answers = _Search(vocabulary.join(shown).decode(errors="replace"))
-    for index, message in enumerate(messages):
-        is_answer = message["role"] == "assistant" and "tool_calls" not in message
-        for words in _signs(message):
-            if is_answer:
-                is_missing = not in_answers.finds_another(words)
-            else:
-                is_missing = in_rendered.finds_another(words) and not in_prefix.finds_another(words)
-            if is_missing:
-                problem = f"the given tokens lack messages[{index}], so the model did not see it"
-                return Notice("prefix_mismatch", f"{problem}: are they of an earlier turn, or another conversation?")
-    return None
+    shown = _Search(vocabulary.join(each for each in prefix if each not in vocabulary.special).decode(errors="replace"))
+    added = _Search(vocabulary.join(extended.ids[len(prefix) :]).decode(errors="replace"))
+
+    def has(message: Message) -> bool:
+        if "tool_calls" in message:  # its text may have stood on both sides of a call
+            functions = [call["function"] for call in message["tool_calls"]]
+            return all(given.finds(_sign_of_call(each)) for each in functions if rendered.finds(each["name"]))
+        text = message["content"].strip()
+        if message["role"] == "assistant":
+            if model.format.block:  # templates cut reasoning out
+                text = text.rpartition(model.format.block.close)[2].strip()
+            return shown.finds(text[-_ANSWERS_END:]) or given.finds(text[-_ANSWERS_END:])
+        # The template shows how much of a text comes through unchanged: all, its words, or nothing.
+        sign = next((each for each in (text, _longest_words(text)) if rendered.finds(each)), "")
+        # Some templates move the system's message to the last turn.
+        return given.finds(sign) or (message["role"] in ("system", "developer") and added.finds(sign))
+
+    return next((index for index, message in enumerate(messages) if not has(message)), None)
 
 
 class _Search:
-    """Agents repeat themselves, so words that were found once must be found once more."""
+    """Agents repeat themselves, so each search for the same text must find it once more."""
 
     def __init__(self, text: str) -> None:
         self._text = _normal(text)
         self._searched: Counter[str] = Counter()
 
-    def finds_another(self, words: str) -> bool:
-        at = self._text.find(words, self._searched[words])
+    def finds(self, wanted: str) -> bool:
+        wanted = _normal(wanted)
+        at = self._text.find(wanted, self._searched[wanted])
         if at >= 0:
-            self._searched[words] = at + len(words)
+            self._searched[wanted] = at + len(wanted)
         return at >= 0
 
 
-def _signs(message: Message) -> list[str]:
-    if "tool_calls" in message:  # its text may have stood on both sides of a call
-        return [_normal(call["function"]["name"]) for call in message["tool_calls"]]
-    if message["role"] == "assistant":  # templates cut reasoning from the front, but not the last words
-        return _WORDS.findall(_normal(message["content"][-_SEARCHED:]).rpartition(">")[2])[-1:]
-    runs = _WORDS.findall(_normal(message["content"][:_SEARCHED]))
-    return [max(runs, key=len)] if runs else []
+def _sign_of_call(function: Message) -> str:
+    """Words from a string among its arguments. Their spelling as JSON is the harness's own."""
+    arguments = function["arguments"]
+    try:
+        values = arguments if isinstance(arguments, dict) else msgspec.json.decode(arguments, type=dict)
+    except (msgspec.DecodeError, RecursionError):
+        return ""
+    return max((_longest_words(value) for value in values.values() if isinstance(value, str)), key=len, default="")
+
+
+def _longest_words(text: str) -> str:
+    return max(_WORDS.findall(_normal(text[:_SEARCHED])), key=len, default="")
 
 
 def _normal(text: str) -> str:

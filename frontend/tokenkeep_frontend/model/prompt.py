@@ -43,9 +43,9 @@ def build_prompt(model: Model, conversation: Conversation, most: int | None = No
 
     if earlier := _earlier_tokens(model, conversation):
         turn, prefix = earlier
-        ids, rendered = extend(prefix, messages, turn, render, model.encoder, model.format, most)
-        mismatch = check_prefix(prefix, conversation.messages[: turn + 1], rendered, model.vocabulary)
-        return BuiltPrompt(ids, [mismatch] if mismatch else [])
+        extended = extend(prefix, messages, turn, render, model.encoder, model.format, most)
+        mismatch = check_prefix(model, prefix, conversation.messages[: turn + 1], extended)
+        return BuiltPrompt(extended.ids, [mismatch] if mismatch else [])
     return BuiltPrompt(model.encoder.encode(render(messages, True), most=most), [])
 
 

@@ -1,56 +1,79 @@
 """Requests by their clients' own IDs, so that any worker can abort one.
 
-Each such request listens on a Unix socket that is named after its ID, in a folder that the workers share. The kernel
-then keeps the IDs apart, and forgets those of a worker that died.
+Among several workers, each such request also listens on a Unix socket that is named after its ID, in a folder that they
+share. The kernel then keeps the IDs apart, and forgets those of a worker that died.
 """
 
 import asyncio
 import hashlib
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from ..errors import bad_request
+from ..errors import ApiError, bad_request
 
 
 class Aborts:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, shared_folder: Path | None) -> None:
+        self._folder = shared_folder
+        self._here: dict[str, Callable[[], None]] = {}
 
     @contextmanager
     def listening(self, rid: str, abort: Callable[[], None]) -> Iterator[None]:
-        loop, path = asyncio.get_running_loop(), self._path(rid)
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
-            if path.exists() and not _reach(path, b""):
-                path.unlink(missing_ok=True)
-            try:
-                listener.bind(str(path))
-            except OSError:
-                if not path.exists():
-                    raise
-                raise bad_request("rid", "another request in flight has this ID") from None
-
-            def on_message() -> None:
-                loop.remove_reader(listener.fileno())
-                abort()
-
-            loop.add_reader(listener.fileno(), on_message)
+        if rid in self._here:
+            raise _taken()
+        with _listening_at(_path(self._folder, rid), abort) if self._folder else nullcontext():
+            self._here[rid] = abort
             try:
                 yield
             finally:
-                loop.remove_reader(listener.fileno())
-                path.unlink(missing_ok=True)
+                del self._here[rid]
 
     def abort(self, rid: str) -> bool:
         """Returns whether a request with exactly this ID was in flight."""
-        return _reach(self._path(rid), b"abort")
+        if rid in self._here:
+            self._here[rid]()
+            return True
+        return self._folder is not None and _reach(_path(self._folder, rid), b"abort")
 
-    def _path(self, rid: str) -> Path:
-        return self._folder / hashlib.sha256(rid.encode()).hexdigest()[:24]  # a socket's path must be short
+
+def _path(folder: Path, rid: str) -> Path:
+    return folder / hashlib.sha256(rid.encode()).hexdigest()[:24]  # a socket's path must be short
+
+
+def _taken() -> ApiError:
+    return bad_request("rid", "another request in flight has this ID")
+
+
+@contextmanager
+def _listening_at(path: Path, abort: Callable[[], None]) -> Iterator[None]:
+    loop = asyncio.get_running_loop()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
+        path.parent.mkdir(mode=0o700, exist_ok=True)  # old temporary folders get cleaned away
+        if path.exists() and not _reach(path, b""):
+            path.unlink(missing_ok=True)
+        try:
+            listener.bind(str(path))
+        except OSError:
+            if not path.exists():
+                raise
+            raise _taken() from None
+
+        def on_message() -> None:
+            loop.remove_reader(listener.fileno())
+            abort()
+
+        loop.add_reader(listener.fileno(), on_message)
+        try:
+            yield
+        finally:
+            loop.remove_reader(listener.fileno())
+            path.unlink(missing_ok=True)
 
 
 def _reach(path: Path, message: bytes) -> bool:
+    """Returns whether anyone listens there."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
         sender.setblocking(False)
         try:

@@ -36,9 +36,8 @@ _PROBES = ("/health", "/metrics")
 
 
 class App:
-    def __init__(self, source: Source, settings: ServerSettings, folder: Path) -> None:
-        """`folder` is shared by all workers."""
-        self._aborts = Aborts(folder)
+    def __init__(self, source: Source, settings: ServerSettings, shared_folder: Path | None) -> None:
+        self._aborts = Aborts(shared_folder)
         self._source = source
         self._settings = settings
         self._metrics = Metrics()

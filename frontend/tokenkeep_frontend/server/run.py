@@ -29,6 +29,7 @@ from .sources import Live, Replayed, Source
 from .supervisor import supervise
 
 _BACKLOG = 4096
+_LONGEST_TEMPORARY_PATH = 58  # the folder holds Unix sockets, whose paths have at most 103 bytes
 _KEEP_ALIVE = 75  # longer than clients keep a connection, so that it is they who close it
 
 
@@ -39,13 +40,16 @@ def serve(settings: Settings) -> None:
             Path(settings.server.record).mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise CommandError(f"cannot create --record {settings.server.record}: {error.strerror}") from None
-    with _bind(settings.server) as listener, tempfile.TemporaryDirectory(prefix="tokenkeep-") as folder:
+    with _bind(settings.server) as listener:
         if settings.server.workers == 1:
-            uvloop.run(_work(settings, listener, Path(folder), announce=True))
+            uvloop.run(_work(settings, listener, None))
             return
         uvloop.run(_check_and_announce(settings, listener))
-        os.environ[SHARED_FOLDER] = folder
-        supervise(partial(_worker, settings, listener, Path(folder)), settings.server.workers, on_stop=listener.close)
+        parent = None if len(tempfile.gettempdir()) < _LONGEST_TEMPORARY_PATH else "/tmp"
+        with tempfile.TemporaryDirectory(prefix="tokenkeep-", dir=parent) as folder:
+            os.environ[SHARED_FOLDER] = folder
+            work = partial(_worker, settings, listener, Path(folder))
+            supervise(work, settings.server.workers, on_stop=listener.close)
 
 
 def _bind(settings: ServerSettings) -> socket.socket:
@@ -95,13 +99,14 @@ async def _check_and_announce(settings: Settings, listener: socket.socket) -> No
 def _worker(settings: Settings, listener: socket.socket, folder: Path) -> None:
     _prepare_process(settings)
     with suppress(KeyboardInterrupt):
-        uvloop.run(_work(settings, listener, folder, announce=False))
+        uvloop.run(_work(settings, listener, folder))
 
 
-async def _work(settings: Settings, listener: socket.socket, folder: Path, *, announce: bool) -> None:
+async def _work(settings: Settings, listener: socket.socket, shared_folder: Path | None) -> None:
+    """A worker that has no folder to share is the only one."""
     source, absence = await _open_source(settings)
     config = uvicorn.Config(
-        App(source, settings.server, folder),
+        App(source, settings.server, shared_folder),
         http=protocol_with_timeout(settings.server.client_timeout),
         ws="none",
         lifespan="off",
@@ -118,7 +123,7 @@ async def _work(settings: Settings, listener: socket.socket, folder: Path, *, an
     gc.collect()
     gc.freeze()  # a full collection would walk the vocabulary and all of transformers, and stall every stream
     listener.listen(_BACKLOG)
-    if announce:
+    if shared_folder is None:
         print(banner(source, settings.server, listener.getsockname()[1], absence), flush=True)
     # Having drained, uvicorn raises the signal again. That was a clean stop, and is to exit with 0.
     signal.signal(signal.SIGTERM, lambda *_: None)

@@ -19,6 +19,12 @@ class ResponsesRequest(TurnFields, kw_only=True):
     echoed: dict[str, Any] = {}
     """The fields that a response repeats."""
 
+    def check(self) -> None:
+        super().check()
+        for name, only in ("n", 1), ("nvext", None), ("return_meta_info", False):
+            if getattr(self, name) != only:
+                raise bad_request(name, "this is not supported on this route")
+
     def reply(self, progress: Progress) -> ResponsesReply:
         return ResponsesReply(progress, View.of(self, prompt_ids=self.return_prompt_token_ids), self.echoed)
 
@@ -30,9 +36,6 @@ def parse_responses(body: dict[str, Any]) -> ResponsesRequest:
     fields = without_nulls(body)
     if "request_id" in fields:  # SGLang's name for it on this route
         fields.setdefault("rid", fields["request_id"])
-    for name, only in ("n", 1), ("nvext", None), ("return_meta_info", False):
-        if fields.get(name, only) != only:
-            raise bad_request(name, "this is not supported on this route")
     tools, include = _list(fields, "tools"), _list(fields, "include")
     fields["messages"] = _messages(fields)
     fields["tools"] = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(tools)]

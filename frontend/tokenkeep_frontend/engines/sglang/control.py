@@ -13,7 +13,7 @@ from .address import Address, default_tls
 from .refusals import refusal_in_body
 
 _TIMEOUT = 25  # SGLang's own health check gives up after 20 s
-_ABORTS_AT_ONCE = 4
+_ABORTS_AT_ONCE = 16
 
 
 class Control:

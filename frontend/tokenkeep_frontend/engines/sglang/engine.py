@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
-from ...errors import UNREACHABLE, ApiError, engine_fault, engine_timeout, engine_unavailable
+from ...errors import ApiError, EngineDown, engine_fault, engine_timeout, engine_unavailable
 from ...settings import EngineSettings
 from ..base import EngineFacts, Job, Sink
 from .address import Address
@@ -21,6 +22,7 @@ from .router import Router
 from .server import Server
 
 _CHECKS_BETWEEN_INFOS = 6
+_CIRCUIT_SECONDS = 3  # the router tries for half a second before it says that no circuit is closed
 _ONE_TOKEN = {"input_ids": [0], "sampling_params": {"max_new_tokens": 1}}
 
 
@@ -48,9 +50,10 @@ class SglangEngine:
         for server in servers:
             try:
                 return await self._generate_on(server, job, request, sink)
-            except ApiError as error:
-                if error.code != UNREACHABLE or server is self._front:
+            except EngineDown:  # nothing was sent
+                if server is self._front:
                     raise
+                server.failed_at = monotonic()
         problem = "the router would drop part of this request, and none of the engines that it lists can be reached"
         raise ApiError(502, "engine_unavailable", f"{problem} from here", retryable=True)
 
@@ -95,7 +98,8 @@ class SglangEngine:
         if status != 200:
             raise engine_unavailable(f"the engine's health check answers {status}")
         if self._router:  # it calls itself ready while its circuits are open, which only a generation shows
-            await self._front.ask("generate", _ONE_TOKEN)
+            with suppress(TimeoutError):  # the request was let through, and waits in a busy engine's queue
+                await asyncio.wait_for(self._front.ask("generate", _ONE_TOKEN), _CIRCUIT_SECONDS)
 
     async def close(self) -> None:
         await self._control.close()
@@ -134,9 +138,11 @@ class SglangEngine:
             warnings.append("the engines differ in template, revision or sampling defaults; the first one's are used.")
         if self._router and not infos:
             warnings.append(
-                "the router's engines cannot be reached from here, so the context length is not theirs, and requests "
-                "that the router would change, such as forced calls, will fail."
+                "the router lists no engine that can be reached from here. Give their context length as "
+                "--max-model-len. Requests that the router would change, such as forced calls, will fail."
             )
+        if self._router and self._router.has_several_models:
+            warnings.append("the router's engines name several models, and any of them may answer a request.")
         if self._router and self._router.is_disaggregated and self._settings.stream_interval:
             warnings.append("the router drops --stream-interval: give it to the decode engines themselves.")
         return warnings

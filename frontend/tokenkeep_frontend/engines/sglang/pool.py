@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from time import monotonic
 
-from ...errors import engine_unreachable
+from ...errors import EngineDown, engine_unreachable
 from ...settings import EngineSettings
 from .address import Address
 from .connection import Connection, State
@@ -57,8 +57,8 @@ class Pool:
                 _, connection = await loop.create_connection(
                     lambda: Connection(self._put_idle), address.host, address.port, ssl=address.tls
                 )
-        except TimeoutError:  # a kind of OSError, but with a status of its own
-            raise
+        except TimeoutError:
+            raise EngineDown(504, "engine_timeout", "the engine took no connection in time", retryable=True) from None
         except OSError as error:
             raise engine_unreachable(error.strerror or error) from None
         return connection

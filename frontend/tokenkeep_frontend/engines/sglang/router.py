@@ -16,6 +16,7 @@ from .request import Request
 from .server import Server
 
 _ASKED_AT_ONCE = 16
+_ASKED_FOR_MODEL = 3
 _ASKING_TIMEOUT = 5
 
 
@@ -24,6 +25,7 @@ class Router:
         self.engines: list[Server] = []
         """The healthy ones that speak HTTP."""
         self.is_disaggregated = False
+        self.has_several_models = False
         self._is_dp_aware = False
         self._front = front
         self._settings = settings
@@ -35,6 +37,7 @@ class Router:
         """Read the list, and ask the engines that are new. Of the others one is asked again, in turn."""
         listed = await self._list()
         self.is_disaggregated = any(each.get("worker_type", "regular") != "regular" for each in listed)
+        self.has_several_models = len({each.get("model_id") for each in listed}) > 1
         self._is_dp_aware = any("@" in each["url"] for each in listed)  # listed as URL@RANK, for each rank
         urls = sorted({each["url"].partition("@")[0] for each in listed if each.get("is_healthy", True)})
         before, self._known = self._known, {}
@@ -48,13 +51,12 @@ class Router:
         self.engines = engines
 
     async def model_info(self) -> dict[str, Any]:
-        """With --dp-aware, the router would take URL@RANK for the address to ask, so then we ask an engine."""
-        if not self._is_dp_aware:
-            return await self._front.ask("get_model_info")
-        for engine in self.engines:
+        """From an engine if we can: the router asks only one, even if that is dead, and takes URL@RANK for a URL."""
+        for engine in [engine for engine in self.engines if engine.info][:_ASKED_FOR_MODEL]:
             with suppress(ApiError):
-                return await engine.ask("model_info")
-        return {}
+                if model := await engine.ask("model_info"):
+                    return model
+        return {} if self._is_dp_aware else await self._front.ask("get_model_info")
 
     def choose(self, job: Job, request: Request) -> list[Server]:
         """The servers to try, in order. The request is put in the form that they need."""
@@ -69,9 +71,9 @@ class Router:
             request.sampling["max_new_tokens"] = job.room
         lost = dropped(request)
         if not lost:
-            # Ten refusals in a row open the router's circuit for all, and only the engine can judge a grammar.
-            # In a stream its refusal has the status 200.
-            if job.sampling.grammar:
+            # Ten refusals in a row open the router's circuit for all. Only the engine can judge a grammar, or a
+            # length if we do not know its context; and in a stream its refusal has the status 200.
+            if job.sampling.grammar or not any(engine.card for engine in self.engines):
                 request.fields["stream"] = True
             return [self._front]
         problem = f"SGLang's router drops {'; '.join(lost)}"
@@ -98,9 +100,12 @@ class Router:
 
     def _by_preference(self, key: str | None) -> list[Server]:
         if key is None:
-            return sorted(self.engines, key=lambda server: (server.in_flight, random.random()))
-        # The same key gets the same engine in every worker, and few keys move when the list changes.
-        return sorted(self.engines, key=lambda server: hashlib.sha256(f"{server.address.url} {key}".encode()).digest())
+            ranked = sorted(self.engines, key=lambda server: (server.in_flight, random.random()))
+        else:  # the same key gets the same engine in every process, and few keys move when the list changes
+            ranked = sorted(
+                self.engines, key=lambda server: hashlib.sha256(f"{server.address.url} {key}".encode()).digest()
+            )
+        return sorted(ranked, key=lambda server: server.is_suspect)
 
 
 async def _ask_all(engines: list[Server]) -> None:

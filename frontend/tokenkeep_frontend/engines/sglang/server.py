@@ -1,7 +1,9 @@
 """One HTTP server: an engine, or the router in front of some."""
 
 import asyncio
+import math
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -14,6 +16,7 @@ from .info import ServerInfo
 from .pool import Pool
 
 _SERVER_INFO_TIMEOUT = 3
+_SUSPECT_SECONDS = 30
 
 
 class Server:
@@ -21,11 +24,17 @@ class Server:
         self.address = address
         self.pool = Pool(address, settings)
         self.in_flight = 0
+        self.failed_at = -math.inf
         self.card: dict[str, Any] = {}
         """From `/v1/models`."""
         self.info: ServerInfo | None = None
         """None until it has told."""
         self._control = control
+
+    @property
+    def is_suspect(self) -> bool:
+        """It has never answered, or lately took no connection."""
+        return not self.card or monotonic() - self.failed_at < _SUSPECT_SECONDS
 
     async def ask(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         return await self._control.ask(f"{self.address.url}/{path}", body)
