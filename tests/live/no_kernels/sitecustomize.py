@@ -1,8 +1,21 @@
-"""Lets SGLang import `sgl_kernel`, its GPU kernels, where they are not installed. On the CPU it calls none."""
+"""Lets SGLang import `sgl_kernel`, its kernels, where they are not installed. On the CPU it calls only one."""
 
 import sys
 from importlib.abc import Loader, MetaPathFinder
 from importlib.util import spec_from_loader
+
+
+def define_seeded_noise():
+    """From 1.0, a request with a seed is sampled with this kernel's noise. Ours repeats too, with other numbers."""
+    import torch
+
+    def noise(seeds, positions, columns):
+        keys = zip(seeds.tolist(), positions.tolist(), strict=True)
+        generators = [torch.Generator().manual_seed(hash(key)) for key in keys]
+        return torch.stack([torch.randint(2**32, columns.shape, generator=each) for each in generators])
+
+    schema = "(Tensor seeds, Tensor positions, Tensor columns) -> Tensor"
+    torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", noise, mutates_args=(), schema=schema)
 
 
 class EmptyKernels(MetaPathFinder, Loader):
@@ -23,6 +36,8 @@ class EmptyKernels(MetaPathFinder, Loader):
             return kernel
 
         module.__getattr__ = kernel_named
+        if module.__name__ == "sgl_kernel":
+            define_seeded_noise()
 
 
 sys.meta_path.append(EmptyKernels())
