@@ -10,7 +10,8 @@ from sglang.srt.parser.reasoning_parser import ReasoningParser
 from support.engine import Script, logprob
 from support.models import TOOLS
 from support.processes import KEEP_ALL, add_up, scores, serving
-from support.writers import parsers_of, write_turn
+from support.writers import WRITERS, parsers_of, write_turn
+from tokenkeep.formats import REASONING_FORMATS, TOOL_FORMATS
 from tokenkeep.testing import Stream
 
 CALL = '<tool_call>\n{"name": "run", "arguments": {"cmd": "ls"}}\n</tool_call>'
@@ -40,27 +41,12 @@ def test_a_recording_from_the_live_engine():
     assert stream.vocabulary.join(read.ids).endswith(b"</tool_call><|im_end|>")
 
 
-@pytest.mark.parametrize(
-    "style",
-    [
-        "hermes",
-        "qwen3_coder",
-        "kimi_k2",
-        "glm45",
-        "glm47",
-        "deepseekv3",
-        "deepseekv31",
-        "deepseekv32",
-        "minimax-m2",
-        "llama3",
-        "mistral",
-        "gpt-oss",
-    ],
-)
-def test_the_families_formats(style):
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_every_declared_tool_format_is_read(name):
+    style = next(style for style in WRITERS if TOOL_FORMATS.get(style) == TOOL_FORMATS[name])
     output = write_turn(style, "hm", "", [("run", {"cmd": "ls"})])
     output = output.removesuffix("<|call|>")
-    stream = Stream.script(output, **parsers_of(style), **PATH)
+    stream = Stream.script(output, **parsers_of(style) | {"tool_call_parser": name}, **PATH)
     if style == "gpt-oss":  # its closer is the EOS
         stream.vocabulary.pieces[0] = b"<|call|>"
     read = stream.assert_laws()
@@ -68,12 +54,36 @@ def test_the_families_formats(style):
     assert [(call.name, json.loads(call.arguments)) for call in read.calls] == [("run", {"cmd": "ls"})]
 
 
+@pytest.mark.parametrize("name", REASONING_FORMATS)
+def test_every_declared_reasoning_format_is_read(name):
+    output = write_turn(name if name in ("mistral", "gpt-oss") else "hermes", "hm", "Yes.", [])
+    read = Stream.script(output, reasoning_parser=name, parser_path="sglang").assert_laws()
+    assert (read.reasoning.strip(), read.content.strip()) == ("hm", "Yes.")
+
+
+@pytest.mark.parametrize(("dropped", "kept"), [("qwen25", "qwen"), ("glm45", "glm")])
+def test_a_dropped_name_gets_the_detector_that_it_had(monkeypatch, dropped, kept):
+    detectors = FunctionCallParser.ToolCallParserEnum
+    monkeypatch.setattr(FunctionCallParser, "ToolCallParserEnum", {name: detectors[name] for name in ("hermes", kept)})
+    used = set()
+    monkeypatch.setattr(
+        FunctionCallParser, "parse_stream_chunk", lambda self, text: used.add(type(self.detector)) or (text, [])
+    )
+    Stream.script("Yes.", tool_call_parser=dropped, **PATH).assert_laws()
+    assert used == {detectors[kept]}
+
+
+def test_an_unknown_name_is_refused():
+    with pytest.raises(ValueError, match="qwen26"):
+        Stream.script("Yes.", tool_call_parser="qwen26", **PATH).assert_laws()
+
+
 @pytest.mark.parametrize(
     "options",
     [
         {"tool_call_parser": name, **PATH}
         for name in FunctionCallParser.ToolCallParserEnum
-        if name != "response_template"
+        if name not in ("response_template", "ergo")  # these need their own model's tokenizer
     ]
     + [
         {"reasoning_parser": name, "parser_path": "sglang"}

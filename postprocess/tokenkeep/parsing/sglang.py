@@ -10,7 +10,7 @@ from sglang.srt.function_call.function_call_parser import FunctionCallParser
 from sglang.srt.parser.reasoning_parser import ReasoningParser
 
 from ..events import Notice, Text, TextKind
-from ..formats import HARMONY, Block, Format, markers_of
+from ..formats import HARMONY, TOOL_FORMATS, Block, Format, markers_of
 from ..ledger import Ledger
 from ..marks import CallStart, Ending, Mark, Parser, Run
 from ..options import Options
@@ -34,6 +34,16 @@ def sglang_factory(
     return partial(SglangParser, options, start, block)
 
 
+def _installed_name(name: str) -> str:
+    """SGLang drops aliases. For a tool-call parser that it lacks, this finds one with the same declaration."""
+    installed = FunctionCallParser.ToolCallParserEnum
+    if name in installed:
+        return name
+    alike = [other for other, calls in TOOL_FORMATS.items() if other in installed and calls == TOOL_FORMATS.get(name)]
+    # Families that write alike can have different detectors: `qwen25` is `qwen` rather than `hermes`.
+    return max(alike, key=name.startswith, default=name)
+
+
 class SglangParser:
     """The detectors get one token at a time, whatever the steps, since their results depend on the grouping."""
 
@@ -52,7 +62,8 @@ class SglangParser:
                 tool_call_parser_active=bool(options.tools),
             )
         if options.tool_call_parser:
-            parser = FunctionCallParser([Tool(**tool) for tool in options.tools], options.tool_call_parser, tokenizer)
+            tools = [Tool(**tool) for tool in options.tools]
+            parser = FunctionCallParser(tools, _installed_name(options.tool_call_parser), tokenizer)
             self._calls = parser if options.tools else None
         self._pen = Pen(ledger, options, visible=markers_of(block))
         self._tokens_fed = 0
