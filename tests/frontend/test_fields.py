@@ -112,6 +112,11 @@ def test_an_older_engine_gets_the_salt_in_its_extra_key_and_no_two_collide(model
     assert len({fields["extra_key"] for fields in sent}) == 4 and not any("cache_salt" in fields for fields in sent)
 
 
+def test_a_session_is_refused_for_an_engine_that_would_ignore_it(model):
+    with pytest.raises(ApiError, match=r"session_id: the engine is SGLang 0\.5\.14"):
+        sent_for(model, ServerInfo(version="0.5.14"), session_id="a")
+
+
 def test_only_the_labels_that_the_engine_allows_are_passed(model):
     info = ServerInfo(
         tokenizer_metrics_custom_labels_header="X-Labels", tokenizer_metrics_allowed_custom_labels=["team"]

@@ -8,9 +8,9 @@ from msgspec import Struct
 from ...model.defaults import EngineDefaults
 
 OLDEST = "0.5.13"
-"""Before it, speculative decoding can send tokens after EOS, and before 0.5.10 XGrammar refuses our grammars."""
+"""Before it, speculative decoding can send tokens after EOS, and 0.5.9's XGrammar refuses our grammars."""
 
-_FIRST_WITH_CACHE_SALT = "0.5.23"
+_FIRST_WITH = {"session_id": "0.5.15", "cache_salt": "0.5.18"}
 _RESERVING = ("EAGLE", "EAGLE3", "NEXTN", "FROZEN_KV_MTP")
 
 
@@ -39,10 +39,9 @@ class ServerInfo(Struct, frozen=True):
         tree = (self.speculative_eagle_topk or 0) * (self.speculative_num_steps or 0)
         return max(tree, self.speculative_num_draft_tokens or 0)
 
-    @property
-    def knows_cache_salt(self) -> bool:
+    def knows(self, field: str) -> bool:
         """An older `/generate` would ignore the field."""
-        return not self._is_older_than(_FIRST_WITH_CACHE_SALT)
+        return not self._is_older_than(_FIRST_WITH[field])
 
     @property
     def defaults(self) -> EngineDefaults:

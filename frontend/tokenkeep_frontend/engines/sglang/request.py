@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.json import encode
 
+from ...errors import bad_request
 from ..base import Job, Prompt, Routing, Sampling
 from .info import ServerInfo
 
@@ -59,7 +60,9 @@ def request_for(job: Job, info: ServerInfo, stream_interval: int | None) -> Requ
     if routing.routing_key:
         headers[b"x-smg-routing-key"] = routing.routing_key.encode()
     request = Request(job.prompt, fields, sampling, headers)
-    if not info.knows_cache_salt:
+    if routing.session_id is not None and not info.knows("session_id"):
+        raise bad_request("session_id", f"the engine is SGLang {info.version}, which does not know this field")
+    if not info.knows("cache_salt"):
         request.fold_salt()
     return request
 
