@@ -39,9 +39,11 @@ def events_for(ids, step=1, *, cumulative=False):
     step=st.integers(1, 4),
     cumulative=st.booleans(),
     read=st.integers(1, 900),
+    alternatives=st.integers(0, 1),
 )
-def test_modes_and_reads_of_any_size_give_the_same_tokens(ids, step, cumulative, read):
-    data, events = sse(events_for(ids, step, cumulative=cumulative)), reader()
+def test_modes_and_reads_of_any_size_give_the_same_tokens(ids, step, cumulative, read, alternatives):
+    data = sse(events_for(ids, step, cumulative=cumulative))
+    events = EventReader(Job(prompt=Prompt([1, 2]), fetch=Fetch(logprobs=True, alternatives=alternatives)), "ours")
     whole = merge([each for start in range(0, len(data), read) for each in events.feed(data[start : start + read])])
     assert (whole.ids, whole.finish, whole.weight_versions) == (ids, "stop", [(0, "v1")])
     assert whole.logprobs == [logprob(position, token) for position, token in enumerate(ids)]
@@ -139,6 +141,18 @@ def test_the_short_cut_lets_no_fault_through(fields):
     events[2]["meta_info"] |= fields
     with pytest.raises(ApiError):
         read_as_the_relay_does(events[:3])
+
+
+@pytest.mark.parametrize("logprobs", [True, False])
+@pytest.mark.parametrize("last", [5, 6])
+def test_usual_events_that_came_together_are_one_step(logprobs, last):
+    ids = [11, 12, 13, 14, 15, 16]
+    events = [f"data: {json.dumps(each)}\n\n".encode() for each in events_for(ids)]
+    source = EventReader(Job(prompt=Prompt([1, 2]), fetch=Fetch(logprobs=logprobs)), "ours")
+    list(source.feed(b"".join(events[:2])))
+    (step,) = source.feed(b"".join(events[2:last]))
+    wanted = [logprob(position, ids[position]) for position in range(2, last) if logprobs]
+    assert (step.ids, step.logprobs, step.finish) == (ids[2:last], wanted, "stop" if last == 6 else None)
 
 
 def test_a_prompt_that_the_engine_cut_is_an_error():

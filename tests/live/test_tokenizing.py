@@ -7,7 +7,7 @@ from pathlib import Path
 import httpx
 import mistral_common
 import pytest
-from sglang.srt.utils.hf_transformers_utils import get_tokenizer
+from sglang.srt.utils.hf_transformers.tokenizer import get_tokenizer
 from transformers import AutoTokenizer
 
 from support import models

@@ -111,10 +111,11 @@ class EventReader:
 
     def feed(self, data: bytes) -> Iterator[Step]:
         """All that these bytes of a stream complete, as one step. A fault is raised after the tokens before it."""
+        steps, data = self._read_tokens(data)
         # Split on bytes: U+2028 and U+0085 stand unescaped in the JSON.
         lines = data.split(b"\n")
         rest = lines.pop()
-        steps, fault = [], None
+        fault = None
         try:
             for line in lines:
                 lists = None
@@ -183,6 +184,22 @@ class EventReader:
             raise _unreadable(error) from None
         self._count, self._first = info.completion_tokens, False
         return step
+
+    def _read_tokens(self, data: bytes) -> tuple[list[Step], bytes]:
+        """The usual events that `data` starts with, as at most one step, and the bytes after them."""
+        ids: list[int] = []
+        logprobs: list[float] = []
+        start = 0
+        while self._expects_token and (end := data.find(b"\n\n", start)) >= 0:
+            scored = self.read_token(data[start : end + 2])
+            if scored is None:
+                break
+            logprob, token, _ = scored
+            ids.append(token)
+            if logprob is not None:
+                logprobs.append(logprob)
+            start = end + 2
+        return [Step(ids, logprobs)] if ids else [], data[start:]
 
     def _take_event(self) -> tuple[bytes, Lists]:
         buffer, self.unfinished_event = self.unfinished_event, None
