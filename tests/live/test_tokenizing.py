@@ -7,13 +7,17 @@ from pathlib import Path
 import httpx
 import mistral_common
 import pytest
-from sglang.srt.utils.hf_transformers.tokenizer import get_tokenizer
 from transformers import AutoTokenizer
 
 from support import models
 from support.processes import serving
 from tokenkeep_frontend.model.model import Model
 from tokenkeep_frontend.settings import ModelSettings
+
+try:
+    from sglang.srt.hf_transformers.tokenizer import get_tokenizer
+except ModuleNotFoundError:  # before 1.0
+    from sglang.srt.utils.hf_transformers.tokenizer import get_tokenizer
 
 AWKWARD = [
     "Steps:\n\n1. a\n\n2. b",
