@@ -92,7 +92,7 @@ class Service:
             await self._identity.wait_briefly()
 
     async def _check_identity(self) -> None:
-        """A failure to answer changes nothing that is known: a router that has lost one engine may still serve."""
+        """Short of an outage, a failure to answer changes nothing: a router that has lost an engine may still serve."""
         try:
             facts = await self.engine.facts()
         except ApiError as error:

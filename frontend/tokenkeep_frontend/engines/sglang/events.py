@@ -5,7 +5,7 @@ from operator import itemgetter
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from tokenkeep import Step
 from tokenkeep.steps import merge
@@ -14,66 +14,13 @@ from ...errors import ApiError, engine_fault, too_long
 from ..base import NOT_FINITE, Job
 from .buffer import EventBuffer, Lists, decode_list
 from .refusals import refusal
-from .scores import Row, Scored, TokenId
+from .scores import Row
+from .wire import NULL, FinishReason, MetaInfo, decode_event, decode_token
 
 _PROMPT_LISTS = ("input_token_logprobs", "input_top_logprobs")
 _OUTPUT_LISTS = ("output_token_logprobs", "output_top_logprobs")
 _id_of = itemgetter(1)
 _NEWLINE = ord("\n")
-_NULL = Raw(b"null")
-
-
-class _FinishReason(Struct):
-    type: str
-    matched: Any = None
-    status_code: int | None = None
-    message: str | None = None
-
-
-class _WeightSpan(Struct):
-    version: str
-    start: int
-
-
-class _MetaInfo(Struct, gc=False):
-    completion_tokens: int
-    id: Any = None
-    prompt_tokens: int | None = None
-    finish_reason: _FinishReason | None = None
-    output_token_logprobs: list[Scored] | None = None
-    output_top_logprobs: list[list[Scored]] | None = None
-    weight_version: str | None = None
-    weight_versions: list[_WeightSpan] | None = None
-    cached_tokens: int | None = None
-    # Every event repeats these, and only the first needs reading.
-    input_token_logprobs: Raw = _NULL
-    input_top_logprobs: Raw = _NULL
-
-
-class _Event(Struct, gc=False):
-    output_ids: list[TokenId] = []
-    meta_info: _MetaInfo | None = None
-    error: Any = None
-
-
-class _TokenInfo(Struct, gc=False):
-    completion_tokens: int
-    id: Any = None
-    weight_version: str | None = None
-    output_token_logprobs: tuple[tuple[float, TokenId, None]] = ((0.0, -1, None),)  # the default is of no token
-    finish_reason: None = None
-    weight_versions: None = None
-
-
-class _TokenEvent(Struct, gc=False):
-    """The usual event: one token, and no end. The types refuse any other."""
-
-    output_ids: tuple[TokenId]
-    meta_info: _TokenInfo
-
-
-_decode = msgspec.json.Decoder(_Event).decode
-_decode_token = msgspec.json.Decoder(_TokenEvent).decode
 
 
 class EventReader:
@@ -97,7 +44,7 @@ class EventReader:
         if not self._expects_token or data[:5] != b"data:" or data[-1] != _NEWLINE:
             return None
         try:
-            event = _decode_token(data[5:])
+            event = decode_token(data[5:])
         except msgspec.DecodeError:
             return None
         info, (token,) = event.meta_info, event.output_ids
@@ -153,7 +100,7 @@ class EventReader:
     def read(self, payload: bytes, lists: Lists | None = None) -> Step:
         """One event, with the lists that were taken out of it."""
         try:
-            event = _decode(payload)
+            event = decode_event(payload)
             info = event.meta_info
             if info is None:
                 error = event.error if isinstance(event.error, dict) else {"message": event.error}
@@ -210,7 +157,7 @@ class EventReader:
         if self._rid is not None and theirs is not None and not str(theirs).startswith(self._rid):
             raise engine_fault("sent an event of another request")
 
-    def _new_ids(self, ids: list[int], info: _MetaInfo) -> list[int]:
+    def _new_ids(self, ids: list[int], info: MetaInfo) -> list[int]:
         """The events do not name their mode, but their running total shows it. With `a b` read, and `c` new:
 
         | Event                                         | `output_ids` | Total |
@@ -246,7 +193,7 @@ class EventReader:
             return ids[:-1]
         raise engine_fault(f"skipped or contradicted tokens: after {self._count} it sent {len(ids)}, of {total} in all")
 
-    def _score(self, step: Step, info: _MetaInfo, listed: int) -> None:
+    def _score(self, step: Step, info: MetaInfo, listed: int) -> None:
         """In every mode, the new tokens' logprobs are the last of the list."""
         ids, scored = step.ids, info.output_token_logprobs or []
         count = len(ids)
@@ -263,7 +210,7 @@ class EventReader:
                 raise engine_fault(f"omitted top logprobs after token {self._count}")
             step.alternatives = [row if type(row) is Row else Row(row) for row in rows[-count:]]
 
-    def _finish(self, step: Step, finish: _FinishReason) -> None:
+    def _finish(self, step: Step, finish: FinishReason) -> None:
         self.finished = True
         only_scoring = self._job.sampling.max_tokens == 0 and not step.ids
         if finish.type == "abort":
@@ -277,14 +224,14 @@ class EventReader:
                 f"ended with {finish.type} on {finish.matched!r}, which is not the token it sampled last"
             )
 
-    def _note_versions(self, step: Step, info: _MetaInfo) -> None:
+    def _note_versions(self, step: Step, info: MetaInfo) -> None:
         self._version = info.weight_version
         if info.weight_versions:
             step.weight_versions = [(span.start, span.version) for span in info.weight_versions]
         elif info.weight_version is not None:
             step.weight_versions = [(self._count, info.weight_version)]
 
-    def _meta(self, info: _MetaInfo, payload: bytes, lists: Lists) -> dict[str, Any]:
+    def _meta(self, info: MetaInfo, payload: bytes, lists: Lists) -> dict[str, Any]:
         prompt = self._job.prompt.ids
         meta: dict[str, Any] = {}
         if self._fetch.meta_info:
@@ -309,7 +256,7 @@ class EventReader:
 
 
 def _decode_raw(name: str, raw: Raw) -> list[Any]:
-    return [] if raw == _NULL else decode_list(name, raw)
+    return [] if raw == NULL else decode_list(name, raw)
 
 
 def _unreadable(error: msgspec.DecodeError) -> ApiError:
