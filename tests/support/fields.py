@@ -22,7 +22,8 @@ CANNOT_MATTER = {
     "for what is refused": (
         "max_tool_calls background_options routed_experts_start_len return_flat_raw_top_logprobs_b64 image "
         "images_config video_config mm_processor_kwargs mm_hashes mm_content_hashes use_audio_in_video "
-        "max_dynamic_patch min_dynamic_patch image_max_dynamic_patch video_max_dynamic_patch encoder_urls"
+        "max_dynamic_patch min_dynamic_patch image_max_dynamic_patch video_max_dynamic_patch encoder_urls "
+        "doc_split_options encoder_handoff mm_routing_labels"
     ),
     "ignored by SGLang's OpenAI routes too, and no token depends on them": (
         "custom_labels conversation_id log_metrics spaces_between_special_tokens"
@@ -42,6 +43,8 @@ SAMPLES = {
     **dict.fromkeys(["top_logprobs", "top_logprobs_num", "beam_width", "stream_interval", "decode_tp_size"], 3),
     **dict.fromkeys(["temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty"], 0.25),
     "repetition_penalty": 1.5,
+    "bidir_prefix_len": 2,
+    **dict.fromkeys(["decision_layout", "token_ids_logprob_rows"], [[1]]),
     **dict.fromkeys(["stream", "logprobs", "echo", "ignore_eos", "background", "no_logs", "require_reasoning"], True),
     **dict.fromkeys(["no_stop_trim", "continue_final_message"], True),
     **dict.fromkeys(["parallel_tool_calls", "separate_reasoning", "skip_special_tokens", "thinking"], False),

@@ -17,7 +17,8 @@ _FIELDS = {
     *("sampling_params", "top_logprobs_num", "token_ids_logprob", "logprob_start_len", "lora_id", "beam_width"),
     *("image_data", "audio_data", "video_data", "input_embeds", "positional_embed_overrides", "max_thinking_tokens"),
     *("require_reasoning", "multi_item_delimiter_indices", "token_indices_to_pool", "kv_hints", "stream_interval"),
-    *("bootstrap_pair_key", "decode_tp_size", "no_logs"),
+    *("bootstrap_pair_key", "decode_tp_size", "no_logs", "token_ids_logprob_rows"),
+    *("bidir_prefix_len", "decision_layout"),
     # vLLM
     *("chat_template", "documents", "truncate_prompt_tokens", "prompt_logprobs", "logprob_token_ids", "prompt_embeds"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "kv_transfer_params"),
@@ -45,6 +46,7 @@ _NEUTRAL: dict[str, list[Any]] = {
     "verbosity": ["medium"],
     "truncation": ["disabled"],
     "logprob_start_len": [-1],
+    "bidir_prefix_len": [-1],
     "top_logprobs_num": [0],
     "top_logprobs": [0],
     "echo": [0],
