@@ -101,13 +101,14 @@ def test_a_shorter_context_by_flag_bounds_a_reply_without_a_limit(folder):
     assert chat_plan(model, input_ids=[1] * 20).sampling.max_tokens == 30
 
 
-def test_an_engine_that_splits_the_same_files_differently_is_told_of(folder, model):
+def test_other_splits_are_told_of_and_other_markers_refused(folder, model):
     def by_characters(text):
         return [token for character in text for token in model.encoder.encode(character)]
 
     assert "tokenize text differently" in meet(Engine(folder, tokenize=by_characters))[1]
+    assert "tokenize text differently" in meet(Engine("/far/away", tokenize=by_characters), model=str(folder))[1]
     with pytest.raises(CommandError, match="differs from the engine's"):
-        meet(Engine("/far/away", tokenize=by_characters), model=str(folder))
+        meet(Engine("/far/away", tokenize=lambda text: [*model.encoder.encode(text)[:-1], 0]), model=str(folder))
 
 
 def test_an_engine_that_adds_a_bos_or_builds_another_chat_is_told_of(folder, model):

@@ -186,9 +186,11 @@ def test_the_engines_own_tokenizer_route_shows_a_mismatch(smol_engine, tiny_fold
 
 
 def test_the_engines_own_tokenizer_route_shows_a_match(smol_engine, tmp_path):
+    """`transformers` saves the pre-tokenizer that it put in place of the model's own."""
     AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(tmp_path)
     with serving("--backend", smol_engine, "--model", tmp_path) as server:
         assert "cannot show" not in server.log() and server.chat(max_tokens=1).status_code == 200
+        assert "tokenize text differently" in server.log()
 
 
 def test_inspect_shows_what_sglangs_own_route_loses_and_we_keep(smol, smol_engine):

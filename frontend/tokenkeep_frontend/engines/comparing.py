@@ -18,7 +18,7 @@ _CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content":
 
 
 async def compare_tokenizers(model: Model, engine: Engine, their_source: str) -> list[str]:
-    """Returns warnings. Raises `CommandError` if `--model` names another tokenizer than the engine's."""
+    """Returns warnings. Raises `CommandError` if `--model` has another vocabulary than the engine."""
     added = b" ".join(model.vocabulary.pieces[token] for token in sorted(model.vocabulary.added)[:256])
     text = _AWKWARD_TEXT + added.decode()
     has_same_files = their_source == model.source
@@ -32,8 +32,9 @@ async def compare_tokenizers(model: Model, engine: Engine, their_source: str) ->
     if theirs == ours:
         return await _compare_chats(model, engine)
     difference = _difference(model, ours, theirs)
-    # From the same files, the engine's transformers may split differently. The IDs still mean the same text to it.
-    if has_same_files and _PLAIN_TEXT.encode() in model.vocabulary.join(theirs):
+    # With the same vocabulary, only the splits or the BOS differ. Prompts are then not the usual ones, but make sense.
+    our_bytes = _PLAIN_TEXT.encode() if has_same_files else model.vocabulary.join(model.encoder.encode(text)).lstrip()
+    if our_bytes in model.vocabulary.join(theirs):
         return [f"the engine's own routes tokenize text differently than tokenkeep: {difference}."]
     raise CommandError(
         f"the tokenizer of {model.source} differs from the engine's, {their_source}: check --model ({difference})"
