@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 _SAMPLE_SECONDS = 0.25
 _FEWEST_STREAMS = 16  # fewer are not what keeps a worker busy, and delaying them would not help
-# Shares of a core. Gathering about halves the load, so a narrower gap would switch it on and off without end.
-_START_ABOVE, _STOP_BELOW = 0.7, 0.3
+# Shares of a core. It starts late, since it saves plain text nothing; the wide gap keeps it from switching to and fro.
+_START_ABOVE, _STOP_BELOW = 0.85, 0.3
 
 
 class Gatherer:
