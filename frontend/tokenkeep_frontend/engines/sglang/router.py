@@ -6,7 +6,7 @@ import random
 from contextlib import suppress
 from typing import Any
 
-from ...errors import ApiError, CommandError, bad_request
+from ...errors import ApiError, CommandError, bad_request, engine_unavailable
 from ...settings import EngineSettings
 from ..base import Job
 from .address import Address
@@ -80,7 +80,7 @@ class Router:
         if self.is_disaggregated:
             raise bad_request(None, f"{problem}. With prefill and decode apart, no engine can take the request alone.")
         if not self.engines:
-            raise ApiError(503, "engine_unavailable", f"{problem}, and lists no engine to go to", retryable=True)
+            raise engine_unavailable(f"{problem}, and lists no engine to go to")
         return self._by_preference(job.routing.routing_key or job.routing.session_id)
 
     def close(self) -> None:
