@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from tokenkeep import Options, Step, Vocabulary
+from tokenkeep.declarations import Series
+from tokenkeep.families import TOOL_FORMATS
 from tokenkeep.options import ParserPath
 from tokenkeep_frontend.api.chat import CHAT
 from tokenkeep_frontend.api.dialect import Reply
-from tokenkeep_frontend.api.pieces import Encoded
 from tokenkeep_frontend.engines.base import Prompt
+from tokenkeep_frontend.pacing.pieces import Encoded
 from tokenkeep_frontend.turns.generation import Generation
 from tokenkeep_frontend.turns.plan import Plan
 
@@ -44,7 +46,7 @@ class Case(Struct, frozen=True):
     def start(self, vocabulary: Vocabulary, path: ParserPath) -> tuple[Generation, Reply]:
         request, calls = CHAT.parse(self.request), self.workload.tool_parser
         options = Options(
-            reasoning_parser=calls if calls == "gpt-oss" else REASONING_PARSER,
+            reasoning_parser=calls if isinstance(TOOL_FORMATS[calls], Series) else REASONING_PARSER,
             tool_call_parser=calls,
             parser_path=path,
             tools=self.request.get("tools", ()),

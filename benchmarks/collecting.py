@@ -1,13 +1,16 @@
-"""Collects many samples from a scripted engine, and reads a large file of rows with `stats`."""
+"""Collects many samples from a scripted engine, some from a large Parquet file, and reads many rows with `stats`."""
 
 import argparse
 import json
+import random
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import pyarrow
+import pyarrow.parquet
 import uvloop
 
 from tokenkeep_frontend.model.imports import prepare_imports
@@ -19,6 +22,8 @@ from .environments import variables
 from .workloads import DEFAULT_MODEL, Writer, model_folder
 
 _TOKENS = 200
+_MOST_MEGABYTES = 500
+_COLUMN_BYTES = {"question": 100, "answer": 300}
 _PEAK = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
 _PEAK += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
 
@@ -52,6 +57,20 @@ def main() -> None:
         if json.loads(output)["datasets"][0]["total_tokens"] != copies * samples * _TOKENS:
             sys.exit(f"stats miscounted: {output}")
         print(f"stats: {large.stat().st_size / 1e9:.2f} GB in {seconds:.1f} s, peaking at {megabytes:.0f} MB")
+
+        _collect_parquet(Path(scratch, "table.parquet"), 10 * samples, command[2:])
+
+
+def _collect_parquet(path: Path, count: int, flags: list[str]) -> None:
+    """All of it is read and shuffled. The cap ends the run after a hundredth, since no memory grows with the rows."""
+    chance = random.Random(0)
+    texts = {name: [chance.randbytes(size).hex(" ", 4) for _ in range(count)] for name, size in _COLUMN_BYTES.items()}
+    pyarrow.parquet.write_table(pyarrow.table(texts), path, row_group_size=count)  # one group is the hardest case
+    _, seconds, megabytes = _measure("collect", str(path), *flags, "--max-dataset-tokens", str(count // 100 * _TOKENS))
+    size = path.stat().st_size / 1e6
+    print(f"collect: from {count:,} rows of Parquet ({size:.0f} MB) in {seconds:.0f} s, peaking at {megabytes:.0f} MB")
+    if megabytes > _MOST_MEGABYTES:
+        sys.exit(f"that is more than {_MOST_MEGABYTES} MB")
 
 
 async def _script(engine: processes.Server, ids: list[int]) -> None:

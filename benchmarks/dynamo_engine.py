@@ -17,7 +17,7 @@ async def _main(port: int, folder: str) -> None:
     engine = Engine()
 
     async def generate(request: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
-        seed = request["sampling_options"]["seed"]
+        seed = request["sampling_options"]["seed"] or 0
         ids = engine.script(seed).ids
         async for position in engine.positions(seed):
             finish = {"finish_reason": "stop"} if position == len(ids) - 1 else {}

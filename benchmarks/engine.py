@@ -5,6 +5,7 @@
 """
 
 import asyncio
+import base64
 import sys
 import time
 from collections.abc import AsyncGenerator
@@ -16,7 +17,7 @@ import uvloop
 from aiohttp import web
 from msgspec import Struct
 
-from .workloads import logprob, ranking
+from .workloads import expert_row, logprob, ranking
 
 
 class Script(Struct, frozen=True):
@@ -136,6 +137,10 @@ class _Events:
             info["output_token_logprobs_length"] = end
             if count:
                 info |= {"input_top_logprobs": [], "output_top_logprobs": self._ranked[start:end]}
+        if last and body.get("return_routed_experts"):
+            rows = len(body["input_ids"]) + end - 1 - body["routed_experts_start_len"]
+            # A row has a multiple of three bytes, so each is encoded alike.
+            info["routed_experts"] = msgspec.Raw(b'"%s"' % (base64.b64encode(expert_row().tobytes()) * rows))
         # Nothing reads the text, so only its size is realistic.
         return msgspec.json.encode({"text": " word" * (end - start), "output_ids": ids[start:end], "meta_info": info})
 

@@ -1,12 +1,9 @@
 """What one very large reply costs a worker: its memory, and how long another stream has to wait."""
 
-import asyncio
 import re
-import time
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import msgspec
 import uvloop
 
@@ -21,7 +18,7 @@ TABLE = "One large reply beside a stream"
 SIZE, MEMORY, RATIO, STALL = "reply, MB", "memory taken, MB", "memory over size", "other stream's worst delay, ms"
 
 _ALTERNATIVES = 128
-_OTHER_RATE, _OTHER_SECONDS = 100, 120
+OTHER_RATE, OTHER_SECONDS = 100, 120
 
 
 def measure(bench: Bench) -> None:
@@ -39,15 +36,15 @@ def measure(bench: Bench) -> None:
         "chat, eight times as long, no alternatives": (load.CHAT, long, long.request(0, stream=False, **kept)),
     }
     other = bench.writer.workload("plain", 2)
-    other_ids = other.ids[:1] * _OTHER_RATE * _OTHER_SECONDS  # one word, so that no token waits by design
+    other_ids = other.ids[:1] * OTHER_RATE * OTHER_SECONDS  # one word, so that no token waits by design
     bench.results.note(
         TABLE,
         f"{length:,} tokens with {_ALTERNATIVES} alternatives, not streamed unless said, each on a new worker. "
-        f"The other stream has {_OTHER_RATE} tokens/s. Memory is the rise of the worker's peak.",
+        f"The other stream has {OTHER_RATE} tokens/s. Memory is the rise of the worker's peak.",
     )
     for row, (route, workload, body) in cases.items():
         with processes.engine() as engine, processes.tokenkeep(bench.folder, engine, "--parser-path", "jail") as server:
-            scripts = [Script(workload.ids), Script(other_ids, _OTHER_RATE, timed=True)]
+            scripts = [Script(workload.ids), Script(other_ids, OTHER_RATE, timed=True)]
             before = _reset_peak(server)
             reply, stall = uvloop.run(_drive(server, engine, scripts, route, body, other.request(0)))
             taken = _peak(server) - before
@@ -61,26 +58,14 @@ async def _drive(
     server: Server, engine: Server, scripts: list[Script], route: str, body: dict[str, Any], other: dict[str, Any]
 ) -> tuple[bytes, float]:
     """The large reply, and the longest that a token of the other stream took."""
-    arrivals: list[float] = []
-
-    async def read_other(response: aiohttp.ClientResponse) -> None:
-        received = Received()
-        async for data in response.content.iter_any():
-            received.feed(data)
-            arrivals.extend([time.monotonic()] * (len(received.logprobs) - len(arrivals)))
-
     async with load.session() as http:
         await load.set_scripts(http, engine, scripts)
-        async with http.post(server.url(load.CHAT), json=other | {"seed": 1}, raise_for_status=True) as stream:
-            reading = asyncio.create_task(read_other(stream))
-            async with http.post(server.url(route), json=body | {"seed": 0}, raise_for_status=True) as response:
-                parts = [data async for data in response.content.iter_any()]
-            await asyncio.sleep(0.2)  # freeing the reply may stall, too
-            if reading.done():
-                raise Incomplete("the other stream ended before the large reply did")
-            reading.cancel()
-        sent = (await load.engine_state(http, engine)).sent[1]
-    return b"".join(parts), max(arrived - left for arrived, left in zip(arrivals, sent, strict=False))
+        async with (
+            load.beside_a_stream(http, server, engine, other) as delays,
+            http.post(server.url(route), json=body | {"seed": 0}, raise_for_status=True) as response,
+        ):
+            parts = [data async for data in response.content.iter_any()]
+    return b"".join(parts), max(delays)
 
 
 class _Logprobs(msgspec.Struct):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from tokenkeep.formats import TOOL_FORMATS
+from tokenkeep.families import TOOL_FORMATS
 from tokenkeep.options import ParserPath
 
 from .bench import Bench

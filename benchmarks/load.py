@@ -4,6 +4,8 @@ import asyncio
 import gc
 import random
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +72,31 @@ async def set_scripts(http: aiohttp.ClientSession, engine: Server, scripts: list
 async def engine_state(http: aiohttp.ClientSession, engine: Server) -> State:
     async with http.get(engine.url("/state"), raise_for_status=True) as response:
         return msgspec.json.decode(await response.read(), type=State)
+
+
+@asynccontextmanager
+async def beside_a_stream(
+    http: aiohttp.ClientSession, server: Server, engine: Server, request: dict[str, Any]
+) -> AsyncIterator[list[float]]:
+    """Streams script 1 meanwhile. Afterwards, the list has the seconds that each of its tokens took."""
+    arrivals: list[float] = []
+    delays: list[float] = []
+
+    async def read(response: aiohttp.ClientResponse) -> None:
+        received = Received()
+        async for data in response.content.iter_any():
+            received.feed(data)
+            arrivals.extend([time.monotonic()] * (len(received.logprobs) - len(arrivals)))
+
+    async with http.post(server.url(CHAT), json=request | {"seed": 1}, raise_for_status=True) as stream:
+        reading = asyncio.create_task(read(stream))
+        yield delays
+        await asyncio.sleep(0.2)  # freeing a reply may stall, too
+        if reading.done():
+            raise Incomplete("the other stream ended too early")
+        reading.cancel()
+    sent = (await engine_state(http, engine)).sent[1]
+    delays += [arrived - left for arrived, left in zip(arrivals, sent, strict=False)]
 
 
 def run(

@@ -63,7 +63,7 @@ def tokenkeep(folder: Path, backend: Server, *flags: str, under: Sequence[str] =
 
 
 @contextmanager
-def dynamo(python: str, folder: Path) -> Iterator[tuple[Server, Server]]:
+def dynamo(python: str, folder: Path, *flags: str) -> Iterator[tuple[Server, Server]]:
     """Dynamo's Rust frontend, and its engine."""
     # Left to itself, Dynamo listens on an outward interface.
     hosts = ("DYN_TCP_RPC_HOST", "DYN_TCP_RESPONSE_STREAM_HOST", "DYN_EVENT_PLANE_HOST", "DYN_SYSTEM_HOST")
@@ -74,7 +74,7 @@ def dynamo(python: str, folder: Path) -> Iterator[tuple[Server, Server]]:
             port = _free_port()
             command = [python, "-m", "dynamo.frontend", "--http-host", HOST, "--http-port", str(port)]
             command += ["--discovery-backend", "file", "--request-plane", "tcp", "--event-plane", "zmq"]
-            command += ["--router-mode", "round-robin"]
+            command += ["--router-mode", "round-robin", *flags]
             with _running(command, port, environment, ready=("/v1/models", b"scripted")) as frontend:
                 yield frontend, backend
 

@@ -54,6 +54,10 @@ class _MetaInfo(Struct):
     finish_reason: dict[str, Any] | None = None
 
 
+class _Usage(Struct):
+    prompt_tokens: int
+
+
 class _Event(Struct):
     """Of the chat API, or of the engine's `/generate`, which the floor passes on unread."""
 
@@ -61,6 +65,7 @@ class _Event(Struct):
     nvext: _Nvext | None = None
     output_ids: list[int] = []
     meta_info: _MetaInfo | None = None
+    usage: _Usage | None = None
     error: Any = None
 
 
@@ -71,6 +76,7 @@ class Received:
     def __init__(self) -> None:
         self.ids: list[int] = []
         self.logprobs: list[float] = []
+        self.prompt_tokens = 0
         self.error: Any = None
         self.finish: str | None = None
         self._alternatives: set[int] = set()
@@ -88,6 +94,8 @@ class Received:
         """One event, or a reply that was not streamed."""
         event = _decode(payload)
         self.error = self.error or event.error
+        if event.usage:
+            self.prompt_tokens = event.usage.prompt_tokens
         self.ids += event.nvext.completion_token_ids if event.nvext else event.output_ids
         if info := event.meta_info:
             self.logprobs += [score for score, _, _ in info.output_token_logprobs]

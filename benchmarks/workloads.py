@@ -1,23 +1,28 @@
 """Outputs of an exact length in a real vocabulary, and what a client should make of each."""
 
 import json
+import math
 import random
 import re
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
-from tokenkeep.formats import TOOL_FORMATS, Envelope, Harmony, Json, Tags
+from tokenkeep.declarations import Body, Braces, Calls, Envelope, Json, NestedTags, Python, Series, Tags
+from tokenkeep.families import TOOL_FORMATS
 
+EXPERTS_SHAPE = (60, 8)
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 REASONING_PARSER, TOOL_PARSER = "qwen3", "qwen25"
 KINDS = ("plain", "reasoning", "tool")
 STOPS = ("\n\nUser:", "Observation:", "</answer>", "###")
 """None occurs in a workload, but their beginnings do."""
 
-_TOOL, _KEY = "write_file", "text"
+TOOL, _KEY = "write_file", "text"
 _SCHEMA = {"type": "object", "properties": {_KEY: {"type": "string"}}, "required": [_KEY]}
 _EXTRAS = (
     ",",
@@ -51,10 +56,15 @@ class Workload(Struct, frozen=True):
         """A chat request that this answers. With `alternatives` None it asks for no logprobs."""
         body: dict[str, Any] = {"model": "scripted", "messages": [{"role": "user", "content": "Go on."}]}
         if self.arguments:
-            body["tools"] = [{"type": "function", "function": {"name": _TOOL, "parameters": _SCHEMA}}]
+            body["tools"] = [{"type": "function", "function": {"name": TOOL, "parameters": _SCHEMA}}]
         if alternatives is not None:
             body |= {"logprobs": True, "top_logprobs": alternatives}
         return body | {"stream": True} | fields
+
+
+def expert_row() -> NDArray[np.int32]:
+    """Every token's."""
+    return (np.arange(math.prod(EXPERTS_SHAPE), dtype=np.int32) % 256).reshape(EXPERTS_SHAPE)
 
 
 def logprob(position: int) -> float:
@@ -95,21 +105,20 @@ class Writer:
     def workload(self, kind: str, length: int, tool_parser: str = TOOL_PARSER) -> Workload:
         chance, eos = random.Random(0), [self.tokenizer.eos_token_id]
         if kind == "plain":
-            content, ids = self._prose(chance, length - 1)
+            content, ids = self.prose(chance, length - 1)
             return Workload(kind, ids + eos, content)
-        harmony = isinstance(TOOL_FORMATS[tool_parser], Harmony)
-        opening, closing = ("<|channel|>analysis<|message|>", "<|end|>") if harmony else ("<think>\n", "\n</think>\n\n")
-        reasoning, ids = self._prose(chance, length // (2 if kind == "reasoning" else 10))
+        opening, closing = _around_reasoning(tool_parser)
+        reasoning, ids = self.prose(chance, length // (2 if kind == "reasoning" else 10))
         ids = self._encode(opening) + ids + self._encode(closing)
         if kind == "reasoning":
-            content, answer = self._prose(chance, length - len(ids) - 1)
+            content, answer = self.prose(chance, length - len(ids) - 1)
             return Workload(kind, ids + answer + eos, content, reasoning)
         before, after, in_json = _around_argument(tool_parser)
         head, tail = ids + self._encode(before), self._encode(after) + eos
-        text, argument = self._prose(chance, length - len(head) - len(tail), in_json=in_json)
+        text, argument = self.prose(chance, length - len(head) - len(tail), in_json=in_json)
         return Workload(kind, head + argument + tail, "", reasoning, {_KEY: text}, tool_parser)
 
-    def _prose(self, chance: random.Random, length: int, *, in_json: bool = False) -> tuple[str, list[int]]:
+    def prose(self, chance: random.Random, length: int, *, in_json: bool = False) -> tuple[str, list[int]]:
         extras = [(self._encode(json.dumps(x, ensure_ascii=False)[1:-1] if in_json else x), x) for x in _EXTRAS]
         texts, ids = ["Well"], self._encode("Well")
         while len(ids) < length:
@@ -126,18 +135,41 @@ class Writer:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 
 
+def _around_reasoning(tool_parser: str) -> tuple[str, str]:
+    series = TOOL_FORMATS[tool_parser]
+    return ("".join(series.reasoning), series.end) if isinstance(series, Series) else ("<think>\n", "\n</think>\n\n")
+
+
 def _around_argument(tool_parser: str) -> tuple[str, str, bool]:
     """What a format writes before and after the one argument's text, and whether that is a JSON string."""
-    calls, start = TOOL_FORMATS[tool_parser], f'{{"{_KEY}": "'
-    if isinstance(calls, Harmony):
-        return f"<|start|>assistant<|channel|>commentary to=functions.{_TOOL}<|message|>{start}", '"}<|call|>', True
-    head, tail, body = "".join(calls.section_open + calls.head), "".join(calls.tail + calls.section_close), calls.body
-    if isinstance(body, Envelope):
-        return f'{head}{{"name": "{_TOOL}", "{body.key}": {start}', '"}}' + tail, True
-    head += (f"{calls.numbered}{_TOOL}:0" if calls.numbered else _TOOL) + "".join(calls.separator)
-    if isinstance(body, Json):
-        return head + start, '"}' + tail, True
-    assert isinstance(body, Tags)
-    key = f"{_KEY}{body.string_flag}true" if body.string_flag else _KEY
-    before = "".join((head, *body.before_key, key, *body.before_value, body.pad))
-    return before, "".join((body.pad, *body.after_value, tail)), False
+    declared = TOOL_FORMATS[tool_parser]
+    if not isinstance(declared, Series):
+        return _in_calls(declared)
+    before, after, in_json = _in_calls(declared.calls) if declared.calls else _in_body(Json())
+    header = "".join((declared.start, declared.role, *declared.before_name, TOOL, *declared.after_name))
+    return header + before, after + (*declared.turn_ends, declared.end)[0], in_json
+
+
+def _in_calls(calls: Calls) -> tuple[str, str, bool]:
+    before, after, in_json = _in_body(calls.body)
+    name = f"{calls.numbered}{TOOL}:0" if calls.numbered else TOOL
+    head = "".join((*calls.section_open, *calls.head, "" if calls.body.holds_name else name, *calls.separator))
+    return head + before, after + "".join(calls.tail + calls.section_close), in_json
+
+
+def _in_body(body: Body) -> tuple[str, str, bool]:
+    match body:
+        case Json():
+            return f'{{"{_KEY}": "', '"}', True
+        case Envelope():
+            return f'{{"{body.name_key}": "{TOOL}", "{body.key}": {{"{_KEY}": "', '"}}', True
+        case Python():
+            return f'({_KEY}="', '")', True
+        case Braces():
+            return f"{{{_KEY}:{body.quote}", f"{body.quote}}}", False
+        case NestedTags():
+            return f"{body.prefix}<{_KEY}>", f"{body.prefix}</{_KEY}>", False
+        case Tags():
+            key = f"{_KEY}{body.string_flag}true" if body.string_flag else _KEY
+            before = "".join((*body.before_key, key, *body.before_value, body.pad))
+            return before, body.pad + "".join(body.after_value), False

@@ -1,23 +1,28 @@
 """The docs' examples run, and their links lead somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-from tokenkeep import formats
+from support.docs import ROOT, example
+from support.engine import Script, breaking
+from support.processes import HELLO
+from tokenkeep import declarations, families
 from tokenkeep.testing import Stream
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def example(page):
-    return re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
 
 
 def test_the_library_example(folder):
     exec(example("library.md").replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(folder)), {})
+
+
+def test_the_resuming_example(server, engine, tokens):
+    ids = tokens("tea 🍵 two<|im_end|>")
+    engine.play(breaking(Script(ids), dict.fromkeys(range(len(ids)), "abort")))
+    names = {"client": server.openai, "messages": HELLO}
+    exec(example("training.md", "The client resumes"), names)
+    assert (names["ids"], names["text"]) == (ids, "tea 🍵 two")
 
 
 def test_the_pytest_example():
@@ -25,8 +30,8 @@ def test_the_pytest_example():
 
 
 def test_the_added_format(monkeypatch):
-    monkeypatch.setitem(formats.TOOL_FORMATS, "example", None)
-    exec(example("models.md"), dict(vars(formats)))
+    monkeypatch.setitem(families.TOOL_FORMATS, "example", None)
+    exec(example("models.md"), vars(families) | vars(declarations))
     tools = [{"function": {"name": "f"}}]
     read = Stream.script(
         '<calls><call>f<args>{"x": 1}</call></calls>', tool_call_parser="example", tools=tools

@@ -13,11 +13,11 @@ LAYERS = [
     {"commands"},
     {"server", "collection", "inspection"},
     {"recordings"},
-    {"api"},
+    {"api", "episodes"},
     {"turns"},
     {"engines"},
     {"model"},
-    {"files", "settings", "terminal"},
+    {"pacing", "files", "settings", "terminal"},
     {"errors"},
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}

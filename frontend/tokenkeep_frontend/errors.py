@@ -1,6 +1,10 @@
 """Failures, in the two forms that people meet them."""
 
+ABORTED = "engine_aborted"
+FAULT = "engine_fault"
 UNREACHABLE = "engine_unreachable"
+TOO_LONG = "context_length_exceeded"
+NO_ADAPTER = "adapter_not_found"
 
 
 class CommandError(Exception):
@@ -23,6 +27,10 @@ class ApiError(Exception):
         self.param = param
         self.retryable = retryable
 
+    def adding(self, sentence: str) -> "ApiError":
+        message = f"{self.message.rstrip('.')}. {sentence}"
+        return type(self)(self.status, self.code, message, self.param, retryable=self.retryable)
+
 
 class EngineDown(ApiError):
     """No request can be served now, whatever the last health check said."""
@@ -34,11 +42,22 @@ def bad_request(param: str | None, problem: str) -> ApiError:
 
 def too_long(problem: str) -> ApiError:
     """Clients look for the words "context length", so no other error has them."""
-    return ApiError(400, "context_length_exceeded", f"the model's context length is exceeded: {problem}")
+    return ApiError(400, TOO_LONG, f"the model's context length is exceeded: {problem}")
 
 
 def engine_fault(problem: str) -> ApiError:
-    return ApiError(502, "engine_fault", f"the engine {problem}", retryable=True)
+    return ApiError(502, FAULT, f"the engine {problem}", retryable=True)
+
+
+def images_miscounted(counted: int, made: int | None) -> ApiError:
+    """The same job would fail again, but a new request counts its images anew."""
+    return ApiError(
+        502, FAULT, f"the engine made {made} tokens of a prompt with images that it had counted as {counted}"
+    )
+
+
+def engine_aborted() -> ApiError:
+    return ApiError(503, ABORTED, "the engine aborted the request; allow_partial keeps its tokens", retryable=True)
 
 
 def engine_unreachable(cause: object) -> ApiError:

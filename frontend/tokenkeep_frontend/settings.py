@@ -19,9 +19,13 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     """For both parsers, None means detect it, and "none" means that there is none."""
     parser_path: ParserPath = "unified"
     markers: MarkerMode = "token"
+    repairs: bool = True
     escape_special_tokens: bool = False
+    allow_image_urls: bool = False
     follow_engine: bool = True
     """Take the engine's template, revision and defaults. It is no flag: only a resumed `collect` does otherwise."""
+    fast_encoder: bool = True
+    """No flag either. Only a server has enough long prompts to repay its memory and its seconds of loading."""
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
@@ -29,6 +33,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     backend_api_key: str | None = None
     connect_timeout: float = 10
     idle_timeout: float = 7200
+    resume_timeout: float = 0
     stream_interval: int | None = None
     gather_ms: float = 50
 
@@ -44,6 +49,9 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     drain_timeout: float = 3600
     record: str | None = None
     replay: str | None = None
+    episodes: str | None = None
+    trainer_key: str | None = None
+    episode_ttl: float | None = None
 
 
 class Settings(Struct, frozen=True):

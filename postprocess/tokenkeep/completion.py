@@ -48,6 +48,10 @@ class Tally:
         self._open_text: Text | None = None
         self._finish: Finish | None = None
 
+    @property
+    def is_empty(self) -> bool:
+        return not self.ids and not self._parts
+
     def add(self, delta: Delta) -> None:
         for event in delta.events:
             if isinstance(event, CallPart):

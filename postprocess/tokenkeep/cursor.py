@@ -12,12 +12,15 @@ class Cursor:
 
     def __init__(self, ledger: Ledger) -> None:
         self.calls = 0
+        self.open_call: str | None = None
+        """The name of the last call, until its end."""
         self.warnings: list[Notice] = []
         self._ledger = ledger
         self._marked = 0
         self._settled = 0  # behind `_marked` by the bytes of an unfinished character
         self._kind: SpanKind | None = None
         self._starts: list[tuple[SpanKind, int, int | None]] = []
+        self._next_name: str | None = None
 
     def advance(self, marks: list[Mark], *, last: bool = False) -> Delta:
         events: list[Text | CallPart] = []
@@ -28,12 +31,15 @@ class Cursor:
                 self._close_span(events)
                 events.append(CallPart(self.calls, mark.name, ""))
                 self.calls += 1
+                self.open_call, self._next_name = mark.name, None
             elif isinstance(mark, Text):
                 events.append(mark)
             elif isinstance(mark, Notice):
                 self.warnings.append(mark)
-            elif isinstance(mark, CallEnd) and mark.fault:
-                self.warnings.append(mark.fault)
+            elif isinstance(mark, CallEnd):
+                self.open_call = None
+                if mark.fault:
+                    self.warnings.append(mark.fault)
         if last:
             self._close_span(events)
         return self._ledger.release(self._settled, events)
@@ -46,6 +52,17 @@ class Cursor:
         else:
             self._run(Run(kind, len(self._ledger.raw)), events)
         return self._ledger.release(self._settled, events)
+
+    def reopen_call(self) -> None:
+        """If more of the last call comes, its first part has an empty name, so that a sum can start there."""
+        self._next_name = ""
+
+    def unmark_unsettled(self) -> int:
+        """Take back the mark on an unfinished character. Returns how many bytes are not settled."""
+        if self._starts and self._starts[-1][1] == self._settled:
+            self._starts.pop()
+        self._marked = self._settled
+        return len(self._ledger.raw) - self._settled
 
     def spans(self) -> list[Span]:
         ledger = self._ledger
@@ -61,10 +78,15 @@ class Cursor:
             if events and isinstance(events[-1], CallPart):
                 events[-1].arguments += run.arguments
             else:
-                events.append(CallPart(self.calls - 1, None, run.arguments))
+                events.append(CallPart(self.calls - 1, self._next_name, run.arguments))
+                self._next_name = None
         if run.end == self._marked:
             return
-        kind = "content" if run.kind == "failed_call" else run.kind
+        kind = run.kind
+        if kind == "failed_call":
+            kind = "content"
+        elif kind == "framing":
+            kind = "markup"
         if kind != self._kind:
             self._close_span(events)
             self._kind = kind

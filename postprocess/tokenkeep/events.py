@@ -12,7 +12,20 @@ TextKind = Literal["content", "reasoning"]
 SpanKind = Literal["content", "reasoning", "tool_call", "markup", "stop"]
 FinishReason = Literal["stop", "tool_calls", "length", "abort"]
 WarningCode = Literal[
-    "malformed_call", "invalid_arguments", "unknown_tool", "truncated_call", "call_inside_reasoning", "prefix_mismatch"
+    "malformed_call",
+    "invalid_arguments",
+    "unknown_tool",
+    "truncated_call",
+    "call_inside_reasoning",
+    "prefix_mismatch",
+    "tool_not_offered",
+    "thinking_over_budget",
+    "experts_recomputed",
+    "repaired_call",
+    "unclosed_reasoning",
+    "text_withheld",
+    "penalties_forgotten",
+    "unknown_format",
 ]
 
 
@@ -48,7 +61,7 @@ class Text(Struct, gc=False):
 
 
 class CallPart(Struct, gc=False):
-    """More of a tool call. Only a call's first part has the name."""
+    """More of a tool call. Only a call's first part has the name; it is empty if the call began in resumed tokens."""
 
     index: int
     name: str | None
@@ -92,6 +105,8 @@ class Finish(Struct, frozen=True, kw_only=True):
     warnings: list[Notice]
     tokens: int
     reasoning_tokens: int
+    resumed_tokens: int = 0
+    """These came in no delta, but every position and count above includes them."""
 
 
 class Delta(Struct, gc=False):

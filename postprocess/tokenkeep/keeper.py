@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Self
 
 from .cursor import Cursor
-from .events import Delta, Finish, FinishReason, Step, Stop, TextKind, TokenError
+from .events import Delta, Finish, FinishReason, Notice, Step, Stop, TextKind, TokenError
 from .jail import Jail
 from .ledger import Ledger
 from .marks import Ending, Mark, Run
@@ -54,10 +54,8 @@ class Keeper:
 
     def feed(self, step: Step) -> Delta:
         """Once this has raised, it raises for every later step: a token may be missing, so none is to be trusted."""
-        if self._failure is not None:
-            raise TokenError(f"a step came after a failure: {self._failure!r}") from self._failure
-        if self._finished:
-            raise TokenError("a step came after the finish")
+        if self._failure is not None or self._finished:
+            raise self._too_late("a step")
         ledger = self._ledger
         start = len(ledger.raw)
         try:
@@ -73,6 +71,37 @@ class Keeper:
         except BaseException as failure:
             self._failure = failure
             raise
+
+    def pause(self) -> Delta:
+        """Finish as an abort that can be resumed: all tokens are delivered, but no text whose meaning is still open.
+
+        An abort's step would deliver half a character as U+FFFD and half a marker as text, which nothing can take back.
+        """
+        if self._failure is not None or self._finished:
+            raise self._too_late("a pause")
+        cursor = self._cursor
+        notices: list[Mark] = []
+        # SGLang's detectors do not say where a call ends.
+        if cursor.open_call is not None and self._options.parser_path != "sglang":
+            notices.append(Notice("truncated_call", f"the output ended inside the call to {cursor.open_call!r}"))
+        if held := cursor.unmark_unsettled():
+            message = f"the text lacks the last bytes ({held}), whose meaning is open until the output is resumed"
+            notices.append(Notice("text_withheld", message))
+        return self._finish(notices, Step([]), "abort", 0)
+
+    def resume(self, ids: Sequence[int]) -> None:
+        """Before any step, read the tokens that a keeper delivered through its `pause`. Deltas then have the rest."""
+        if len(self._ledger):
+            raise ValueError("a keeper can resume only before its first token")
+        if self.feed(Step(ids)).finish:
+            raise ValueError("these tokens hold a stop string, so the output has ended")
+        self._ledger.count_as_resumed()
+        self._cursor.reopen_call()
+
+    def _too_late(self, what: str) -> TokenError:
+        error = TokenError(f"{what} came after " + (f"a failure: {self._failure!r}" if self._failure else "the finish"))
+        error.__cause__ = self._failure
+        return error
 
     def _run_stages(self, step: Step, start: int) -> Delta:
         ledger, search = self._ledger, self._search
@@ -135,6 +164,7 @@ class Keeper:
             warnings=cursor.warnings,
             tokens=len(ledger),
             reasoning_tokens=sum(span.tokens[1] - span.tokens[0] for span in spans if span.kind == "reasoning"),
+            resumed_tokens=ledger.resumed,
         )
         return delta
 

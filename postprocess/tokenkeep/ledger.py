@@ -2,6 +2,8 @@
 
 from array import array
 from bisect import bisect_left, bisect_right
+from itertools import groupby
+from operator import itemgetter
 
 from .columns import Columns, columns_of, cut, extend
 from .events import CallPart, Delta, Step, Text, TokenError, WeightVersion, updated_versions
@@ -21,6 +23,8 @@ class Ledger:
         self.added: dict[int, int] = {}
         """The IDs of added tokens, by the offset at which each starts."""
         self.last_added_end = 0
+        self.resumed = 0
+        """How many of the first tokens were delivered elsewhere."""
         self._released = 0
         self._waiting: Columns | None = None
         self._names: set[str] = set()
@@ -44,7 +48,8 @@ class Ledger:
         if not (self._only_logprobs and len(columns) == 2 and len(step.logprobs) == len(ids) > 0):
             self._check(columns)
         if step.weight_versions:
-            self._versions = updated_versions(self._versions, step.weight_versions)
+            versions = [(self.resumed + start, version) for start, version in step.weight_versions]
+            self._versions = updated_versions(self._versions, versions)
         if self._waiting is None:
             self._waiting = columns
         else:
@@ -56,6 +61,11 @@ class Ledger:
                 self.last_added_end = len(raw) + len(self._pieces[token])
             raw += self._pieces[token]
             self.offsets.append(len(raw))
+
+    def count_as_resumed(self) -> None:
+        """The tokens so far never leave, even if their bytes are not settled, and say nothing of later columns."""
+        self.resumed = self._released = len(self)
+        self._waiting, self._names = None, set()
 
     def token_at(self, offset: int) -> int:
         """The position of the token that holds this byte."""
@@ -70,7 +80,7 @@ class Ledger:
         kept = self.tokens_before(end)
         discarded = len(self) - kept
         if self._waiting:
-            self._waiting = cut(self._waiting, 0, kept - self._released)
+            self._waiting = cut(self._waiting, 0, max(0, kept - self._released))
         del self.offsets[kept + 1 :], self.raw[self.offsets[kept] :]
         return discarded
 
@@ -83,7 +93,7 @@ class Ledger:
             self._waiting = None
         else:
             count = bisect_right(self.offsets, settled, self._released) - 1 - self._released
-            if not count:  # all through a jailed call; copying what waits would make that quadratic
+            if count <= 0:  # all through a jailed call; copying what waits would make that quadratic
                 return Delta(events, [], [], [])
             leaving, self._waiting = cut(leaving, 0, count), cut(leaving, count)
         ids = leaving.pop("ids")
@@ -91,7 +101,9 @@ class Ledger:
         return Delta(events, ids, leaving.pop("logprobs", []), leaving.pop("alternatives", []), None, leaving)
 
     def weight_versions(self) -> list[WeightVersion]:
-        starts = [(start, version) for start, version in self._versions if start < len(self)]
+        # An output that was resumed may name the same version twice in a row.
+        starts = [next(run) for _, run in groupby(self._versions, key=itemgetter(1))]
+        starts = [(start, version) for start, version in starts if start < len(self)]
         ends = [start for start, _ in starts[1:]] + [len(self)]
         return [WeightVersion(version, (start, end)) for (start, version), end in zip(starts, ends, strict=False)]
 

@@ -6,8 +6,11 @@ from msgspec import Struct
 
 from .events import Notice, Text, TextKind
 
-RunKind = Literal["content", "reasoning", "tool_call", "failed_call", "markup", "stop"]
-"""`failed_call` reaches the client as content, but stop strings do not match in it."""
+RunKind = Literal["content", "reasoning", "tool_call", "failed_call", "markup", "framing", "stop"]
+"""`failed_call` reaches the client as content, but stop strings do not match in it.
+
+`framing` is white space beside a call. It is markup, unless the jail turns that call into text.
+"""
 
 Ending = Literal["eos", "token", "string", "length", "abort"]
 

@@ -16,6 +16,8 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     tool_call_parser: str | None = None
     parser_path: ParserPath = "unified"
     markers: MarkerMode = "token"
+    repairs: bool = True
+    """Deliver a call that leaves its format, if it has only one reading. The `sglang` path has no repairs of ours."""
     tools: Sequence[dict[str, Any]] = ()
     """In the shape of OpenAI's chat API. Calls are parsed only if there are any."""
     stop: Sequence[str] = ()

@@ -4,7 +4,7 @@ The structs here are the format. They are apart from `Step` and `Options` so tha
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -19,8 +19,12 @@ from .options import MarkerMode, Options, ParserPath
 from .vocabulary import Vocabulary
 
 VERSION = 1
+VERSION_WITH_COLUMNS = 2
+"""Only for a recording that needs it, so that earlier releases go on reading the others."""
 
 Row = list[tuple[float, int]]
+
+_PROMPT_ROWS = ("prompt_alternatives", "prompt_token_scores")
 
 
 class StoredOptions(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -28,6 +32,8 @@ class StoredOptions(Struct, frozen=True, kw_only=True, omit_defaults=True, forbi
     tool_call_parser: str | None = None
     parser_path: ParserPath = "unified"
     markers: MarkerMode = "token"
+    repairs: bool = False
+    """Unlike `Options`: a file without it was recorded without repairs."""
     tools: tuple[dict[str, Any], ...] = ()
     stop: tuple[str, ...] = ()
     stop_scope: Literal["content", "all"] = "content"
@@ -52,16 +58,17 @@ class StoredStep(Struct, frozen=True, omit_defaults=True):
     finish: Literal["stop", "length", "abort"] | None = None
     weight_versions: list[tuple[int, str]] = []
     meta: dict[str, Any] | None = None
+    columns: dict[str, list[Any]] = {}
+    """From version 2."""
 
     @classmethod
     def of(cls, step: Step) -> Self:
-        if step.columns:
-            raise ValueError(f"a recording of version {VERSION} has no place for {', '.join(step.columns)}")
         meta = step.meta
-        if meta and "prompt_alternatives" in meta:
-            meta = meta | {"prompt_alternatives": [list(row) for row in meta["prompt_alternatives"]]}
-        rows = [list(row) for row in step.alternatives]
-        return cls(list(step.ids), list(step.logprobs), rows, step.finish, list(step.weight_versions), meta)
+        if meta:
+            meta = meta | {name: _plain(meta[name]) for name in meta.keys() & _PROMPT_ROWS}
+        columns = {name: _plain(values) for name, values in step.columns.items()}
+        versions = list(step.weight_versions)
+        return cls(list(step.ids), list(step.logprobs), _plain(step.alternatives), step.finish, versions, meta, columns)
 
     def restore(self) -> Step:
         # What a file leaves out comes back as a `Step` leaves it out.
@@ -91,6 +98,8 @@ class PromptsLine(Struct, frozen=True, tag="prompts", omit_defaults=True):
     eos: list[int]
     pieces: dict[int, bytes]
     warnings: list[StoredNotice] = []
+    experts_shape: tuple[int, int] | None = None
+    """From version 2."""
 
 
 class StepLine(Struct, frozen=True, tag="step", omit_defaults=True):
@@ -124,6 +133,7 @@ class Recording:
     end: EndLine
     warnings: tuple[Notice, ...] = ()
     """About the request, known before any token."""
+    experts_shape: tuple[int, int] | None = None
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
@@ -156,7 +166,8 @@ class Recording:
                 raise ValueError(f"{path}, line {number}: this line is out of place")
         vocabulary = Vocabulary(head.pieces, added=head.added, special=head.special, eos=head.eos)
         warnings = tuple(Notice(each.code, each.message) for each in head.warnings)
-        return cls(request, head.prompts, head.n, head.options.restore(), vocabulary, steps, end, warnings)
+        options = head.options.restore()
+        return cls(request, head.prompts, head.n, options, vocabulary, steps, end, warnings, head.experts_shape)
 
     def steps_of(self, choice: int) -> list[Step]:
         return [step for index, step in self.steps if index == choice]
@@ -168,6 +179,11 @@ def tokens_in(step: StoredStep) -> set[int]:
     return {*step.ids, *(token for row in rows for _, token in row)}
 
 
+def _plain(values: Iterable[Any]) -> list[Any]:
+    """Rows may be of compact types that JSON does not know."""
+    return [value if isinstance(value, int | float) else list(value) for value in values]
+
+
 def _lines(path: str | PathLike[str]) -> Iterator[tuple[int, Line]]:
     text = Path(path).read_text(encoding="utf-8-sig", errors="surrogateescape")
     for number, line in enumerate(text.split("\n"), 1):
@@ -175,8 +191,9 @@ def _lines(path: str | PathLike[str]) -> Iterator[tuple[int, Line]]:
             continue
         try:
             fields = msgspec.json.decode(line, type=dict[str, Any])
-            if (version := fields.get("tokenkeep_recording", VERSION)) != VERSION:
-                raise ValueError(f"{path}, line {number}: this tokenkeep reads version {VERSION}, not {version!r}")
+            if (version := fields.get("tokenkeep_recording", VERSION)) not in (VERSION, VERSION_WITH_COLUMNS):
+                problem = f"this tokenkeep reads up to version {VERSION_WITH_COLUMNS}, not {version!r}"
+                raise ValueError(f"{path}, line {number}: {problem}")
             yield number, msgspec.convert(fields, Line, str_keys=True)
         except (msgspec.DecodeError, UnicodeError) as error:
             raise ValueError(f"{path}, line {number}: the recording is torn or damaged: {error}") from None

@@ -98,7 +98,7 @@ class ContentStops:
                     self._pass_through(certain, passed)
                 if search.match:
                     return passed
-            elif mark.kind == "markup":  # the client sees the text around it as joined
+            elif mark.kind in ("markup", "framing"):  # the client sees the text around it as joined
                 (held or passed).append(mark)
             else:
                 if search.prefix:

@@ -41,6 +41,8 @@ class Stream:
         recording = Recording.load(path)
         if not (steps := recording.steps_of(choice)):
             raise ValueError(f"{path} has no tokens for choice {choice}")
+        if isinstance(body := recording.request.body, dict) and body.get("resume_token_ids"):
+            raise ValueError(f"{path} has only the end of an output, after resume_token_ids: use `tokenkeep replay`")
         return cls(recording.vocabulary, recording.options, recording.prompts[choice // recording.n], steps)
 
     @classmethod

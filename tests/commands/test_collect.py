@@ -1,37 +1,21 @@
 import json
+import os
 import random
 import resource
 import shutil
 import signal
+import threading
 from pathlib import Path
 
 import pytest
 
 from support import models
-from support.engine import Engine, Script, logprob
+from support.collecting import ANSWER, numbers, questions, rows_in, write
+from support.engine import Engine, Script, alternatives, breaking, expert_rows, logprob, mask
 from support.models import TOOLS
 from support.processes import COMMAND, background, eventually, free_port, run
 
 DATA = Path(__file__).parent.parent / "data"
-ANSWER = "<think>hm</think>tea<|im_end|>"
-
-
-def write(path, samples):
-    path.write_text("".join(json.dumps(sample) + "\n" for sample in samples))
-    return path
-
-
-def questions(path, count):
-    return write(path, ({"prompt": f"question {number}"} for number in range(count)))
-
-
-def rows_in(folder):
-    path = folder / "raw_responses.jsonl"
-    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
-
-
-def numbers(folder):
-    return sorted(int(row["sample_id"]) for row in rows_in(folder))
 
 
 @pytest.fixture
@@ -65,7 +49,12 @@ def test_every_shape_of_sample_gives_the_same_shape_of_row(command, engine, serv
     for row in rows:
         assert json.loads(row.pop("tool_calls"))[0]["function"] == {"name": "now", "arguments": "{}"}
         assert json.loads(row.pop("tokenkeep"))["stop"]["kind"] == "eos"
+        assert json.loads(row.pop("tools")) == TOOLS
+        assert [message["content"] for message in row.pop("conversations")] == ["one", "tea"]
         assert row == {
+            "labels": [-100] * len(prompt) + ids,
+            "choice": 0,
+            "end_reason": "complete",
             "input_ids": prompt + ids,
             "loss_mask": [0] * len(prompt) + [1] * len(ids),
             "output_ids": ids,
@@ -112,7 +101,7 @@ def test_bad_lines_and_refused_samples_are_listed_once_and_the_run_goes_on(comma
     )
     first, again = run(*command(source)), run(*command(source))
     assert (first.returncode, again.returncode, len(engine.requests), numbers(tmp_path / "out/mixed")) == (1, 1, 2, [1])
-    assert f"{source}, line 4: expected messages, conversations or prompt, not empty, but found: text" in first.stderr
+    assert f"{source}, line 4: no column is known to hold a prompt" in first.stderr
     refused = map(json.loads, (tmp_path / "out/mixed/.refused.log").read_text().splitlines())
     assert sorted(refusal["line"] for refusal in refused) == [3, 4, 5, 6]
 
@@ -169,6 +158,17 @@ def test_an_engines_restart_is_waited_out_and_a_second_writer_is_refused(folder,
     assert numbers(out) == list(range(1, 101)) and not (out / ".refused.log").exists()
 
 
+def test_a_sample_goes_on_from_its_tokens_however_often_it_is_aborted(command, engine, tokens, tmp_path):
+    ids = tokens("<think> one two three four</think> one two three four<|im_end|>")
+    engine.play(breaking(Script(ids), dict.fromkeys(range(1, 10), "abort")))
+    assert run(*command(questions(tmp_path / "q.jsonl", 1), "--logprobs")).returncode == 0
+    (row,) = rows_in(tmp_path / "out/q")
+    assert (row["input_ids"], row["content"]) == (engine.requests[0]["input_ids"] + ids, " one two three four")
+    assert row["logprobs"] == [logprob(position, token) for position, token in enumerate(ids)]
+    ours = json.loads(row["tokenkeep"])
+    assert ours["format"] == 2 and ours["weight_versions"][-1] == {"version": "v10", "tokens": [9, len(ids)]}
+
+
 def test_the_cap_counts_across_resumes_and_takes_a_seeded_shuffle(command, tokens, tmp_path):
     source, each, out = questions(tmp_path / "q.jsonl", 1000), len(tokens(ANSWER)), tmp_path / "out/q"
     for cap, count in (10 * each, 10), (10 * each, 10), (10 * each + 1, 11):
@@ -193,7 +193,6 @@ def test_a_change_is_refused_by_name(command, tmp_path):
     for words, flags in changes.items():
         result = run(*command(source, *flags))
         assert result.returncode == 2 and words in result.stderr
-    assert "this changed: input" in run(*command(questions(source, 4))).stderr
     assert numbers(tmp_path / "out/q") == [1, 2, 3]
 
 
@@ -249,6 +248,12 @@ def test_a_format_1_dataset_still_resumes_and_rows_keep_their_shape(tmp_path, fl
     assert json.loads(rows[-1]["tokenkeep"]).keys() == json.loads(old[0]["tokenkeep"]).keys()
 
 
+def test_a_dataset_that_began_with_repairs_does_not_go_on_without(command, tmp_path):
+    source = questions(tmp_path / "q.jsonl", 1)
+    assert run(*command(source)).returncode == 0
+    assert "repairs (was True, is False)" in run(*command(source, "--no-repairs")).stderr
+
+
 def test_the_local_engine_is_the_default(tmp_path):
     model = models.add_weights(models.byte_level(tmp_path / "model"))
     result = run(
@@ -265,9 +270,83 @@ def test_the_local_engine_is_the_default(tmp_path):
         ('{"prompt": "a"}'.encode("utf-16"), [], "not UTF-8"),
         (b'{"prompt": "a"}', ["--max-dataset-tokens", "lots"], "--max-dataset-tokens"),
         (b'{"prompt": "a"}', ["--top-p", "7"], "top_p"),
+        (b'{"prompt": "a"}', ["--prompt-field", "a", "--prompt-template", "{a}"], "give either"),
+        (b'{"prompt": "a"}', ["--shard", "2/2"], "I from 0 to N-1"),
+        (b'{"prompt": "a"}', ["--keep", "answer"], "there is no answer; the columns are: prompt"),
+        (b'{"prompt": "a"}', ["--prompt-template", "{prompt} in \\boxed{}"], "Write {{ and }}"),
     ],
 )
 def test_what_stops_a_run_before_it_starts(command, engine, tmp_path, data, flags, words):
     (source := tmp_path / "q.json").write_bytes(data)
     result = run(*command(source, *flags))
     assert (result.returncode, engine.requests) == (2, []) and words in result.stderr
+
+
+def test_a_second_backend_is_refused(command, engine, tmp_path):
+    result = run(*command(questions(tmp_path / "q.jsonl", 1), "--backend", engine.url))
+    assert result.returncode == 2 and "--backend is given more than once" in result.stderr
+
+
+def test_a_kill_in_mid_conversation_leaves_each_conversation_whole_and_once(command, engine, tokens, tmp_path):
+    source = write(tmp_path / "q.jsonl", [{"turns": ["one", "two", "three"]}] * 4)
+    arguments, answer = command(source, "--turns", "all", "--concurrency", 1), Script(tokens(ANSWER))
+    engine.play(*[answer] * 4, Script([], "hang"))
+    with background([*COMMAND, *arguments]) as process:
+        eventually(lambda: len(engine.requests) == 5)
+        process.kill()
+    engine.play(answer)
+    assert run(*arguments).returncode == 0 and len(engine.requests) == 9
+    assert numbers(tmp_path / "out/q") == [1, 2, 3, 4]
+    assert {row["completion_tokens"] for row in rows_in(tmp_path / "out/q")} == {3 * len(answer.ids)}
+
+
+def test_a_dry_run_shows_the_first_prompts_and_needs_neither_engine_nor_folder(folder, tmp_path):
+    source = write(tmp_path / "q.jsonl", [{"question": f"tea\x1b[2J {number}"} for number in range(9)])
+    result = run("collect", source, "--dry-run", "--model", folder)
+    assert result.returncode == 0 and result.stdout.count("<|im_start|>assistant") == 3
+    assert "<|im_start|>user\ntea\\x1b[2J 0<|im_end|>" in result.stdout
+
+
+def test_a_dry_run_generates_and_writes_nothing(command, engine, tmp_path):
+    result = run(*command(questions(tmp_path / "q.jsonl", 1), "--dry-run"))
+    assert "question 0" in result.stdout and not engine.requests and not (tmp_path / "out").exists()
+
+
+def test_shards_run_side_by_side_and_cover_the_input_once(command, engine, tokens, tmp_path):
+    source, gate = questions(tmp_path / "q.jsonl", 7), threading.Event()
+    engine.play(Script(tokens(ANSWER), gate=gate), Script(tokens(ANSWER)))
+    with background([*COMMAND, *command(source, "--shard", "0/2", "--stop", "END")]) as first:
+        eventually(lambda: engine.requests)
+        assert run(*command(source, "--shard", "1/2")).returncode == 0
+        gate.set()
+        assert first.wait(60) == 0
+    assert [numbers(tmp_path / f"out/q-{number}-of-2") for number in (0, 1)] == [[1, 3, 5, 7], [2, 4, 6]]
+
+
+def test_keep_copies_columns_and_never_replaces_ours(command, tmp_path):
+    source = write(tmp_path / "q.jsonl", [{"question": "one", "answer": 4, "content": "theirs", "other": 1}])
+    assert run(*command(source, "--keep", "answer,content")).returncode == 0
+    (row,) = rows_in(tmp_path / "out/q")
+    assert (row["answer"], row["source_content"], row["content"], "other" in row) == (4, "theirs", "tea", False)
+
+
+def test_every_column_has_its_values_through_all_turns(tokens, tmp_path):
+    source, ids = write(tmp_path / "q.jsonl", [{"turns": ["one", "two"]}]), tokens(ANSWER)
+    flags = "--turns", "all", "--top-logprobs", 2, "--sampling-mask", "--routed-experts"
+    with Engine(models.with_experts(models.byte_level(tmp_path / "moe"))) as engine:
+        engine.play(Script(ids))
+        result = run("collect", source, "--out", tmp_path / "out", "--backend", engine.url, *flags)
+    assert result.returncode == 0, result.stderr
+    (row,), sampled = rows_in(tmp_path / "out/q"), list(enumerate(ids)) * 2
+    assert row["logprobs"] == [logprob(*pair) for pair in sampled]
+    assert row["top_token_ids"] == [[token for _, token, _ in alternatives(*pair, 2)] for pair in sampled]
+    assert row["top_logprobs"] == [[score for score, _, _ in alternatives(*pair, 2)] for pair in sampled]
+    assert row["sampling_mask"] == [mask(*pair) for pair in sampled]
+    assert row["sampling_logprobs"] == [logprob(*pair) / 2 for pair in sampled]
+    assert row["routed_experts"] == [*expert_rows(row["input_ids"][:-1]), [[0, 0], [0, 0]]]
+
+
+@pytest.mark.parametrize("name", ["collect", "stats"])
+def test_help_is_whole_at_80_columns(name):
+    text = run(name, "--help", env=os.environ | {"COLUMNS": "80"}).stdout
+    assert "…" not in text and 60 < max(map(len, text.splitlines())) <= 80

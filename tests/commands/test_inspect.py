@@ -4,11 +4,8 @@ from html.parser import HTMLParser
 import pytest
 
 from support.engine import Script
-from support.processes import KEEP_ALL, run
-
-
-def entry(text, token_id=None):
-    return {"token": text, "token_id": token_id, "logprob": -0.5, "bytes": list(text.encode())}
+from support.processes import KEEP_ALL, run, serving
+from support.replies import entry
 
 
 def chunk(text=None, entries=None, top=None, **choice):
@@ -81,7 +78,7 @@ def test_a_capture_reads_the_same_however_it_was_saved(tmp_path):
         (b"", "neither"),
         (b'data: {"choices": []}\n\ndata: {"cho', "line 3"),
         (b'{"object": "list"}', "not a chat reply"),
-        (b'{"choices": 5}', "not a chat reply"),
+        (b'{"choices": 5}', "not a chat or Messages reply"),
         ("{}".encode("utf-16"), "not UTF-8"),
     ],
 )
@@ -93,7 +90,8 @@ def test_a_file_that_cannot_be_read(tmp_path, data, words):
 
 def test_a_models_text_stays_text(tmp_path):
     hostile = '<script>alert(1)</script>"><img src=x>\x1b[2J\x9b[bold]:smile:\u202e'
-    reply = [chunk(hostile, [entry(hostile)], **{hostile: 1}), chunk(finish_reason=hostile), {"error": hostile}]
+    scored = entry(hostile) | {"top_logprobs": [entry(hostile)]}
+    reply = [chunk(hostile, [scored], **{hostile: 1}), chunk(finish_reason=hostile), {"error": hostile}]
     path, page = save(tmp_path / "reply.sse", reply), tmp_path / "page.html"
     shown = run("inspect", path, "--html", page).stdout + run("inspect", path, "--json").stdout
     assert not set(shown) & set("\x1b\x9b\u202e") and "\\x1b[2J\\x9b[bold]:smile:" in shown
@@ -128,3 +126,46 @@ def test_parts_are_inferred_where_a_server_sends_no_spans(server, engine, tokens
     assert [token["part"] for token in shown] == ["markup", "reasoning", "markup", "content", "stop"] and shown[-1][
         "eos"
     ]
+
+
+@pytest.mark.parametrize("route", ["", "/v1/completions", "/v1/responses", "/v1/messages"])
+def test_a_saved_reply_shows_what_the_server_did(server, engine, tokens, tmp_path, route):
+    engine.play(Script(ids := tokens(" one<|im_end|>")))
+    asked = json.loads(run("inspect", "--url", server.url + route, "--save", tmp_path / "reply", "--json").stdout)
+    saved = json.loads(run("inspect", tmp_path / "reply", "--json").stdout)
+    assert saved["choices"] == asked["choices"] and asked["findings"] == []
+    assert [(token["id"], token["logprob"] < 0) for token in saved["choices"][0]["tokens"]] == [
+        (id, True) for id in ids
+    ]
+
+
+def test_a_refusal_is_saved_too(server, tmp_path):
+    result = run("inspect", "--url", server.url, "--fields", '{"n": -1}', "--save", tmp_path / "reply")
+    assert result.returncode == 2 and "error" in json.loads((tmp_path / "reply").read_text())
+
+
+def test_the_page_does_not_replace_the_reply(tmp_path):
+    before = (path := save(tmp_path / "reply.sse", [HI, EOS, STOP])).read_text()
+    assert run("inspect", path, "--html", path).returncode == 2 and path.read_text() == before
+
+
+def test_the_prompt_is_shown_as_the_model_had_it(server, engine, tokens, tmp_path):
+    engine.play(Script(tokens(" one<|im_end|>")))
+    shown = run("inspect", "--url", server.url, "--prompt", "<b>tea\x1b", "--html", tmp_path / "page.html").stdout
+    assert "  <|im_start|>user\n  <b>tea\\x1b<|im_end|>" in shown
+    assert "&lt;b&gt;tea\\x1b&lt;|im_end|&gt;" in (tmp_path / "page.html").read_text()
+
+
+def test_alternatives_are_shown(tmp_path):
+    scored = entry("Hi") | {"top_logprobs": [entry("Hi"), entry("Yo") | {"logprob": -2}]}
+    path = save(tmp_path / "reply.sse", [chunk("Hi", [scored]), EOS, STOP])
+    assert '"Hi" -0.5000  "Yo" -2.0000' in run("inspect", path, "--html", tmp_path / "page.html").stdout
+    assert "Yo&#34; -2.0000" in (tmp_path / "page.html").read_text()
+
+
+def test_markers_are_no_finding_in_a_recording_where_no_parser_ran(engine, tokens, tmp_path):
+    engine.play(Script(tokens("<think>hm</think><tool_call><|im_end|>")))
+    with serving("--backend", engine.url, "--record", tmp_path) as server:
+        server.post("/v1/completions", prompt="tea").raise_for_status()
+        server.chat(separate_reasoning=False).raise_for_status()
+    assert [run("inspect", path).returncode for path in tmp_path.iterdir()] == [0, 0]

@@ -77,6 +77,31 @@ def test_other_groupings_and_other_readings(recording, engine, tokens, shelf):
     assert "unknown tool-call parser" in run("replay", path, "--tool-call-parser", "herms").stderr
 
 
+@pytest.mark.parametrize(
+    ("served", "replayed", "reason"),
+    [
+        ([], [], "tool_calls"),
+        (["--no-repairs"], [], "stop"),
+        (["--no-repairs"], ["--repairs"], "tool_calls"),
+    ],
+)
+def test_a_replay_repairs_as_the_server_did_unless_told(engine, tokens, tmp_path, served, replayed, reason):
+    engine.play(Script(tokens('{"name": "now"}\n</tool_call><|im_end|>')))
+    with serving("--backend", engine.url, "--record", tmp_path, *served) as server:
+        path = file_of(tmp_path, server.chat(tools=TOOLS))
+    assert json.loads(run("replay", path, *replayed).stdout)["choices"][0]["finish_reason"] == reason
+
+
+def test_a_recording_from_before_repairs_is_read_without_them():
+    assert not Stream.load(RECORDINGS / "unified.jsonl").options.repairs
+
+
+@pytest.mark.parametrize("command", [["serve", "--parser-path", "sglang"], ["replay", RECORDINGS / "sglang.jsonl"]])
+def test_the_sglang_path_refuses_the_flag_for_repairs(command):
+    result = run(*command, "--no-repairs")
+    assert result.returncode == 2 and "do not apply to the sglang path" in result.stderr
+
+
 def test_failed_and_abandoned_requests_are_recorded(recording, engine, tokens, shelf):
     engine.play(Script(tokens("a b"), "cut", pause=0.02))
     for response in (
@@ -158,8 +183,8 @@ def test_a_replay_imports_nothing_slow():
         (lambda lines: [*lines[:3], lines[3][:20]], "line 4: the recording is torn"),
         (lambda lines: lines[:4], "line 4: the recording is torn"),
         (
-            lambda lines: [lines[0].replace('recording":1', 'recording":2'), *lines[1:]],
-            "line 1: this tokenkeep reads version 1, not 2",
+            lambda lines: [lines[0].replace('recording":1', 'recording":3'), *lines[1:]],
+            "line 1: this tokenkeep reads up to version 2, not 3",
         ),
         (lambda lines: [lines[0], *lines[2:]], "line 2: this line is out of place"),
         (lambda lines: [*lines[:3], *lines[4:]], "line 4: a step before this one is missing"),

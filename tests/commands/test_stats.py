@@ -108,3 +108,38 @@ def test_counts():
     for text in "0", "1.5", "-1", "10MB", "1,000":
         with pytest.raises(ValueError, match="whole number"):
             parse_count(text)
+
+
+def rows_file(path, *rows):
+    path.write_text("".join(json.dumps({"completion_tokens": 1} | row) + "\n" for row in rows))
+    return path
+
+
+def test_warnings_are_counted_once_a_row_in_whichever_turn(tmp_path):
+    warned = {"warnings": [{"code": "unknown_tool", "message": ""}] * 2}
+    rows = {"tokenkeep": json.dumps({"warnings": [], "turns": [warned, {}]})}, {"tokenkeep": warned}, {}
+    assert figures(rows_file(tmp_path / "rows.jsonl", *rows))["warnings"] == {"unknown_tool": 2}
+
+
+def test_markers_left_in_content_are_counted(tmp_path):
+    rows = [{"content": text} for text in ("a</think>b</think>", "c<|im_end|>", "<b>1 <| 2 |> 3</b>")]
+    assert figures(rows_file(tmp_path / "rows.jsonl", *rows))["markers_in_content"] == {"</think>": 1, "<|im_end|>": 1}
+
+
+def test_prompt_lengths(tmp_path):
+    path = rows_file(tmp_path / "rows.jsonl", {"prompt_tokens": 10}, {"usage": {"prompt_tokens": 30}})
+    assert "prompt     mean 20.0, median 20.0, 95th percentile 30, longest 30" in run("stats", path).stdout
+
+
+def test_what_rows_do_not_tell_is_not_none_found(tmp_path):
+    got = figures(rows_file(tmp_path / "rows.jsonl", {}))
+    assert (got["warnings"], got["markers_in_content"], got["prompt_tokens"]) == (None, None, None)
+
+
+def test_an_unreadable_file_hides_neither_the_others_nor_their_total(tmp_path):
+    (tmp_path / "a.jsonl").write_text("{torn\n")
+    rows_file(tmp_path / "b.jsonl", {}, {})
+    rows_file(tmp_path / "c.jsonl", {"completion_tokens": 5})
+    result = run("stats", tmp_path)
+    assert result.returncode == 2 and "a.jsonl, line 1" in result.stderr
+    assert "Total of 2 datasets, without 1 that could not be read: 3 samples done, ? failed, 7 tokens" in result.stdout

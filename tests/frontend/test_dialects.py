@@ -132,7 +132,7 @@ def test_a_short_cut_that_went_wrong_is_an_error(model, tokens):
 def test_a_reply_is_the_same_if_its_arrays_are_encoded_late_and_in_slices(model, tokens, dialect, stream):
     body, steps = BODIES[dialect] | {"stream": stream}, steps_for(tokens(TURN), 4)
     at_once = answer(model, dialect, body, steps)
-    with patch("tokenkeep_frontend.engines.pacing.SLICE", 6), patch("tokenkeep_frontend.api.pieces._SHORT", 0):
+    with patch("tokenkeep_frontend.pacing.slices.SLICE", 6), patch("tokenkeep_frontend.pacing.pieces._SHORT", 0):
         in_slices = answer(model, dialect, body, steps)
     assert b"".join(in_slices) == b"".join(at_once) and len(in_slices) > 3 * len(at_once)
 

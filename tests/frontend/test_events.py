@@ -7,8 +7,11 @@ from unittest.mock import patch
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from support.engine import Script, event, logprob
+from support.extras import ALL_EXTRAS
+from tokenkeep.recording import StoredStep
 from tokenkeep.steps import merge
 from tokenkeep_frontend.engines.base import Fetch, Job, Prompt
 from tokenkeep_frontend.engines.sglang.events import EventReader
@@ -169,25 +172,28 @@ def test_a_logprob_that_is_not_finite():
     assert (step.logprobs, [list(row) for row in step.alternatives]) == ([-9999.0], [[(-9999.0, 11)]])
 
 
-def large_event(count, separators):
-    """With the scores of a prompt, and a text that imitates a key."""
+def large_event(count, separators, mask="support"):
+    """With every column, the scores of a prompt, and a text that imitates a key."""
     prompt = list(range(count))
     request = REQUEST | {"input_ids": prompt, "top_logprobs_num": 20, "logprob_start_len": 0}
+    request |= ALL_EXTRAS | {"sampling_logprobs_mode": mask, "routed_experts_start_len": 0}
     whole = event(request, Script(list(range(count, 0, -1))), 0, count, True)
     whole["text"] = '"output_top_logprobs": [[[0, 1, null]]]'
-    job = Job(prompt=Prompt(prompt), fetch=Fetch(logprobs=True, alternatives=20, prompt_scores=True))
+    scores = {"prompt_scores": True, "prompt_alternatives": 20, "token_ids": (9, 7)}
+    fetch = Fetch(logprobs=True, alternatives=20, mask=mask, experts_start=0, **scores)
+    job = Job(prompt=Prompt(prompt), fetch=fetch, experts_shape=(2, 2))
     return job, json.dumps(whole, separators=separators).encode()
 
 
 def plain(step):
-    prompt_rows = [list(row) for row in step.meta["prompt_alternatives"]]
-    return step.ids, step.logprobs, [list(row) for row in step.alternatives], step.meta["prompt_logprobs"], prompt_rows
+    return StoredStep.of(replace(step, meta=step.meta | {"routed_experts": step.meta["routed_experts"].rows.tolist()}))
 
 
 @settings(max_examples=40)
 @given(read=st.integers(1, 3000), separators=st.sampled_from([(",", ":"), (", ", ": ")]), streamed=st.booleans())
-def test_a_large_event_reads_the_same_in_pieces(read, separators, streamed):
-    job, payload = large_event(4, separators)
+@pytest.mark.parametrize("mask", ["selected", "support"])
+def test_a_large_event_reads_the_same_in_pieces(read, separators, streamed, mask):
+    job, payload = large_event(4, separators, mask)
     data = b"data: %s\n\n" % payload if streamed else payload
     pieces, events = [data[start : start + read] for start in range(0, len(data), read)], EventReader(job)
     with patch("tokenkeep_frontend.engines.sglang.buffer._LARGE", 0):

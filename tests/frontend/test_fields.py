@@ -7,6 +7,7 @@ from support.plans import chat_plan
 from support.processes import HELLO
 from tokenkeep_frontend.api.chat import CHAT
 from tokenkeep_frontend.api.completions import COMPLETIONS
+from tokenkeep_frontend.api.messages import MESSAGES
 from tokenkeep_frontend.api.responses import RESPONSES
 from tokenkeep_frontend.engines.sglang.carrying import dropped
 from tokenkeep_frontend.engines.sglang.info import ServerInfo
@@ -21,6 +22,7 @@ OF_OTHER_ROUTES = {
         *("thinking", "reasoning", "reasoning_effort", "chat_template_kwargs"),
     },
     RESPONSES: set(),
+    MESSAGES: {"request_id", "include"},
 }
 """These have nothing to act on there: no template or parser runs on completions."""
 
@@ -41,7 +43,7 @@ def test_every_field_is_honoured_or_refused_by_name(model, tokens, dialect):
         ({"thinking": {"type": "enabled", "clear_thinking": True}}, "thinking.clear_thinking"),
         ({"reasoning": {"max_tokens": 0}}, "reasoning.max_tokens"),
         ({"nvext": {"top_k": 0}}, "nvext.top_k"),
-        ({"model": "qwen3:8b"}, "model"),
+        ({"lora_path": 1}, "lora_path"),
         ({"max_tokens": 1.5}, "max_tokens"),
         ({"temperature": "nan"}, "temperature"),
         ({"cache_salt": ["a", "b"]}, "cache_salt"),

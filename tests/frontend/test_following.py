@@ -54,9 +54,9 @@ def test_the_engines_template_variables_and_sampling_defaults_are_followed(folde
 
 
 def test_our_own_template_flag_wins(folder, tmp_path):
-    (ours := tmp_path / "ours.jinja").write_text("ours")
+    (ours := tmp_path / "ours.jinja").write_text("ours: {{ messages[0].content }}")
     model, warnings = meet(engine_with(folder, chat_template="chatml"), chat_template=str(ours))
-    assert (text_of(model), warnings) == ("ours", "")
+    assert (text_of(model), warnings) == ("ours: Hello", "")
 
 
 def test_the_engines_revision_is_loaded(folder, monkeypatch):

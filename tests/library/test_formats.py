@@ -2,21 +2,23 @@
 
 import json
 import re
-import sys
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from support.cost import lines_a_token
 from support.writers import WRITERS, parsers_of, write_turn
 from tokenkeep import CallPart, Completion
-from tokenkeep.formats import REASONING_FORMATS, TOOL_FORMATS, markers_of
+from tokenkeep.declarations import markers_of
+from tokenkeep.families import REASONING_FORMATS, TOOL_FORMATS
 from tokenkeep.steps import regroup
 from tokenkeep.testing import Stream
 
 TYPES = {"text": "string", "count": "integer", "ratio": "number", "flag": "boolean", "map": "object", "list": "array"}
 SCHEMA = {"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("f", "fs.read-file")]
+NESTED = {"map": {"k": [1, {"v": " <a>"}, None, [True]], "item": ""}, "list": [{"b": "x", "item": 1.5}, "é"]}
 EXAMPLES = settings(max_examples=settings().max_examples // 4)
 
 text = st.text('ab <>/"\\{}[],:\n\t`é🍵1', max_size=10)
@@ -68,6 +70,9 @@ def test_every_format_has_a_writer():
 )
 def test_what_is_written_comes_back(style, reasoning, content, calls, mode, chance):
     content = "" if calls and style == "llama3, bare" else content
+    assume(style != "pythonic, bare" or "```" not in content)  # what follows would be an example
+    if style == "minimax-m3":  # a leaf has no type but the schema's, and a key is a tag's name
+        calls = [(name, given | {key: NESTED[key] for key in given.keys() & NESTED}) for name, given in calls]
     pieces = split_at_random(write_turn(style, reasoning, content, calls), style, mode, chance)
     stream = Stream.script(pieces, tools=TOOLS, **parsers_of(style), **mode)
     steps = regroup(stream.steps, [cut for cut in range(len(pieces)) if chance.random() < 0.5])
@@ -138,20 +143,8 @@ def test_string_arguments_stream(style):
 def test_a_ten_times_longer_argument_takes_no_more_lines_of_code_for_each_token(style, path):
     """Counts work, not time. The benchmark times the same, which also covers the work done in C."""
 
-    def lines_a_token(words):
+    def cost(words):
         output = write_turn(style, "", "", [("f", {"text": ' say "hi"\n' * words})])
-        stream, lines = Stream.script(output, tools=TOOLS, parser_path=path, **parsers_of(style)), 0
+        return lines_a_token(Stream.script(output, tools=TOOLS, parser_path=path, **parsers_of(style)))
 
-        def count(*_):
-            nonlocal lines
-            lines += 1
-            return count
-
-        sys.settrace(count)
-        try:
-            stream.deltas()
-        finally:
-            sys.settrace(None)
-        return lines / len(stream.steps)
-
-    assert lines_a_token(400) <= 1.05 * lines_a_token(40)
+    assert cost(400) <= 1.05 * cost(40)

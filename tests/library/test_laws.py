@@ -53,7 +53,8 @@ def outputs(draw):
     scope = draw(st.sampled_from(["content", "all"]))
     ids = draw(st.sampled_from([[], [OPEN]])) + draw(prose)
     if scope == "content" and draw(st.booleans()):
-        ids += [CLOSE, *draw(prose), *CALL, *draw(prose)]
+        # An opener here would begin a second block, and the reference knows no calls in reasoning.
+        ids += [CLOSE, *(token for token in draw(prose) if token != OPEN), *CALL, *draw(prose)]
         ids += draw(st.sampled_from([[], [PIECES.index(b" "), *CALL]]))
     return scope, ids
 

@@ -76,9 +76,9 @@ def test_the_documented_example():
         (f"<think>a{NOW}", {"finish": "length"}, (f"a{NOW}", "", [], [])),
         ("<think>a <tool_call> tag</think>b", {}, ("a <tool_call> tag", "b", [], [])),
         (
-            '<tool_call>{"name": "run", "arguments": {"cmd": "a</tool_call>b',
+            '<tool_call>{"name": "run", "arguments": {"cmd": "a</tool_call>',
             {},
-            ("", "b", [("run", '{"cmd": "a')], ["invalid_arguments"]),
+            ("", "", [("run", '{"cmd": "a')], ["invalid_arguments"]),
         ),
         (
             '<tool_call>{"name": "run", "arguments": {"cmd": "</tool_call>"}}</tool_call>',

@@ -4,20 +4,28 @@ import os
 from contextlib import contextmanager
 from pathlib import Path
 
+import httpx
 import pytest
 
 from support import models
-from support.processes import background, free_port, serving, status_of, wait_until_up
+from support.processes import background, eventually, free_port, serving, status_of, wait_until_up
 from tokenkeep_frontend.settings import DEFAULT_MODEL
 
 INCREMENTAL = "--incremental-streaming-output"
+GRANITE = "ibm-granite/granite-4.0-350m"
+
+
+@contextmanager
+def sglang_process(model, *flags):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    with background([Path(__file__).parent / "sglang-cpu", model, port, *flags]) as process:
+        wait_until_up(process, lambda: status_of(f"{url}/health") == 200, seconds=900)
+        yield url, process
 
 
 @contextmanager
 def sglang(model, *flags):
-    url = f"http://127.0.0.1:{(port := free_port())}"
-    with background([Path(__file__).parent / "sglang-cpu", model, port, *flags]) as process:
-        wait_until_up(process, lambda: status_of(f"{url}/health") == 200, seconds=900)
+    with sglang_process(model, *flags) as (url, _):
         yield url
 
 
@@ -25,6 +33,22 @@ def sglang(model, *flags):
 def client_program():
     """A program in one of the environments that `tests/live/run` makes."""
     return lambda environment, name: Path(os.environ["TOKENKEEP_LIVE_HOME"], environment, "bin", name)
+
+
+@pytest.fixture(scope="session")
+def routing(client_program):
+    @contextmanager
+    def start(*flags, engines=1):
+        url = f"http://127.0.0.1:{(port := free_port())}"
+        command = [client_program("router", "python"), "-m", "sglang_router.launch_router", *flags]
+        command += ["--host", "127.0.0.1", "--port", port]
+        command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+        with background(command) as router:
+            wait_until_up(router, lambda: status_of(f"{url}/readiness") == 200)
+            eventually(lambda: httpx.get(f"{url}/workers", trust_env=False).json()["total"] == engines)
+            yield url
+
+    return start
 
 
 @pytest.fixture(scope="session")
@@ -40,6 +64,13 @@ def smol(smol_engine):
 
 
 @pytest.fixture(scope="session")
+def granite_engine():
+    """A model that really calls tools."""
+    with sglang(GRANITE, INCREMENTAL) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     """Random weights, with tokens for reasoning and calls."""
     return models.add_weights(models.byte_level(tmp_path_factory.mktemp("tiny")))
@@ -49,6 +80,13 @@ def tiny_folder(tmp_path_factory):
 def plain_engine(tiny_folder):
     with sglang(tiny_folder, INCREMENTAL) as url:
         yield url
+
+
+@pytest.fixture(scope="module")
+def own_engine(tiny_folder):
+    """Its URL and process, for a module that changes its weights or kills it."""
+    with sglang_process(tiny_folder, INCREMENTAL, "--weight-version", "old") as started:
+        yield started
 
 
 @pytest.fixture(scope="session")

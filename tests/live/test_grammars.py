@@ -10,11 +10,17 @@ from support import models
 from support.plans import chat_plan
 from support.processes import HELLO
 from support.writers import WRITERS, parsers_of, write_turn
-from tokenkeep.formats import REASONING_FORMATS, TOOL_FORMATS, markers_of
+from tokenkeep.declarations import markers_of
+from tokenkeep.families import REASONING_FORMATS, TOOL_FORMATS
 from tokenkeep_frontend.model.model import Model
 from tokenkeep_frontend.settings import ModelSettings
 
-STYLES = [style for style in WRITERS if not re.search("name last|quoted|recipient first|llama3$", style)]
+STYLES = [
+    style
+    for style in WRITERS
+    if not re.search("name last|quoted|recipient first|as JSON|(llama3|pythonic|seed_oss)$", style)
+]
+TOKEN = re.compile(r"\]<\]minimax\[>\[|｜DSML｜|<[^<> DS]+>|<\|\w+\|>|\[[A-Z_/]+\]")
 PARAMETERS = {
     "type": "object",
     "properties": {
@@ -33,9 +39,11 @@ TOOLS = [models.TOOLS[0], {"type": "function", "function": {"name": "say", "para
 def styled(request, tmp_path_factory):
     names = parsers_of(request.param)
     literals = markers_of(TOOL_FORMATS[names["tool_call_parser"]], REASONING_FORMATS[names["reasoning_parser"]])
-    markers = [marker.decode() for marker in literals if re.fullmatch(rb"<.+>|\[.+\]", marker)]
-    sample = WRITERS[request.param]([("sample_tool", {})])
-    template = "{%% if messages[-1].tool_calls %%}{%% raw %%}%s{%% endraw %%}{%% endif %%}<|im_start|>" % sample  # noqa: UP031
+    markers = sorted({token for marker in literals for token in TOKEN.findall(marker.decode())})
+    call = WRITERS[request.param]([("NAME", {"text": "TEXT"})])
+    call = call.replace("NAME", "{{ call.function.name }}").replace("TEXT", "{{ call.function.arguments.text }}")
+    template = "{% for message in messages %}{{ message.content }}{% for call in message.tool_calls or [] %}"
+    template += (call if request.param.startswith("mistral") else "") + "{% endfor %}{% endfor %}<|im_start|>"
     folder = models.byte_level(tmp_path_factory.mktemp("model"), markers=markers, template=template)
     return request.param, Model(str(folder), ModelSettings(**names))
 
@@ -48,11 +56,15 @@ def compiler_for(model):
     )
 
 
+def without_eos(output):
+    return output.removesuffix("<|call|>").removesuffix("<|eot|>")
+
+
 def accepts(model, output, **fields):
     """Whether the masks that an engine samples under allow this text, or these IDs."""
     plan = chat_plan(model, messages=HELLO, **{"tools": TOOLS, **fields})
     matcher = xgrammar.GrammarMatcher(compiler_for(model).compile_structural_tag(plan.sampling.grammar.source))
-    ids = model.encoder.encode(output.removesuffix("<|call|>")) if isinstance(output, str) else output
+    ids = model.encoder.encode(without_eos(output)) if isinstance(output, str) else output
     mask = xgrammar.allocate_token_bitmask(1, model.vocab_size)
     for token in [*ids, model.tokenizer.eos_token_id]:
         matcher.fill_next_token_bitmask(mask)
@@ -66,7 +78,7 @@ def test_the_grammar_admits_the_models_own_writing_and_no_other(styled):
     style, model = styled
     call = ("say", {"text": "a <b>", "mode": "fast", "flags": [True]})
     one, two = (write_turn(style, "hm", "", [call] * count) for count in (1, 2))
-    answer = write_turn(style, "hm", "No.", []).removesuffix("<|end|>")
+    answer = write_turn(style, "hm", "No.", []).removesuffix("<|end|>").removesuffix("<|eom|>")
     json_answer = answer.replace("No.", '{"a": 1}')
     assert accepts(model, json_answer, tools=[], response_format={"type": "json_object"})
     assert accepts(model, one, tool_choice="required") and accepts(model, one, parallel_tool_calls=False)
@@ -79,10 +91,42 @@ def test_the_grammar_admits_the_models_own_writing_and_no_other(styled):
 
 def test_a_forced_marker_is_its_token_and_cannot_be_spelled_out(styled):
     style, model = styled
-    ids = model.encoder.encode(
-        write_turn(style, "", "", [("say", {"text": "a", "mode": "fast"})]).removesuffix("<|call|>")
-    )
+    ids = model.encoder.encode(without_eos(write_turn(style, "", "", [("say", {"text": "a", "mode": "fast"})])))
     assert accepts(model, ids, tool_choice="required")
     for position in (position for position, token in enumerate(ids) if token in model.vocabulary.added):
         spelled = model.encoder.encode(model.encoder.escape(model.vocabulary.pieces[ids[position]].decode()))
         assert not accepts(model, ids[:position] + spelled + ids[position + 1 :], tool_choice="required")
+
+
+DEEP = {
+    "type": "object",
+    "properties": {
+        "count": {"type": "integer"},
+        "dry": {"type": "boolean"},
+        "free": {},
+        "steps": {"type": "array", "items": {"$ref": "#/$defs/Step"}},
+    },
+    "$defs": {
+        "Step": {
+            "type": "object",
+            "properties": {"cmd": {"type": "string"}, "then": {"$ref": "#/$defs/Step"}},
+            "required": ["cmd"],
+        }
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fits"),
+    [
+        ({}, True),
+        ({"dry": True, "free": "x"}, True),
+        ({"count": 1, "steps": [{"cmd": "a", "then": {"cmd": "b"}}, {"cmd": "c"}]}, True),
+        ({"count": "one"}, False),
+        ({"steps": [{"then": {"cmd": "b"}}]}, False),
+    ],
+)
+def test_values_are_held_to_their_schemas_at_every_depth(styled, arguments, fits):
+    style, model = styled
+    tools = [{"type": "function", "function": {"name": "go", "parameters": DEEP}}]
+    assert accepts(model, write_turn(style, "", "", [("go", arguments)]), tools=tools, tool_choice="required") == fits

@@ -2,7 +2,6 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from uuid import uuid4
 
 import httpx
@@ -14,33 +13,14 @@ from support.processes import (
     HELLO,
     KEEP_ALL,
     add_up,
-    background,
     events_of,
     eventually,
-    free_port,
     serving,
     status_of,
-    wait_until_up,
 )
 
 SCHEMA = {"type": "object", "properties": {"city": {"enum": ["Paris", "Lyon"]}}, "required": ["city"]}
 STRICT = [{"type": "function", "function": TOOLS[1]["function"] | {"strict": True}}]
-
-
-@pytest.fixture(scope="module")
-def routing(client_program):
-    @contextmanager
-    def start(*flags, engines=1):
-        url = f"http://127.0.0.1:{(port := free_port())}"
-        command = [client_program("router", "python"), "-m", "sglang_router.launch_router", *flags]
-        command += ["--host", "127.0.0.1", "--port", port]
-        command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
-        with background(command) as router:
-            wait_until_up(router, lambda: status_of(f"{url}/readiness") == 200)
-            eventually(lambda: httpx.get(f"{url}/workers", trust_env=False).json()["total"] == engines)
-            yield url
-
-    return start
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +103,11 @@ def test_a_client_aborts_its_own_request(request, plain_engine, name, stream):
     eventually(lambda: not running())
 
 
+def test_an_engine_without_lora_refuses_an_adapter(direct):
+    error = direct.chat(model="any:a").json()["error"]
+    assert error["param"] == "model" and "'a'" in error["message"] and "--enable-lora" in error["message"]
+
+
 def test_refused_requests_do_not_open_the_circuit(routed):
     for fields in {"max_tokens": CONTEXT}, {"input_ids": [1] * (CONTEXT - 2)}, {"regex": "("}, {"routed_dp_rank": 7}:
         assert [routed.chat(**fields).status_code for _ in range(12)] == [400] * 12
@@ -174,6 +159,18 @@ def test_requests_that_go_round_the_router_are_spread_keep_their_key_and_pass_a_
         engines[0].stop()
         assert counts() == [0, 6]
     engines[1].stop()
+
+
+def test_an_episode_stays_on_one_engine(routing, folder, tokens, tmp_path):
+    with Engine(folder) as one, Engine(folder) as other:
+        flags = "--policy", "manual", "--worker-urls", one.url, other.url
+        with routing(*flags, engines=2) as url, serving("--backend", url, "--episodes", tmp_path / "store") as server:
+            for name in "abcd":
+                for engine in one, other:
+                    engine.play(Script(tokens("one<|im_end|>")))
+                for _ in range(6):
+                    server.post(f"/episodes/{name}/v1/chat/completions", messages=HELLO).raise_for_status()
+                assert sorted(len(engine.requests) for engine in (one, other)) == [0, 6]
 
 
 def test_the_router_over_two_engines(routing, folder, tokens):

@@ -1,6 +1,7 @@
 import json
 import re
 import runpy
+import shutil
 from itertools import pairwise
 from pathlib import Path
 
@@ -11,9 +12,10 @@ import pytest
 from openai.resources.chat import Completions
 from transformers import AutoTokenizer
 
+from support.docs import example
 from support.models import TOOLS, VOCAB_SIZE
 from support.processes import HELLO, KEEP_ALL, add_up, run, scores, serving
-from tokenkeep_frontend.model import grammar
+from tokenkeep_frontend.model.grammars import rules
 from tokenkeep_frontend.settings import DEFAULT_MODEL
 
 TURN = '<think>\nI need the time.\n</think>\n\ntea 🍵\n<tool_call>\n{"name": "run", "arguments": {"cmd": "ls"}}\n</tool_call>'
@@ -26,7 +28,7 @@ SCHEMA = {
 
 
 def forcing(ids):
-    return json.dumps({"type": "structural_tag", "format": grammar.sequence(*map(grammar.token, ids))})
+    return json.dumps({"type": "structural_tag", "format": rules.sequence(*map(rules.token, ids))})
 
 
 @pytest.fixture
@@ -140,9 +142,7 @@ def test_the_documented_tool_loop_extends_its_prompts_exactly(tiny, brief, tmp_p
         return replies[-1]
 
     monkeypatch.setattr(Completions, "create", watched)
-    source = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/training.md").read_text(), re.DOTALL)[
-        1
-    ]
+    source = example("training.md", "Carrying the tokens yourself")
     (program := tmp_path / "loop.py").write_text(source.replace("http://127.0.0.1:8000", tiny.url))
     result = runpy.run_path(str(program))
 
@@ -199,6 +199,21 @@ def test_inspect_shows_what_sglangs_own_route_loses_and_we_keep(smol, smol_engin
     )
     assert "missing_logprobs" in [finding["code"] for finding in json.loads(theirs.stdout)["findings"]]
     assert (ours.returncode, json.loads(ours.stdout)["findings"]) == (0, [])
+
+
+def test_exported_episodes_load_as_they_are(tmp_path):
+    store = shutil.copy(Path(__file__).parents[1] / "data/episodes/format-1.db", tmp_path)
+    assert run("episodes", store, "--export", tmp_path / "rows.jsonl").returncode == 0
+    # Types are taken from the first chunk, which here is one row.
+    rows = datasets.load_dataset(
+        "json",
+        data_files=str(tmp_path / "rows.jsonl"),
+        cache_dir=str(tmp_path / "cache"),
+        split="train",
+        chunksize=1000,
+    )
+    assert list(rows["reward"]) == [0.5, 0.5, 0.5, None]
+    assert all(len(row["input_ids"]) == len(row["loss_mask"]) == len(row["logprobs"]) for row in rows)
 
 
 def test_a_collected_dataset_loads_as_it_is(plain_engine, tmp_path):

@@ -10,8 +10,9 @@ from sglang.srt.parser.reasoning_parser import ReasoningParser
 from support.engine import Script, logprob
 from support.models import TOOLS
 from support.processes import KEEP_ALL, add_up, scores, serving
-from support.writers import WRITERS, parsers_of, write_turn
-from tokenkeep.formats import REASONING_FORMATS, TOOL_FORMATS
+from support.writers import TURNS, WRITERS, parsers_of, write_turn
+from tokenkeep import Completion, Keeper
+from tokenkeep.families import REASONING_FORMATS, TOOL_FORMATS
 from tokenkeep.testing import Stream
 
 CALL = '<tool_call>\n{"name": "run", "arguments": {"cmd": "ls"}}\n</tool_call>'
@@ -41,11 +42,16 @@ def test_a_recording_from_the_live_engine():
     assert stream.vocabulary.join(read.ids).endswith(b"</tool_call><|im_end|>")
 
 
-@pytest.mark.parametrize("name", TOOL_FORMATS)
+# SGLang has no parser for two of these, and reads the third one's markers from a real tokenizer.
+LEFT_OUT = {"seed_oss", "olmo3", "hunyuan"}
+OPENED = "<|START_THINKING|>"  # SGLang's detector counts on the prompt to have it
+
+
+@pytest.mark.parametrize("name", sorted(TOOL_FORMATS.keys() - LEFT_OUT))
 def test_every_declared_tool_format_is_read(name):
     style = next(style for style in WRITERS if TOOL_FORMATS.get(style) == TOOL_FORMATS[name])
     output = write_turn(style, "hm", "", [("run", {"cmd": "ls"})])
-    output = output.removesuffix("<|call|>")
+    output = output.removesuffix("<|call|>").removeprefix(OPENED)
     stream = Stream.script(output, **parsers_of(style) | {"tool_call_parser": name}, **PATH)
     if style == "gpt-oss":  # its closer is the EOS
         stream.vocabulary.pieces[0] = b"<|call|>"
@@ -54,9 +60,10 @@ def test_every_declared_tool_format_is_read(name):
     assert [(call.name, json.loads(call.arguments)) for call in read.calls] == [("run", {"cmd": "ls"})]
 
 
-@pytest.mark.parametrize("name", REASONING_FORMATS)
+@pytest.mark.parametrize("name", sorted(REASONING_FORMATS.keys() - LEFT_OUT))
 def test_every_declared_reasoning_format_is_read(name):
-    output = write_turn(name if name in ("mistral", "gpt-oss") else "hermes", "hm", "Yes.", [])
+    style = "cohere_command4" if name.startswith("cohere") else name if name in TURNS else "hermes"
+    output = write_turn(style, "hm", "Yes.", []).removeprefix(OPENED)
     read = Stream.script(output, reasoning_parser=name, parser_path="sglang").assert_laws()
     assert (read.reasoning.strip(), read.content.strip()) == ("hm", "Yes.")
 
@@ -116,3 +123,16 @@ def test_an_exception_in_a_detector_loses_nothing(monkeypatch):
     read = Stream.script(f"<think>hm</think>So {CALL} then", **HERMES).assert_laws()
     assert (read.reasoning, read.content, read.calls) == ("hm", f"So {CALL} then", [])
     assert "ZeroDivisionError" in read.finish.warnings[0].message
+
+
+def test_a_pause_and_a_resume_add_up_at_every_token():
+    stream = Stream.script(f"<think>\nhm\n</think>\n\nOk.\n{CALL}", **HERMES)
+    whole = Completion.of(stream.deltas())
+    for at in range(1, len(stream.steps)):
+        paused, resumed = (Keeper(stream.vocabulary, stream.options) for _ in range(2))
+        first = Completion.of([*map(paused.feed, stream.steps[:at]), paused.pause()])
+        resumed.resume(first.ids)
+        rest = Completion.of(map(resumed.feed, stream.steps[at:]))
+        assert (first.reasoning + rest.reasoning, first.content + rest.content) == (whole.reasoning, whole.content)
+        assert "".join(call.name + call.arguments for call in first.calls + rest.calls) == 'run{"cmd": "ls"}'
+        assert first.ids + rest.ids == whole.ids

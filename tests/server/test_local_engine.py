@@ -3,6 +3,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from support import models
+from support.docs import example
+from support.extras import extras_of
 from support.models import TOOLS
 from support.processes import KEEP_ALL, add_up, serving
 
@@ -14,7 +16,7 @@ def weights(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def local(weights):
-    with serving("--model", weights) as server:
+    with serving("--model", weights, "--episodes", weights / "episodes.db") as server:
         yield server
 
 
@@ -39,12 +41,40 @@ def test_logprobs_match_an_independent_forward_pass(local, forward, temperature)
     ).indices.tolist()
 
 
+def test_an_episodes_sample_matches_an_independent_forward_pass(local, forward):
+    local.http.put("/episodes/a", json={"sampling": {"temperature": 1, "max_tokens": 10, "seed": 1}})
+    messages = []
+    for question in "one", "two", "three":
+        messages.append({"role": "user", "content": question})
+        messages.append(
+            local.post("/episodes/a/v1/chat/completions", messages=messages).json()["choices"][0]["message"]
+        )
+    (sample,) = local.post("/episodes/a/finish").json()["samples"]
+    ids, trained = sample["input_ids"], [at for at, loss in enumerate(sample["loss_mask"]) if loss]
+    rows = forward(ids)
+    assert len(sample["turns"]) == 3
+    assert [sample["logprobs"][at] for at in trained] == pytest.approx(
+        [rows[at - 1, ids[at]].item() for at in trained], abs=1e-4
+    )
+
+
+def test_the_documented_episode_runs(local):
+    exec(example("training.md", "An episode").replace("http://127.0.0.1:8000", local.url), names := {})
+    assert len(names["sample"]["turns"]) == 2
+
+
 @pytest.mark.parametrize("length", [1, 256, 257, 600])
 def test_a_prompt_is_scored(local, forward, length):
     prompt = [token % 300 for token in range(length)]
     (choice,) = local.post("/v1/completions", prompt=prompt, echo=True, logprobs=1, max_tokens=0).json()["choices"]
     first, *rest = choice["logprobs"]["token_logprobs"]
     assert first is None and rest == pytest.approx(forward(prompt)[range(length - 1), prompt[1:]].tolist(), abs=1e-4)
+
+
+def test_a_seeded_output_that_is_resumed_is_the_unbroken_one(local):
+    body = {"max_tokens": 12, "seed": 1, "temperature": 1, "ignore_eos": True, "return_token_ids": True}
+    ids = local.choice(**body)["token_ids"]
+    assert local.choice(resume_token_ids=ids[:5], **body)["token_ids"] == ids[5:]
 
 
 def test_sampling_settings_take_effect(local, tokens):
@@ -67,3 +97,29 @@ def test_sampling_settings_take_effect(local, tokens):
 def test_a_grammar_is_refused_in_so_many_words(local):
     response = local.chat(tools=TOOLS, tool_choice="required", stream=True)
     assert response.status_code == 400 and "local engine cannot" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(("param", "value"), [("lora_path", "a"), ("model", "any:a")])
+def test_an_adapter_is_refused_by_name(local, param, value):
+    error = local.chat(**{param: value}).json()["error"]
+    assert error["param"] == param and "adapter 'a'" in error["message"]
+
+
+@pytest.mark.parametrize("start", [3, 255, 256, 298])
+def test_a_prompt_is_scored_from_a_start(local, forward, start):
+    prompt, fields = list(range(300)), {"logprob_start_len": start, "token_ids_logprob": [9, 7], "max_tokens": 0}
+    found = extras_of(local.post("/v1/completions", prompt=prompt, **fields))
+    rows = forward(prompt)[start:-1]
+    scores = [score for score, _, _ in found["input_token_logprobs"][1:]]
+    assert scores == pytest.approx(rows[range(len(rows)), prompt[start + 1 :]].tolist(), abs=1e-4)
+    chosen = [score for row in found["input_token_ids_logprobs"][1:] for score, _, _ in row]
+    assert chosen == pytest.approx(rows[:, [9, 7]].flatten().tolist(), abs=1e-4)
+
+
+def test_a_mask_is_what_top_k_leaves(local, forward):
+    fields = {"top_k": 4, "temperature": 1, "return_sampling_mask": True, "sampling_logprobs_mode": "support"}
+    found = extras_of(local.chat(max_tokens=5, return_token_ids=True, **fields))
+    prompt = found["prompt_token_ids"]
+    top = forward(prompt + found["ids"])[len(prompt) - 1 : -1].topk(4)
+    assert found["output_token_sampling_mask"] == top.indices.tolist()
+    assert torch.allclose(torch.tensor(found["output_token_sampling_logprobs"]), top.values.log_softmax(-1), atol=1e-4)

@@ -63,9 +63,8 @@ def test_head_and_version(server):
 
 
 def test_the_banner(server, folder):
-    assert re.search(
-        rf"Model +scripted \({folder}\)\nEngine +SGLang.*\nReasoning +qwen3.*\nTool calls +hermes", server.log()
-    )
+    assert re.search(rf"Model +scripted \({folder}\)\nEngine +SGLang.*\nEncoder +fastokens", server.log())
+    assert re.search("Reasoning +<think>…</think>\nTool calls +hermes", server.log())
     assert f"curl {server.url}/v1/chat/completions" in server.log()
 
 

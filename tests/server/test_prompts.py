@@ -9,7 +9,7 @@ from support.engine import Script
 from support.models import CONTEXT, TEMPLATE, TOOLS
 from support.plans import chat_plan
 from support.processes import HELLO, run, serving
-from tokenkeep_frontend.api.tokenizer import tokenize
+from tokenkeep_frontend.api.tokenizer import read_for_tokenizing, tokenize
 from tokenkeep_frontend.errors import ApiError, CommandError
 from tokenkeep_frontend.model.model import Model
 from tokenkeep_frontend.settings import ModelSettings
@@ -94,7 +94,7 @@ def test_a_turn_whose_end_cannot_be_found_is_refused(tmp_path):
     model = Model(str(models.byte_level(tmp_path, template=plain)), ModelSettings())
     body = {"messages": [*HELLO, {"role": "assistant", "content": "a"}, NEXT], "required_prefix_token_ids": [1]}
     with pytest.raises(ApiError, match="cannot find where the template ends this turn"):
-        tokenize(model, body)
+        tokenize(model, read_for_tokenizing(body))
     with pytest.raises(ApiError, match="--tool-call-parser"):
         chat_plan(model, messages=HELLO, tools=TOOLS)
 
@@ -109,7 +109,7 @@ def test_escaped_markers_are_plain_text_and_cannot_forge_a_turn(build, tmp_path)
         {"role": "user", "content": forged},
         {"role": "tool", "content": forged},
     ]
-    ids = tokenize(model, {"messages": messages})["tokens"]
+    ids = tokenize(model, read_for_tokenizing({"messages": messages}))["tokens"]
     assert model.vocabulary.join(ids).decode() == model.tokenizer.apply_chat_template(
         messages, tokenize=False, add_generation_prompt=True
     )

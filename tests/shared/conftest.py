@@ -1,7 +1,8 @@
 """Tests over real vocabularies, templates and captures. Those are other people's data, kept beside the checkout."""
 
-import importlib.util
+import importlib
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,16 @@ def shared():
 
 @pytest.fixture(scope="session")
 def families(shared):
-    spec = importlib.util.spec_from_file_location("families", shared / "conformance/families.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
+    return conformance(shared, "families")
+
+
+@pytest.fixture(scope="session")
+def roundtrip(shared):
+    return conformance(shared, "roundtrip")
+
+
+def conformance(shared, name):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(shared / "conformance")
+        patch.setattr(sys, "dont_write_bytecode", True)
+        return importlib.import_module(name)

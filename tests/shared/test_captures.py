@@ -68,3 +68,9 @@ def test_inspect_finds_what_sglangs_own_chat_route_lost(shared, name, codes):
     findings = json.loads(result.stdout)["findings"]
     assert (result.returncode, [finding["code"] for finding in findings]) == (int(bool(codes)), codes)
     assert any("EOS" in finding["message"] for finding in findings) == name.startswith("eos")
+
+
+@pytest.mark.parametrize("name", ["call-dropped", "text-dropped", "null-logprobs", "eos-in-content"])
+def test_inspect_finds_the_fault_of_each_sample(shared, name):
+    findings = json.loads(run("inspect", shared / f"samples/replies/{name}.json", "--json").stdout)["findings"]
+    assert [finding["code"] for finding in findings] == [name.replace("-", "_")]

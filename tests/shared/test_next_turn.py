@@ -4,7 +4,7 @@ import pytest
 
 from support.models import TOOLS
 from support.processes import HELLO
-from tokenkeep_frontend.api.tokenizer import tokenize
+from tokenkeep_frontend.api.tokenizer import read_for_tokenizing, tokenize
 from tokenkeep_frontend.model.model import Model
 from tokenkeep_frontend.settings import ModelSettings
 
@@ -22,7 +22,7 @@ ENDINGS = {
         ("<|im_end|>", "<|im_user|>user<|im_middle|>NEXT<|im_end|><|im_assistant|>assistant<|im_middle|><think>"),
         (
             "<|im_end|>",
-            "<|im_system|>tool<|im_middle|>## Return of abcdef123\nNEXT<|im_end|><|im_assistant|>assistant<|im_middle|><think>",
+            "<|im_system|>tool<|im_middle|>## Return of functions.run:0\nNEXT<|im_end|><|im_assistant|>assistant<|im_middle|><think>",
         ),
     ),
     "glm-4.6": (
@@ -89,12 +89,12 @@ def test_the_prompt_is_the_prefix_the_turns_end_once_and_what_follows(families, 
             continue
         tools = TOOLS if "tool_calls" in turn else []
         eos, *rest = encode("".join(ending))
-        prompt = tokenize(model, {"messages": HELLO, "tools": tools})["tokens"]
+        prompt = tokenize(model, read_for_tokenizing({"messages": HELLO, "tools": tools}))["tokens"]
         closer = encode("<|end|>") if ending[0] == "<|return|>" else [eos]
         # On EOS; cut by the limit; cut by a stop string that is in the tokens and not in the text.
         for kept, added in (sampled + [eos], []), (sampled, closer), (sampled + encode(" END"), closer):  # noqa: RUF005
             body = {"messages": [*HELLO, turn, following], "tools": tools, "required_prefix_token_ids": prompt + kept}
-            got = tokenize(model, body)["tokens"]
+            got = tokenize(model, read_for_tokenizing(body))["tokens"]
             assert model.vocabulary.join(got[len(prompt + kept) :]) == model.vocabulary.join(added + rest)
             assert got == prompt + kept + added + rest
 
@@ -102,7 +102,6 @@ def test_the_prompt_is_the_prefix_the_turns_end_once_and_what_follows(families, 
 def test_an_eos_that_is_the_wrong_roles_marker_does_not_replace_the_right_one(families, tmp_path):
     model = Model(str(families.build("glm-4.7", tmp_path)), ModelSettings())
     prefix = model.encoder.encode("x<|user|>")
-    got = tokenize(model, {"messages": HELLO + AFTER_TOOL, "tools": TOOLS, "required_prefix_token_ids": prefix})[
-        "tokens"
-    ]
+    body = {"messages": HELLO + AFTER_TOOL, "tools": TOOLS, "required_prefix_token_ids": prefix}
+    got = tokenize(model, read_for_tokenizing(body))["tokens"]
     assert model.vocabulary.join(got).startswith(b"x<|user|><|observation|><tool_response>NEXT")

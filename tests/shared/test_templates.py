@@ -10,7 +10,8 @@ from support import models
 from support.plans import chat_plan
 from support.processes import HELLO
 from tokenkeep import Completion, Step
-from tokenkeep.formats import REASONING_FORMATS, TOOL_FORMATS, markers_of
+from tokenkeep.declarations import markers_of
+from tokenkeep.families import REASONING_FORMATS, TOOL_FORMATS
 from tokenkeep_frontend.engines.base import Prompt
 from tokenkeep_frontend.model.messages import clean_messages
 from tokenkeep_frontend.model.model import Model
@@ -58,7 +59,7 @@ def named_model(request, shared, tmp_path_factory):
     calls, reasoning = FORMATS[request.param]
     literals = markers_of(TOOL_FORMATS[calls], REASONING_FORMATS.get(reasoning))
     markers = [marker.decode() for marker in literals if re.fullmatch(rb"<.+>|\[.+\]", marker)]
-    roles = sorted({"</s>", *re.findall(r"<[|｜][\w▁]+[|｜]>", template)} - set(markers))
+    roles = sorted({"</s>", *re.findall(r"<[|｜][\w▁]+[|｜]>|\[e~\[", template)} - set(markers))
     folder = models.byte_level(tmp_path_factory.mktemp("model"), special=roles, markers=markers, template=template)
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"bos_token": "</s>", "eos_token": "</s>"}))
@@ -97,7 +98,7 @@ def test_history_renders_with_its_reasoning(named_model, content):
     result = {"role": "tool", "tool_call_id": made["tool_calls"][0]["id"], "content": "the result"}
     messages = clean_messages([{"role": "developer", "content": "the rules"}, *HELLO, made, result])
     text = model.template.render(messages, TOOLS, {"thinking": True})
-    assert "the result" in text and ("the rules" in text or name == "Mistral-Nemo-2407")
+    assert "the result" in text and "the rules" in text
     assert ("the plan" in text) == (FORMATS[name][1] is not None and name not in DROP_ALL_REASONING)
     assert "None" not in text.rpartition("Hello")[2]
 

@@ -1,10 +1,12 @@
 """A scripted SGLang on loopback."""
 
 import asyncio
+import base64
 import json
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 from aiohttp import web
 
 from .models import CONTEXT, VOCAB_SIZE
@@ -18,6 +20,25 @@ def alternatives(position, token, count):
     return [[logprob(position, token) - rank, (token + rank) % VOCAB_SIZE, None] for rank in range(count)]
 
 
+def token_scores(position, token_ids):
+    return [[logprob(position, token), token, None] for token in token_ids]
+
+
+def mask(position, token):
+    """The sampled token is not always first."""
+    others = [(token + 1 + rank) % VOCAB_SIZE for rank in range(position % 3)]
+    return [*others[:1], token, *others[1:]]
+
+
+def mask_logprobs(position, token):
+    return [logprob(position, each) / 2 for each in mask(position, token)]
+
+
+def expert_rows(ids, start=0):
+    """For the model of `with_experts`. From position 60 on, some need more than a byte."""
+    return [[[token % 7, position % 5], [4 * position + 16, 3]] for position, token in enumerate(ids)][start:]
+
+
 @dataclass
 class Script:
     ids: list[int]
@@ -28,21 +49,64 @@ class Script:
     pause: float = 0
     gate: threading.Event | None = None
     """After the first event, wait for this. With one, an abort that is not streamed waits to be asked for."""
+    awaits_abort: bool = False
+    """A stream's last event, an abort, waits to be asked for."""
+    version: str = "v1"
+    cached_tokens: int = 0
+    first_position: int = 0
+    """Of its first token in the whole output, which a logprob depends on."""
+    omitted: tuple[str, ...] = ()
+    """Keys of `meta_info`."""
+
+
+def breaking(script, breaks):
+    """A script for one choice at a time, which goes on from wherever a resumed prompt ends, and breaks on the way.
+
+    `breaks` maps a count of output tokens to how the engine ends there, once: `{3: "abort", 7: "cut"}`. Each break
+    brings the next weight version. The logprobs are those of the unbroken script. The first request must be a fresh
+    one, and the breaks are used up across all requests.
+    """
+    ahead, prompt_lengths = sorted(breaks.items()), []
+
+    def rest(request):
+        prompt_lengths.append(len(request["input_ids"]))
+        start = prompt_lengths[-1] - prompt_lengths[0]
+        assert request["input_ids"][prompt_lengths[0] :] == script.ids[:start], "this is not the output so far"
+        version = f"v{len(breaks) - len(ahead) + 1}"
+        stop, end = ahead.pop(0) if ahead else (len(script.ids), script.end)
+        return replace(script, ids=script.ids[start:stop], end=end, version=version, first_position=start)
+
+    return rest
 
 
 def event(request, script, start, end, last):
-    tokens = list(enumerate(script.ids[start:end], start))
+    tokens = list(enumerate(script.ids[start:end], script.first_position + start))
     finish = {"type": script.end, "matched": script.ids[-1] if script.end == "stop" else None} if last else None
     info = {"prompt_tokens": len(request["input_ids"]), "completion_tokens": end, "finish_reason": finish}
-    info |= {"weight_version": "v1", "cached_tokens": 0, "id": request.get("rid")}
+    info |= {"weight_version": script.version, "cached_tokens": script.cached_tokens, "id": request.get("rid")}
     if request.get("return_logprob"):
         count = request["top_logprobs_num"]
         info["output_token_logprobs"] = [[logprob(*pair), pair[1], None] for pair in tokens]
         info["output_top_logprobs"] = [alternatives(*pair, count) for pair in tokens]
-        if request["logprob_start_len"] == 0:
-            prompt = list(enumerate(request["input_ids"]))
-            info["input_token_logprobs"] = [[logprob(i, t) if i else None, t, None] for i, t in prompt]
-            info["input_top_logprobs"] = [alternatives(i, t, count) if i else None for i, t in prompt]
+        chosen = request.get("token_ids_logprob")
+        if chosen:
+            info["output_token_ids_logprobs"] = [token_scores(position, chosen) for position, _ in tokens]
+        if (first := request["logprob_start_len"]) >= 0:
+            prompt = list(enumerate(request["input_ids"]))[first:]
+            info["input_token_logprobs"] = [[logprob(i, t) if i > first else None, t, None] for i, t in prompt]
+            info["input_top_logprobs"] = [alternatives(i, t, count) if i > first else None for i, t in prompt]
+            if chosen:
+                info["input_token_ids_logprobs"] = [token_scores(i, chosen) if i > first else None for i, _ in prompt]
+    if request.get("return_sampling_mask"):
+        is_whole = request["sampling_logprobs_mode"] == "support"
+        info["output_token_sampling_mask"] = [mask(*pair) for pair in tokens]
+        info["output_token_sampling_logprobs"] = [
+            mask_logprobs(*pair) if is_whole else logprob(*pair) / 2 for pair in tokens
+        ]
+    if last and request.get("return_routed_experts"):
+        rows = expert_rows((request["input_ids"] + script.ids[:end])[:-1], request["routed_experts_start_len"])
+        info["routed_experts"] = base64.b64encode(np.array(rows, "<i4").tobytes()).decode()
+    info = {key: value for key, value in info.items() if key not in script.omitted}
     return {"text": "\u2028", "output_ids": [token for _, token in tokens], "meta_info": info}
 
 
@@ -54,6 +118,8 @@ class Engine:
         self.name = "scripted"
         self.context, self.chat_ids, self.aborted = CONTEXT, None, []
         self.settings = {"incremental_streaming_output": True}
+        self.adapters, self.evicted, self.listings = [], [], 0
+        """LoRA adapters that it lists; those that it does not, but would load again; and how often it was asked."""
         self.running = self.hung = 0
         self.hanging = set()
         """The paths that never answer."""
@@ -104,6 +170,8 @@ class Engine:
             return web.json_response({"tokens": self.tokenize(body["prompt"]) if "prompt" in body else self.chat_ids})
         if request.path == "/abort_request":
             self.aborted.append((await request.json())["rid"])
+        self.listings += request.path == "/v1/models"
+        adapters = [{"id": name, "parent": self.name, "max_model_len": None} for name in self.adapters]
         info = {
             "model_path": self.model,
             "tokenizer_path": self.model,
@@ -114,13 +182,18 @@ class Engine:
             **dict.fromkeys(["/health", "/abort_request"], ""),
             **dict.fromkeys(["/model_info", "/get_model_info"], info),
             **dict.fromkeys(["/server_info", "/get_server_info"], info | self.settings),
-            "/v1/models": {"data": [{"id": self.name, "max_model_len": self.context}]},
+            "/v1/models": {"data": [{"id": self.name, "max_model_len": self.context}, *adapters]},
         }
         return web.json_response(answers.get(request.path), status=200 if request.path in answers else 404)
 
     async def _generate(self, request, body):
         self.requests.append(body)
         self.headers.append(request.headers)
+        if body.get("lora_path") not in (None, *self.adapters, *self.evicted):
+            error = {"message": f"Got LoRA adapter that has never been loaded: {body['lora_path']}", "code": 400}
+            if body.get("stream"):
+                return web.Response(text=f"data: {json.dumps({'error': error})}\n\ndata: [DONE]\n\n")
+            return web.json_response({"error": error}, status=400)
         script = self.scripts.pop(0) if len(self.scripts) > 1 else self.scripts[0]
         script = script(body) if callable(script) else script
         total = len(script.ids)
@@ -132,6 +205,8 @@ class Engine:
             for start in range(0, total or 1, script.step):
                 end = min(total, start + script.step)
                 last = end == total and script.end not in ("cut", "hang")
+                while last and script.end == "abort" and script.awaits_abort and body["rid"] not in self.aborted:  # noqa: ASYNC110
+                    await asyncio.sleep(0.01)
                 data = json.dumps(event(body, script, 0 if script.cumulative else start, end, last), ensure_ascii=False)
                 await response.write(f"data: {data}\n\n".encode())
                 self.events_sent += 1

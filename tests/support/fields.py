@@ -6,6 +6,7 @@ from tokenkeep import Step
 from tokenkeep.steps import regroup
 from tokenkeep_frontend.api.chat import CHAT
 from tokenkeep_frontend.api.completions import COMPLETIONS
+from tokenkeep_frontend.api.messages import MESSAGES
 from tokenkeep_frontend.api.responses import RESPONSES
 from tokenkeep_frontend.engines.sglang.info import ServerInfo
 from tokenkeep_frontend.engines.sglang.request import request_for
@@ -20,11 +21,12 @@ CANNOT_MATTER = {
     "a client's bookkeeping": "user metadata store safety_identifier access_programs storage_routing",
     "speed or price alone": "service_tier prediction prompt_cache_key prompt_cache_retention stream_reasoning",
     "for what is refused": (
-        "max_tool_calls background_options routed_experts_start_len return_flat_raw_top_logprobs_b64 image "
+        "max_tool_calls background_options return_flat_raw_top_logprobs_b64 image "
         "images_config video_config mm_processor_kwargs mm_hashes mm_content_hashes use_audio_in_video "
         "max_dynamic_patch min_dynamic_patch image_max_dynamic_patch video_max_dynamic_patch encoder_urls "
         "doc_split_options encoder_handoff mm_routing_labels"
     ),
+    "only beside return_routed_experts": "routed_experts_start_len",
     "ignored by SGLang's OpenAI routes too, and no token depends on them": (
         "custom_labels conversation_id log_metrics spaces_between_special_tokens"
     ),
@@ -81,9 +83,11 @@ BODIES = {
     CHAT: {"messages": HELLO, "tools": TOOLS, "stop": "END"},
     COMPLETIONS: {"prompt": "Hello", "stop": "END"},
     RESPONSES: {"input": "Hello", "tools": [{"type": "function", "name": "run"}], "stop": "END"},
+    MESSAGES: {"messages": HELLO, "tools": [{"name": "run", "input_schema": {}}], "max_tokens": 99, "stop": "END"},
 }
 # A response's stream always has its usage, and is never obfuscated.
-IGNORED_ON = {RESPONSES: {"stream_options"}}
+# No prompt is ever truncated.
+IGNORED_ON = {RESPONSES: {"stream_options", "truncation"}, MESSAGES: {"stream_options"}}
 
 
 def fate(model, tokens, dialect, name):
@@ -107,6 +111,8 @@ def _outcome(model, tokens, dialect, body):
     sent = request_for(plan.job(0), ServerInfo(), None)
     sent.fields["rid"] = plan.routing(0).rid
     ids = tokens("<think>hm</think> one<|box|> END<|im_end|>")
+    if plan.ask.fetch.has_extras:  # the step below has none
+        return json.loads(b"".join(sent.body())), None
     step = Step(ids, [-1.0] * len(ids) if plan.ask.fetch.logprobs else (), finish="stop")
     reply = b"".join(answer(model, dialect, body, regroup([step], [])))
     return json.loads(b"".join(sent.body())), reply

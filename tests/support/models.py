@@ -93,6 +93,15 @@ def add_weights(folder):
     return folder
 
 
+def with_experts(folder):
+    """Makes it a Qwen3-MoE, in which a token takes 2 of 8 experts in each of 2 layers."""
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "norm_topk_prob": True}
+    config |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    (folder / "config.json").write_text(json.dumps(config | {"num_key_value_heads": 1, "head_dim": 64}))
+    return folder
+
+
 def _save(folder, tokenizer, special, markers, template):
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.add_special_tokens(special)

@@ -3,8 +3,8 @@
 import asyncio
 
 from tokenkeep_frontend.api.chat import CHAT
-from tokenkeep_frontend.api.pieces import pieces_of
 from tokenkeep_frontend.api.streaming import EventStream
+from tokenkeep_frontend.pacing.pieces import pieces_of
 from tokenkeep_frontend.turns.generation import Generation
 from tokenkeep_frontend.turns.planning import make_plan
 

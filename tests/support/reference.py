@@ -27,12 +27,13 @@ def label(text, opened):
         kinds[slice(*span)] = [kind] * (span[1] - span[0])
 
     blank = f"[{SPACE}{HIDDEN}]*"
-    opening = "" if opened else f"{blank}{OPEN}{{7}}"
+    opener, rest = rf"(?:{blank}{OPEN}{{7}}\n{{0,2}})", rf"(.*?)(?:\n{{0,2}}{CLOSE}{{8}}\n{{0,2}}|\Z)"
+    opening = rf"\n{{0,2}}{opener}*" if opened else f"{opener}+"
     answer = 0
-    if block := re.match(rf"({opening}\n{{0,2}})(.*?)(\n{{0,2}}{CLOSE}{{8}}\n{{0,2}}|\Z)", text, re.DOTALL):
+    while block := re.compile(opening + rest, re.DOTALL).match(text, answer):
         paint("markup", block.span())
-        paint("reasoning", block.span(2))
-        answer = block.end()
+        paint("reasoning", block.span(1))
+        answer, opening = block.end(), f"{opener}+"
     for call in re.finditer(f"{CALL}+", text):
         before, after = text[answer : call.start()], text[call.end() :]
         lead = before if re.fullmatch(blank, before) else re.search(r"\n{0,2}\Z", before)[0]

@@ -24,9 +24,12 @@ def _deepseek(calls, write, between=""):
     return f"<｜tool▁calls▁begin｜>{inner}<｜tool▁calls▁end｜>"
 
 
-def _qwen3_coder(name, arguments):
-    body = _tags(arguments, "<parameter={}>\n{}\n</parameter>\n")
-    return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
+def _coder(wrapper, pad="", spell=_value):
+    def write(name, arguments):
+        body = "".join(f"<parameter={key}>{pad}{spell(value)}{pad}</parameter>\n" for key, value in arguments.items())
+        return f"<{wrapper}>\n<function={name}>\n{body}</function>\n</{wrapper}>"
+
+    return lambda calls: _each(calls, write, "\n")
 
 
 def _glm(gap):
@@ -34,9 +37,94 @@ def _glm(gap):
     return lambda calls: _each(calls, lambda name, a: f"<tool_call>{name}{gap}{_tags(a, layout)}</tool_call>", gap)
 
 
-def _dsml(name, arguments):
-    body = _tags(arguments, '<｜DSML｜parameter name="{0}" string="{2}">{1}</｜DSML｜parameter>\n')
-    return f'<｜DSML｜invoke name="{name}">\n{body}</｜DSML｜invoke>\n'
+def _dsml(prefix, section):
+    def write(name, arguments):
+        body = _tags(arguments, f'<{prefix}parameter name="{{0}}" string="{{2}}">{{1}}</{prefix}parameter>\n')
+        return f'<{prefix}invoke name="{name}">\n{body}</{prefix}invoke>\n'
+
+    return lambda calls: f"<{prefix}{section}>\n{_each(calls, write)}</{prefix}{section}>"
+
+
+def _hunyuan(end):
+    def write(name, arguments):
+        body = _tags(arguments, f"<arg_key{end}{{}}</arg_key{end}\n<arg_value{end}{{}}</arg_value{end}\n")
+        return f"<tool_call{end}{name}<tool_sep{end}\n{body}</tool_call{end}\n"
+
+    return lambda calls: f"<tool_calls{end}\n{_each(calls, write)}</tool_calls{end}"
+
+
+def _element(name, inner, **attributes):
+    spelled = "".join(f' {key}="{value}"' for key, value in attributes.items())
+    return f"<|open|>{name}{spelled}<|sep|>{inner}<|close|>{name}<|sep|>"
+
+
+def _kimi_k3(write_body):
+    def write(calls):
+        each = (_element("call", write_body(a), tool=name, index=n) for n, (name, a) in enumerate(calls, 1))
+        return _element("tools", "".join(each))
+
+    return write
+
+
+def _kimi_arguments(arguments):
+    kinds = {str: "string", bool: "boolean", dict: "object", list: "array", type(None): "null"}
+    return "".join(
+        _element("argument", _value(value), key=key, type=kinds.get(type(value), "number"))
+        for key, value in arguments.items()
+    )
+
+
+def _nested(value):
+    if not isinstance(value, dict | list):
+        return "" if value is None else _value(value)
+    members = value.items() if isinstance(value, dict) else (("item", each) for each in value)
+    return "".join(f"§<{key}>{_nested(each)}§</{key}>" for key, each in members)
+
+
+def _minimax_m3(calls):
+    inner = _each(calls, lambda name, arguments: f'§<invoke name="{name}">{_nested(arguments)}§</invoke>\n')
+    return f"§<tool_call>\n{inner}§</tool_call>".replace("§", "]<]minimax[>[")
+
+
+def _gemma(value):
+    if isinstance(value, dict):
+        keys = {key: key if key.isalpha() else _gemma(key) for key in value}
+        return "{" + ",".join(f"{keys[key]}:{_gemma(value[key])}" for key in sorted(value)) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_gemma, value))}]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
+
+
+def _python(spell, between=", "):
+    def write(name, arguments):
+        return f"{name}({', '.join(f'{key}={spell(value)}' for key, value in arguments.items())})"
+
+    return lambda calls: _each(calls, write, between)
+
+
+def _json_within_python(value):
+    return json.dumps(value) if isinstance(value, dict | list) else repr(value)
+
+
+def _double_quoted(value):
+    return json.dumps(value) if isinstance(value, str) else _json_within_python(value)
+
+
+def _cohere(calls):
+    each = (
+        json.dumps({"tool_call_id": str(n), "tool_name": name, "parameters": a}) for n, (name, a) in enumerate(calls)
+    )
+    return "<|START_ACTION|>[\n    " + ",\n    ".join(each) + "\n]<|END_ACTION|>"
+
+
+def _muse(name, arguments):
+    body = _tags(arguments, '<atem:parameter name="{}">{}</atem:parameter>\n')
+    invoke = f'<atem:invoke name="{name}">\n{body}</atem:invoke>\n'
+    return f" to={name}<|message|><atem:function_calls>\n{invoke}</atem:function_calls>"
+
+
+def _inkling(name, arguments):
+    return f'{name}<|content_invoke_tool_json|>{{"name":"{name}","args":{json.dumps(arguments)}}}<|end_message|>'
 
 
 def _minimax(name, arguments):
@@ -61,7 +149,23 @@ WRITERS = {
     "hermes, quoted": lambda calls: _each(
         calls, lambda name, a: f"<tool_call>{_envelope(name, json.dumps(a))}</tool_call>"
     ),
-    "qwen3_coder": lambda calls: _each(calls, _qwen3_coder, "\n"),
+    "qwen3_coder": _coder("tool_call", "\n"),
+    "mimo": _coder("tool_call"),
+    "seed_oss": _coder("seed:tool_call", spell=str),
+    "seed_oss, with JSON": _coder("seed:tool_call"),
+    "kimi_k3": _kimi_k3(_kimi_arguments),
+    "kimi_k3, as JSON": _kimi_k3(lambda arguments: _element("json", json.dumps(arguments), type="object")),
+    "hunyuan": _hunyuan(":opensource>"),
+    "hunyuan:preview": _hunyuan(">"),
+    "minimax-m3": _minimax_m3,
+    "gemma4": lambda calls: _each(calls, lambda name, a: f"<|tool_call>call:{name}{_gemma(a)}<tool_call|>"),
+    "pythonic": lambda calls: f"<|python_start|>[{_python(repr)(calls)}]<|python_end|>",
+    "pythonic, bare": lambda calls: f"[{_python(_double_quoted)(calls)}]",
+    "lfm2": lambda calls: f"<|tool_call_start|>[{_python(_json_within_python)(calls)}]<|tool_call_end|>",
+    "olmo3": lambda calls: "<function_calls>" + _python(json.dumps, "\n")(calls) + "</function_calls>",
+    "cohere_command4": _cohere,
+    "muse": lambda calls: _each(calls, _muse, "<|eom|><|start|>assistant") + "<|eot|>",
+    "inkling": lambda calls: _each(calls, _inkling, "<|message_model|>"),
     "kimi_k2": lambda calls: f"<|tool_calls_section_begin|>{_each(calls, _kimi)}<|tool_calls_section_end|>",
     "glm45": _glm("\n"),
     "glm47": _glm(""),
@@ -69,7 +173,9 @@ WRITERS = {
         calls, lambda name, a: f"function<｜tool▁sep｜>{name}\n```json\n{json.dumps(a)}\n```", "\n"
     ),
     "deepseekv31": lambda calls: _deepseek(calls, lambda name, a: f"{name}<｜tool▁sep｜>{json.dumps(a)}"),
-    "deepseekv32": lambda calls: f"<｜DSML｜function_calls>\n{_each(calls, _dsml)}</｜DSML｜function_calls>",
+    "deepseekv32": _dsml("｜DSML｜", "function_calls"),
+    "deepseekv4": _dsml("｜DSML｜", "tool_calls"),
+    "deepseekv41": _dsml("｜DSML｜ ", "calls"),
     "minimax-m2": lambda calls: f"<minimax:tool_call>\n{_each(calls, _minimax)}</minimax:tool_call>",
     "llama3": lambda calls: "<|python_tag|>" + _each(calls, lambda *call: _envelope(*call, "parameters"), "; "),
     "llama3, bare": lambda calls: _each(calls, lambda *call: _envelope(*call, "parameters"), "\n"),
@@ -83,16 +189,41 @@ WRITERS = {
 }
 
 
+# For each family that does not write `<think>`: its reasoning, its answer, and what stands between two messages.
+TURNS = {
+    "mistral": ("[THINK]{}[/THINK]", "{}", ""),
+    "seed_oss": ("<seed:think>{}</seed:think>", "{}", ""),
+    "hunyuan": ("<think:opensource>{}</think:opensource>", "{}", ""),
+    "minimax-m3": ("<mm:think>{}</mm:think>", "{}", ""),
+    "gemma4": ("<|channel>thought\n{}\n<channel|>", "{}", ""),
+    "kimi_k3": (_element("think", "{}"), _element("response", "{}"), ""),
+    "cohere_command4": ("<|START_THINKING|>{}<|END_THINKING|>", "<|START_TEXT|>{}<|END_TEXT|>", ""),
+    "gpt-oss": (
+        "<|channel|>analysis<|message|>{}<|end|>",
+        "<|channel|>final<|message|>{}<|end|>",
+        "<|start|>assistant",
+    ),
+    "muse": (" to=self<|message|>{}<|eom|>", " to=user<|message|>{}<|eom|>", "<|start|>assistant"),
+    "inkling": ("<|content_thinking|>{}<|end_message|>", "<|content_text|>{}<|end_message|>", "<|message_model|>"),
+}
+
+
+def family_of(style):
+    return style.partition(",")[0]
+
+
+def turn_of(style):
+    return TURNS.get(family_of(style), ("<think>\n{}\n</think>\n\n", "{}", ""))
+
+
 def parsers_of(style):
-    name = style.partition(",")[0]
-    return {"tool_call_parser": name, "reasoning_parser": name if name in ("mistral", "gpt-oss") else "qwen3"}
+    name = family_of(style)
+    return {"tool_call_parser": name, "reasoning_parser": name if name in TURNS else "qwen3"}
 
 
 def write_turn(style, reasoning, content, calls):
-    written = WRITERS[style](calls) if calls else ""
-    if style.startswith("gpt-oss"):
-        texts = [("analysis", reasoning), ("commentary" if calls else "final", content)]
-        messages = [f"<|channel|>{channel}<|message|>{text}<|end|>" for channel, text in texts if text]
-        return "<|start|>assistant".join(filter(None, [*messages, written]))
-    block = "[THINK]{}[/THINK]" if style.startswith("mistral") else "<think>\n{}\n</think>\n\n"
-    return (block.format(reasoning) if reasoning else "") + content + written
+    thought, answer, between = turn_of(style)
+    if calls:
+        answer = answer.replace("final", "commentary")
+    parts = reasoning and thought.format(reasoning), content and answer.format(content), calls and WRITERS[style](calls)
+    return between.join(filter(None, parts)) + ("<|close|>message<|sep|>" if family_of(style) == "kimi_k3" else "")

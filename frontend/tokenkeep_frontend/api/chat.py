@@ -1,6 +1,6 @@
 """The dialect of `/v1/chat/completions`."""
 
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 from msgspec.json import encode
@@ -8,22 +8,28 @@ from msgspec.json import encode
 from tokenkeep import CallPart, Delta, Text, Vocabulary
 from tokenkeep.plain import PlainRun
 
-from ..engines.pacing import tokens_per_slice
 from ..errors import bad_request
+from ..pacing.pieces import Encoded, joined, long_array, pieces_of
+from ..pacing.slices import tokens_per_slice
 from ..turns.turn import Turn
 from . import spellings
-from .choices import ChoicesReply, View
+from .chat_tools import with_functions_only
+from .choices import ChoicesReply
 from .decoding import parse
 from .dialect import Dialect, Progress
+from .extras import prompt_logprobs_field
 from .fields import TurnFields
 from .openai import OPENAI
-from .pieces import Encoded, joined, long_array, pieces_of
+from .toolset import Toolset, custom_input
+from .view import View
 
 _CONTENT = b'{"content":%b}'
 _REASONING = b'{"reasoning":%b,"reasoning_content":%b}'
 _BARE_CHUNK = b'%b"delta":%b,"logprobs":null,"finish_reason":null}]}\n\n'
 _CHUNK_WITH_IDS = b'%b"delta":%b,"logprobs":null,"token_ids":%b,"finish_reason":null}]}\n\n'
 _SCORED_CHUNK = b'%b"delta":%b,"logprobs":{"content":[%b]},"token_ids":%b,"finish_reason":null}]}\n\n'
+
+_ONLY_FUNCTIONS = Toolset()
 
 _Halves = dict[int, tuple[bytes, bytes]]
 _MOST_CACHED = 1 << 15  # about 12 MB
@@ -42,14 +48,18 @@ class ChatRequest(TurnFields, kw_only=True):
             raise bad_request("return_meta_info", "this is not available in a stream")
 
     def reply(self, progress: Progress) -> "ChatReply":
-        return ChatReply(progress, View.of(self, prompt_ids=self.return_prompt_token_ids))
+        return ChatReply(progress, View.of(self, prompt_ids=self.return_prompt_token_ids), self.toolset)
 
 
 class ChatReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, progress: Progress, view: View) -> None:
+    def __init__(self, progress: Progress, view: View, toolset: Toolset = _ONLY_FUNCTIONS) -> None:
         super().__init__(progress, view)
+        toolset.check_resumed(self._plan.resumed)
+        self._toolset = toolset
+        self._custom_arguments: dict[int, dict[int, list[str]]] = {}
+        """By choice and call. A custom call's input is known only once its arguments are whole."""
         self._chunk_starts = [self._chunk_start(choice) for choice in self._plan.choices]
         self._slice = tokens_per_slice(self._fetch.alternatives)
         self._halves = _halves_for(self._plan.vocabulary, view.names_by_id, self._fetch.logprobs, self._ids_in_chunks)
@@ -57,7 +67,7 @@ class ChatReply(ChoicesReply):
     def opening(self) -> Encoded:
         """OpenAI's SDK needs the choices in order, and keeps unknown fields from a choice's first chunk alone."""
         role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        first = self._event([{"index": 0, **role}], **self._prompt_field())
+        first = self._event([{"index": 0, **role}], **self._prompt_field(), **self._scores_field())
         return joined([first, *(self._event([{"index": index, **role}]) for index in self._plan.choices[1:])])
 
     def chunks(self, choice: int, delta: Delta) -> Encoded:
@@ -107,14 +117,14 @@ class ChatReply(ChoicesReply):
         return self._chunk(choice, {"delta": self._message_delta(choice, delta), "logprobs": logprobs}, delta)
 
     def _whole(self, turns: list[Turn]) -> dict[str, Any]:
-        return super()._whole(turns) | self._prompt_field()
+        return super()._whole(turns) | self._prompt_field() | self._scores_field()
 
     def _whole_choice(self, turn: Turn) -> dict[str, Any]:
         output = turn.output
         message: dict[str, Any] = {"role": "assistant", "content": output.content}
         message["reasoning_content"] = message["reasoning"] = output.reasoning or None
         if output.calls:
-            message["tool_calls"] = tool_calls(turn)
+            message["tool_calls"] = tool_calls(turn, self._toolset)
         logprobs = {"content": self._entries.array(output)} if self._fetch.logprobs else None
         fields = {"message": message, "logprobs": logprobs, **self._prompt_field()}
         # These are where SGLang's own chat route has them.
@@ -125,36 +135,59 @@ class ChatReply(ChoicesReply):
         return fields
 
     def _prompt_field(self) -> dict[str, Any]:
-        ids = self._plan.prompts[0].ids
-        return {"prompt_token_ids": long_array(ids)} if self._view.prompt_ids and ids else {}
+        prompt = self._plan.prompts[0]
+        return {"prompt_token_ids": long_array(prompt.ids)} if self._view.prompt_ids and prompt.length else {}
+
+    def _scores_field(self) -> dict[str, Any]:
+        """Every choice has the prompt's scores, but a stream begins when any one does."""
+        reports = map(self._progress.report, self._plan.choices)
+        report = max(reports, key=lambda each: len(each.prompt_logprobs))
+        return prompt_logprobs_field(self._plan, 0, report, self._view.prompt_logprobs)
 
     def _message_delta(self, choice: int, delta: Delta) -> dict[str, Any]:
         message: dict[str, Any] = {}
         for event in delta.events:
             if isinstance(event, Text):
                 message[event.kind] = message.get(event.kind, "") + event.text
-            else:
-                message.setdefault("tool_calls", []).append(self._call_part(choice, event))
+            elif part := self._call_part(choice, event):
+                message.setdefault("tool_calls", []).append(part)
+        if delta.finish:
+            for index, arguments in self._custom_arguments.pop(choice, {}).items():
+                custom = {"input": custom_input("".join(arguments))}
+                message.setdefault("tool_calls", []).append({"index": index, "custom": custom})
         if "reasoning" in message:
             message["reasoning_content"] = message["reasoning"]
         return message if message or delta.finish else spellings.EMPTY_DELTA
 
-    def _call_part(self, choice: int, part: CallPart) -> dict[str, Any]:
-        if part.name is None:
-            return {"index": part.index, "function": {"arguments": part.arguments}}
-        function = {"name": part.name, "arguments": part.arguments}
-        call_id = self._plan.call_id(choice, part.index, part.name)
-        return {"index": part.index, "id": call_id, "type": "function", "function": function}
+    def _call_part(self, choice: int, part: CallPart) -> dict[str, Any] | None:
+        call_id = "" if part.name is None else self._plan.call_id(choice, part.index, part.name)
+        if part.name is None or not call_id:
+            held = self._custom_arguments.get(choice, {}).get(part.index)
+            if held is None:
+                return {"index": part.index, "function": {"arguments": part.arguments}}
+            held.append(part.arguments)
+            return None
+        arguments = part.arguments
+        if self._toolset.called(part.name).is_custom:
+            self._custom_arguments.setdefault(choice, {})[part.index] = [arguments]
+            arguments = ""
+        return {"index": part.index, **_call(call_id, part.name, arguments, self._toolset)}
 
 
-def tool_calls(turn: Turn) -> list[dict[str, Any]]:
+def tool_calls(turn: Turn, toolset: Toolset = _ONLY_FUNCTIONS) -> list[dict[str, Any]]:
     calls = zip(turn.call_ids, turn.output.calls, strict=True)
-    return [{"id": call_id, "type": "function", "function": call} for call_id, call in calls]
+    return [_call(call_id, call.name, call.arguments, toolset) for call_id, call in calls]
+
+
+def _call(call_id: str, name: str, arguments: str, toolset: Toolset) -> dict[str, Any]:
+    if toolset.called(name).is_custom:
+        return {"id": call_id, "type": "custom", "custom": {"name": name, "input": custom_input(arguments)}}
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 CHAT = Dialect(
     route="/v1/chat/completions",
-    parse=partial(parse, kind=ChatRequest),
+    parse=lambda body: parse(with_functions_only(body), ChatRequest),
     fields=frozenset(ChatRequest.__struct_fields__),
     conventions=OPENAI,
 )

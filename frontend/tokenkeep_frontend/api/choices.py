@@ -1,45 +1,22 @@
 """What the replies with a list of `choices` share: chat and completions."""
 
 from abc import abstractmethod
-from typing import Any, Self
+from typing import Any
 
-from msgspec import Struct
 from msgspec.json import encode
 
-from tokenkeep import Delta, Finish
+from tokenkeep import Completion, Delta, Finish
 
 from ..errors import ApiError
+from ..pacing.pieces import Encoded, LongArray, encode_document, joined, long_array
 from ..turns.turn import Turn
 from . import spellings
 from .dialect import Progress, Reply
 from .entries import entries_for
-from .fields import GenerationFields, StreamOptions
+from .extras import experts_field, prompt_meta, sglext_field, token_meta
 from .openai import OPENAI
-from .pieces import Encoded, LongArray, encode_document, joined, long_array
 from .tokenkeep_object import tokenkeep_field
-
-
-class View(Struct, frozen=True, kw_only=True):
-    """What a reply is to show."""
-
-    token_ids: bool = False
-    prompt_ids: bool = False
-    names_by_id: bool = False
-    usage_at_end: bool = False
-    usage_throughout: bool = False
-    nvext_fields: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, request: GenerationFields, *, prompt_ids: bool = False) -> Self:
-        options = request.stream_options or StreamOptions()
-        return cls(
-            token_ids=request.return_token_ids,
-            prompt_ids=prompt_ids or request.return_token_ids,
-            names_by_id=request.return_tokens_as_token_ids,
-            usage_at_end=bool(options.include_usage),
-            usage_throughout=bool(options.continuous_usage_stats),
-            nvext_fields=request.nvext_fields,
-        )
+from .view import View
 
 
 class ChoicesReply(Reply):
@@ -55,14 +32,18 @@ class ChoicesReply(Reply):
         self._entries = entries_for(self._plan.vocabulary, by_id=view.names_by_id)
         # Some versions of LiteLLM keep a chunk without text only if it has IDs.
         self._ids_in_chunks = view.token_ids or self._fetch.logprobs
-        self._has_extras = view.usage_throughout or bool(view.nvext_fields)
+        self._has_meta = self._fetch.has_columns or self._fetch.prompt_scores
+        self._has_extras = view.usage_throughout or bool(view.nvext_fields) or self._has_meta
+        self._totals: dict[int, int] = {}
+        """How many tokens each choice has had, if that is to be shown."""
 
     def whole(self, turns: list[Turn]) -> Encoded:
         return encode_document(self._whole(turns))
 
     def closing(self, turns: list[Turn]) -> Encoded:
         usage = self._event([], usage=self._usage()) if self._view.usage_at_end else b""
-        return joined([usage, b"data: [DONE]\n\n"])
+        experts = sglext_field(turns)
+        return joined([self._event([], **experts) if experts else b"", usage, b"data: [DONE]\n\n"])
 
     def failure(self, error: ApiError) -> Encoded:
         return b"data: %s\n\n" % OPENAI.error_body(error)
@@ -74,25 +55,43 @@ class ChoicesReply(Reply):
     def _whole(self, turns: list[Turn]) -> dict[str, Any]:
         def encode_choice(turn: Turn) -> Encoded:
             ids = {"token_ids": long_array(turn.output.ids)} if self._view.token_ids else {}
-            finish = self._finish_fields(turn.output.finish)
-            return encode_document({"index": turn.choice, **self._whole_choice(turn), **ids, **finish})
+            finish = self._finish_fields(turn.choice, turn.output.finish)
+            fields = {"index": turn.choice, **self._whole_choice(turn), **ids, **finish}
+            if meta := self._meta_info(turn.choice, turn.output):
+                fields["meta_info"] = fields.get("meta_info", {}) | meta
+            return encode_document(fields)
 
         first = turns[0]
-        extras = spellings.dynamo_fields(
-            self._view.nvext_fields, first.prompt_ids, first.output.ids, first.output.finish
-        )
+        extras = spellings.dynamo_fields(self._view.nvext_fields, first.prompt, first.output.ids, first.output.finish)
+        if not self._fetch.meta_info:
+            extras |= sglext_field(turns)
         choices = LongArray(map(encode_choice, turns))
         return {**self._head(self.whole_object), "choices": choices, "usage": self._usage(), **extras}
 
     def _chunk(self, choice: int, fields: dict[str, Any], delta: Delta) -> Encoded:
         """The event for a delta whose text and logprobs are these fields."""
         ids = {"token_ids": delta.ids} if self._ids_in_chunks and delta.ids else {}
-        finish = self._finish_fields(delta.finish) if delta.finish else {"finish_reason": None}
-        prompt = self._plan.prompt(choice).ids
+        finish = self._finish_fields(choice, delta.finish) if delta.finish else {"finish_reason": None}
+        if (self._has_meta or delta.finish) and (meta := self._meta_info(choice, delta)):
+            fields = fields | {"meta_info": meta}
+        prompt = self._plan.prompt(choice)
         extras = spellings.dynamo_fields(self._view.nvext_fields, prompt, delta.ids or None, delta.finish)
         if self._view.usage_throughout:
             extras["usage"] = self._usage()
         return self._event([{"index": choice, **fields, **ids, **finish}], **extras)
+
+    def _meta_info(self, choice: int, tokens: Delta | Completion) -> dict[str, Any]:
+        """What SGLang has there and was asked for: of these tokens, and of the prompt if they are the first."""
+        report, fetch = self._progress.report(choice), self._fetch
+        meta = {}
+        if choice not in self._totals:
+            meta = prompt_meta(self._plan, choice, report, with_logprobs=self._view.input_logprobs or fetch.meta_info)
+        self._totals[choice] = self._totals.get(choice, len(self._plan.ask.resume_ids)) + len(tokens.ids)
+        meta |= token_meta(tokens, self._totals[choice])
+        # The top level has room for only one choice's experts.
+        if tokens.finish and (fetch.meta_info or len(self._plan.choices) > 1):
+            meta |= experts_field(report)
+        return meta
 
     def _is_silent(self, delta: Delta) -> bool:
         shows_ids = self._ids_in_chunks or self._has_extras
@@ -109,8 +108,8 @@ class ChoicesReply(Reply):
         plan = self._plan
         return {"id": f"{self.id_prefix}-{plan.id}", "object": kind, "created": plan.created, "model": plan.model}
 
-    def _finish_fields(self, finish: Finish) -> dict[str, Any]:
-        ours = tokenkeep_field(finish, asked=self._view.token_ids)
+    def _finish_fields(self, choice: int, finish: Finish) -> dict[str, Any]:
+        ours = tokenkeep_field(finish, self._progress.report(choice), asked=self._view.token_ids)
         return {"finish_reason": finish.reason, **spellings.stop_fields(finish), **ours}
 
     def _usage(self) -> dict[str, Any]:

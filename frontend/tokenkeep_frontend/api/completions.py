@@ -1,24 +1,28 @@
 """The dialect of `/v1/completions`."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from itertools import accumulate, chain, pairwise, repeat, starmap
 from typing import Any
+
+from msgspec.structs import replace
 
 from tokenkeep import Completion, Delta, Text
 from tokenkeep.events import Alternatives
 
 from ..engines.base import Fetch
 from ..errors import bad_request
+from ..pacing.pieces import Encoded, long_array
 from ..turns.ask import Ask, RawPrompts
 from ..turns.turn import Turn
-from .choices import ChoicesReply, View
+from .choices import ChoicesReply
 from .decoding import parse
 from .dialect import Dialect, Progress
-from .fields import AlternativeCount, Count, GenerationFields
+from .extra_fields import AlternativeCount
+from .extras import prompt_logprobs_field
+from .fields import Count, GenerationFields
 from .openai import OPENAI
-from .pieces import Encoded, long_array
 from .text_offsets import Shown, TextOffsets, text_of
+from .view import View
 
 
 class CompletionRequest(GenerationFields, kw_only=True):
@@ -44,11 +48,14 @@ class CompletionRequest(GenerationFields, kw_only=True):
 
     def ask(self, headers: Mapping[bytes, bytes] | None = None) -> Ask:
         scored = self.logprobs is not None
-        fetch = Fetch(logprobs=scored, alternatives=self.logprobs or 0, prompt_scores=scored and self.echo)
+        fetch = Fetch(logprobs=scored, alternatives=self.logprobs or 0)
+        if scored and self.echo:
+            fetch = replace(fetch, prompt_scores=True, prompt_alternatives=fetch.alternatives)
         return self.ask_for(RawPrompts(self.prompts, self.add_special_tokens), fetch, headers)
 
     def reply(self, progress: Progress) -> "CompletionsReply":
-        return CompletionsReply(progress, View.of(self), echo=self.prompts if self.echo else [])
+        view = View.of(self, echoes_scores=self.echo and self.logprobs is not None)
+        return CompletionsReply(progress, view, echo=self.prompts if self.echo else [])
 
 
 class CompletionsReply(ChoicesReply):
@@ -76,17 +83,28 @@ class CompletionsReply(ChoicesReply):
     def _fields(self, choice: int, text: str, tokens: Delta | Completion) -> dict[str, Any]:
         """A choice's first chunk, or its whole, also has what there is to say of the prompt."""
         is_first = choice not in self._offsets
-        has_echo = is_first and bool(self._echo)
+        has_echo = is_first and bool(self._echo) and not self._plan.resumed
         echo = self._echo_text(choice) if has_echo else ""
         if is_first:
-            self._offsets[choice] = TextOffsets(start=len(echo))
+            self._offsets[choice] = self._offsets_at_start(choice)
         self._offsets[choice].text_length += len(text)
         fields: dict[str, Any] = {"text": echo + text, "logprobs": None}
         if is_first and self._view.prompt_ids:
             fields["prompt_token_ids"] = long_array(self._plan.prompt(choice).ids)
+        if is_first:
+            report = self._progress.report(choice)
+            fields |= prompt_logprobs_field(self._plan, choice, report, self._view.prompt_logprobs)
         if self._fetch.logprobs:
             fields["logprobs"] = self._logprobs(choice, tokens, echo if has_echo else None)
         return fields
+
+    def _offsets_at_start(self, choice: int) -> TextOffsets:
+        """They count the echo, and any text that the client has from an earlier reply."""
+        offsets = TextOffsets(start=len(self._echo_text(choice)) if self._echo else 0)
+        if resumed := self._plan.resumed:
+            offsets.text_length += len(resumed.content)
+            list(offsets.of(self._shown(resumed.ids)))
+        return offsets
 
     def _logprobs(self, choice: int, tokens: Delta | Completion, echo: str | None) -> dict[str, Any]:
         ids: list[int] = tokens.ids
@@ -98,8 +116,9 @@ class CompletionsReply(ChoicesReply):
         if echo is not None:
             prompt, report = self._plan.prompt(choice).ids, self._progress.report(choice)
             ids = prompt + ids
-            logprobs = [None, *report.prompt_logprobs, *logprobs]
-            rows = chain([()], report.prompt_alternatives or repeat((), len(prompt) - 1), rows)
+            logprobs = [*repeat(None, len(prompt) - len(report.prompt_logprobs)), *report.prompt_logprobs, *logprobs]
+            ranked = (row[: self._fetch.alternatives] for row in report.prompt_alternatives)
+            rows = chain(repeat((), len(prompt) - len(report.prompt_alternatives)), ranked, rows)
             in_echo = TextOffsets()
             in_echo.text_length = len(echo)
             offsets = chain(in_echo.of(self._shown_prompt(choice)), offsets)
@@ -158,7 +177,7 @@ class CompletionsReply(ChoicesReply):
 
 COMPLETIONS = Dialect(
     route="/v1/completions",
-    parse=partial(parse, kind=CompletionRequest),
+    parse=lambda body: parse(body | {"origins": {}}, CompletionRequest),
     fields=frozenset(CompletionRequest.__struct_fields__),
     conventions=OPENAI,
 )

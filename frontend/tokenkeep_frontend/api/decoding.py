@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -38,15 +38,17 @@ def decode_body(data: bytes, what: str = "body") -> dict[str, Any]:
 
 
 def parse(body: dict[str, Any], kind: type[Request]) -> Request:
-    fields = respell(without_nulls(body))
+    return convert(respell(without_nulls(body)), kind, lambda field: spelled_as(field, body))
+
+
+def convert(fields: dict[str, Any], kind: type[Request], name_of: Callable[[str], str] = str) -> Request:
     try:
         return msgspec.convert(fields, kind, strict=False)  # takes 1.0 for 1, and "true", as SGLang does
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$.")
         if missing := re.fullmatch("Object missing required field `(.*)`", problem):
             raise bad_request(missing[1], "this field is required") from None
-        path = path.rstrip("`")
-        raise bad_request(spelled_as(path, body) or None, problem) from None
+        raise bad_request(name_of(path.rstrip("`")) or None, problem) from None
 
 
 def check_depth(name: str, text: str) -> None:

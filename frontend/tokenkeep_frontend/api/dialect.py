@@ -3,16 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tokenkeep import Delta
 from tokenkeep.plain import PlainRun
 
 from ..errors import ApiError
+from ..pacing.pieces import Encoded
 from ..turns.ask import Ask
 from ..turns.plan import Plan
 from ..turns.turn import Report, Turn, Usage
-from .pieces import Encoded
+from .origins import Origins, own_names
 from .unsupported import refuse_unsupported
 
 
@@ -52,6 +53,9 @@ class Reply(ABC):
 
 
 class Request(Protocol):
+    @property
+    def origins(self) -> Origins: ...
+
     def check(self) -> None:
         """Refuse fields that cannot be honoured together."""
 
@@ -65,23 +69,35 @@ class Conventions:
     """What the routes of one API share."""
 
     error_body: Callable[[ApiError], bytes]
-    key_in: Callable[[Mapping[bytes, bytes]], bytes]
-    """The key that these headers send; empty if there is none."""
+    keys_in: Callable[[Mapping[bytes, bytes]], list[bytes]]
+    """The keys that these headers send. One of them must be right."""
     key_header: str
     """For telling a client how to send it."""
 
 
-@dataclass(frozen=True, kw_only=True)
+class Counting(NamedTuple):
+    """A route that takes the dialect's request, and only counts its prompt's tokens."""
+
+    route: str
+    fields: dict[str, Any]
+    """What its reply has beside `input_tokens`."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Dialect:
     route: str
     parse: Callable[[dict[str, Any]], Request]
     """A replay uses this in place of `read`, so that a recording outlives a stricter rule."""
     fields: frozenset[str]
     """Those that it honours."""
+    fields_with_state: frozenset[str] = frozenset()
+    """Those that it honours only in an episode."""
     conventions: Conventions
+    counting: Counting | None = None
 
     def read(self, body: dict[str, Any]) -> Request:
         refuse_unsupported(body, self.fields)
         request = self.parse(body)
-        request.check()
+        with own_names(request.origins):
+            request.check()
         return request

@@ -10,9 +10,9 @@ from msgspec.json import encode
 from tokenkeep import Vocabulary
 from tokenkeep.events import Alternatives
 
-from ..engines.pacing import tokens_per_slice
+from ..pacing.pieces import LongArray
+from ..pacing.slices import tokens_per_slice
 from . import spellings
-from .pieces import LongArray
 
 _NO_ALTERNATIVES = b',"top_logprobs":[]}'
 _BETWEEN = _NO_ALTERNATIVES + b","

@@ -1,25 +1,30 @@
-"""The request fields that OpenAI's dialects share, with the ranges that are safe to give an engine."""
+"""The request fields that the dialects share, with the ranges that are safe to give an engine."""
 
 import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from tokenkeep import Options
 
 from ..engines.base import Fetch, Sampling
 from ..errors import bad_request
 from ..model.conversation import Conversation, Grammar, ToolChoice
+from ..model.images import without_images
 from ..model.messages import clean_messages, clean_tools
 from ..turns import limits
 from ..turns.ask import Ask, RawPrompts
 from .decoding import check_depth
-from .routing import RoutingFields
+from .extra_fields import AlternativeCount, ExtraFields
+from .image_parts import images_of
+from .routing import Name
+from .spellings import with_thinking
+from .toolset import Toolset
 
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Count = Annotated[int, Meta(ge=0, le=2**30)]
-AlternativeCount = Annotated[int, Meta(ge=0, le=limits.ALTERNATIVES)]
 
 
 class StreamOptions(Struct):
@@ -31,8 +36,9 @@ class Nvext(Struct):
     extra_fields: list[Literal["completion_token_ids", "prompt_token_ids", "stop_reason"]] | None = None
 
 
-class GenerationFields(RoutingFields, kw_only=True):
+class GenerationFields(ExtraFields, kw_only=True):
     model: str | None = None
+    lora_path: Name | list[Name | None] | None = None
     n: Annotated[int, Meta(ge=1, le=limits.CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -62,10 +68,14 @@ class GenerationFields(RoutingFields, kw_only=True):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     allow_partial: bool = False
+    resume_token_ids: list[int] = []
 
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     nvext: Nvext | None = None
+
+    origins: dict[str, str] = {}
+    """Set by the dialect's reader, as is `toolset`."""
 
     @property
     def nvext_fields(self) -> tuple[str, ...]:
@@ -96,10 +106,14 @@ class GenerationFields(RoutingFields, kw_only=True):
             skip_special_tokens=self.skip_special_tokens,
             separate_reasoning=separate_reasoning,
         )
+        fetch = self.with_extras(fetch)
+        if self.resume_token_ids:  # the client has what there is to say of the prompt
+            fetch = replace(fetch, prompt_scores=False)
         return Ask(
             source=source,
             n=self.n,
             model=self.model,
+            lora_path=self.lora_path,
             sampling=self._sampling(),
             tool_choice=tool_choice or ToolChoice(),
             reading=reading,
@@ -107,6 +121,7 @@ class GenerationFields(RoutingFields, kw_only=True):
             routing=self.routing(len(source.prompts) if isinstance(source, RawPrompts) else 1, self.n, headers or {}),
             stream=self.stream,
             allow_partial=self.allow_partial,
+            resume_ids=self.resume_token_ids,
         )
 
     def _sampling(self) -> Sampling:
@@ -156,6 +171,7 @@ class ConversationFields(GenerationFields, kw_only=True):
 
     messages: list[dict[str, Any]] = []
     tools: list[dict[str, Any]] = []
+    toolset: Toolset = field(default_factory=Toolset)
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | Annotated[float, Meta(ge=0, le=1)] | None = None
     add_generation_prompt: bool = True
@@ -166,23 +182,25 @@ class ConversationFields(GenerationFields, kw_only=True):
         if prompt_ids is not None and self.required_prefix_token_ids:
             raise bad_request("required_prefix_token_ids", "this cannot be combined with input_ids")
         calls = (message.get("tool_calls") for message in self.messages)
+        images = images_of(self.messages)
         return Conversation(
             tools=clean_tools(self.tools),
-            messages=clean_messages(self.messages) if prompt_ids is None else [],
+            messages=clean_messages(without_images(self.messages, images)) if prompt_ids is None else [],
+            images=images,
             variables=self._variables(),
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             prefix_ids=self.required_prefix_token_ids,
             prompt_ids=prompt_ids,
+            warnings=self.toolset.warnings,
             earlier_calls=sum(len(made) for made in calls if isinstance(made, list)),
         )
 
     def _variables(self) -> dict[str, Any]:
         if self.reasoning_effort is None:
             return self.chat_template_kwargs
-        # Families switch thinking with one name or the other.
-        switches = dict.fromkeys(["thinking", "enable_thinking"], self.reasoning_effort != "none")
-        return {"reasoning_effort": self.reasoning_effort, **switches, **self.chat_template_kwargs}
+        variables = {"reasoning_effort": self.reasoning_effort} | self.chat_template_kwargs
+        return with_thinking(variables, variables["reasoning_effort"] != "none")
 
 
 class TurnFields(ConversationFields, kw_only=True):
@@ -202,17 +220,18 @@ class TurnFields(ConversationFields, kw_only=True):
             raise bad_request("top_logprobs", "logprobs must be true as well")
         fetch = Fetch(logprobs=self.logprobs, alternatives=self.top_logprobs, meta_info=self.return_meta_info)
         conversation = self.conversation(self.input_ids)
-        return self.ask_for(
-            conversation, fetch, headers, self._tool_choice(), separate_reasoning=self.separate_reasoning
-        )
+        choice = self.toolset.choice(self.tool_choice, parallel=self.parallel_tool_calls)
+        return self.ask_for(conversation, fetch, headers, choice, separate_reasoning=self.separate_reasoning)
 
-    def _tool_choice(self) -> ToolChoice:
-        match self.tool_choice:
-            case "auto" | "none" | "required" as mode:
-                return ToolChoice(mode=mode, parallel=self.parallel_tool_calls)
-            case {"type": "function", "function": {"name": str(name)}}:
-                return ToolChoice(mode="required", name=name, parallel=self.parallel_tool_calls)
-        raise bad_request("tool_choice", "expected auto, none, required, or a function by name")
+
+class SingleTurnFields(TurnFields, kw_only=True):
+    """For a reply that has no `choices`."""
+
+    def check(self) -> None:
+        super().check()
+        for name, only in ("n", 1), ("nvext", None), ("return_meta_info", False):
+            if getattr(self, name) != only:
+                raise bad_request(name, "this is not supported on this route")
 
 
 def _token_id(key: str) -> int:

@@ -20,9 +20,9 @@ def _error_body(error: ApiError) -> bytes:
     return encode({"error": error_fields(error)})
 
 
-def _bearer_key(headers: Mapping[bytes, bytes]) -> bytes:
+def _bearer_key(headers: Mapping[bytes, bytes]) -> list[bytes]:
     scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-    return key.strip() if scheme.lower() == b"bearer" else b""
+    return [key.strip()] if scheme.lower() == b"bearer" else []
 
 
-OPENAI = Conventions(error_body=_error_body, key_in=_bearer_key, key_header="Authorization: Bearer KEY")
+OPENAI = Conventions(error_body=_error_body, keys_in=_bearer_key, key_header="Authorization: Bearer KEY")

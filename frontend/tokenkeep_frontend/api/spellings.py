@@ -6,8 +6,10 @@ import msgspec
 
 from tokenkeep import Finish
 
+from ..engines.base import Prompt
+from ..model.thinking import SWITCHES
+from ..pacing.pieces import long_array
 from ..turns.turn import Turn
-from .pieces import long_array
 
 _ALIASES = {
     "max_new_tokens": "max_tokens",
@@ -34,8 +36,15 @@ def respell(fields: dict[str, Any]) -> dict[str, Any]:
     on = as_bool(next(iter(thinking_switches(fields).values()), None))
     variables = fields.get("chat_template_kwargs", {})
     if on is not None and isinstance(variables, dict):
-        fields["chat_template_kwargs"] = {"thinking": on, "enable_thinking": on, **variables}
+        fields["chat_template_kwargs"] = with_thinking(variables, on)
     return fields
+
+
+def with_thinking(variables: dict[str, Any], on: bool) -> dict[str, Any]:
+    """The template's variables with thinking switched, unless they switch it themselves under either name."""
+    if any(variables.get(name) is not None for name in SWITCHES):
+        return variables
+    return variables | dict.fromkeys(SWITCHES, on)
 
 
 def thinking_switches(fields: dict[str, Any]) -> dict[str, Any]:
@@ -75,26 +84,29 @@ def stop_fields(finish: Finish) -> dict[str, Any]:
 
 
 def dynamo_fields(
-    asked: tuple[str, ...], prompt: list[int], ids: list[int] | None, finish: Finish | None
+    asked: tuple[str, ...], prompt: Prompt, ids: list[int] | None, finish: Finish | None
 ) -> dict[str, Any]:
     """The top-level fields for a chunk or a whole reply."""
     available: dict[str, Any] = {} if ids is None else {"completion_token_ids": ids}
-    if finish:
-        available |= {"prompt_token_ids": prompt, "stop_reason": stop_fields(finish)["stop_reason"]}
+    if finish and asked:
+        available |= {"prompt_token_ids": prompt.ids, "stop_reason": stop_fields(finish)["stop_reason"]}
     nvext = {name: available[name] for name in asked if name in available}
     return {"nvext": nvext} if nvext else {}
 
 
 def meta_info(turn: Turn) -> dict[str, Any]:
-    """SGLang's own report, with what depends on where the output was cut put right."""
+    """SGLang's own report, with what depends on where the output was cut or resumed put right."""
     output, report = turn.output, turn.report.meta_info
     finish, count = output.finish, len(output.ids)
-    reason: dict[str, Any] = report.get("finish_reason") or {"type": finish.reason, "length": count}
+    reason: dict[str, Any] = {"type": finish.reason, "length": count}
+    if finish.reason == "abort":
+        reason = report.get("finish_reason") or reason
     info: dict[str, Any] = {
-        "prompt_tokens": len(turn.prompt_ids),
         **report,
+        "prompt_tokens": turn.prompt.length or report.get("prompt_tokens", 0),
+        "cached_tokens": turn.report.cached_tokens,
         "completion_tokens": count,
-        "reasoning_tokens": finish.reasoning_tokens,
+        "reasoning_tokens": turn.reasoning_tokens,
         "finish_reason": {"type": "stop", "matched": finish.matched} if finish.stop else reason,
         "weight_versions": [
             {"version": each.version, "start": each.tokens[0], "end": each.tokens[1]} for each in finish.weight_versions

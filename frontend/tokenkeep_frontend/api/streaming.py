@@ -5,9 +5,9 @@ from typing import Protocol
 from tokenkeep import Delta
 from tokenkeep.plain import PlainRun
 
+from ..pacing.pieces import Encoded, joined
 from ..turns.turn import Turn
 from .dialect import Reply
-from .pieces import Encoded, joined
 
 
 class Output(Protocol):

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ..errors import bad_request
+from .image_parts import has_image_part
 from .spellings import as_bool, thinking_switches
 
 _FIELDS = {
@@ -23,6 +24,8 @@ _FIELDS = {
     *("chat_template", "documents", "truncate_prompt_tokens", "prompt_logprobs", "logprob_token_ids", "prompt_embeds"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "kv_transfer_params"),
     *("bad_words", "allowed_token_ids", "logits_processors", "use_beam_search", "thinking_token_budget", "vllm_xargs"),
+    # Anthropic
+    *("system", "stop_sequences"),
     # Alibaba
     "thinking_budget",
     # Ours, on a route that lacks them
@@ -30,10 +33,17 @@ _FIELDS = {
     *("tool_choice", "top_logprobs", "echo", "best_of", "add_special_tokens", "continue_final_message"),
 }
 
+_FOR_IMAGES = {
+    *("images_config", "mm_processor_kwargs", "mm_hashes", "mm_content_hashes", "media_io_kwargs"),
+    *("max_dynamic_patch", "min_dynamic_patch", "image_max_dynamic_patch"),
+}
+"""These ask for nothing in a request that has no image."""
+
 _FIELDS_INSIDE = {
     "thinking": ("budget_tokens", "clear_thinking", "keep"),
     "reasoning": ("max_tokens", "context", "mode", "experimental"),
     "text": ("verbosity",),
+    "output_config": ("task_budget",),
     "prompt_cache_options": ("prewarm",),
     "nvext": (
         *("ignore_eos", "top_k", "repetition_penalty", "greed_sampling", "use_raw_prompt", "token_data"),
@@ -60,10 +70,14 @@ _NEUTRAL: dict[str, list[Any]] = {
 
 _ONLY_A_FORMAT = "return_flat_raw_top_logprobs_b64"  # true by default in SGLang, and idle without another field
 
-_ADVICE = dict.fromkeys(
-    ["previous_response_id", "conversation", "background"],
-    "this server keeps no state: send the whole conversation as input",
-)
+_ADVICE = {
+    "previous_response_id": "only an episode keeps state: send the whole conversation as input",
+    **dict.fromkeys(["conversation", "background"], "this is not supported: send the whole conversation as input"),
+    **dict.fromkeys(
+        ["text.verbosity", "reasoning.context"],
+        "this is not supported. Codex and the Agents SDK send it for OpenAI's own models: give them another name",
+    ),
+}
 
 
 def refuse_unsupported(body: dict[str, Any], honoured: Collection[str]) -> None:
@@ -73,9 +87,12 @@ def refuse_unsupported(body: dict[str, Any], honoured: Collection[str]) -> None:
         )
         if name not in honoured and (asks_for_more or (name in _FIELDS and _is_set(name, value))):
             raise bad_request(name, _ADVICE.get(name, "this is not supported on this route"))
+        if name in _FOR_IMAGES and _is_set(name, value) and has_image_part(body.get("messages") or body.get("input")):
+            raise bad_request(name, "this is not supported: the engine's own settings apply to every image")
         for key in _FIELDS_INSIDE.get(name, ()):
-            if isinstance(value, dict) and _is_set(key, value.get(key)):
-                raise bad_request(f"{name}.{key}", "this is not supported")
+            path = f"{name}.{key}"
+            if path not in honoured and isinstance(value, dict) and _is_set(key, value.get(key)):
+                raise bad_request(path, _ADVICE.get(path, "this is not supported"))
     for where, value in thinking_switches(body).items():
         if as_bool(value) is None:
             raise bad_request(where, "this neither switches thinking on nor off")

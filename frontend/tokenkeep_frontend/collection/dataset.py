@@ -1,155 +1,201 @@
 """One dataset's folder, open for writing. The rows themselves say what is done, so no other record can disagree."""
 
-import os
 import random
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
-from msgspec import Struct
+import numpy as np
 
-from ..errors import CommandError
-from .files import REFUSED, ROWS, STATE, Refusal, Row, State, read_state
-from .inputs import InputFile
+from ..errors import ApiError, CommandError
+from .files import OUTDATED, REFUSED, REPAIRS, ROWS, STATE, Refusal, State, format_of, has_rows, read_state
+from .lines import Appender, replace_file, whole_lines
+from .matching import Displaced, find_again, prompt_digest, rewrite, stored_rows
+from .reading.source import Source
+from .task import Task
 
-Line = TypeVar("Line")
-
-
-class _StoredRow(Struct):
-    completion_tokens: int
-    reasoning: str
-    tokenkeep: str
-
-
-class _Origin(Struct):
-    sample: int
+_INPUT = "input"
+"""Format 1's setting with a digest of the whole input. From format 2 on, each row has its own sample's."""
 
 
 class Dataset:
-    def __init__(self, source: InputFile, out: Path, settings: dict[str, Any], cap: int | None) -> None:
+    def __init__(self, source: Source, folder: Path, task: Task, settings: dict[str, Any]) -> None:
         self.source = source
-        self.name = source.path.stem
-        self.folder = out / self.name
-        self.rows = self.tokens = self.rows_with_reasoning = self.refused = 0
-        self.state = State(settings={**settings, "input": source.digest}, samples=len(source), cap=cap)
-        self._settled = bytearray(len(source))
-        self._descriptors: dict[str, int] = {}
-        self._check_unchanged(read_state(self.folder))
+        self.folder = folder
+        self.name = folder.name
+        self.rows = self.tokens = self.rows_with_reasoning = self.truncated = self.refused = 0
+        self._task = task
+        self._chosen = task.chosen(len(source))
+        self._settled = bytearray(source.row_starts[-1])
+        self._rows, self._refusals = Appender(folder / ROWS), Appender(folder / REFUSED)
+        earlier = read_state(folder)
+        self._keeps_refusals = self._check_unchanged(earlier, settings) and not task.retry_refused
+        self._earlier = earlier if has_rows(folder) else None
+        self.state = State(
+            format=format_of(folder),
+            settings=dict(settings),
+            samples=0,
+            cap=task.cap,
+            input=source.input.identity,
+            read=len(source),
+            in_flight=self._earlier.in_flight if self._earlier else 0,
+        )
+        self._only_grew = False
+        """Known only in format 1: the input still begins with the samples that it had."""
+        if self._earlier and self._earlier.format == 1:
+            before = self._earlier.read or self._earlier.samples
+            self._only_grew = source.format_1_digest(before) == self._earlier.settings.get(_INPUT)
+            self.state.settings[_INPUT] = source.format_1_digest(len(source))
 
-    def resume(self) -> None:
+    def resume(self, prompt_of: Callable[[int], list[int] | None], say: Callable[[str], None]) -> None:
         """Count what earlier runs left, and cut off a line that one of them tore."""
+
+        def digest_of(sample: int) -> str:
+            return self.source.digest(sample) if self.state.format > 1 else prompt_digest(prompt_of(sample))
+
         self.folder.mkdir(exist_ok=True)
-        for number, row in self._whole_lines(ROWS, _StoredRow):
-            try:
-                sample = msgspec.json.decode(row.tokenkeep, type=_Origin).sample
-                repeated = self._settled[sample]
-            except (msgspec.DecodeError, IndexError):
-                repeated = True
-            if repeated:
-                raise CommandError(f"{self.folder / ROWS}, line {number}: this row is repeated, or not of this input")
-            self._count(sample, row)
-        final = [refusal for _, refusal in self._whole_lines(REFUSED, Refusal) if refusal.status < 500]
-        for refusal in final:
-            self._settled[refusal.sample] = True
-        self.refused = len(final)
-        if (self.folder / REFUSED).exists():
-            self._replace(REFUSED, msgspec.json.Encoder().encode_lines(final))
+        if displaced := self._count_rows(digest_of):
+            moves = find_again(displaced, map(digest_of, range(len(self.source))), self._is_free)
+            outdated = self._check_moves(moves)
+            rewrite(self.folder, self.source, moves)
+            if outdated:
+                say(f"Rows whose samples were changed or removed ({outdated:,}) are moved to {self.folder / OUTDATED}")
+            self._count_rows(digest_of)
+        self._count_refusals()
+        to_make = sum(not self._settled[row] for sample in self._chosen for row in self.source.rows_to_make(sample))
+        self.state.samples = self.rows + self.refused + to_make
         self._save_state()
 
-    def pending(self, seed: int) -> Iterator[int]:
-        """The samples to generate, in a seeded shuffle, until the cap is reached."""
+    def pending(self) -> Iterator[tuple[int, int]]:
+        """The samples and choices to generate, in a seeded shuffle, until the cap is reached."""
         # Of the standard generator, only `random()` is promised to stay the same across Python's versions.
-        chance = random.Random(seed)
-        order = sorted(range(len(self.source)), key=lambda _: chance.random())
+        chance = random.Random(self._task.request["seed"])
+        keys = np.fromiter((chance.random() for _ in self._chosen), float, len(self._chosen))
+        order = keys.argsort(kind="stable") * self._chosen.step + self._chosen.start
+        del keys
         # Samples in flight at a kill are mostly long ones. Leaving them out at the cap would skew the dataset.
-        begun = max((position for position, sample in enumerate(order) if self._settled[sample]), default=-1)
+        ahead = self.rows + self.refused
+        owed = len(self._settled) if self.state.in_flight is None else self.state.in_flight
         self.state.started, self.state.rows_before, self.state.tokens_before = time.time(), self.rows, self.tokens
+        self.state.in_flight = max(self.state.in_flight or 0, self._task.concurrency)
         self._save_state()
-        for position, sample in enumerate(order):
-            if position > begun and self.state.cap is not None and self.tokens >= self.state.cap:
-                return
-            if not self._settled[sample]:
-                yield sample
+        for sample in map(int, order):
+            for choice, row in enumerate(self.source.rows_to_make(sample)):
+                if self._settled[row]:
+                    ahead -= 1
+                    continue
+                was_in_flight = ahead > 0 and owed > 0
+                if not was_in_flight and self.state.cap is not None and self.tokens >= self.state.cap:
+                    return
+                owed -= 1
+                yield sample, choice
 
-    def add(self, sample: int, row: Row) -> None:
-        self._append(ROWS, row)
-        self._count(sample, row)
+    def add(self, sample: int, choice: int, row: dict[str, Any]) -> None:
+        self._rows.append(row)
+        self._count(sample, choice, row["completion_tokens"], row["reasoning"], row["finish_reason"])
 
-    def refuse(self, refusal: Refusal) -> None:
-        self._append(REFUSED, refusal)
+    def refuse(self, sample: int, choice: int, error: ApiError) -> None:
+        source = self.source
+        where = sample, source.sample_id(sample), source.line(sample)
+        digest = source.digest(sample) if self.state.format > 1 else ""
+        self._refusals.append(Refusal(*where, error.status, error.message, choice, digest))
         self.refused += 1
 
     def sync(self) -> None:
-        for descriptor in self._descriptors.values():
-            os.fsync(descriptor)
+        self._rows.sync()
+        self._refusals.sync()
+
+    def finish(self) -> None:
+        """The run has left nothing in flight."""
+        self.state.in_flight = 0
+        self._save_state()
 
     def close(self) -> None:
-        self.sync()
-        while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
+        self._rows.close()
+        self._refusals.close()
 
-    def _count(self, sample: int, row: Row | _StoredRow) -> None:
-        self._settled[sample] = True
+    def _index(self, sample: int, choice: int) -> int:
+        return self.source.row_starts[sample] + choice
+
+    def _exists(self, sample: int, choice: int) -> bool:
+        return 0 <= sample < len(self.source) and 0 <= choice < len(self.source.rows_to_make(sample))
+
+    def _is_free(self, sample: int, choice: int) -> bool:
+        return self._exists(sample, choice) and not self._settled[self._index(sample, choice)]
+
+    def _count(self, sample: int, choice: int, tokens: int, reasoning: str, finish_reason: str) -> None:
+        self._settled[self._index(sample, choice)] = True
         self.rows += 1
-        self.tokens += row.completion_tokens
-        self.rows_with_reasoning += bool(row.reasoning.strip())
+        self.tokens += tokens
+        self.rows_with_reasoning += bool(reasoning.strip())
+        self.truncated += finish_reason == "length"
 
-    def _check_unchanged(self, earlier: State | None) -> None:
-        has_rows = (self.folder / ROWS).exists() and (self.folder / ROWS).stat().st_size > 0
+    def _count_rows(self, digest_of: Callable[[int], str]) -> list[Displaced]:
+        self.rows = self.tokens = self.rows_with_reasoning = self.truncated = 0
+        self._settled = bytearray(len(self._settled))
+        displaced = []
+        for line, row, origin in stored_rows(self.folder):
+            sample, is_there = origin.sample, self._exists(origin.sample, row.choice)
+            if not (is_there and self._only_grew):
+                digest = origin.digest or prompt_digest(row.prompt())
+                if not (is_there and self.source.has_id(sample, row.sample_id) and digest == digest_of(sample)):
+                    displaced.append(Displaced(line, digest, row.choice))
+                    continue
+            if not self._is_free(sample, row.choice):
+                raise CommandError(f"{self.folder / ROWS}, line {line}: this row is repeated")
+            self._count(sample, row.choice, row.completion_tokens, row.reasoning, row.finish_reason)
+        return displaced
+
+    def _check_moves(self, moves: dict[int, int | None]) -> int:
+        """Returns how many rows have no sample any more."""
+        outdated, rows = list(moves.values()).count(None), self.rows + len(moves)
+        is_elsewhere = self._earlier and self._earlier.input != self.state.input
+        if outdated > rows / 2 and (outdated > 1 or is_elsewhere):
+            raise CommandError(
+                f"cannot resume {self.folder}: the samples of {outdated:,} of its {rows:,} rows are not in "
+                f"{self.source.input.given}, so this looks like another input. Restore it, or use another --out."
+            )
+        shard = self._task.shard
+        if any(sample is not None and sample % shard.of != shard.number for sample in moves.values()):
+            raise CommandError(
+                f"cannot resume {self.folder}: lines were inserted or removed, which moves samples to other shards. "
+                "Mend lines in place, and add new ones at the end."
+            )
+        return outdated
+
+    def _count_refusals(self) -> None:
+        """Those that stand: the sample was at fault, and has not changed."""
+        final = []
+        for _, refusal in whole_lines(self.folder / REFUSED, Refusal):
+            sample, choice = refusal.sample, refusal.choice
+            if not self._keeps_refusals or refusal.status >= 500 or not self._is_free(sample, choice):
+                continue
+            if self._only_grew or refusal.digest == self.source.digest(sample):
+                self._settled[self._index(sample, choice)] = True
+                final.append(refusal)
+        self.refused = len(final)
+        if (self.folder / REFUSED).exists():
+            replace_file(self.folder / REFUSED, map(msgspec.json.encode, final))
+
+    def _check_unchanged(self, earlier: State | None, now: dict[str, Any]) -> bool:
+        """Without rows nothing can be mixed, so a change is allowed. Returns whether there was none."""
         if not earlier:
-            if has_rows:
+            if has_rows(self.folder):
                 raise CommandError(f"{self.folder} has rows but no {STATE}, so it cannot be resumed: use another --out")
-            return
-        now, then = self.state.settings, earlier.settings
+            return False
+        then = {REPAIRS: False} | earlier.settings
         changed = [
-            f"{key} (was {then.get(key)}, is {now.get(key)})" for key in now | then if now.get(key) != then.get(key)
+            f"{key} (was {then.get(key)}, is {now.get(key)})"
+            for key in now | then
+            if key != _INPUT and now.get(key) != then.get(key)
         ]
-        if changed and has_rows:
+        if changed and has_rows(self.folder):
             raise CommandError(
                 f"cannot resume {self.folder}, because this changed: {'; '.join(changed)}. Use another --out."
             )
-        if changed:  # no rows, so nothing is mixed; what was refused may pass now
-            (self.folder / REFUSED).unlink(missing_ok=True)
-
-    def _whole_lines(self, name: str, kind: type[Line]) -> Iterator[tuple[int, Line]]:
-        path, decode, whole = self.folder / name, msgspec.json.Decoder(kind).decode, 0
-        with suppress(FileNotFoundError), path.open("r+b") as file:
-            for number, line in enumerate(file, 1):
-                if not line.endswith(b"\n"):
-                    file.truncate(whole)
-                    return
-                whole += len(line)
-                try:
-                    if line.strip():
-                        yield number, decode(line)
-                except (msgspec.DecodeError, UnicodeError) as error:
-                    raise CommandError(
-                        f"{path}, line {number}: this is damaged ({error}); delete the line to redo it"
-                    ) from None
-
-    def _append(self, name: str, line: Struct) -> None:
-        """A line is written whole or, if the disk is full, not at all."""
-        if name not in self._descriptors:
-            self._descriptors[name] = os.open(self.folder / name, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-        descriptor, data = self._descriptors[name], msgspec.json.encode(line) + b"\n"
-        size = os.fstat(descriptor).st_size
-        try:
-            while data:
-                data = data[os.write(descriptor, data) :]
-        except OSError:
-            with suppress(OSError):
-                os.ftruncate(descriptor, size)
-            raise
+        return not changed
 
     def _save_state(self) -> None:
-        self._replace(STATE, msgspec.json.format(msgspec.json.encode(self.state)) + b"\n")
-
-    def _replace(self, name: str, data: bytes) -> None:
-        with (draft := self.folder / f"{name}.new").open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.folder / name)
+        replace_file(self.folder / STATE, [msgspec.json.format(msgspec.json.encode(self.state))])

@@ -8,37 +8,28 @@ from msgspec import Struct
 
 from ..errors import CommandError
 
-FORMAT = 1
+FORMAT = 2
 ROWS = "raw_responses.jsonl"
 REFUSED = ".refused.log"
+OUTDATED = ".outdated.log"
 STATE = ".collect.state"
 
 ENGINE_FLAGS = "engine's flags"
 """The setting that is null, or absent, for rows that were made without following any."""
+REPAIRS = "repairs"
+"""The setting that is absent for rows that were made before there were any."""
 
 
-class Row(Struct, kw_only=True, omit_defaults=True):
-    sample_id: str
-    input_ids: list[int]
-    loss_mask: list[int]
-    output_ids: list[int]
-    prompt_tokens: int
-    completion_tokens: int
-    finish_reason: str
-    reasoning: str
-    content: str
-    logprobs: list[float] | None = None
-    tool_calls: str
-    tokenkeep: str
-
-
-class Refusal(Struct):
+class Refusal(Struct, omit_defaults=True):
     sample: int
     sample_id: str
     line: int
     status: int
     """Below 500, the sample is at fault. Otherwise the engine was, and the next run tries again."""
     message: str
+    choice: int = 0
+    digest: str = ""
+    """Of the sample. Format 1 has none."""
 
 
 class State(Struct, kw_only=True):
@@ -46,21 +37,38 @@ class State(Struct, kw_only=True):
     settings: dict[str, Any]
     """What a resumed run must have the same."""
     samples: int
+    """The rows to make."""
     cap: int | None
     started: float | None = None
     """When the latest run reached this dataset, and how far that had got by then."""
     rows_before: int = 0
     tokens_before: int = 0
+    input: str | None = None
+    """Where it was last read from."""
+    read: int | None = None
+    """How many of the input's samples that run read."""
+    in_flight: int | None = None
+    """The most samples that the latest run can have left unfinished."""
 
 
 def read_state(folder: Path) -> State | None:
     path = folder / STATE
     try:
         fields = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=dict[str, Any])
-        if fields.get("format") != FORMAT:
-            raise CommandError(f"{path} has format {fields.get('format')!r}, and this tokenkeep reads format {FORMAT}")
+        if fields.get("format") not in (1, FORMAT):
+            raise CommandError(f"{path} has format {fields.get('format')!r}, and this tokenkeep reads 1 and {FORMAT}")
         return msgspec.convert(fields, State)
     except FileNotFoundError:
         return None
     except (OSError, UnicodeError, msgspec.DecodeError) as error:
         raise CommandError(f"cannot read {path}: {error}") from None
+
+
+def has_rows(folder: Path) -> bool:
+    return (folder / ROWS).exists() and (folder / ROWS).stat().st_size > 0
+
+
+def format_of(folder: Path) -> int:
+    """A dataset that has rows goes on in their format."""
+    state = read_state(folder)
+    return state.format if state and has_rows(folder) else FORMAT

@@ -3,195 +3,192 @@
 import asyncio
 import fcntl
 import signal
-import time
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
-from rich.console import Console
-from rich.live import Live
-from rich.text import Text
 
 from ..engines.service import Service
 from ..errors import ApiError, CommandError
+from ..model.model import Model
 from ..settings import EngineSettings, ModelSettings
-from ..terminal import printable
-from ..turns.plan import Plan
 from .dataset import Dataset
-from .figures import pace, progress, rate_and_time_left
-from .files import ENGINE_FLAGS, REFUSED, ROWS, Refusal, Row, read_state
-from .guard import check_reasoning
-from .inputs import InputFile
-from .sampler import Sampler, row_of
-from .samples import chat_fields, own_id, read_sample
+from .display import Display
+from .files import ENGINE_FLAGS, REFUSED, REPAIRS, ROWS, read_state
+from .guard import Guard
+from .reader import Reader, open_readers
+from .refusals import Refusals
+from .rows import row_of
+from .sampler import Sampler
+from .settings import settings_of
+from .task import Shard, Task
 
 INTERRUPTED = 130
 _LOG_EVERY = 30  # seconds between lines of progress where there is no terminal, and between syncs to disk
 
 
-class Task(Struct, frozen=True, kw_only=True):
-    inputs: list[Path]
-    out: Path
-    request: dict[str, Any]
-    """The fields of a chat request that all samples share."""
-    concurrency: int
-    cap: int | None
-    allow_empty_reasoning: bool
+class _Lane(NamedTuple):
+    """One input, on its way to its dataset."""
+
+    reader: Reader
+    dataset: Dataset
+    refusals: Refusals
 
 
-async def collect(task: Task, model: ModelSettings, engine: EngineSettings) -> int:
+def collect(task: Task, out: Path, model: ModelSettings, engine: EngineSettings) -> int:
     """Returns the exit status."""
-    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    run = _Run(task, console)
-    if main := asyncio.current_task():
-        for number in signal.SIGINT, signal.SIGTERM:
-            asyncio.get_running_loop().add_signal_handler(number, main.cancel)
-    try:
-        with ExitStack() as stack:
-            await run.run(stack, model, engine)
-    except asyncio.CancelledError:
-        console.print("Stopped. The same command resumes.")
-        return INTERRUPTED
-    except OSError as error:
-        raise CommandError(f"cannot write to {task.out}: {error.strerror}. The same command resumes.") from None
-    refused = [dataset for dataset in run.datasets if dataset.refused]
-    for dataset in refused:
-        run.say(f"Refused samples ({dataset.refused:,}) are listed in {dataset.folder / REFUSED}")
-    return 1 if refused else 0
+    display = Display()
+    # Inputs are read before the event loop takes over the signals, or Ctrl-C would have to wait for that.
+    with open_readers(task, out, display.say) as readers:
+        try:
+            with ExitStack() as stack:
+                _lock(out, task.shard, stack)
+                return asyncio.run(_Run(task, out, readers, display, stack).run(model, engine))
+        except asyncio.CancelledError:
+            display.say("Stopped. The same command resumes.")
+            return INTERRUPTED
+        except OSError as error:
+            raise CommandError(f"cannot write to {out}: {error.strerror}. The same command resumes.") from None
 
 
 class _Run:
-    def __init__(self, task: Task, console: Console) -> None:
-        self.datasets: list[Dataset] = []
+    def __init__(self, task: Task, out: Path, readers: list[Reader], display: Display, stack: ExitStack) -> None:
         self._task = task
-        self._console = console
-        self._shown_sample = False
-        self._last_row_at: dict[str, float] = {}
+        self._readers = readers
+        self._folders = [task.shard.folder(out, reader.name) for reader in readers]
+        self._display = display
+        self._say = display.say
+        self._stack = stack
+        self._lanes: list[_Lane] = []
+        self._early_ends: Counter[str] = Counter()
 
-    def say(self, line: str) -> None:
-        self._console.print(printable(line))
-
-    async def run(self, stack: ExitStack, model: ModelSettings, engine: EngineSettings) -> None:
-        task = self._task
-        sources = [stack.enter_context(closing(InputFile(path))) for path in task.inputs]
-        _lock(task.out, stack)
-        if any(_began_without_engine_flags(task.out / source.path.stem) for source in sources):
+    async def run(self, model: ModelSettings, engine: EngineSettings) -> int:
+        if main := asyncio.current_task():
+            for number in signal.SIGINT, signal.SIGTERM:
+                asyncio.get_running_loop().add_signal_handler(number, main.cancel)
+        if any(_began_without(ENGINE_FLAGS, folder) for folder in self._folders):
             model = replace(model, follow_engine=False)
+        if model.repairs and any(_began_without(REPAIRS, folder) for folder in self._folders):
+            self._say("A dataset here began without repairs, so this run makes none.")
+            model = replace(model, repairs=False)
         service = Service.open(model, engine)
         try:
-            if absence := await service.start():
-                self.say(f"Waiting for the engine: {absence.message}")
-                while await service.start():  # noqa: ASYNC110
-                    await asyncio.sleep(1)
-            sampler = Sampler(service, await service.ready(), task.request, self.say)
-            options = sampler.model.options
-            self.say(f"Model {sampler.model.name}, engine {service.engine}")
-            self.say(f"Reasoning {options.reasoning_parser or 'none'}, tool calls {options.tool_call_parser or 'none'}")
-            for warning in service.warnings:
-                self.say(f"Warning: {warning}")
-            # All are checked before any is written to.
-            self.datasets = [Dataset(source, task.out, sampler.settings, task.cap) for source in sources]
-            for dataset in self.datasets:
-                stack.enter_context(closing(dataset)).resume()
+            sampler = await self._meet_engine(service)
+            self._resume(sampler.model)
             await self._work(sampler)
         finally:
             await service.close()
+        return self._sum_up()
+
+    async def _meet_engine(self, service: Service) -> Sampler:
+        if absence := await service.start():
+            self._say(f"Waiting for the engine: {absence.message}")
+            while await service.start():  # noqa: ASYNC110
+                await asyncio.sleep(1)
+        sampler = Sampler(service, await service.ready(), self._say)
+        if adapter := self._task.request.get("lora_path"):
+            await sampler.check_adapter(adapter)
+        options = sampler.model.options
+        self._say(f"Model {sampler.model.name}, engine {service.engine}")
+        self._say(f"Reasoning {options.reasoning_parser or 'none'}, tool calls {options.tool_call_parser or 'none'}")
+        for warning in service.warnings:
+            self._say(f"Warning: {warning}")
+        return sampler
+
+    def _resume(self, model: Model) -> None:
+        task, settings = self._task, settings_of(self._task, model)
+        # All are checked before any is written to.
+        pairs = zip(self._readers, self._folders, strict=True)
+        datasets = [Dataset(reader.source, folder, task, settings) for reader, folder in pairs]
+        for reader, dataset in zip(self._readers, datasets, strict=True):
+            self._stack.enter_context(closing(dataset)).resume(partial(_prompt, reader, model), self._say)
+            self._lanes.append(_Lane(reader, dataset, Refusals(dataset, self._say, may_stop=not task.retry_refused)))
 
     async def _work(self, sampler: Sampler) -> None:
-        seed = self._task.request["seed"]
-        queue = ((dataset, sample) for dataset in self.datasets for sample in dataset.pending(seed))
-        with self._showing_progress():
+        guard = Guard(self._task, sampler.model)
+        queue = ((lane, place, *row) for lane in self._lanes for place, row in enumerate(lane.dataset.pending()))
+        with self._display.showing_progress([lane.dataset for lane in self._lanes]):
             try:
                 async with asyncio.TaskGroup() as tasks:
                     keeping_up = tasks.create_task(self._keep_up())
                     await asyncio.wait(
-                        [tasks.create_task(self._worker(sampler, queue)) for _ in range(self._task.concurrency)]
+                        [tasks.create_task(self._worker(sampler, guard, queue)) for _ in range(self._task.concurrency)]
                     )
                     keeping_up.cancel()
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
+            for lane in self._lanes:
+                lane.refusals.release()
+                lane.dataset.finish()
 
-    async def _worker(self, sampler: Sampler, queue: Iterator[tuple[Dataset, int]]) -> None:
-        for dataset, sample in queue:
-            source = dataset.source
-            sample_id = source.default_id(sample)
+    async def _worker(self, sampler: Sampler, guard: Guard, queue: Iterator[tuple[_Lane, int, int, int]]) -> None:
+        for lane, position, sample, choice in queue:
             try:
-                fields = read_sample(source.read(sample))
-                sample_id = own_id(fields) or sample_id
-                plan = sampler.plan(chat_fields(fields), dataset.name, sample)
-                self._guard(sampler, plan)
-                turn = await sampler.generate(plan)
+                await self._make_row(sampler, guard, lane, sample, choice)
             except ApiError as error:
-                dataset.refuse(Refusal(sample, sample_id, source.line(sample), error.status, error.message))
-                self.say(f"{source.path}, line {source.line(sample)}: {error.message}")
+                lane.refusals.add(position, sample, choice, error)
                 await asyncio.sleep(0)  # a run of bad lines must not keep Ctrl-C waiting
-                continue
-            row = row_of(turn, sample, sample_id, with_logprobs=plan.ask.fetch.logprobs)
-            dataset.add(sample, row)
-            self._last_row_at[dataset.name] = time.time()
-            if not self._shown_sample:
-                self._show(sampler, row)
-            self._guard(sampler, plan)
 
-    def _guard(self, sampler: Sampler, plan: Plan) -> None:
-        if not self._task.allow_empty_reasoning:
-            check_reasoning(self.datasets, sampler.model, plan)
+    async def _make_row(self, sampler: Sampler, guard: Guard, lane: _Lane, sample: int, choice: int) -> None:
+        """Nothing is written before the last turn, so a conversation that is cut short by a kill is made again."""
+        dataset = lane.dataset
+        dialogue = lane.reader.dialogue(sampler.model, sample, choice)
+        place = guard.begin(dataset, dialogue.plan)
+        try:
+            while not dialogue.end_reason:
+                dialogue.add(await sampler.generate(dialogue.plan))
+        except ApiError:
+            guard.skip(place)
+            raise
+        row = row_of(dialogue, dataset.source, sample, choice, self._task.keep, dataset.state.format)
+        dataset.add(sample, choice, row)
+        lane.refusals.release()
+        if dialogue.end_reason not in ("complete", "length"):
+            self._early_ends[dialogue.end_reason] += 1
+        self._display.note_row(dataset, row, sampler.model.vocabulary)
+        guard.end(place, dialogue.plan, row["reasoning"], row["finish_reason"])
 
     async def _keep_up(self) -> None:
         while True:
             await asyncio.sleep(_LOG_EVERY)
-            for dataset in self.datasets:
-                dataset.sync()
-            if not self._console.is_terminal:
-                self._console.print(self._progress())
+            for lane in self._lanes:
+                lane.dataset.sync()
+            self._display.log_progress()
 
-    @contextmanager
-    def _showing_progress(self) -> Iterator[None]:
-        live = Live(console=self._console, get_renderable=self._progress, refresh_per_second=2, transient=True)
-        try:
-            with live if self._console.is_terminal else nullcontext():
-                yield
-        finally:
-            self._console.print(self._progress())
-
-    def _progress(self) -> Text:
-        lines = []
-        for each in self.datasets:
-            counts, state = (each.rows, each.refused, each.tokens), each.state
-            rate, left = rate_and_time_left(state, *counts, self._last_row_at.get(each.name, 0))
-            lines.append(f"{printable(each.name)}: {progress(state.samples, state.cap, *counts)}, {pace(rate, left)}")
-        return Text("\n".join(lines), no_wrap=False, overflow="fold")
-
-    def _show(self, sampler: Sampler, row: Row) -> None:
-        self._shown_sample = True
-        join = sampler.model.vocabulary.join
-        parts = {
-            f"prompt, {row.prompt_tokens} tokens": join(row.input_ids[: row.prompt_tokens]).decode(errors="replace"),
-            f"output, {row.completion_tokens} tokens": join(row.output_ids).decode(errors="replace"),
-            "reasoning": row.reasoning,
-            "content": row.content,
-            "tool calls": row.tool_calls,
-        }
-        self.say(f"First sample: {row.sample_id}")
-        for title, text in parts.items():
-            shown = text if len(text) <= 1200 else f"{text[:600]} [...] {text[-600:]}"
-            self._console.print(f"--- {title}", style="bold")
-            self._console.print(printable(shown or "(empty)", keep="\n"))
+    def _sum_up(self) -> int:
+        for _, dataset, _ in self._lanes:
+            if dataset.truncated:
+                self._say(f"Warning: {dataset.truncated:,} of {dataset.rows:,} rows of {dataset.name} were cut off")
+            if dataset.refused:
+                self._say(f"Refused samples ({dataset.refused:,}) are listed in {dataset.folder / REFUSED}")
+        if self._early_ends:
+            reasons = ", ".join(f"{reason} {count:,}" for reason, count in self._early_ends.most_common())
+            self._say(f"Conversations of this run that ended early, by their end_reason: {reasons}")
+        return 1 if any(lane.dataset.refused for lane in self._lanes) else 0
 
 
-def _began_without_engine_flags(folder: Path) -> bool:
-    """Such a dataset goes on as it began, whatever the engine has now."""
+def _prompt(reader: Reader, model: Model, sample: int) -> list[int] | None:
+    try:
+        return reader.dialogue(model, sample).plan.prompts[0].ids
+    except ApiError:
+        return None
+
+
+def _began_without(setting: str, folder: Path) -> bool:
+    """Such a dataset goes on as it began, whatever the engine has now and whether or not a flag could say so."""
     state = read_state(folder)
-    return state is not None and (folder / ROWS).exists() and not state.settings.get(ENGINE_FLAGS)
+    return state is not None and (folder / ROWS).exists() and not state.settings.get(setting)
 
 
-def _lock(out: Path, stack: ExitStack) -> None:
-    """The kernel lets go of this lock however the process ends."""
+def _lock(out: Path, shard: Shard, stack: ExitStack) -> None:
+    """Different shards may share a folder. The kernel lets go of these locks however the process ends."""
     out.mkdir(parents=True, exist_ok=True)
     try:
-        fcntl.flock(stack.enter_context((out / ".lock").open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        for name, kind in {".lock": fcntl.LOCK_SH, f".lock{shard.suffix}": fcntl.LOCK_EX}.items():
+            fcntl.flock(stack.enter_context((out / name).open("a+b")), kind | fcntl.LOCK_NB)
     except BlockingIOError:
         raise CommandError(f"another `tokenkeep collect` is writing to {out}") from None

@@ -1,5 +1,6 @@
 """Figures for a file of rows, ours or another script's, kept up as it grows."""
 
+import re
 import time
 from bisect import bisect_left
 from codecs import BOM_UTF8
@@ -20,8 +21,16 @@ from .files import REFUSED, ROWS, STATE, read_state
 _BINS = 8
 Count = Annotated[int, Meta(ge=0)]
 
+# No tokenizer is at hand, so markers are known by their look.
+_MARKER = re.compile(
+    r"<[|｜][^\s<>]{1,40}[|｜]>"
+    r"|</?(?:\w+:)?(?:think|tool_calls?|tool_response|arg_key|arg_value)>|<function=|<end_of_turn>|◁/?think▷"
+    r"|\[/?(?:THINK|TOOL_CALLS|ARGS|INST)\]"
+)
+
 
 class _Usage(Struct):
+    prompt_tokens: Any = None
     completion_tokens: Count | None = None
 
 
@@ -29,9 +38,23 @@ class _Text(Struct):
     # Left as they are in the file: only whether they are empty matters.
     reasoning: Raw = Raw()
     reasoning_content: Raw = Raw()
+    content: Any = None
+
+
+class _Warning(Struct):
+    code: str
+
+
+class _Turn(Struct):
+    warnings: list[_Warning] = []
+
+
+class _Tokenkeep(_Turn):
+    turns: list[_Turn] = []
 
 
 class _Choice(Struct):
+    tokenkeep: Any = None
     finish_reason: Any = None
     message: _Text | None = None
 
@@ -41,10 +64,21 @@ class _AnyRow(_Text):
     usage: _Usage | None = None
     finish_reason: Any = None
     choices: Raw = Raw()
+    prompt_tokens: Any = None
+    end_reason: Any = None
+    tokenkeep: Any = None
 
 
 _decode_row = msgspec.json.Decoder(_AnyRow, strict=False).decode  # pandas writes counts as 16.0
 _decode_choices = msgspec.json.Decoder(list[_Choice]).decode
+
+
+class Lengths(Struct):
+    total: int
+    mean: float
+    median: float
+    p95: int
+    longest: int
 
 
 class Figures(Struct, kw_only=True):
@@ -63,7 +97,13 @@ class Figures(Struct, kw_only=True):
     histogram: list[tuple[int, int, int]]
     """(shortest length, longest length, rows)."""
     finish_reasons: dict[str, int]
+    end_reasons: dict[str, int]
     empty_reasoning_share: float | None
+    prompt_tokens: Lengths | None
+    warnings: dict[str, int] | None
+    """Rows, by the parser's warnings in them."""
+    markers_in_content: dict[str, int] | None
+    """Rows, by marker."""
     tokens_per_second: float | None
     seconds_left: float | None
     last_row_age_seconds: float | None
@@ -71,16 +111,13 @@ class Figures(Struct, kw_only=True):
     """The number of a last line that is torn, or still being written."""
 
 
-def find_datasets(paths: list[Path]) -> list[Path]:
+def find_datasets(path: Path) -> list[Path]:
     """The files of rows: all JSON Lines, and those that `collect` has yet to begin."""
-    found = []
-    for path in paths:
-        ours = {state.with_name(ROWS) for state in path.rglob(STATE)}
-        files = [path] if path.is_file() else sorted(ours.union(path.rglob("*.jsonl")))
-        if not files:
-            raise CommandError(f"{path} holds no .jsonl file" if path.exists() else f"{path} does not exist")
-        found += files
-    return list(dict.fromkeys(found))
+    ours = {state.with_name(ROWS) for state in path.rglob(STATE)}
+    files = [path] if path.is_file() else sorted(ours.union(path.rglob("*.jsonl")))
+    if not files:
+        raise CommandError(f"{path} holds no .jsonl file" if path.exists() else f"{path} does not exist")
+    return files
 
 
 class Watcher:
@@ -95,13 +132,13 @@ class Watcher:
         except OSError as error:
             raise CommandError(f"cannot read {self._path}: {error.strerror}") from None
         path, lengths = self._path, self._lengths
-        rows, tokens = lengths.total(), sum(length * count for length, count in lengths.items())
+        outputs = _summary(lengths)
+        rows, tokens = lengths.total(), outputs.total if outputs else 0
         state = read_state(path.parent) if path.name == ROWS else None
         failed = _count_lines(path.with_name(REFUSED))
         rate, left = (
             rate_and_time_left(state, rows, failed, tokens, modified) if state else (self._own_rate(tokens), None)
         )
-        ranked = _Ranked(lengths)
         return Figures(
             dataset=path.resolve().parent.name if path.name == ROWS else path.stem,
             path=str(path),
@@ -110,12 +147,16 @@ class Watcher:
             samples=state.samples if state else None,
             total_tokens=tokens,
             cap=state.cap if state else None,
-            mean=tokens / rows if rows else None,
-            median=(ranked[(rows - 1) // 2] + ranked[rows // 2]) / 2 if rows else None,
-            p95=ranked[(rows * 95 + 99) // 100 - 1] if rows else None,
+            mean=outputs.mean if outputs else None,
+            median=outputs.median if outputs else None,
+            p95=outputs.p95 if outputs else None,
             histogram=_histogram(lengths),
             finish_reasons=dict(self._finishes.most_common()),
             empty_reasoning_share=(rows - self._reasoning[True]) / rows if self._reasoning else None,
+            end_reasons=dict(self._ends.most_common()),
+            prompt_tokens=_summary(self._prompts),
+            warnings=None if self._warnings is None else dict(self._warnings.most_common()),
+            markers_in_content=None if self._markers is None else dict(self._markers.most_common()),
             tokens_per_second=rate,
             seconds_left=left,
             last_row_age_seconds=max(0, time.time() - modified) if rows else None,
@@ -127,6 +168,10 @@ class Watcher:
         self._lengths: Counter[int] = Counter()
         self._finishes: Counter[str] = Counter()
         self._reasoning: Counter[bool] = Counter()
+        self._prompts: Counter[int] = Counter()
+        self._ends: Counter[str] = Counter()
+        self._warnings: Counter[str] | None = None
+        self._markers: Counter[str] | None = None
         self._first_seen: tuple[float, int] | None = None
 
     def _read_on(self) -> float:
@@ -166,16 +211,30 @@ class Watcher:
         if count is None:
             raise self._unreadable(line, "there is no completion_tokens or usage.completion_tokens")
         self._lengths[count] += 1
-        finish = row.finish_reason
+        self._add_details(row)
+        return True
+
+    def _add_details(self, row: _AnyRow) -> None:
+        finish, ours = row.finish_reason, row.tokenkeep
         text: _Text = row
         if row.choices:
             with suppress(msgspec.DecodeError, IndexError):
                 choice = _decode_choices(row.choices)[0]
-                finish, text = finish or choice.finish_reason, choice.message or row
+                finish, text, ours = finish or choice.finish_reason, choice.message or row, ours or choice.tokenkeep
         self._finishes[str((finish.get("type") if isinstance(finish, dict) else finish) or "unknown")] += 1
         if given := [raw for raw in (text.reasoning, text.reasoning_content) if raw]:
             self._reasoning[any(map(_has_text, given))] += 1
-        return True
+        prompt = row.usage.prompt_tokens if row.prompt_tokens is None and row.usage else row.prompt_tokens
+        if isinstance(prompt, int | float):
+            self._prompts[int(prompt)] += 1
+        if isinstance(row.end_reason, str):
+            self._ends[row.end_reason] += 1
+        if (codes := _warning_codes(ours)) is not None:
+            self._warnings = self._warnings or Counter()
+            self._warnings.update(codes)
+        if isinstance(text.content, str):
+            self._markers = self._markers or Counter()
+            self._markers.update(set(_MARKER.findall(text.content)))
 
     def _unreadable(self, line: bytes, problem: str) -> CommandError:
         with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
@@ -199,6 +258,27 @@ class _Ranked:
 
     def __getitem__(self, rank: int) -> int:
         return self._values[bisect_left(self._ranks, rank + 1)]
+
+
+def _summary(lengths: Counter[int]) -> Lengths | None:
+    if not lengths:
+        return None
+    rows, total, ranked = lengths.total(), sum(length * count for length, count in lengths.items()), _Ranked(lengths)
+    median = (ranked[(rows - 1) // 2] + ranked[rows // 2]) / 2
+    return Lengths(total, total / rows, median, ranked[(rows * 95 + 99) // 100 - 1], max(lengths))
+
+
+def _warning_codes(ours: Any) -> set[str] | None:
+    """From a row's `tokenkeep`, which is an object in a reply, and a JSON string in a dataset."""
+    if ours is None:
+        return None
+    try:
+        read = (
+            msgspec.json.decode(ours, type=_Tokenkeep) if isinstance(ours, str) else msgspec.convert(ours, _Tokenkeep)
+        )
+    except msgspec.DecodeError:
+        return None
+    return {warning.code for turn in (read, *read.turns) for warning in turn.warnings}
 
 
 def _has_text(raw: Raw) -> bool:

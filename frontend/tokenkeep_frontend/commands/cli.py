@@ -9,14 +9,16 @@ import typer
 from ..errors import CommandError
 from ..terminal import printable
 from .collect import collect
+from .episodes import episodes
+from .help import PlainHelp
 from .inspect import inspect
 from .replay import replay
 from .serve import serve
 from .stats import stats
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in serve, collect, stats, replay, inspect:
-    app.command()(command)
+for command in serve, collect, stats, episodes, replay, inspect:
+    app.command(cls=PlainHelp)(command)
 
 
 def _print_version(asked: bool) -> None:

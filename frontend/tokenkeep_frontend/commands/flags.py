@@ -8,14 +8,14 @@ from typer import Option
 from tokenkeep.options import MarkerMode, ParserPath
 
 from ..errors import CommandError
-from ..settings import DEFAULT_MODEL, EngineSettings
+from ..settings import DEFAULT_MODEL, EngineSettings, ModelSettings
 
 Settings = TypeVar("Settings", bound=msgspec.Struct)
 
 
 def flag(name: str, panel: str, help: str, **more: Any) -> Any:
     """Every flag can also come from the environment."""
-    variable = "TOKENKEEP_" + name.removeprefix("--").replace("-", "_").upper()
+    variable = "TOKENKEEP_" + name.partition("/")[0].removeprefix("--").replace("-", "_").upper()
     return Option(name, help=help, envvar=variable, show_envvar=False, rich_help_panel=panel, **more)
 
 
@@ -24,8 +24,23 @@ def fill(kind: type[Settings], arguments: dict[str, Any]) -> Settings:
     return kind(**{name: arguments[name] for name in kind.__struct_fields__ if name in arguments})
 
 
+def model_settings(arguments: dict[str, Any]) -> ModelSettings:
+    settings = fill(ModelSettings, arguments)
+    if not settings.repairs:
+        check_repairs_apply(settings.parser_path)
+    return settings
+
+
+def check_repairs_apply(parser_path: ParserPath | None) -> None:
+    if parser_path == "sglang":
+        raise CommandError("--repairs and --no-repairs do not apply to the sglang path, whose parsers have their own")
+
+
 def engine_settings(arguments: dict[str, Any]) -> EngineSettings:
-    settings = fill(EngineSettings, arguments)
+    backend, *others = arguments["backend"] or [None]
+    if others:
+        raise CommandError("--backend is given more than once: put SGLang's router in front of several engines")
+    settings = fill(EngineSettings, arguments | {"backend": backend})
     if not settings.backend and settings != EngineSettings():
         raise CommandError("the engine's flags need --backend")
     return settings
@@ -39,7 +54,8 @@ def json_object(name: str, text: str | None) -> dict[str, Any]:
 
 
 Backend = Annotated[
-    str | None, flag("--backend", "Engine", "URL of SGLang or its router. Without it the model runs here.")
+    list[str] | None,  # so that a second one is seen, and refused
+    flag("--backend", "Engine", "URL of SGLang or its router. Without it the model runs here.", metavar="URL"),
 ]
 BackendApiKey = Annotated[str | None, flag("--backend-api-key", "Engine", "The key that the engine wants.")]
 ConnectTimeout = Annotated[float, flag("--connect-timeout", "Engine", "Seconds to wait for a connection.", min=0.001)]
@@ -73,5 +89,9 @@ ToolCallParser = Annotated[
 ]
 PARSER_PATH = flag("--parser-path", "Parsing", "Stream calls, hold them until valid, or use SGLang's parsers.")
 MARKERS = flag("--markers", "Parsing", "With text, markers count even where ordinary tokens spell them.")
+REPAIRS = flag(
+    "--repairs/--no-repairs", "Parsing", "Deliver a call that leaves its format, if it has only one reading."
+)
 Path = Annotated[ParserPath, PARSER_PATH]
 Markers = Annotated[MarkerMode, MARKERS]
+Repairs = Annotated[bool, REPAIRS]

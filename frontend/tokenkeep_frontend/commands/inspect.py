@@ -1,7 +1,5 @@
 """`tokenkeep inspect`."""
 
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,72 +7,174 @@ import msgspec
 import typer
 from msgspec.json import encode
 
-from tokenkeep.recording import Recording
-
-from ..api.chat import ChatReply
-from ..api.choices import View
-from ..api.openai import OPENAI
-from ..engines.recorded import RecordedEngine, recorded_failure
+from ..episodes.as_json import episode_as_json
+from ..episodes.database import is_database
 from ..errors import CommandError
 from ..files import is_recording, parse_saved, read_text
+from ..inspection.episode import EpisodeReport, report_on_episode, show_episode
+from ..inspection.lookup import look_up_in_model
 from ..inspection.received import Received
-from ..inspection.report import report_on
-from ..recordings.replay import load_recording, play, recorded_plan
-from ..terminal import printable_json
+from ..inspection.recorded import read_recording
+from ..inspection.replies import read_reply
+from ..inspection.report import Report, report_on
+from ..inspection.rows import find_row, has_rows, is_row, read_row
+from ..inspection.text_view import show
+from ..pacing.pieces import pieces_of
+from ..recordings.replay import load_recording
+from ..terminal import printable, printable_json
+from .episodes import reading
 from .flags import json_object
 
 _PROMPT = "Answer with one emoji and three words: what goes with tea?"
+_SERVER, _FILE, _MODEL, _OUTPUT = "Asking a server", "Choosing from a file", "Model", "Output"
+
+
+def _option(name: str, metavar: str | None, panel: str, help: str) -> Any:
+    return typer.Option(name, metavar=metavar, rich_help_panel=panel, help=help)
 
 
 def inspect(
-    file: Annotated[Path | None, typer.Argument(help="A recording, or a saved chat reply or stream.")] = None,
-    url: Annotated[str | None, typer.Option(help="Ask this server, in place of reading a file.")] = None,
-    prompt: Annotated[str | None, typer.Option(help="With --url: the user's message.")] = None,
-    model: Annotated[str | None, typer.Option(help="With --url. Default: the first that the server lists.")] = None,
-    no_stream: Annotated[bool, typer.Option("--no-stream", help="With --url: ask for one JSON reply.")] = False,
-    fields: Annotated[str | None, typer.Option(help="With --url: more of the request, as a JSON object.")] = None,
-    api_key: Annotated[str | None, typer.Option(help="With --url: the server's key.")] = None,
-    html: Annotated[Path | None, typer.Option(help="Also write a self-contained page here.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+    file: Annotated[
+        Path | None,
+        typer.Argument(help="A saved reply or stream, a recording, rows, or a store of episodes."),
+    ] = None,
+    url: Annotated[
+        str | None, _option("--url", "URL", _SERVER, "The server, for chat; or a route such as /v1/responses.")
+    ] = None,
+    prompt: Annotated[str | None, _option("--prompt", "TEXT", _SERVER, "The user's message.")] = None,
+    fields: Annotated[
+        str | None, _option("--fields", "JSON", _SERVER, """More of the request, such as '{"top_logprobs": 5}'.""")
+    ] = None,
+    no_stream: Annotated[bool, _option("--no-stream", None, _SERVER, "Ask for one JSON reply.")] = False,
+    api_key: Annotated[str | None, _option("--api-key", "KEY", _SERVER, "The server's key.")] = None,
+    save: Annotated[Path | None, _option("--save", "FILE", _SERVER, "Also write the reply here, as it came.")] = None,
+    sample: Annotated[str | None, _option("--sample", "ID", _FILE, "The row to show. Default: the first.")] = None,
+    episode: Annotated[str | None, _option("--episode", "ID", _FILE, "The episode to show, from a store.")] = None,
+    model: Annotated[
+        str | None,
+        _option(
+            "--model",
+            "NAME",
+            _MODEL,
+            "With a file: the name or folder of a tokenizer, to show IDs as text. "
+            "With --url: the model to ask, by default the server's first.",
+        ),
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, _option("--trust-remote-code", None, _MODEL, "Run a tokenizer that is Python code.")
+    ] = False,
+    html: Annotated[Path | None, _option("--html", "FILE", _OUTPUT, "Also write a self-contained page here.")] = None,
+    as_json: Annotated[bool, _option("--json", None, _OUTPUT, "Print JSON, for scripts.")] = False,
 ) -> None:
-    """Lay out what a server sent. Exits 1 if there are findings, and 2 if the reply cannot be read."""
-    pieces: dict[int, bytes] = {}
-    if url and not file:
-        from ..inspection.fetching import fetch
+    """Show what a server sent, token by token, and what it lost.
 
-        messages = [{"role": "user", "content": prompt or _PROMPT}]
-        body: dict[str, Any] = {"model": model, "messages": messages, "max_tokens": 256, "stream": not no_stream}
-        body |= json_object("--fields", fields)
-        source, text, asked = url.rpartition("@")[2], fetch(url, api_key, body), body.get("logprobs", True)
-    elif file and not any((url, prompt, model, no_stream, fields, api_key)):
-        source, text, asked = str(file), read_text(file), False
-        if is_recording(text):
-            recording = load_recording(file)
-            text, pieces = _as_chat_stream(recording), recording.vocabulary.pieces
-    else:
+    Exits 1 if there are findings, and 2 if the reply cannot be read.
+    """
+    _check_outputs(file, save, html)
+    if url and not (file or episode or sample or trust_remote_code):
+        source = url.rpartition("@")[2]
+        received = _ask(
+            url, source, api_key, model, prompt, json_object("--fields", fields), save, stream=not no_stream
+        )
+    elif not file or any((url, prompt, no_stream, fields, api_key, save)):
         raise CommandError("give either a file, or --url and the options that go with it")
-    report = report_on(Received(parse_saved(text, source), source), source, pieces, logprobs_asked=asked)
+    elif episode or is_database(file):
+        if sample or model:
+            raise CommandError("--sample and --model do not apply to a store of episodes")
+        _inspect_episode(file, episode, html, as_json=as_json)
+        return
+    else:
+        received, source = _read(file, sample)
+        if model:
+            look_up_in_model(received, model, trust_remote_code=trust_remote_code)
+    report = report_on(received, source)
     if html:
-        from ..inspection.html_view import page
-
-        try:
-            html.write_text(page(report), encoding="utf-8")
-        except OSError as error:
-            raise CommandError(f"cannot write {html}: {error.strerror}") from None
+        _write_page(report, html)
     if as_json:
         print(printable_json(msgspec.json.format(encode(report))))
     else:
-        from ..inspection.text_view import show
-
         show(report)
     raise typer.Exit(1 if report.findings else 0)
 
 
-def _as_chat_stream(recording: Recording) -> str:
-    """A recording of any route, as the chat stream that shows the most of it."""
-    if not recording.prompts:
-        return OPENAI.error_body(recorded_failure(recording)).decode()
-    _, plan = recorded_plan(recording, recording.request.body)
-    plan = replace(plan, ask=msgspec.structs.replace(plan.ask, stream=True))
-    view = View(token_ids=True, prompt_ids=True, usage_at_end=True)
-    return play(plan, RecordedEngine(recording), partial(ChatReply, view=view), OPENAI)[0].decode()
+def _read(file: Path, sample: str | None) -> tuple[Received, str]:
+    if has_rows(file):
+        row, source = find_row(file, sample)
+        return read_row(row, source), source
+    source, text = str(file), read_text(file)
+    if sample is not None:
+        raise CommandError(f"--sample chooses among rows, one to a line, and {file} does not begin with one")
+    if is_recording(text):
+        return read_recording(load_recording(file), source), source
+    saved = parse_saved(text, source)
+    return read_row(saved.documents[0], source) if is_row(saved.documents[0]) else read_reply(saved, source), source
+
+
+def _ask(
+    url: str,
+    source: str,
+    api_key: str | None,
+    model: str | None,
+    prompt: str | None,
+    fields: dict[str, Any],
+    save: Path | None,
+    *,
+    stream: bool,
+) -> Received:
+    from ..inspection.fetching import Server, asks_for_logprobs
+
+    server = Server(url, api_key, model or fields.get("model"))
+    body = server.request(prompt or _PROMPT, fields, stream=stream)
+    status, data = server.generate(body)
+    if save:  # first, since a reply that cannot be read is the one most worth keeping
+        _write(save, data)
+    text = data.decode(errors="replace")
+    if status != 200:
+        raise CommandError(f"the server answered {status}: {printable(text[:1000])}")
+    received = read_reply(parse_saved(text, source), source)
+    received.logprobs_asked = asks_for_logprobs(body)
+    if body.get("separate_reasoning") is False:
+        received.parses_reasoning = False
+    prompts = {tuple(choice.prompt_ids) for choice in received.choices.values()}
+    texts = {ids: server.detokenize(list(ids)) for ids in prompts if ids}
+    for choice in received.choices.values():
+        choice.prompt_text = texts.get(tuple(choice.prompt_ids))
+    return received
+
+
+def _inspect_episode(file: Path, episode: str | None, html: Path | None, *, as_json: bool) -> None:
+    with reading(file) as store:
+        if episode is None:
+            found = store.page(limit=2)
+            if len(found) != 1:
+                raise CommandError("choose one with --episode ID; `tokenkeep episodes` lists those that there are")
+            episode = found[0].id
+        with store.reading(episode) as tree:
+            report, document = report_on_episode(tree), episode_as_json(tree) if as_json else None
+    if html:
+        _write_page(report, html)
+    if document:
+        print(printable_json(b"".join(pieces_of(document))))
+    else:
+        show_episode(report)
+
+
+def _check_outputs(file: Path | None, save: Path | None, html: Path | None) -> None:
+    for flag, path in ("--save", save), ("--html", html):
+        if path and is_database(path):
+            raise CommandError(f"{flag} would replace {path}, which is a database")
+    if html and html.resolve() in [path.resolve() for path in (file, save) if path]:
+        raise CommandError(f"--html would replace {html}, which holds what is inspected")
+
+
+def _write_page(report: Report | EpisodeReport, html: Path) -> None:
+    from ..inspection.html_view import page
+
+    _write(html, page(report).encode())
+
+
+def _write(path: Path, data: bytes) -> None:
+    try:
+        path.write_bytes(data)
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from None

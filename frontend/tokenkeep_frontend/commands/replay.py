@@ -12,6 +12,7 @@ from tokenkeep.recording import Recording
 
 from ..api.dialect import Request
 from ..api.dialects import DIALECTS
+from ..api.narrowing import narrowed
 from ..api.openai import OPENAI
 from ..engines.recorded import RecordedEngine
 from ..errors import ApiError, CommandError
@@ -37,6 +38,7 @@ def replay(
     tool_call_parser: flags.ToolCallParser = None,
     parser_path: Annotated[ParserPath | None, flags.PARSER_PATH] = None,
     markers: Annotated[MarkerMode | None, flags.MARKERS] = None,
+    repairs: Annotated[bool | None, flags.REPAIRS] = None,
 ) -> None:
     """Print the reply that saved tokens give. Exits 1 if it is an error, and 2 if the file cannot be read."""
     parsing = {
@@ -46,10 +48,14 @@ def replay(
         "markers": markers,
     }
     changes: dict[str, Any] = {name: value for name, value in parsing.items() if value}
+    if repairs is not None:
+        changes["repairs"] = repairs
     text, conventions = read_text(file), OPENAI
     try:
         if model and not is_recording(text):
-            settings = ModelSettings(trust_remote_code=trust_remote_code, **changes)
+            if repairs is not None:
+                flags.check_repairs_apply(parser_path)
+            settings = ModelSettings(trust_remote_code=trust_remote_code, fast_encoder=False, **changes)
             asked, plan, recording = _from_capture(text, file, model, settings, request, stream=stream)
         elif model or request:
             raise CommandError("--model and --request are for a capture of /generate, which needs --model")
@@ -59,7 +65,7 @@ def replay(
             recording = load_recording(file)
             conventions = DIALECTS[recording.request.route].conventions
             asked, plan = _from_recording(recording, changes, stream=stream)
-        body, error = play(plan, RecordedEngine(recording, step), asked.reply, conventions)
+        body, error = play(plan, RecordedEngine(recording, step), narrowed(asked.reply, plan.ask.fetch), conventions)
     except ApiError as refusal:
         body, error = conventions.error_body(refusal), refusal
     print(printable_json(body), end="" if body.endswith(b"\n") else "\n")
@@ -75,6 +81,8 @@ def _from_recording(recording: Recording, changes: dict[str, Any], *, stream: bo
     if ("tool_call_parser", None) in changes.items():
         changes["tools"] = ()
     plan = replace(plan, options=msgspec.structs.replace(plan.options, **changes))
+    if "repairs" in changes:
+        flags.check_repairs_apply(plan.options.parser_path)
     try:
         plan.keeper(0)
     except ValueError as error:

@@ -15,6 +15,10 @@ def serve(
     backend_api_key: flags.BackendApiKey = None,
     connect_timeout: flags.ConnectTimeout = _ENGINE.connect_timeout,
     idle_timeout: flags.IdleTimeout = _ENGINE.idle_timeout,
+    resume_timeout: Annotated[
+        float,
+        flag("--resume-timeout", "Engine", "Seconds to try resuming after each abort or failure. 0: never.", min=0),
+    ] = _ENGINE.resume_timeout,
     stream_interval: flags.StreamInterval = None,
     gather_ms: Annotated[
         float,
@@ -26,10 +30,14 @@ def serve(
     chat_template: flags.ChatTemplate = None,
     max_model_len: flags.MaxModelLen = None,
     escape_special_tokens: flags.EscapeSpecialTokens = False,
+    allow_image_urls: Annotated[
+        bool, flag("--allow-image-urls", "Model", "Let clients have the engine fetch images from any web URL.")
+    ] = False,
     reasoning_parser: flags.ReasoningParser = None,
     tool_call_parser: flags.ToolCallParser = None,
     parser_path: flags.Path = "unified",
     markers: flags.Markers = "token",
+    repairs: flags.Repairs = True,
     host: Annotated[str, flag("--host", "Server", "The address to listen on.")] = _SERVER.host,
     port: Annotated[int, flag("--port", "Server", "The port to listen on.", min=0, max=65535)] = _SERVER.port,
     workers: Annotated[int, flag("--workers", "Server", "Processes, each using up to one core.", min=1)] = 1,
@@ -48,16 +56,28 @@ def serve(
     ] = _SERVER.drain_timeout,
     record: Annotated[str | None, flag("--record", "Server", "Write each request to a file in this folder.")] = None,
     replay: Annotated[str | None, flag("--replay", "Server", "Answer from this folder's recordings alone.")] = None,
+    episodes: Annotated[str | None, flag("--episodes", "Episodes", "Keep episodes in this SQLite file.")] = None,
+    trainer_key: Annotated[
+        str | None, flag("--trainer-key", "Episodes", "The only key that opens, reads, finishes and removes them.")
+    ] = None,
+    episode_ttl: Annotated[
+        float | None, flag("--episode-ttl", "Episodes", "Remove one after so many seconds without a change.", min=1)
+    ] = None,
 ) -> None:
     """Serve OpenAI's API, with every token kept. Each flag is also a variable: --api-key is TOKENKEEP_API_KEY."""
     given = locals()
-    settings = Settings(fill(ModelSettings, given), flags.engine_settings(given), fill(ServerSettings, given))
-    if replay and (record or settings.model != ModelSettings() or settings.engine != _ENGINE):
+    settings = Settings(flags.model_settings(given), flags.engine_settings(given), fill(ServerSettings, given))
+    if replay and (record or episodes or settings.model != ModelSettings() or settings.engine != _ENGINE):
         raise CommandError(
-            "--replay answers as the recordings did, so it takes no --record, engine, model or parser flag"
+            "--replay answers as the recordings did, so it takes no --record, --episodes, engine, model or parser flag"
         )
-    if api_key is not None and not api_key.strip():
-        raise CommandError("--api-key is empty")
+    for name, value in ("--api-key", api_key), ("--trainer-key", trainer_key), ("--episodes", episodes):
+        if value is not None and not value.strip():
+            raise CommandError(f"{name} is empty")
+    if (trainer_key or episode_ttl) and not episodes:
+        raise CommandError("--trainer-key and --episode-ttl need --episodes")
+    if trainer_key and trainer_key == api_key:
+        raise CommandError("--trainer-key must differ from --api-key, which the harness has")
     from ..server.run import serve as run
 
     run(settings)

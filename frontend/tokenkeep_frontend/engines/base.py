@@ -1,20 +1,27 @@
 """The whole interface to an engine."""
 
 import secrets
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct, field
 from msgspec.json import encode
 
 from tokenkeep import Step
 
+from ..errors import NO_ADAPTER, ApiError
 from ..model.conversation import Grammar
 from ..model.defaults import EngineDefaults
+from ..model.images import ImageSpan
+from ..model.packed import Packed, as_json, pack
 
 NOT_FINITE = -9999.0
 """Stands for a logprob that JSON cannot hold."""
+
+# The names of a step's further columns. Recordings hold them.
+MASK, MASK_LOGPROBS, TOKEN_SCORES = "sampling_mask", "sampling_logprobs", "token_scores"
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -55,10 +62,29 @@ class Fetch(Struct, frozen=True, kw_only=True):
 
     logprobs: bool = False
     alternatives: int = 0
+    token_ids: tuple[int, ...] = ()
+    """Tokens to score at every position, as the column `TOKEN_SCORES`."""
+    mask: Literal["selected", "support"] | None = None
+    """Adds the columns `MASK` and `MASK_LOGPROBS`. The second is of the sampled token, or of all in the mask."""
     prompt_scores: bool = False
-    """Adds `prompt_logprobs` and `prompt_alternatives` to the first step's `meta`."""
+    """Adds `prompt_logprobs`, and any `prompt_alternatives` and `prompt_token_scores`, to the first step's `meta`."""
+    prompt_alternatives: int = 0
+    scores_start: int = 0
+    """The prompt is scored after this position, and may come from the cache before it."""
+    experts_start: int | None = None
+    """Adds `routed_experts`, from this position on, to the last step's `meta`."""
     meta_info: bool = False
     """Adds the engine's own report to each step's `meta`, as `meta_info`."""
+    prompt_ids: bool = False
+    """Adds the prompt as the engine has it to the first step's `meta`, as `prompt_ids`."""
+
+    @property
+    def has_columns(self) -> bool:
+        return bool(self.mask or self.token_ids)
+
+    @property
+    def has_extras(self) -> bool:
+        return self.has_columns or self.prompt_scores or self.experts_start is not None
 
 
 class Routing(Struct, frozen=True, kw_only=True):
@@ -80,20 +106,63 @@ class Routing(Struct, frozen=True, kw_only=True):
     """All of the client's. An engine's client picks out the few that it passes on."""
 
 
+class Adapter(Struct, frozen=True):
+    """A LoRA adapter, by the name under which the engine loaded it."""
+
+    name: str
+    param: str
+    """The client's field that named it."""
+
+    def refused(self, cause: str) -> ApiError:
+        error = ApiError(
+            400, NO_ADAPTER, f"{self.param}: the LoRA adapter {self.name!r:.200} cannot be used: {cause}", self.param
+        )
+        if self.param == "model":  # the client may have meant no adapter, as in `qwen3:8b`
+            return error.adding("What follows a colon names an adapter, unless the whole is the --served-model-name")
+        return error
+
+
 def new_id() -> str:
     """SGLang's abort ends every request whose ID starts with the one given, so all are random and of one length."""
     return secrets.token_hex(16)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Prompt:
-    ids: list[int]
+    packed: Packed
     """Empty only in a capture, whose prompt is not known."""
+    images: tuple[ImageSpan, ...]
+
+    def __init__(self, ids: Sequence[int], images: tuple[ImageSpan, ...] = ()) -> None:
+        self.packed = pack(ids)
+        self.length = len(ids)
+        self.images = images
+
+    @cached_property
+    def ids(self) -> list[int]:
+        """A plain request does without this."""
+        return self.packed.tolist()
 
     @cached_property
     def json(self) -> bytes:
         """Encoded once, since a prompt may have a million tokens and a hundred choices."""
-        return encode(self.ids)
+        return encode(self._with_single_pads()) if self.images else as_json(self.packed)
+
+    @cached_property
+    def images_json(self) -> bytes:
+        return encode([span.image.url for span in self.images])
+
+    def has_pad_in(self, ids: Iterable[int]) -> bool:
+        """After this prompt, the engine would take such a token for one more image."""
+        return bool(self.images) and self.ids[self.images[0].start] in ids
+
+    def _with_single_pads(self) -> list[int]:
+        """The engine repeats each image's pad itself."""
+        ids, position = [], 0
+        for span in self.images:
+            ids += self.ids[position : span.start + 1]
+            position = span.end
+        return ids + self.ids[position:]
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -104,7 +173,10 @@ class Job(Struct, frozen=True, kw_only=True):
     prompt: Prompt
     sampling: Sampling = Sampling()
     fetch: Fetch = Fetch()
+    experts_shape: tuple[int, int] | None = None
+    """The model's layers, and its experts for a token in each."""
     routing: Routing = Routing()
+    adapter: Adapter | None = None
     room: int | None = None
     """How many tokens fit after the prompt, if that is known."""
     stream: bool = False
@@ -148,12 +220,18 @@ class Engine(Protocol):
         """Push steps until the sink is finished. However this ends, cancelled too, the engine stops generating."""
 
     def abort(self, job: Job) -> bool:
-        """Ask for the tokens of a job that has not pushed them yet. Returns whether they, and an abort, may follow."""
+        """Ask for the tokens or experts that a job has not pushed yet. Returns whether they may follow."""
 
     async def facts(self) -> EngineFacts: ...
 
     async def tokenize(self, body: dict[str, Any]) -> list[int] | None:
         """The engine's own IDs for a `prompt` or for `messages`, if it has a tokenizer of its own and tells."""
+
+    async def adapters(self) -> list[str]:
+        """The names of the LoRA adapters that it has loaded now."""
+
+    async def is_adapter(self, name: str) -> bool:
+        """Whether it lists an adapter of this name, or ever did."""
 
     async def health(self) -> None:
         """Raises if the engine cannot generate now."""

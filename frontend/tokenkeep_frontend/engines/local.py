@@ -1,6 +1,7 @@
 """A model in this process, on `transformers` and the CPU. It samples and scores as SGLang does."""
 
 import asyncio
+import random
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,10 +13,11 @@ from tokenkeep import Step
 
 from ..errors import CommandError, bad_request, engine_fault
 from ..model.model import Model
-from .base import NOT_FINITE, EngineFacts, Job, Sampling, Sink
+from .base import MASK, MASK_LOGPROBS, NOT_FINITE, TOKEN_SCORES, EngineFacts, Job, Sampling, Sink
 
 _GREEDY_BELOW = 1e-6
 _PREFILL_CHUNK = 256  # bounds the logits held at once, and how long other choices wait
+_WIDEST_MASK = 4096  # as in SGLang
 _RUNNING_AT_ONCE = 8  # each holds its own attention cache
 
 
@@ -39,12 +41,21 @@ class LocalEngine:
         return "transformers, in this process, on the CPU"
 
     async def generate(self, job: Job, sink: Sink) -> None:
+        if job.prompt.images:
+            raise bad_request(None, "the local engine takes no images: start with --backend and an SGLang server")
         if job.sampling.grammar:
             raise bad_request(
                 None,
                 "the local engine cannot enforce a grammar (response_format, regex, ebnf, a forced tool_choice, "
                 "strict tools or parallel_tool_calls): start with --backend and an SGLang server",
             )
+        if job.fetch.experts_start is not None:
+            raise bad_request("return_routed_experts", "the local engine does not tell these: start with --backend")
+        top_k, temperature = job.sampling.top_k or -1, job.sampling.temperature
+        if job.fetch.mask and not 0 < top_k <= _WIDEST_MASK and (temperature is None or temperature >= _GREEDY_BELOW):
+            raise bad_request("return_sampling_mask", f"this needs a top_k of at most {_WIDEST_MASK}")
+        if job.adapter:
+            raise job.adapter.refused("the local engine loads none: start with --backend and an SGLang server")
         async with self._slots:
             steps = self._steps(job)
             while not sink.finished:
@@ -62,6 +73,12 @@ class LocalEngine:
     async def tokenize(self, body: dict[str, Any]) -> None:
         """Its tokenizer is ours."""
 
+    async def adapters(self) -> list[str]:
+        return []
+
+    async def is_adapter(self, name: str) -> bool:
+        return False
+
     async def health(self) -> None:
         """It is as well as this process is."""
 
@@ -71,14 +88,20 @@ class LocalEngine:
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def _steps(self, job: Job) -> Iterator[Step | None]:
         """One forward pass for each item."""
-        prompt, cache = job.prompt.ids, None
-        meta: dict[str, Any] = {"prompt_logprobs": [], "prompt_alternatives": []} if job.fetch.prompt_scores else {}
+        prompt, fetch, cache = job.prompt.ids, job.fetch, None
+        meta: dict[str, Any] = {}
         for start in range(0, len(prompt), _PREFILL_CHUNK):
             logits, cache = self._forward(prompt[start : start + _PREFILL_CHUNK], cache)
-            if job.fetch.prompt_scores:
-                scored = _scored(logits.log_softmax(-1), prompt[start + 1 : start + 1 + _PREFILL_CHUNK], job)
-                meta["prompt_logprobs"] += scored.logprobs
-                meta["prompt_alternatives"] += scored.alternatives
+            if fetch.prompt_scores:
+                skipped = max(0, fetch.scores_start - start)
+                following = prompt[start + skipped + 1 : start + _PREFILL_CHUNK + 1]
+                scored = _scored(
+                    logits[skipped:].log_softmax(-1), following, fetch.prompt_alternatives, fetch.token_ids
+                )
+                meta.setdefault("prompt_logprobs", []).extend(scored.logprobs)
+                meta.setdefault("prompt_alternatives", []).extend(scored.alternatives)
+                if fetch.token_ids:
+                    meta.setdefault("prompt_token_scores", []).extend(scored.columns[TOKEN_SCORES])
             yield None
 
         sampler = _Sampler(job.sampling, self._model.vocabulary.eos)
@@ -88,8 +111,14 @@ class LocalEngine:
         if not limit:
             yield Step([], finish="length", meta=meta)
         for count in range(1, limit + 1):
-            token, logprobs = sampler.sample(logits[-1])
-            step = _scored(logprobs[None], [token], job) if job.fetch.logprobs else Step([token])
+            token, logprobs = sampler.sample(logits[-1], len(prompt) + count - 1)
+            step = _scored(logprobs[None], [token], fetch.alternatives, fetch.token_ids)
+            if not fetch.logprobs:
+                step.logprobs = ()
+            if fetch.mask:
+                mask, scores = sampler.mask(logprobs)
+                own = scores if fetch.mask == "support" else scores[mask.index(token)]
+                step.columns = {**step.columns, MASK: [mask], MASK_LOGPROBS: [own]}
             if token in sampler.stops:
                 step.finish = "stop"
             elif count == limit:
@@ -110,18 +139,29 @@ class _Sampler:
         self.stops = set() if sampling.ignore_eos else {*eos, *sampling.stop_token_ids}
         self._sampling = sampling
         self._get = sampling.distribution().get
+        self._is_greedy = self._get("temperature", 1.0) < _GREEDY_BELOW
         self._sampled: list[int] = []
         self._random = torch.Generator()
-        self._random.manual_seed(self._random.seed() if sampling.seed is None else sampling.seed)
+        self._seed = self._random.seed() if sampling.seed is None else sampling.seed
 
-    def sample(self, logits: Any) -> tuple[int, Any]:
+    def sample(self, logits: Any, position: int) -> tuple[int, Any]:
         """The next token, and all logprobs: after penalties and temperature, before top-k, top-p and min-p."""
+        # Each position has its own draw, or an output that is resumed would use its first tokens' draws again.
+        self._random.manual_seed(random.Random(f"{self._seed} {position}").getrandbits(63))
         logits, temperature = self._penalised(logits), self._get("temperature", 1.0)
-        greedy = temperature < _GREEDY_BELOW
+        greedy = self._is_greedy
         logprobs = (logits if greedy else logits / temperature).log_softmax(-1)
         token = int(logprobs.argmax()) if greedy else self._draw(logprobs.exp())
         self._sampled.append(token)
         return token, logprobs
+
+    def mask(self, logprobs: Any) -> tuple[list[int], list[float]]:
+        """The tokens that could be drawn, and the logprobs with which they were."""
+        if self._is_greedy:
+            return [int(logprobs.argmax())], [0.0]
+        weights, tokens = self._candidates(logprobs.exp())
+        count = int(weights.count_nonzero())
+        return tokens[:count].tolist(), (weights[:count] / weights.sum()).log().tolist()
 
     def _penalised(self, logits: Any) -> Any:
         counts = torch.bincount(torch.tensor(self._sampled, dtype=torch.long), minlength=len(logits))
@@ -135,19 +175,26 @@ class _Sampler:
         return logits
 
     def _draw(self, probabilities: Any) -> int:
+        weights, tokens = self._candidates(probabilities)
+        return int(tokens[torch.multinomial(weights, 1, generator=self._random)])
+
+    def _candidates(self, probabilities: Any) -> tuple[Any, Any]:
         ranked, tokens = probabilities.sort(descending=True)
         unlikely = (ranked.cumsum(0) - ranked > self._get("top_p", 1.0)) | (ranked < ranked[0] * self._get("min_p", 0))
         ranked[unlikely] = 0
         if (top_k := self._get("top_k", -1)) > 0:
             ranked = ranked[: int(top_k)]
-        return int(tokens[torch.multinomial(ranked, 1, generator=self._random)])
+        return ranked, tokens
 
 
-def _scored(logprobs: Any, ids: list[int], job: Job) -> Step:
+def _scored(logprobs: Any, ids: list[int], alternatives: int, token_ids: tuple[int, ...]) -> Step:
     """Row i of `logprobs` is the distribution from which `ids[i]` came."""
     logprobs = logprobs[: len(ids)].nan_to_num(neginf=NOT_FINITE)
     step = Step(ids, logprobs[range(len(ids)), ids].tolist())
-    if job.fetch.alternatives:
-        values, tokens = logprobs.topk(job.fetch.alternatives)
+    if token_ids:
+        rows = logprobs[:, list(token_ids)].tolist()
+        step.columns = {TOKEN_SCORES: [list(zip(row, token_ids, strict=True)) for row in rows]}
+    if alternatives:
+        values, tokens = logprobs.topk(alternatives)
         step.alternatives = [list(zip(*row, strict=True)) for row in zip(values.tolist(), tokens.tolist(), strict=True)]
     return step

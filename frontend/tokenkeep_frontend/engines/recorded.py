@@ -1,13 +1,19 @@
-"""A recording, as an engine."""
+"""Tokens that were generated before, as an engine."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
+from msgspec import ValidationError
+from msgspec.structs import replace
+
+from tokenkeep import Step
 from tokenkeep.recording import Recording
 from tokenkeep.steps import merge, regroup
 
-from ..errors import ApiError
+from ..errors import ApiError, engine_fault
 from .base import EngineFacts, Job, Sink
+from .experts import Experts
 
 
 def recorded_failure(recording: Recording) -> ApiError:
@@ -19,34 +25,60 @@ def recorded_failure(recording: Recording) -> ApiError:
     return ApiError(502, "recording_ended", f"the recording ends before the output does: {cause}")
 
 
-class RecordedEngine:
-    def __init__(self, recording: Recording, tokens_a_step: int | None = None) -> None:
-        self._recording = recording
-        self._tokens_a_step = tokens_a_step
+class StepsEngine:
+    """Gives each choice steps that are known already."""
+
+    def __init__(self, steps_of: Callable[[int], list[Step]], failure: ApiError | None = None) -> None:
+        """`failure` is for a choice whose steps do not finish it."""
+        self._steps_of = steps_of
+        self._failure = failure or engine_fault("ended before the output did")
 
     async def generate(self, job: Job, sink: Sink) -> None:
-        steps = self._recording.steps_of(job.choice)
-        if steps and self._tokens_a_step:
-            steps = regroup(steps, range(0, len(merge(steps).ids), self._tokens_a_step))
-        for step in steps:
+        for step in self._steps_of(job.choice):
             sink.push(step)
             if sink.finished:
                 return
             await sink.drain()
             await asyncio.sleep(0)  # choices take turns
-        raise recorded_failure(self._recording)
+        raise self._failure
 
     def abort(self, job: Job) -> bool:
         return False
 
     async def facts(self) -> EngineFacts:
-        return EngineFacts(name=self._recording.request.model)
+        return EngineFacts()
 
     async def tokenize(self, body: dict[str, Any]) -> None:
-        """A recording has no tokenizer."""
+        """There is no tokenizer."""
+
+    async def adapters(self) -> list[str]:
+        return []
+
+    async def is_adapter(self, name: str) -> bool:
+        return False
 
     async def health(self) -> None:
-        """A recording is always there."""
+        """The steps are always there."""
 
     async def close(self) -> None:
         """Nothing is held open."""
+
+
+class RecordedEngine(StepsEngine):
+    def __init__(self, recording: Recording, tokens_a_step: int | None = None) -> None:
+        def steps_of(choice: int) -> list[Step]:
+            steps = list(map(_with_experts, recording.steps_of(choice)))
+            if steps and tokens_a_step:
+                return regroup(steps, range(0, len(merge(steps).ids), tokens_a_step))
+            return steps
+
+        super().__init__(steps_of, recorded_failure(recording))
+
+
+def _with_experts(step: Step) -> Step:
+    if not step.meta or "routed_experts" not in step.meta or isinstance(step.meta["routed_experts"], Experts):
+        return step  # those of a capture were never stored
+    try:
+        return replace(step, meta=step.meta | {"routed_experts": Experts.restored(step.meta["routed_experts"])})
+    except (ValueError, TypeError, KeyError, ValidationError) as error:
+        raise ApiError(502, "recording_damaged", f"the recording's routed experts are damaged: {error}") from None

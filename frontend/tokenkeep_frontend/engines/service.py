@@ -2,34 +2,47 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
 
-from ..errors import UNREACHABLE, ApiError, CommandError, EngineDown, engine_unavailable
+from ..errors import FAULT, UNREACHABLE, ApiError, CommandError, EngineDown, bad_request, engine_unavailable
 from ..model.defaults import EngineDefaults
+from ..model.images import PlacedImage
 from ..model.imports import import_transformers
 from ..model.model import Model
 from ..settings import DEFAULT_MODEL, EngineSettings, ModelSettings
 from ..terminal import printable
 from .base import Engine, EngineFacts
 from .comparing import compare_tokenizers
+from .measuring import ImageMeter
 from .probe import Probe
+from .retries import Retries, TimedRetries
 from .sglang.engine import SglangEngine
 
 log = logging.getLogger("tokenkeep")
+
+Result = TypeVar("Result")
 
 _RECHECK_SECONDS = 10  # no engine loads another model in less
 
 
 class Service:
-    def __init__(self, engine: Engine, settings: ModelSettings, model: Model | None) -> None:
+    def __init__(self, engine: Engine, settings: ModelSettings, model: Model | None, resume_timeout: float = 0) -> None:
         self.engine = engine
         self.model = model
         self.facts: EngineFacts | None = None
         """None while the engine is not known to have our tokenizer. Nothing is generated then."""
         self.warnings: list[str] = []
         """About the engine as it was last met. Those that arise after `start` are also logged."""
+        self.new_retries: Callable[[], Retries] | None = None
+        """None if a job that breaks is not to be sent again."""
+        if resume_timeout:
+            self.new_retries = partial(TimedRetries, resume_timeout, self._check_after)
         self._settings = settings
         self._identity = Probe(self._check_identity)
         self._health = Probe(engine.health)
+        self._meter = ImageMeter(engine)
         self._rechecks: asyncio.Task[None] | None = None
 
     @staticmethod
@@ -37,7 +50,7 @@ class Service:
         if engine_settings.backend:
             import_transformers()
             model = Model(model_settings.model, model_settings) if model_settings.model else None
-            return Service(SglangEngine(engine_settings), model_settings, model)
+            return Service(SglangEngine(engine_settings), model_settings, model, engine_settings.resume_timeout)
         model = Model(model_settings.model or DEFAULT_MODEL, model_settings)
         return Service(_local_engine(model), model_settings, model)
 
@@ -59,6 +72,43 @@ class Service:
         assert self.model
         return self.model
 
+    async def wait_until_ready(self) -> Model:
+        """As `ready`, but a new request waits for an absent engine as long as one that broke would."""
+        try:
+            return await self.ready()
+        except ApiError as error:
+            if not self.new_retries or not error.retryable:
+                raise
+            await self.new_retries().wait(error)
+        return await self.ready()
+
+    async def measure(self, images: list[PlacedImage]) -> None:
+        """Sets each image's `tokens`."""
+        for each in images:
+            if not each.image.digest and not self._settings.allow_image_urls:
+                raise bad_request(each.param, "send a data: URL, or start with --allow-image-urls for web URLs")
+
+        async def measure() -> None:
+            await self._meter.measure(await self.wait_until_ready(), images)
+
+        if images:
+            await self._through_breaks(measure)
+
+    async def is_adapter(self, name: str) -> bool:
+        return await self._through_breaks(partial(self.engine.is_adapter, name))
+
+    async def _through_breaks(self, ask: Callable[[], Awaitable[Result]]) -> Result:
+        """A question waits for an absent engine as long as a job would."""
+        retries = None
+        while True:
+            try:
+                return await ask()
+            except ApiError as error:
+                if not self.new_retries or not error.retryable:
+                    raise
+                retries = retries or self.new_retries()
+                await retries.wait(error)
+
     async def check_health(self, *, briefly: bool) -> None:
         """If `briefly`, an answer that is slow to come is left for the next who asks, and the last one stands."""
         probes = self._identity, self._health
@@ -71,6 +121,8 @@ class Service:
         """Learn from a request's failure."""
         if isinstance(error, EngineDown):
             self._health.failure = error
+        if error.code in (FAULT, UNREACHABLE):  # it may have been started again with other limits for images
+            self._meter.forget()
         if error.code == UNREACHABLE:  # it may come back with another model, so it has to be met anew
             self.facts = None
 
@@ -80,6 +132,11 @@ class Service:
         self._identity.cancel()
         self._health.cancel()
         await self.engine.close()
+
+    async def _check_after(self, error: ApiError) -> None:
+        """Tokens go to no engine that may have come back with another vocabulary."""
+        self.note(error)
+        await self.ready()
 
     def _raise_unless_met(self) -> None:
         if not self.facts:

@@ -1,4 +1,4 @@
-"""Asks a server for a chat reply, and keeps its bytes as they came."""
+"""Asks a server for a reply, and keeps its bytes as they came."""
 
 import json
 import sys
@@ -8,47 +8,83 @@ from typing import Any
 import httpx
 
 from ..errors import CommandError
-from ..terminal import printable
 
 _TIMEOUT = 600
+_MAX_TOKENS = 256
+_CHAT = "/chat/completions"
+_ROUTES = (_CHAT, "/completions", "/responses", "/messages")
 
 
-def fetch(url: str, api_key: str | None, fields: dict[str, Any]) -> str:
-    """`url` may be the server's root, its `/v1`, or the chat route."""
-    if not url.startswith(("http://", "https://")):
-        raise CommandError("--url takes a URL such as http://127.0.0.1:8000")
-    if api_key and not (api_key.isprintable() and api_key.isascii()):
-        raise CommandError("--api-key holds a character that a header cannot")
-    base = url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1") + "/v1"
-    body = {"logprobs": True, "return_token_ids": True, **fields}
-    if body["stream"]:
-        body.setdefault("stream_options", {"include_usage": True})
-    headers = {"authorization": f"Bearer {api_key.strip()}"} if api_key else {}
-    with httpx.Client(headers=headers, timeout=_TIMEOUT, follow_redirects=True) as client:
-        if not body.get("model"):
-            body["model"] = "default"
-            with suppress(ValueError, LookupError, TypeError):
-                body["model"] = json.loads(_request(client, f"{base}/models")[1])["data"][0]["id"]
-        status, text = _request(client, f"{base}/chat/completions", body)
-        if status in (400, 422) and "return_token_ids" in text:
+class Server:
+    def __init__(self, url: str, api_key: str | None, model: str | None) -> None:
+        """`url` may be the server's root, its `/v1`, or a route that generates."""
+        if not url.startswith(("http://", "https://")):
+            raise CommandError("--url takes a URL such as http://127.0.0.1:8000")
+        if api_key and not (api_key.isprintable() and api_key.isascii()):
+            raise CommandError("--api-key holds a character that a header cannot")
+        url = url.rstrip("/")
+        self._route = next(filter(url.endswith, _ROUTES), _CHAT)
+        self._root = url.removesuffix(self._route).removesuffix("/v1")
+        self._headers = {"authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+        if self._route == "/messages":
+            self._headers |= {"anthropic-version": "2023-06-01", "x-api-key": (api_key or "none").strip()}
+        self._model = model or self._first_model()
+
+    def request(self, prompt: str, fields: dict[str, Any], *, stream: bool) -> dict[str, Any]:
+        """The body that asks this route for every token. `fields` override it."""
+        body: dict[str, Any] = {"model": self._model, "stream": stream, "return_token_ids": True}
+        if self._route == "/responses":
+            body |= {"input": prompt, "max_output_tokens": _MAX_TOKENS, "include": ["message.output_text.logprobs"]}
+        elif self._route == "/completions":
+            body |= {"prompt": prompt, "max_tokens": _MAX_TOKENS, "logprobs": 1}
+        else:
+            body |= {"messages": [{"role": "user", "content": prompt}], "max_tokens": _MAX_TOKENS, "logprobs": True}
+        body |= fields
+        if body["stream"] and self._route.endswith("/completions"):
+            body.setdefault("stream_options", {"include_usage": True})
+        return body
+
+    def generate(self, body: dict[str, Any]) -> tuple[int, bytes]:
+        status, data = self._send(f"/v1{self._route}", body)
+        if status in (400, 422) and b"return_token_ids" in data:
             print("The server refuses return_token_ids, so asking again without it.", file=sys.stderr)
-            del body["return_token_ids"]
-            status, text = _request(client, f"{base}/chat/completions", body)
-    if status != 200:
-        raise CommandError(f"the server answered {status}: {printable(text[:1000])}")
-    return text
+            return self._send(f"/v1{self._route}", {key: body[key] for key in body if key != "return_token_ids"})
+        return status, data
+
+    def detokenize(self, ids: list[int]) -> str | None:
+        """None if the server has no such route. vLLM answers with `prompt`, and SGLang with `text`."""
+        body = {"model": self._model, "tokens": ids, "skip_special_tokens": False}
+        with suppress(ValueError, CommandError):
+            match json.loads(self._send("/detokenize", body)[1]):
+                case {"prompt": str(text)} | {"text": str(text)}:
+                    return text
+        return None
+
+    def _first_model(self) -> str:
+        with suppress(ValueError, LookupError, TypeError):
+            return str(json.loads(self._send("/v1/models")[1])["data"][0]["id"])
+        return "default"
+
+    def _send(self, path: str, body: dict[str, Any] | None = None) -> tuple[int, bytes]:
+        method, url, data = "POST" if body else "GET", self._root + path, bytearray()
+        try:
+            # A stream that broke off is just what there is to see.
+            with (
+                httpx.stream(
+                    method, url, json=body, headers=self._headers, timeout=_TIMEOUT, follow_redirects=True
+                ) as response,
+                suppress(httpx.RemoteProtocolError, httpx.ReadError),
+            ):
+                for part in response.iter_bytes():
+                    data += part
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+            raise CommandError(f"cannot reach the server at --url: {error}") from None
+        return response.status_code, bytes(data)
 
 
-def _request(client: httpx.Client, url: str, body: dict[str, Any] | None = None) -> tuple[int, str]:
-    data = bytearray()
-    try:
-        # A stream that broke off is just what there is to see.
-        with (
-            client.stream("POST" if body else "GET", url, json=body) as response,
-            suppress(httpx.RemoteProtocolError, httpx.ReadError),
-        ):
-            for part in response.iter_bytes():
-                data += part
-    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-        raise CommandError(f"cannot reach the server at --url: {error}") from None
-    return response.status_code, data.decode(errors="replace")
+def asks_for_logprobs(body: dict[str, Any]) -> bool:
+    """On Completions, 0 asks for logprobs with no alternatives."""
+    logprobs = body.get("logprobs")
+    return (logprobs is not None and logprobs is not False) or "message.output_text.logprobs" in str(
+        body.get("include")
+    )

@@ -4,15 +4,12 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from tokenkeep.formats import REASONING_FORMATS, TOOL_FORMATS, Calls, literals, markers_of
-
+from .dropped import Problem, dropped
+from .leftovers import leaked_eos, leftovers
 from .received import Received, ReceivedChoice
 
-_CALLS = [calls for calls in TOOL_FORMATS.values() if isinstance(calls, Calls)]
-_MARKERS = {
-    "reasoning": markers_of(*REASONING_FORMATS.values()),
-    "call": (*(calls.opener for calls in _CALLS), *(literals(calls.tail)[-1] for calls in _CALLS if calls.tail)),
-}
+# Rounding can put a sure token's logprob a little above zero.
+_HIGHEST_LOGPROB = 1e-3
 
 
 class Finding(Struct, frozen=True):
@@ -21,15 +18,21 @@ class Finding(Struct, frozen=True):
     choice: int | None = None
 
 
-def find(received: Received, *, logprobs_asked: bool) -> list[Finding]:
+def find(received: Received) -> list[Finding]:
     findings = [Finding("error", f"the server sent an error: {message}") for message in received.errors]
-    scored = logprobs_asked or any(choice.entries for choice in received.choices.values())
+    scored = received.logprobs_asked or any(choice.has_logprobs for choice in received.choices.values())
     for index, choice in sorted(received.choices.items()):
         counted = received.completion_tokens if len(received.choices) == 1 else None
-        problems = [*_token_problems(choice, counted, scored=scored), *_text_problems(choice)]
+        problems = [*_count_problems(choice, counted, scored=scored), *_entry_problems(choice)]
+        if choice.has_message:
+            # Where the tokens' bytes are not whole, they cannot say what the message should have.
+            problems += [*(list(_byte_problems(choice)) or dropped(choice)), *leftovers(choice, received)]
+            problems += _ending_problems(choice)
         findings += (Finding(code, message, index) for code, message in problems)
     entries = sum(len(choice.entries) for choice in received.choices.values())
-    if scored and entries < (received.completion_tokens or 0) and all(f.code != "missing_logprobs" for f in findings):
+    wants_all = scored and not any(choice.answer_only for choice in received.choices.values())
+    is_reported = any(finding.code == "missing_logprobs" for finding in findings)
+    if wants_all and entries < (received.completion_tokens or 0) and not is_reported:
         findings.append(
             Finding("missing_logprobs", f"fewer logprobs than tokens: {entries} for {received.completion_tokens}")
         )
@@ -39,13 +42,17 @@ def find(received: Received, *, logprobs_asked: bool) -> list[Finding]:
     return findings
 
 
-def _token_problems(choice: ReceivedChoice, counted: int | None, *, scored: bool) -> Iterator[tuple[str, str]]:
+def _count_problems(choice: ReceivedChoice, counted: int | None, *, scored: bool) -> Iterator[Problem]:
     entries, ids = choice.entries, choice.ids
     tokens = max(counted or 0, len(ids), len(entries) if ids and not counted else 0)
     # With EOS kept, the last entry lies beyond the text. Calls leave no such sign.
     ends_in_text = bool(entries) and bool(choice.content) and choice.raw.endswith(choice.content.encode()[-8:])
     lacks_eos = ends_in_text and choice.finish_reason == "stop" and not isinstance(choice.matched, str)
-    if scored and len(entries) < tokens:
+    lacks_eos = lacks_eos and not leaked_eos(choice)
+    if choice.answer_only:
+        if scored and choice.content and not entries:
+            yield "missing_logprobs", "the answer has no logprobs"
+    elif scored and len(entries) < tokens:
         which = "; that of the EOS is lost" if lacks_eos else ""
         yield "missing_logprobs", f"fewer logprobs than tokens: {len(entries)} for {tokens}{which}"
     elif lacks_eos and not tokens and entries[-1].raw and isinstance(choice.matched, int):
@@ -54,7 +61,16 @@ def _token_problems(choice: ReceivedChoice, counted: int | None, *, scored: bool
         yield "extra_logprobs", f"more logprobs than tokens: {len(entries)} for {tokens}"
     if ids and len(ids) < tokens:
         yield "missing_ids", f"fewer IDs than tokens: {len(ids)} for {tokens}"
-    for position, (token, entry) in enumerate(zip(ids, entries, strict=False)):
+
+
+def _entry_problems(choice: ReceivedChoice) -> Iterator[Problem]:
+    logprobs = [entry.logprob for entry in choice.entries]
+    if nulls := logprobs.count(None):
+        first = logprobs.index(None)
+        yield "null_logprobs", f"{nulls} of {len(logprobs)} logprobs are null or not finite, from token {first}"
+    if above := [position for position, logprob in enumerate(logprobs) if (logprob or 0) > _HIGHEST_LOGPROB]:
+        yield "positive_logprobs", f"{len(above)} of {len(logprobs)} logprobs are above zero, from token {above[0]}"
+    for position, (token, entry) in enumerate(zip(choice.ids, choice.entries, strict=False)):
         if entry.token_id not in (None, token):
             yield (
                 "ids_disagree",
@@ -63,17 +79,25 @@ def _token_problems(choice: ReceivedChoice, counted: int | None, *, scored: bool
             break
 
 
-def _text_problems(choice: ReceivedChoice) -> Iterator[tuple[str, str]]:
-    if raw := choice.raw:
-        for kind, text in ("reasoning", choice.reasoning), ("content", choice.content):
-            # Hidden tokens may lie anywhere in the text, so it need only be there in order.
-            characters = iter(raw.decode(errors="replace"))
-            lost = next((at for at, char in enumerate(text) if char != "\ufffd" and char not in characters), None)
-            if lost is not None:
-                yield "bytes_miss_text", f"the logprobs' bytes miss some of the {kind}, at {text[lost : lost + 20]!r}"
-    for kind, markers in _MARKERS.items():
-        if left := [marker.decode() for marker in markers if marker.decode() in choice.content]:
-            yield f"{kind}_in_content", f"{kind} markers are left in the content: {', '.join(dict.fromkeys(left))}"
+def _byte_problems(choice: ReceivedChoice) -> Iterator[Problem]:
+    if not choice.raw or choice.ours.resumed_tokens:  # their text may begin in an earlier reply's tokens
+        return
+    entries = [*choice.echo, *choice.entries]
+    raw = b"".join(entry.raw for entry in entries).decode(errors="replace")
+    has_bytes = all(entry.has_bytes for entry in entries)
+
+    def is_due(char: str) -> bool:
+        return char != "\ufffd" if has_bytes else char.isascii() and not char.isspace()
+
+    for kind, text in ("reasoning", "" if choice.answer_only else choice.reasoning), ("content", choice.content):
+        # Hidden tokens may lie anywhere in the text, so it need only be there in order.
+        characters = iter(raw)
+        lost = next((at for at, char in enumerate(text) if is_due(char) and char not in characters), None)
+        if lost is not None:
+            yield "bytes_miss_text", f"the logprobs' bytes miss some of the {kind}, at {text[lost : lost + 20]!r}"
+
+
+def _ending_problems(choice: ReceivedChoice) -> Iterator[Problem]:
     if not choice.finish_reason:
         yield "no_finish", "the reply ends without a finish_reason"
     if choice.text_after_finish:

@@ -1,20 +1,26 @@
 """A report as one page, with no script and nothing to fetch."""
 
 import math
-from importlib.resources import files
 
-from jinja2 import Environment
+from jinja2 import Environment, PackageLoader
 
 from ..terminal import printable
+from . import text_view
+from .episode import EpisodeReport
 from .report import Report, Token
-from .text_view import cells, summary
 
 
-def page(report: Report) -> str:
-    environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["printable"] = printable
-    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
-    return template.render(report=report, summary=summary, cells=cells, shade=_shade)
+def page(report: Report | EpisodeReport) -> str:
+    loader = PackageLoader(__package__, ".")
+    environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"printable": printable, "flowing": _flowing}
+    template = environment.get_template("page.html" if isinstance(report, Report) else "episode.html")
+    return template.render(report=report, words=text_view, shade=_shade)
+
+
+def _flowing(text: str) -> str:
+    """Newlines are tokens too, so they are shown as well as obeyed."""
+    return printable(text, "\n").replace("\n", "↵\n")
 
 
 def _shade(token: Token) -> str:

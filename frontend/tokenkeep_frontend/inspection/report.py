@@ -5,7 +5,14 @@ from itertools import accumulate, pairwise, zip_longest
 from msgspec import Struct
 
 from .findings import Finding, find
-from .received import Received, ReceivedChoice
+from .markup import SPECIAL, without_markup
+from .received import Received, ReceivedChoice, Scored
+
+
+class Alternative(Struct):
+    id: int | None
+    text: str | None
+    logprob: float | None
 
 
 class Token(Struct):
@@ -16,6 +23,15 @@ class Token(Struct):
     eos: bool = False
     cut: int | None = None
     """The byte of this token at which a stop string or stop token begins."""
+    alternatives: list[Alternative] = []
+
+
+class Prompt(Struct):
+    choices: list[int]
+    ids: list[int]
+    text: str | None
+    echo: list[Token]
+    """Its tokens with their logprobs, where Completions repeats them."""
 
 
 class ChoiceReport(Struct):
@@ -37,10 +53,14 @@ class Report(Struct):
     completion_tokens: int | None
     choices: list[ChoiceReport]
     findings: list[Finding]
+    prompts: list[Prompt]
+    sample_id: str | None
+    """Of a row. Its choices are its trained turns, and their prompts what was given before each."""
 
 
-def report_on(received: Received, source: str, pieces: dict[int, bytes], *, logprobs_asked: bool) -> Report:
-    """`pieces` gives the bytes of tokens that came without a logprob, where they are known."""
+def report_on(received: Received, source: str) -> Report:
+    findings = find(received)
+    lossy = {finding.choice for finding in findings if finding.code.endswith("_dropped")}
     choices = [
         ChoiceReport(
             index,
@@ -50,49 +70,90 @@ def report_on(received: Received, source: str, pieces: dict[int, bytes], *, logp
             list(choice.calls.values()),
             choice.ours.warnings,
             choice.late_logprobs,
-            _tokens(choice, pieces),
+            _tokens(choice, is_lossy=index in lossy),
         )
         for index, choice in sorted(received.choices.items())
     ]
-    findings = find(received, logprobs_asked=logprobs_asked)
-    return Report(source, received.streamed, dict(received.fields), received.completion_tokens, choices, findings)
+    return Report(
+        source,
+        received.streamed,
+        dict(received.fields),
+        received.completion_tokens,
+        choices,
+        findings,
+        _prompts(received),
+        received.sample_id,
+    )
 
 
-def _tokens(choice: ReceivedChoice, pieces: dict[int, bytes]) -> list[Token]:
-    tokens = [
-        Token(entry.token_id if token is None else token, entry.raw.decode(errors="backslashreplace"), entry.logprob)
-        if entry
-        else Token(token, pieces[token].decode(errors="backslashreplace") if token in pieces else None, None)
-        for token, entry in zip_longest(choice.ids, choice.entries)
-    ]
-    if choice.ours.spans is None:
+def _prompts(received: Received) -> list[Prompt]:
+    prompts: list[Prompt] = []
+    for index, choice in sorted(received.choices.items()):
+        ids = choice.prompt_ids if len(choice.prompt_ids) == len(choice.echo) else []
+        echo = [_token(token, None, entry, part="prompt") for token, entry in zip_longest(ids, choice.echo)]
+        prompt = Prompt([index], choice.prompt_ids, choice.prompt_text or None, echo)
+        # Choices share a prompt, but a row's turns do not.
+        if received.sample_id is None and prompts and (prompts[-1].ids, prompts[-1].echo) == (prompt.ids, echo):
+            prompts[-1].choices.append(index)
+        elif prompt.ids or echo:
+            prompts.append(prompt)
+    return prompts
+
+
+def _token(token: int | None, piece: bytes | None, entry: Scored | None, part: str = "unknown") -> Token:
+    if entry is None:
+        return Token(token, None if piece is None else _decoded(piece), None)
+    others = [Alternative(other.token_id, _text(other), other.logprob) for other in entry.alternatives]
+    text = _decoded(piece) if piece and not entry.has_bytes else _text(entry)
+    return Token(entry.token_id if token is None else token, text, entry.logprob, part, alternatives=others)
+
+
+def _text(entry: Scored) -> str | None:
+    return _decoded(entry.raw) if entry.raw or entry.has_bytes else None
+
+
+def _decoded(piece: bytes) -> str:
+    return piece.decode(errors="backslashreplace")
+
+
+def _tokens(choice: ReceivedChoice, *, is_lossy: bool) -> list[Token]:
+    tokens = [_token(*row) for row in zip_longest(choice.ids, choice.looked_up, choice.entries)]
+    if choice.ours.spans is None and choice.has_message and any(choice.pieces):
         _infer_parts(choice, tokens)
+        for token in tokens if is_lossy else ():
+            if token.part == "markup" and without_markup(token.text or "").strip():
+                token.part = "unknown"  # it may be what was dropped
+    resumed = choice.ours.resumed_tokens  # positions count them, and the reply does not have them
     for span in choice.ours.spans or ():
-        for token in tokens[slice(*span.tokens)]:
+        start, end = (max(0, position - resumed) for position in span.tokens)
+        for token in tokens[start:end]:
             token.part = span.kind
-    if (stop := choice.ours.stop) and 0 <= stop.token < len(tokens):
-        marked = tokens[stop.token]
+    if (stop := choice.ours.stop) and 0 <= stop.token - resumed < len(tokens):
+        marked = tokens[stop.token - resumed]
         marked.eos, marked.cut = (True, None) if stop.kind == "eos" else (False, stop.byte)
     return tokens
 
 
 def _infer_parts(choice: ReceivedChoice, tokens: list[Token]) -> None:
     """Other servers send no spans, so look for each text in the bytes."""
-    raw, ranges, searched = choice.raw, {}, 0
-    texts = {kind: text for kind, text in (("reasoning", choice.reasoning), ("content", choice.content)) if text}
+    raw, ranges, searched = b"".join(choice.pieces), {}, 0
+    echo = b"".join(entry.raw for entry in choice.echo)
+    content = choice.content.removeprefix(echo.decode(errors="replace"))
+    texts = {kind: text for kind, text in (("reasoning", choice.reasoning), ("content", content)) if text}
     for kind, text in texts.items():
         if (start := raw.find(text.encode(), searched)) >= 0:
             searched = start + len(text.encode())
             ranges[kind] = (start, searched)
     cut = raw.find(choice.matched.encode(), searched) if isinstance(choice.matched, str) else -1
-    bounds = pairwise(accumulate((len(entry.raw) for entry in choice.entries), initial=0))
-    for token, entry, (start, end) in zip(tokens, choice.entries, bounds, strict=False):
+    bounds = pairwise(accumulate(map(len, choice.pieces), initial=0))
+    came_with = {position: entry.came_with for position, entry in enumerate(choice.entries)}
+    for position, (token, (start, end)) in enumerate(zip(tokens, bounds, strict=False)):
         inside = next((kind for kind, (first, last) in ranges.items() if start < last and first < end), None)
         outside = "stop" if 0 <= cut <= start else "tool_call" if choice.calls and start >= searched else "markup"
-        token.part = inside or (outside if ranges.keys() == texts.keys() else entry.came_with or "unknown")
+        token.part = inside or (outside if ranges.keys() == texts.keys() else came_with.get(position) or "unknown")
         token.cut = cut - start if start <= cut < end else None
     if tokens and choice.finish_reason in ("stop", "tool_calls") and not isinstance(choice.matched, str):
         last = tokens[-1]
         by_id = last.id is not None and choice.matched is not None
-        if last.id == choice.matched if by_id else last.part == "markup":
+        if last.id == choice.matched if by_id else last.part == "markup" or SPECIAL.fullmatch(last.text or ""):
             last.part, last.eos = "stop", True

@@ -1,31 +1,72 @@
 """A report in the terminal. The model's text is never read as markup or as escapes."""
 
+from textwrap import indent
+
 from rich.console import Console
 from rich.text import Text
 
 from ..terminal import printable
-from .report import ChoiceReport, Report, Token
+from .findings import Finding
+from .report import ChoiceReport, Prompt, Report, Token
 
-_COLOURS = {"content": "green", "reasoning": "blue", "tool_call": "magenta", "markup": "dim", "stop": "red"}
+COLOURS = {"content": "green", "reasoning": "blue", "tool_call": "magenta", "markup": "dim", "stop": "red"}
+_MOST_IDS = 200
 
 
 def show(report: Report) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    console.print(printable(report.source), "(a stream)" if report.streamed else "(one reply)", style="bold")
+    console.print(printable(title(report)), style="bold")
     console.print("\nFields that came", style="bold")
     for name, count in report.fields.items():
         console.print(f"  {printable(name)}" + (f"  ×{count}" if report.streamed else ""))
     for choice in report.choices:
-        console.print(f"\nChoice {choice.index}: finish_reason {printable(str(choice.finish_reason))}", style="bold")
+        if prompt := prompt_before(choice, report):
+            console.print(f"\n{prompt_heading(prompt, report)}", style="bold")
+            if text := prompt_text(prompt):
+                console.print(indent(printable(text, "\n"), "  ").rstrip("\n"), style="dim")
+            _show_tokens(console, prompt.echo)
+        console.print(f"\n{printable(heading(choice, report))}", style="bold")
         for label, text in summary(choice):
             console.print(f"  {label:<10} {printable(text)}")
-        if choice.tokens:
-            console.print(f"\n  {'#':>6} {'ID':>7} {'logprob':>10}  {'part':<10} text", style="bold")
-            console.print(Text("\n").join(_row(position, token) for position, token in enumerate(choice.tokens)))
+        _show_tokens(console, choice.tokens)
     console.print("\nFindings" if report.findings else "\nNo findings.", style="bold")
     for finding in report.findings:
-        where = f" (choice {finding.choice})" if len(report.choices) > 1 and finding.choice is not None else ""
-        console.print(f"  {finding.code}{where}: {printable(finding.message)}", style="red")
+        console.print(f"  {finding.code}{place(finding, report)}: {printable(finding.message)}", style="red")
+
+
+def title(report: Report) -> str:
+    if report.sample_id is not None:
+        return f"{report.source} (sample {report.sample_id})" if report.sample_id else f"{report.source} (a row)"
+    return f"{report.source} ({'a stream' if report.streamed else 'one reply'})"
+
+
+def heading(choice: ChoiceReport, report: Report) -> str:
+    name = _name(choice.index, report).capitalize()
+    facts = [_tokens(len(choice.tokens))] if choice.tokens else []
+    if choice.finish_reason or report.sample_id is None:  # a row may have that of its last turn alone
+        facts.append(f"finish_reason {choice.finish_reason}")
+    return f"{name}: {', '.join(facts)}"
+
+
+def place(finding: Finding, report: Report) -> str:
+    return f" ({_name(finding.choice, report)})" if len(report.choices) > 1 and finding.choice is not None else ""
+
+
+def prompt_before(choice: ChoiceReport, report: Report) -> Prompt | None:
+    return next((prompt for prompt in report.prompts if prompt.choices[0] == choice.index), None)
+
+
+def prompt_heading(prompt: Prompt, report: Report) -> str:
+    name = "Given" if report.sample_id is not None and prompt.choices[0] else "Prompt"
+    advice = "" if prompt.text or prompt.echo else ", as IDs (for their text, inspect a file with --model)"
+    return f"{name}: {_tokens(len(prompt.ids or prompt.echo))}{advice}"
+
+
+def prompt_text(prompt: Prompt) -> str:
+    if prompt.text or prompt.echo:
+        return prompt.text or ""
+    ids = list(map(str, prompt.ids))
+    return " ".join(ids if len(ids) <= _MOST_IDS else [*ids[: _MOST_IDS // 2], "…", *ids[-_MOST_IDS // 2 :]])
 
 
 def summary(choice: ChoiceReport) -> list[tuple[str, str]]:
@@ -41,15 +82,46 @@ def cells(token: Token) -> tuple[str, str, str, str]:
     """ID, logprob, text and mark."""
     return (
         "-" if token.id is None else str(token.id),
-        "-" if token.logprob is None else f"{token.logprob:.4f}",
+        _number(token.logprob),
         "-" if token.text is None else f'"{printable(token.text)}"',
         "EOS" if token.eos else "" if token.cut is None else f"cut at byte {token.cut}",
     )
 
 
+def alternatives(token: Token) -> list[str]:
+    """Each by its text, or else by its ID, with its logprob."""
+    return [
+        f"[{other.id}] {_number(other.logprob)}"
+        if other.text is None
+        else f'"{printable(other.text)}" {_number(other.logprob)}'
+        for other in token.alternatives
+    ]
+
+
+def _name(index: int, report: Report) -> str:
+    return f"choice {index}" if report.sample_id is None else f"turn {index + 1}"
+
+
+def _tokens(count: int) -> str:
+    return "1 token" if count == 1 else f"{count:,} tokens"
+
+
+def _number(logprob: float | None) -> str:
+    return "-" if logprob is None else f"{logprob:.4f}"
+
+
+def _show_tokens(console: Console, tokens: list[Token]) -> None:
+    if tokens:
+        console.print(f"\n  {'#':>6} {'ID':>7} {'logprob':>10}  {'part':<10} text", style="bold")
+        console.print(Text("\n").join(_row(position, token) for position, token in enumerate(tokens)))
+
+
 def _row(position: int, token: Token) -> Text:
     token_id, logprob, text, mark = cells(token)
     scores = f"  {position:>6} {token_id:>7} {logprob:>10}  "
-    return Text.assemble(
-        scores, (f"{token.part:<10} {text}", _COLOURS.get(token.part, "")), (mark and f"  <- {mark}", "bold")
+    row = Text.assemble(
+        scores, (f"{token.part:<10} {text}", COLOURS.get(token.part, "")), (mark and f"  <- {mark}", "bold")
     )
+    if token.alternatives:
+        row.append(f"\n{'top':>20}  {'  '.join(alternatives(token))}", "dim")
+    return row

@@ -1,4 +1,4 @@
-"""The parts of a chat reply or chunk that inspection reads, in every server's spelling."""
+"""The parts of a chat reply or chunk that inspection reads, in every server's spelling. All else is read as this."""
 
 from typing import Any
 
@@ -12,10 +12,11 @@ class Entry(Struct):
     token_id: int | None = None
     logprob: float | None = None
     raw: list[int] | None = field(default=None, name="bytes")
+    top_logprobs: "list[Entry] | None" = None
 
 
 class Logprobs(Struct):
-    content: list[Entry] | None = None
+    content: list[Entry | None] | None = None
 
 
 class Function(Struct):
@@ -23,9 +24,15 @@ class Function(Struct):
     arguments: Any = None
 
 
+class Custom(Struct):
+    name: str | None = None
+    input: str | None = None
+
+
 class ToolCall(Struct):
     index: int | None = None
     function: Function | None = None
+    custom: Custom | None = None
 
 
 class Message(Struct):
@@ -33,12 +40,14 @@ class Message(Struct):
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
+    function_call: Function | None = None
 
 
 class Ours(Struct):
     spans: list[Span] | None = None
     stop: Stop | None = None
     warnings: list[dict[str, str]] = []
+    resumed_tokens: int = 0
 
 
 class Choice(Struct):

@@ -1,5 +1,6 @@
 """A request's messages and tools, checked and in one spelling."""
 
+import json
 from typing import Any
 
 from ..errors import bad_request
@@ -8,11 +9,15 @@ Message = dict[str, Any]
 Tool = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content", "reasoning")
+_TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content", "reasoning", "refusal")
 
 
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
+
+
+def join_texts(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text)
 
 
 def clean_messages(messages: list[Message]) -> list[Message]:
@@ -46,15 +51,46 @@ def _clean(message: Message, where: str) -> Message:
             raise bad_request(f"{where}.{key}", "this is not supported")
     if "content" not in message and message["role"] != "assistant":
         raise bad_request(f"{where}.content", "this field is required")
-    message["content"] = text_of(message.get("content", ""), f"{where}.content")
-    if "reasoning" in message:
-        message.setdefault("reasoning_content", message.pop("reasoning"))
+    if message["role"] == "assistant":
+        _gather_texts(message, where)
+    else:
+        message["content"] = text_of(message["content"], f"{where}.content")
     calls = message.pop("tool_calls", [])
     if not isinstance(calls, list):
         raise bad_request(f"{where}.tool_calls", "expected a list")
+    if calls and message["role"] != "assistant":
+        raise bad_request(f"{where}.tool_calls", "only the assistant's messages have calls")
     if calls:
         message["tool_calls"] = [_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
     return message
+
+
+def _gather_texts(message: Message, where: str) -> None:
+    """Leaves the assistant's words in `content` and its reasoning in `reasoning_content`, wherever they were."""
+    content, thought = message.get("content", ""), ""
+    if isinstance(content, list):
+        read = [_read_part(part, f"{where}.content[{index}]") for index, part in enumerate(content)]
+        content, thought = "".join(text for text, _ in read), join_texts(*(thinking for _, thinking in read))
+    message["content"] = join_texts(text_of(content, f"{where}.content"), message.pop("refusal", ""))
+    spellings = [message.pop(key, None) for key in ("reasoning_content", "reasoning", "thinking")]
+    reasoning = next((each for each in spellings if each and isinstance(each, str)), "")
+    if reasoning or thought:
+        # Proxies send the same reasoning in both ways.
+        message["reasoning_content"] = reasoning if thought in reasoning else join_texts(reasoning, thought)
+
+
+def _read_part(part: Any, where: str) -> tuple[str, str]:
+    """The text and the reasoning in a part of the assistant's content."""
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind == "thinking":  # Anthropic's holds a string, and Mistral's a list of text parts
+        return "", text_of(part.get("thinking"), f"{where}.thinking")
+    if kind == "redacted_thinking":  # only the provider that wrote it can read it
+        return "", ""
+    if kind not in ("text", "refusal"):
+        raise bad_request(where, f"only text, refusal and thinking parts are supported, not {kind!r}")
+    if not isinstance(part.get(kind), str):
+        raise bad_request(f"{where}.{kind}", "expected a string")
+    return part[kind], ""
 
 
 def text_of(content: Any, where: str, kinds: tuple[str, ...] = ("text",)) -> str:
@@ -73,9 +109,12 @@ def text_of(content: Any, where: str, kinds: tuple[str, ...] = ("text",)) -> str
 
 def _call(call: Any, where: str) -> dict[str, Any]:
     function = _function(call, where)
-    function["arguments"] = function.get("arguments") or "{}"
-    if not isinstance(function["arguments"], str | dict):
-        raise bad_request(f"{where}.function.arguments", "expected a JSON object, or a string that holds one")
+    arguments = function.get("arguments", "")
+    if not isinstance(arguments, str | dict):  # a client has parsed what the model wrote, and it was no object
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    function["arguments"] = arguments or "{}"
+    if not isinstance(call.get("id"), str | None):
+        raise bad_request(f"{where}.id", "expected a string")
     return {**without_nulls(call), "type": "function", "function": function}
 
 

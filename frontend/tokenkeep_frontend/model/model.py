@@ -11,10 +11,13 @@ from ..errors import CommandError, bad_request
 from ..files import read_text
 from ..settings import ModelSettings
 from .defaults import EngineDefaults
-from .detection import detect_reasoning, detect_tool_calls
+from .detection.choosing import choose_parsers
 from .encoding import Encoder
+from .renderers.base import Missing
+from .renderers.choosing import choose_renderer
 from .template import Template
 from .tokenizer import load_tokenizer, read_config
+from .vision import find_vision
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 # In SGLang's order of preference.
@@ -35,10 +38,11 @@ class Model:
         if engine.revision and not is_the_engines:
             self.warnings.append(f"the engine's --revision {engine.revision} does not apply to --model {source}.")
         self.tokenizer = load_tokenizer(source, revision, trust_remote_code=settings.trust_remote_code)
-        config = read_config(source, "config.json", revision)
-        config |= config.get("text_config") or {}
+        outer_config = read_config(source, "config.json", revision)
+        config = outer_config | (outer_config.get("text_config") or {})
         generation = read_config(source, "generation_config.json", revision)
         self.vocab_size: int = config.get("vocab_size") or len(self.tokenizer)
+        self.experts_shape = _experts_shape(config)
         self.context_length = settings.max_model_len or _context_length(config, self.tokenizer)
         self.reserved_tokens = 0
         self.longest_prompt: int | None = None
@@ -47,14 +51,22 @@ class Model:
         template = self._other_template()
         try:
             self.vocabulary = Vocabulary.from_tokenizer(self.tokenizer, eos=[*_eos(config), *_eos(generation)])
-            self.encoder = Encoder(self.tokenizer, self.vocabulary)
-            self.template = Template(self.tokenizer, template, engine.template_variables)
+            self.lacks_tokens = max(self.vocabulary.pieces) >= self.vocab_size
+            """Its tokenizer can give IDs that it has no embedding for."""
+            self.encoder = Encoder(self.tokenizer, self.vocabulary, fast=settings.fast_encoder)
+            renderer = choose_renderer(self.tokenizer, self.encoder, template, outer_config)
+            if isinstance(renderer, Missing):
+                self.warnings.append(f"{renderer.problem}. Until then, chat is a 400.")
+            self.template = Template(renderer, engine.template_variables)
             if unfollowed := engine.template_variables.keys() - self.template.defaults.keys():
                 self.warnings.append(
                     f"{min(unfollowed)} in the engine's --default-chat-template-kwargs is not followed."
                 )
+            self.vision = find_vision(config, self.template, self.vocabulary)
+            self.parsers = choose_parsers(self.template, self.encoder, settings)
             self.options = self._parsing_options()
             self.format = Format.of(self.options)
+            self.template.format = self.format
             Keeper(self.vocabulary, self.options)  # so that a wrong parser's name fails now, not on every request
         except ValueError as error:
             raise CommandError(str(error)) from None
@@ -83,20 +95,35 @@ class Model:
         return theirs
 
     def _parsing_options(self) -> Options:
-        settings = self.settings
-        calls = settings.tool_call_parser or detect_tool_calls(self.template, self.encoder, settings.markers)
-        reasoning = settings.reasoning_parser or detect_reasoning(self.template, self.vocabulary, calls)
         return Options(
-            reasoning_parser=None if reasoning == "none" else reasoning,
-            tool_call_parser=None if calls == "none" else calls,
-            parser_path=settings.parser_path,
-            markers=settings.markers,
+            reasoning_parser=self.parsers.reasoning.name,
+            tool_call_parser=self.parsers.calls.name,
+            parser_path=self.settings.parser_path,
+            markers=self.settings.markers,
+            repairs=self.settings.repairs,
+            skip_special_tokens=not self._needs_special_tokens(),
         )
+
+    def _needs_special_tokens(self) -> bool:
+        """Reasoning that is left in the content could not be told from the answer without its markers."""
+        reasoning, own = self.parsers.reasoning, self.parsers.own_reasoning
+        if reasoning.name or reasoning.unknown:
+            return reasoning.unknown
+        markers = b" ".join(Format.named(own.name, None).markers).decode()
+        return own.unknown or not self.vocabulary.special.isdisjoint(self.encoder.encode(markers))
 
 
 def _eos(config: dict[str, Any]) -> list[int]:
     ids = config.get("eos_token_id")
     return [ids] if isinstance(ids, int) else list(ids or ())
+
+
+def _experts_shape(config: dict[str, Any]) -> tuple[int, int] | None:
+    """The layers, dense ones too, and a token's experts in each. SGLang reads each under several names."""
+    layers = config.get("num_hidden_layers") or config.get("num_layers")
+    names = "num_experts_per_tok", "num_experts_per_token", "moe_k", "moe_topk", "moe_top_k", "top_k_experts"
+    counts = [config[name] for name in names if isinstance(config.get(name), int)]
+    return (layers, counts[0]) if layers and counts and counts[0] else None
 
 
 def _context_length(config: dict[str, Any], tokenizer: Any) -> int | None:

@@ -1,75 +1,147 @@
-"""A prompt that extends the last turn's tokens exactly.
+"""A prompt that extends a turn's tokens exactly.
 
 Rendering a turn again changes its text, so the place where it ends cannot be found by position. The turn is
 replaced by a sentinel instead, and the template shows what follows that.
 """
 
 import secrets
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
-from tokenkeep.formats import Format
+from tokenkeep.declarations import literals
 
-from ..errors import bad_request
-from .encoding import Encoder
+from ..errors import ApiError
+from .conversation import Conversation
+from .history.sealing import seal
 from .messages import Message
+from .model import Model
+from .packed import Packed, pack
+from .samples import SAMPLE_QUESTION, SAMPLE_TOOL
 
-Render = Callable[[list[Message], bool], str]
-"""Renders messages, with or without the generation prompt."""
+
+class NoEndOfTurn(ApiError):
+    def __init__(self, param: str) -> None:
+        problem = "cannot find where the template ends this turn, to extend its tokens"
+        super().__init__(400, "invalid_request", f"{param}: {problem}", param)
 
 
 class Extended(NamedTuple):
-    ids: list[int]
+    ids: Packed
     rendered: str
     """The conversation, with stand-ins for the assistant's words."""
     lacks_turns: bool
     """Fewer turns end in the prefix than in the messages that it stands for."""
 
 
-def extend(
-    prefix: list[int],
-    messages: list[Message],
-    turn: int,
-    render: Render,
-    encoder: Encoder,
-    format: Format,
-    most: int | None,
-) -> Extended:
+def extend(model: Model, conversation: Conversation, turn: int, prefix: Sequence[int], most: int | None) -> Extended:
     """`prefix`, the end of the assistant's message at index `turn` exactly once, and what follows that message."""
-    vocabulary, calls = encoder.vocabulary, format.calls
+    template, vocabulary, messages = model.template, model.vocabulary, conversation.messages
     sentinel = f"turn{secrets.token_hex(12)}"
+    stand_in = _stand_in(messages[turn], sentinel)
+    repeated_calls = _calls_set_apart(model, messages[turn])
+    if repeated_calls:
+        stand_in["tool_calls"][1:] = repeated_calls
     earlier = [_stand_in(message, "earlier") for message in messages[:turn]]
-    marked = [*earlier, _stand_in(messages[turn], sentinel), *messages[turn + 1 :]]
-    has_calls = "tool_calls" in messages[turn]
+    rendered = template.render(
+        [*earlier, seal(stand_in), *messages[turn + 1 :]],
+        conversation.tools,
+        conversation.variables,
+        add_generation_prompt=conversation.add_generation_prompt,
+        continue_final_message=conversation.continue_final_message,
+    )
+    before, found, after = rendered.rpartition(sentinel)
+    after = _without_calls(model, conversation, after, repeated_calls)
 
-    def ends_turn(token: int) -> bool:
-        piece = vocabulary.pieces[token].strip()
-        if token in vocabulary.eos:
-            return True
-        if token not in vocabulary.added or not piece:
-            return False
-        if not has_calls or format.harmony:
-            return True
-        # In an unknown format, any other token may be part of the call.
-        return calls is not None and not any(piece in marker for marker in calls.markers)
-
-    def from_the_end(text: str) -> list[int]:
-        ids = encoder.encode(text.rpartition(sentinel)[2], most=most) if sentinel in text else []
-        return ids[next((index for index, token in enumerate(ids) if ends_turn(token)), len(ids)) :]
-
-    rendered = render(marked, True)
-    rest = from_the_end(rendered)
-    if not rest:
-        raise bad_request(f"messages[{turn}]", "cannot find where the template ends this turn, to extend its tokens")
+    if not found:
+        raise NoEndOfTurn(f"messages[{turn}]")
+    has_calls = "tool_calls" in stand_in
+    rest = _from_the_end(model, after, has_calls, most)
+    end_text = vocabulary.join(rest[:1]).decode(errors="replace")
+    alone = _render_sample(model, conversation, _stand_in(stand_in, sentinel)).rpartition(sentinel)[2]
     # A template with no end of its own leaves that to the next role's marker, which no other EOS can stand in for.
-    own_end = from_the_end(render(marked[: turn + 1], False))[:1]
-    ends = {rest[0], *own_end, *(vocabulary.eos if own_end else ())}
-    ends.update(filter(None, map(vocabulary.marker_id, format.turn_ends)))
-    ends_rendered = rendered.rpartition(sentinel)[0].count(vocabulary.pieces[rest[0]].decode(errors="replace"))
-    ends_given = sum(map((ends | vocabulary.eos).__contains__, prefix[:-1]))
-    if prefix[-1] in ends:
-        rest = rest[1:]
-    return Extended(prefix + rest, rendered, lacks_turns=ends_given < ends_rendered)
+    own_end = _from_the_end(model, alone, has_calls, most)
+    if not rest or not (own_end or after.removeprefix(alone.rstrip()).lstrip().startswith(end_text.strip())):
+        if not conversation.past:  # a client can be told to do without its tokens, and a harness cannot
+            raise NoEndOfTurn(f"messages[{turn}]")
+        text = _after_plain_turn(model, conversation, after, alone, prefix)
+        template.check_shown(messages, text, start=turn + 1)
+        return Extended(pack(prefix) + pack(model.encoder.encode_more(text, most=most)), rendered, lacks_turns=False)
+    template.check_shown(messages, after[after.find(end_text.strip()) :], start=turn + 1)
+
+    length = _length_of_end(rest, own_end, vocabulary.eos)
+    end, following = rest[:length], rest[length:]
+    # An end of one token has stand-ins: the template's own for a final turn, and any that the format has.
+    closers = {*own_end[:1], *map(vocabulary.marker_id, model.format.turn_ends)} if length == 1 else set()
+    lacks_turns = False
+    if not conversation.past:  # an episode's own tokens need no check
+        ends_given = sum(map({end[-1], *closers, *vocabulary.eos}.__contains__, prefix[:-1]))
+        ends_rendered = before.count(vocabulary.join(end[-1:]).decode(errors="replace"))
+        lacks_turns = ends_given < ends_rendered - sum(len(_calls_set_apart(model, each)) for each in earlier)
+    # An end that a word follows also opens the next message, which no other token does.
+    opens_next = vocabulary.join(following[:1])[:1].isalnum()
+    has_ended = prefix[-1] in closers or (prefix[-1] in vocabulary.eos and own_end and not opens_next)
+    unwritten = [] if has_ended else _unwritten(model, prefix, end)
+    return Extended(pack(prefix) + pack(unwritten + following), rendered, lacks_turns)
+
+
+def _from_the_end(model: Model, text: str, has_calls: bool, most: int | None) -> list[int]:
+    """`text` follows a turn's last word. What closes its calls is the model's to write, and what ends it is kept."""
+    ids, block = model.encoder.encode(text, most=most), model.format.block
+    start = next((index for index, token in enumerate(ids) if _ends_turn(model, token, has_calls)), len(ids))
+    # A block's closers may be plain text, or be built of the same tokens as a call's.
+    passed = model.vocabulary.join(ids[:start])
+    closers = literals((block.answer_close, block.turn_close)) if block and start < len(ids) else ()
+    if places := [passed.index(closer) for closer in closers if closer in passed]:
+        return model.encoder.encode_more(passed[min(places) :].decode()) + ids[start:]
+    return ids[start:]
+
+
+def _unwritten(model: Model, prefix: Sequence[int], end: list[int]) -> list[int]:
+    """What the prefix lacks of a turn's end. By bytes, since a model may spell the words in it with other tokens."""
+    vocabulary = model.vocabulary
+    if prefix[-1] == end[-1]:
+        return []
+    whole, but_last = vocabulary.join(end), vocabulary.join(end[:-1])
+    tail = vocabulary.join(prefix[-len(whole) :])
+    # Text that spells the beginning of a marker's token is not that token.
+    shortest = len(vocabulary.pieces[end[0]]) if end[0] in vocabulary.added else 1
+    for written in range(len(but_last), shortest - 1, -1):
+        if tail.endswith(whole[:written]):
+            return model.encoder.encode_more(whole[written:].decode(errors="ignore"))
+    return end
+
+
+def _after_plain_turn(model: Model, conversation: Conversation, after: str, alone: str, prefix: Sequence[int]) -> str:
+    """For a template whose turns end in plain text: `after` from that end on, but for what the model wrote of it.
+
+    `alone` is what follows the turn's last word when no message does: a call's closers, and the end.
+    """
+    word = secrets.token_hex(12)
+    end = _render_sample(model, conversation, {"role": "assistant", "content": word}).rpartition(word)[2]
+    text = after.removeprefix(alone.removesuffix(end))
+    tail = (token for token in prefix[-len(end.encode()) - 1 :] if token not in model.vocabulary.eos)
+    has_end = model.vocabulary.join(tail).rstrip().endswith(end.strip().encode())
+    return text.removeprefix(end.rstrip()) if has_end else text
+
+
+def _ends_turn(model: Model, token: int, has_calls: bool) -> bool:
+    vocabulary, series = model.vocabulary, model.format.series
+    calls = series.calls if series else model.format.calls
+    piece = vocabulary.pieces[token].strip()
+    if token in vocabulary.eos:
+        return True
+    if token not in vocabulary.added or not piece:
+        return False
+    if not has_calls or (series and not calls):
+        return True
+    # In an unknown format, any other token may be part of the call.
+    return calls is not None and not any(piece in marker for marker in calls.markers)
+
+
+def _length_of_end(rest: list[int], own_end: list[int], eos: Collection[int]) -> int:
+    """Some templates close the text with markers, and then the turn with an EOS."""
+    length = next((index + 1 for index, token in enumerate(own_end) if token in eos), 1)
+    return length if rest[:length] == own_end[:length] else 1
 
 
 def _stand_in(message: Message, text: str) -> Message:
@@ -80,3 +152,30 @@ def _stand_in(message: Message, text: str) -> Message:
         return {"role": "assistant", "content": text}
     calls = [{**call, "function": {**call["function"], "arguments": {"text": text}}} for call in message["tool_calls"]]
     return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _calls_set_apart(model: Model, message: Message) -> list[dict[str, Any]]:
+    """Those that the model wrote in this turn, and that are rendered as later turns."""
+    needs = model.template.needs
+    return message.get("tool_calls", [])[1:] if needs.shows_calls and not needs.shows_several_calls else []
+
+
+def _without_calls(model: Model, conversation: Conversation, text: str, calls: list[dict[str, Any]]) -> str:
+    """`text` without the turns of these calls, which the prefix has already. Their results stay."""
+    if not calls:
+        return text
+    question = _render_sample(model, conversation)
+    kept, position = [], 0
+    for call in calls:
+        alone = _render_sample(model, conversation, {"role": "assistant", "content": "", "tool_calls": [call]})
+        turn = alone.removeprefix(question)
+        if (start := text.find(turn, position)) >= 0:
+            kept.append(text[position:start])
+            position = start + len(turn)
+    return "".join(kept) + text[position:]
+
+
+def _render_sample(model: Model, conversation: Conversation, *turns: Message) -> str:
+    """A short question stands in for the conversation, which may be long."""
+    tools = [SAMPLE_TOOL] if conversation.tools else []
+    return model.template.render([SAMPLE_QUESTION, *turns], tools, conversation.variables, add_generation_prompt=False)

@@ -7,11 +7,12 @@ tokens, so this looks only for what no template or harness changes.
 import re
 import unicodedata
 from collections import Counter
-
-import msgspec
+from functools import cache
 
 from tokenkeep.events import Notice
 
+from .history.markup import split
+from .history.spelling import parse_arguments
 from .messages import Message
 from .model import Model
 from .next_turn import Extended
@@ -34,9 +35,13 @@ def check_prefix(model: Model, prefix: list[int], messages: list[Message], exten
 def _first_missing(model: Model, prefix: list[int], messages: list[Message], extended: Extended) -> int | None:
     vocabulary = model.vocabulary
     rendered, given = _Search(extended.rendered), _Search(vocabulary.join(prefix).decode(errors="replace"))
-    # An answer was delivered without the special tokens in it.
-    shown = _Search(vocabulary.join(each for each in prefix if each not in vocabulary.special).decode(errors="replace"))
     added = _Search(vocabulary.join(extended.ids[len(prefix) :]).decode(errors="replace"))
+
+    @cache
+    def shown() -> _Search:
+        """An answer was delivered without the special tokens in it. Few have any."""
+        ordinary = (token for token in prefix if token not in vocabulary.special)
+        return _Search(vocabulary.join(ordinary).decode(errors="replace"))
 
     def has(message: Message) -> bool:
         if "tool_calls" in message:  # its text may have stood on both sides of a call
@@ -44,9 +49,9 @@ def _first_missing(model: Model, prefix: list[int], messages: list[Message], ext
             return all(given.finds(_sign_of_call(each)) for each in functions if rendered.finds(each["name"]))
         text = message["content"].strip()
         if message["role"] == "assistant":
-            if model.format.block:  # templates cut reasoning out
-                text = text.rpartition(model.format.block.close)[2].strip()
-            return shown.finds(text[-_ANSWERS_END:]) or given.finds(text[-_ANSWERS_END:])
+            if parts := split(text, model.template.needs, model.format):  # templates cut reasoning out
+                text = parts.answer.strip()
+            return given.finds(text[-_ANSWERS_END:]) or shown().finds(text[-_ANSWERS_END:])
         # The template shows how much of a text comes through unchanged: all, its words, or nothing.
         sign = next((each for each in (text, _longest_words(text)) if rendered.finds(each)), "")
         # Some templates move the system's message to the last turn.
@@ -72,11 +77,7 @@ class _Search:
 
 def _sign_of_call(function: Message) -> str:
     """Words from a string among its arguments. Their spelling as JSON is the harness's own."""
-    arguments = function["arguments"]
-    try:
-        values = arguments if isinstance(arguments, dict) else msgspec.json.decode(arguments, type=dict)
-    except (msgspec.DecodeError, RecursionError):
-        return ""
+    values = parse_arguments(function["arguments"]) or {}
     return max((_longest_words(value) for value in values.values() if isinstance(value, str)), key=len, default="")
 
 

@@ -2,26 +2,49 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from tokenkeep.events import Notice
 
 from ..errors import bad_request, too_long
-from .conversation import Conversation
+from .conversation import Conversation, Past
+from .image_prompt import ImagePrompt, refuse_lost_images
+from .images import ImageSpan
 from .messages import Message
 from .model import Model
 from .next_turn import extend
+from .packed import Packed, pack
 from .prefix_check import check_prefix
 
 
 class BuiltPrompt(NamedTuple):
-    ids: list[int]
+    packed: Packed
     warnings: list[Notice]
+    images: tuple[ImageSpan, ...] = ()
+
+    @property
+    def ids(self) -> list[int]:
+        return self.packed.tolist()
 
 
 def build_prompt(model: Model, conversation: Conversation, most: int | None = None) -> BuiltPrompt:
     """A conversation that is plainly more than `most` tokens is refused before all the work is done."""
+    if not conversation.images:
+        return _build(model, conversation, most)
+    images = ImagePrompt(model, conversation)
+    built = _build(model, conversation, most, images)
+    ids, spans = images.expand(built.ids)
+    return BuiltPrompt(pack(ids), built.warnings, spans)
+
+
+def _build(
+    model: Model, conversation: Conversation, most: int | None, images: ImagePrompt | None = None
+) -> BuiltPrompt:
     if conversation.prompt_ids is not None:
         model.check_ids("input_ids", conversation.prompt_ids)
-        return BuiltPrompt(conversation.prompt_ids, [])
+        if not conversation.messages:
+            refuse_lost_images(model, conversation, conversation.prompt_ids)
+        return BuiltPrompt(pack(conversation.prompt_ids), [])
     messages = conversation.messages
     if most is not None and len(messages) > most:
         raise too_long(f"there are {len(messages)} messages, and room for {most} tokens")
@@ -29,32 +52,39 @@ def build_prompt(model: Model, conversation: Conversation, most: int | None = No
         raise bad_request("continue_final_message", "the final message must be the assistant's")
     if conversation.continue_final_message and "tool_calls" in messages[-1]:
         raise bad_request("continue_final_message", "a message with tool calls cannot be continued")
-    if model.settings.escape_special_tokens:
-        messages = [_escaped(model, each) if each["role"] in ("user", "tool") else each for each in messages]
-
-    def render(history: list[Message], whole: bool) -> str:
-        return model.template.render(
-            history,
-            conversation.tools,
-            conversation.variables,
-            add_generation_prompt=whole and conversation.add_generation_prompt,
-            continue_final_message=whole and conversation.continue_final_message,
-        )
-
-    if earlier := _earlier_tokens(model, conversation):
-        turn, prefix = earlier
-        extended = extend(prefix, messages, turn, render, model.encoder, model.format, most)
-        mismatch = check_prefix(model, prefix, conversation.messages[: turn + 1], extended)
+    shown = images.with_markers(_escaped(model, images.messages)) if images else _escaped(model, messages)
+    escaped = replace(conversation, messages=shown)
+    if past := conversation.past:
+        goes_on = conversation.continue_final_message and past.turn == len(messages) - 1
+        return BuiltPrompt(pack(past.ids) if goes_on else extend(model, escaped, *past, most).ids, [])
+    if past := _given_past(model, conversation):
+        prefix = list(past.ids)
+        refuse_lost_images(model, conversation, prefix)
+        extended = extend(model, escaped, *past, most)
+        mismatch = check_prefix(model, prefix, messages[: past.turn + 1], extended)
         return BuiltPrompt(extended.ids, [mismatch] if mismatch else [])
-    return BuiltPrompt(model.encoder.encode(render(messages, True), most=most), [])
+    text = model.template.render(
+        escaped.messages,
+        conversation.tools,
+        conversation.variables,
+        add_generation_prompt=conversation.add_generation_prompt,
+        continue_final_message=conversation.continue_final_message,
+    )
+    return BuiltPrompt(model.encoder.encode_packed(text, most=most), [])
 
 
-def _escaped(model: Model, message: Message) -> Message:
-    return {key: model.encoder.escape(value) if isinstance(value, str) else value for key, value in message.items()}
+def _escaped(model: Model, messages: list[Message]) -> list[Message]:
+    if not model.settings.escape_special_tokens:
+        return messages
+
+    def escape(message: Message) -> Message:
+        return {key: model.encoder.escape(each) if isinstance(each, str) else each for key, each in message.items()}
+
+    return [escape(message) if message["role"] in ("user", "tool") else message for message in messages]
 
 
-def _earlier_tokens(model: Model, conversation: Conversation) -> tuple[int, list[int]] | None:
-    """The index of the assistant's last turn whose tokens are given, and those tokens."""
+def _given_past(model: Model, conversation: Conversation) -> Past | None:
+    """Through the assistant's last turn whose tokens the client gives."""
     messages = conversation.messages
     whole_messages = messages[:-1] if conversation.continue_final_message else messages
     turns = [index for index, message in enumerate(whole_messages) if message["role"] == "assistant"]
@@ -62,7 +92,7 @@ def _earlier_tokens(model: Model, conversation: Conversation) -> tuple[int, list
         if not turns:
             raise bad_request("required_prefix_token_ids", "messages has no turn of the assistant's for these to end")
         model.check_ids("required_prefix_token_ids", prefix)
-        return turns[-1], prefix
+        return Past(turns[-1], prefix)
     for turn in reversed(turns):
         given = {key: messages[turn].get(key) for key in ("prompt_token_ids", "generation_token_ids")}
         if any(given.values()):
@@ -72,5 +102,5 @@ def _earlier_tokens(model: Model, conversation: Conversation) -> tuple[int, list
                     raise bad_request(f"messages[{turn}].{key}", "expected a list of token IDs")
                 model.check_ids(f"messages[{turn}].{key}", ids)
                 prefix += ids
-            return turn, prefix
+            return Past(turn, prefix)
     return None

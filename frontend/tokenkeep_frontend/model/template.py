@@ -1,78 +1,54 @@
-"""A model's chat template. What shape it wants its history in is found by trying, not listed for each model."""
+"""A model's chat template. What it needs is found by trying, not listed for each model."""
 
 import inspect
-import json
-import re
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import msgspec
 from jinja2 import TemplateSyntaxError
 
-from ..errors import bad_request
+from tokenkeep.formats import Format
+
+from ..errors import ApiError, bad_request
+from .encoding import unescape
+from .history.missing import first_missing
+from .history.needs import Needs
+from .history.reshape import reshape
+from .history.veil import unveil
 from .messages import Message, Tool
+from .renderers.base import Missing, Renderer
+from .samples import SAMPLE_ARGUMENTS, SAMPLE_NAME, SAMPLE_QUESTION, SAMPLE_TOOL, sample_call
+from .thinking import Thinking
+from .tools import ToolFitter
 
-SAMPLE_NAME = "sample_tool"
-SAMPLE_ARGUMENTS = {"text": "sample value", "count": 1}
-SAMPLE_TOOL: Tool = {
-    "type": "function",
-    "function": {
-        "name": SAMPLE_NAME,
-        "description": "A sample.",
-        "parameters": {
-            "type": "object",
-            "properties": {
-                "text": {"type": "string", "description": "Text."},
-                "count": {"type": "integer", "description": "A count."},
-            },
-        },
-    },
-}
-SAMPLE_QUESTION: Message = {"role": "user", "content": "A sample question."}
-
-_PROBE = "probe text"
-_THINKING_ON = {"thinking": True, "enable_thinking": True}
-_AS_PART = "content part"
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", _AS_PART)
+__all__ = ["SAMPLE_ARGUMENTS", "SAMPLE_NAME", "SAMPLE_QUESTION", "SAMPLE_TOOL", "Template", "sample_call"]
 
 
-def sample_call(arguments: Any = SAMPLE_ARGUMENTS, **fields: Any) -> Message:
-    call = {"id": "sample123", "type": "function", "function": {"name": SAMPLE_NAME, "arguments": arguments}}
-    return {"role": "assistant", "tool_calls": [call], **fields}
+class _Refused(Exception):
+    """The template raised."""
 
 
 class Template:
-    def __init__(self, tokenizer: Any, replacement: str | None = None, defaults: dict[str, Any] | None = None) -> None:
+    def __init__(self, renderer: Renderer, defaults: dict[str, Any] | None = None) -> None:
         """`defaults` are for the variables that a request does not set."""
-        self._tokenizer = tokenizer
+        self.renderer = renderer
+        self.source = renderer.source
         self._reserved = _reserved_names()
         self.defaults = {name: value for name, value in (defaults or {}).items() if name not in self._reserved}
-        if replacement is not None:
-            if not replacement.strip():
-                raise ValueError("the chat template is empty")
-            tokenizer.chat_template = replacement
-        self.source: str = tokenizer.get_chat_template(tools=[SAMPLE_TOOL]) if tokenizer.chat_template else ""
-        self.shows_tools = SAMPLE_NAME in self._try()
-        self._fills_tools = not self._try(tools=[{"type": "function", "function": {"name": SAMPLE_NAME}}])
+        self.format = Format()
+        """How the model writes a turn. It is detected by rendering, and so is set afterwards."""
 
-        spelled = json.dumps(SAMPLE_ARGUMENTS)
-        from_dict = self._try(sample_call(content=""))
-        self._takes_dicts = "sample value" in from_dict and str(SAMPLE_ARGUMENTS) not in from_dict
-        self._takes_strings = spelled in self._try(sample_call(spelled, content=""))
-        arguments = SAMPLE_ARGUMENTS if self._takes_dicts else spelled
-        # The wrong spelling of "no content" raises, prints None, or adds an empty turn.
-        spellings: list[Message] = [{"content": ""}, {}, {"content": None}]
-        self._no_content = min(spellings, key=lambda each: len(self._try(sample_call(arguments, **each))) or 1e9)
-
-        silent = sample_call(arguments, content="")
-        tried = {key: self._try(_with_reasoning(silent, key, _PROBE)) for key in _REASONING_KEYS}
-        # In quotes, it is only the template printing a structure that it does not know.
-        shown = [key for key, text in tried.items() if re.search(f"(?<!['\"]){_PROBE}", text)]
-        self.shows_reasoning = bool(shown)
-        self._reasoning_key = (shown or _REASONING_KEYS)[0]
-        both = _with_reasoning(sample_call(arguments, content=_PROBE), self._reasoning_key, _PROBE)
-        self._one_text_beside_calls = self.shows_reasoning and not self._try(both)
-        developer = [{"role": "developer", "content": _PROBE}, SAMPLE_QUESTION]
-        self._knows_developer = "developer" in self.source and _PROBE in self._try(conversation=developer)
+        self._no_tools: list[Tool] | None = None
+        if not self._try([SAMPLE_QUESTION], []):  # some loop over their tools without looking
+            self._no_tools = []
+        self._thinking = Thinking(self._try, renderer.code, self.defaults)
+        thinking_on = self._thinking.translate({"thinking": True, "enable_thinking": True})
+        self.needs = Needs(partial(self._try, **thinking_on), renderer.code)
+        self._tools = ToolFitter(self._try)
+        self.shows_tools = self._tools.shows_tools
+        self.shows_reasoning = self.needs.shows_reasoning
+        self.switches_thinking = self._thinking.has_switch
 
     def render(
         self,
@@ -83,73 +59,93 @@ class Template:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> str:
-        """The prompt's text, for messages from `clean_messages`."""
-        if not self.source:
-            raise bad_request("messages", "this model has no chat template: start with --chat-template FILE")
+        """The prompt's text, for messages from `clean_messages`. What cannot be in it is a 400."""
+        if isinstance(self.renderer, Missing):
+            raise bad_request("messages", self.renderer.problem)
         if reserved := self._reserved.intersection(variables or ()):
             raise bad_request(f"chat_template_kwargs.{min(reserved)}", "this name is reserved")
-        history = self._history(messages)
-        if self._fills_tools:
-            empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
-            tools = [{**tool, "function": {**empty, **tool["function"]}} for tool in tools]
+        variables = self.defaults | self._thinking.translate(variables or {})
+        arguments = variables | {
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+            "continue_final_message": continue_final_message,
+        }
+        # Samples cannot show what a template does about particular text, so a failure gets a second, wary try.
         try:
-            return self._apply(
-                history,
-                tools,
-                add_generation_prompt=add_generation_prompt and not continue_final_message,
-                continue_final_message=continue_final_message,
-                **self.defaults | (variables or {}),
-            )
-        except Exception as error:  # a template is a program, and can raise anything
-            raise bad_request("messages", f"the model's chat template refused them: {error}") from None
-
-    def _apply(self, conversation: list[Message], tools: list[Tool], **arguments: Any) -> str:
-        return str(self._tokenizer.apply_chat_template(conversation, tools=tools or None, tokenize=False, **arguments))
-
-    def _try(self, *turns: Message, conversation: list[Message] | None = None, tools: list[Tool] | None = None) -> str:
-        """What the template makes of a sample, or nothing if it refuses."""
+            text = self._render(messages, tools, arguments, wary=False)
+            if self._first_missing(messages, text) is None:
+                return text
+        except _Refused:
+            pass
         try:
-            return self._apply(conversation or [SAMPLE_QUESTION, *turns], tools or [SAMPLE_TOOL], **_THINKING_ON)
+            text = self._render(messages, tools, arguments, wary=True)
+        except _Refused as refusal:
+            culprit = self._culprit(messages, tools, variables)
+            raise bad_request(culprit, f"the model's chat template refused this: {refusal}") from None
+        self.check_shown(messages, text)
+        return text
+
+    def sample(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        """What the template makes of these very messages, or nothing if it refuses."""
+        return self._try(messages, [], **self.defaults | self._thinking.translate(variables))
+
+    def check_shown(self, messages: list[Message], text: str, start: int = 0) -> None:
+        """Raises unless `text` has the messages from index `start` on."""
+        index = self._first_missing(messages[start:], text)
+        if index is not None:
+            raise bad_request(f"messages[{start + index}]", "the model's chat template leaves this message out")
+
+    def _first_missing(self, messages: list[Message], text: str) -> int | None:
+        """A renderer in Python escapes markers in places of its own, so both sides are compared without that."""
+        if first_missing(messages, text, self.needs, self.format) is None:
+            return None
+        unescaped = [each | {"content": unescape(each["content"])} for each in messages]
+        return first_missing(unescaped, unescape(text), self.needs, self.format)
+
+    def _render(self, messages: list[Message], tools: list[Tool], arguments: dict[str, Any], *, wary: bool) -> str:
+        continued = arguments.get("continue_final_message", False)
+        history = reshape(messages, self.needs, self.format, with_tools=bool(tools), continued=continued, wary=wary)
+        return self._apply(history, [self._tools.fit(tool, wary=wary) for tool in tools], arguments)
+
+    def _culprit(self, messages: list[Message], tools: list[Tool], variables: dict[str, Any]) -> str:
+        """The field that the template refuses."""
+
+        def refuses(messages: list[Message], tools: list[Tool], variables: dict[str, Any]) -> bool:
+            try:
+                self._render(messages, tools, variables | {"add_generation_prompt": True}, wary=True)
+            except _Refused:
+                return True
+            return False
+
+        question = [SAMPLE_QUESTION]
+        if refuses(question, [], variables) and not refuses(question, [], {}):
+            pairs = list(variables.items())
+            name = pairs[_first_refused(len(pairs), lambda count: refuses(question, [], dict(pairs[:count])))][0]
+            return name if name == "reasoning_effort" else f"chat_template_kwargs.{name}"
+        if tools and refuses(question, tools, variables) and not refuses(question, [], variables):
+            return f"tools[{_first_refused(len(tools), lambda count: refuses(question, tools[:count], variables))}]"
+        return f"messages[{_first_refused(len(messages), lambda count: refuses(messages[:count], tools, variables))}]"
+
+    def _apply(self, messages: list[Message], tools: list[Tool], arguments: dict[str, Any]) -> str:
+        try:
+            text = self.renderer.render(messages, tools or self._no_tools, arguments)
+        except ApiError:
+            raise
         except TemplateSyntaxError as error:
             raise ValueError(f"the chat template is not valid Jinja, at line {error.lineno}: {error.message}") from None
-        except Exception:
+        except Exception as error:  # a template is a program, and can raise anything
+            raise _Refused(unveil(str(error))) from None
+        return unveil(text)
+
+    def _try(self, messages: list[Message], tools: list[Tool], /, **variables: Any) -> str:
+        try:
+            return self._apply(messages, tools, variables)
+        except _Refused:
             return ""
 
-    def _history(self, messages: list[Message]) -> list[Message]:
-        history: list[Message] = []
-        for index, message in enumerate(messages):
-            if message["role"] == "assistant":
-                history.append(self._assistant(dict(message), f"messages[{index}]"))
-            elif message["role"] != "developer":
-                history.append(message)
-            elif history and history[-1]["role"] in ("system", "developer"):  # many templates read only the first
-                history[-1] = {**history[-1], "content": f"{history[-1]['content']}\n\n{message['content']}"}
-            else:
-                history.append(message if self._knows_developer else {**message, "role": "system"})
-        return history
 
-    def _assistant(self, message: Message, where: str) -> Message:
-        reasoning = message.pop("reasoning_content", "")
-        if calls := message.get("tool_calls"):
-            message["tool_calls"] = [self._call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)]
-            if reasoning and message["content"] and self._one_text_beside_calls:
-                reasoning, message["content"] = f"{reasoning}\n\n{message['content']}", ""
-            if not message["content"]:
-                del message["content"]
-                message |= self._no_content
-        return _with_reasoning(message, self._reasoning_key, reasoning) if reasoning else message
-
-    def _call(self, call: dict[str, Any], where: str) -> dict[str, Any]:
-        arguments = call["function"]["arguments"]
-        if isinstance(arguments, dict) and self._takes_strings and not self._takes_dicts:
-            arguments = json.dumps(arguments, ensure_ascii=False)
-        elif isinstance(arguments, str) and self._takes_dicts:
-            try:
-                arguments = msgspec.json.decode(arguments, type=dict[str, Any])
-            except (msgspec.DecodeError, RecursionError) as error:
-                if not self._takes_strings:
-                    raise bad_request(f"{where}.function.arguments", f"expected a JSON object: {error}") from None
-        return {**call, "function": {**call["function"], "arguments": arguments}}
+def _first_refused(length: int, refuses_first: Callable[[int], bool]) -> int:
+    """The index of the item with which a list comes to be refused; the last, if no shorter list is."""
+    return bisect_left(range(1, length), True, key=refuses_first)
 
 
 def _reserved_names() -> set[str]:
@@ -157,11 +153,4 @@ def _reserved_names() -> set[str]:
     from transformers import PreTrainedTokenizerBase
 
     arguments = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
-    return {*arguments, "messages", "conversations", "bos_token", "eos_token"} - {"documents"}
-
-
-def _with_reasoning(message: Message, key: str, reasoning: str) -> Message:
-    if key != _AS_PART:
-        return {**message, key: reasoning}
-    parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message.get("content") or ""}]
-    return {**message, "content": parts}
+    return {*arguments, "messages", "conversations", "bos_token", "eos_token", "image_prompts"} - {"documents"}

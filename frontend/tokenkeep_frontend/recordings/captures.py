@@ -34,6 +34,8 @@ def read_capture(saved: Saved, model: Model, given: dict[str, Any], *, stream: b
     request = CHAT.read(body)
     plan = make_plan(model, request.ask())
     if not has_prompt:
+        if plan.ask.fetch.prompt_scores or plan.ask.fetch.experts_start is not None:
+            raise CommandError("routed experts and the prompt's scores need the prompt: put it in --request")
         plan = replace(plan, prompts=[Prompt([])], assumed_prompt=plan.prompts[0].ids)
 
     steps, end = _steps(saved, plan.job(0))
@@ -49,14 +51,32 @@ def _showing_all(saved: Saved) -> dict[str, Any]:
     infos = [event["meta_info"] for event in saved.documents if isinstance(event.get("meta_info"), dict)]
     scored = any(info.get("output_token_logprobs") for info in infos)
     ranked = next((len(rows[0] or ()) for info in infos if (rows := info.get("output_top_logprobs"))), 0)
-    return {"logprobs": scored, "top_logprobs": ranked, "return_token_ids": True}
+    fields: dict[str, Any] = {"logprobs": scored or bool(ranked), "top_logprobs": ranked, "return_token_ids": True}
+    match _first_of(infos, "output_token_sampling_logprobs"):
+        case list():
+            fields |= {"return_sampling_mask": True, "sampling_logprobs_mode": "support"}
+        case float() | int():
+            fields["return_sampling_mask"] = True
+    if isinstance(row := _first_of(infos, "output_token_ids_logprobs"), list):
+        fields["token_ids_logprob"] = [each[1] for each in row if isinstance(each, list) and len(each) > 1]
+    return fields
+
+
+def _first_of(infos: list[dict[str, Any]], name: str) -> Any:
+    return next((values[0] for info in infos if isinstance(values := info.get(name), list) and values), None)
 
 
 def _chat_fields(model: Model, given: dict[str, Any]) -> dict[str, Any]:
     if "sampling_params" not in given and "text" not in given:
         return given
     prompt = given.get("input_ids") or model.encoder.encode(given.get("text", ""), add_special_tokens=True)
-    return {"input_ids": prompt, "stop_token_ids": (given.get("sampling_params") or {}).get("stop_token_ids")}
+    fields = {"input_ids": prompt, "stop_token_ids": (given.get("sampling_params") or {}).get("stop_token_ids")}
+    if given.get("image_data"):  # the engine's prompt is longer than this one, so no position would be right
+        return fields
+    names = ["return_routed_experts", "routed_experts_start_len"]
+    if given.get("return_logprob") and not given.get("return_flat_raw_top_logprobs"):  # that form is not read
+        names += ["logprob_start_len", "token_ids_logprob"]
+    return fields | {name: given[name] for name in names if name in given}
 
 
 def _steps(saved: Saved, job: Job) -> tuple[list[Step], EndLine]:

@@ -12,9 +12,12 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenkeep import Step, Vocabulary
-from tokenkeep.formats import REASONING_FORMATS, TOOL_FORMATS, markers_of
+from tokenkeep.declarations import markers_of
+from tokenkeep.families import REASONING_FORMATS, TOOL_FORMATS
+from tokenkeep.formats import Format
 from tokenkeep.recording import (
     VERSION,
+    VERSION_WITH_COLUMNS,
     EndLine,
     Line,
     PromptsLine,
@@ -27,6 +30,7 @@ from tokenkeep.recording import (
 )
 
 from ..api.openai import error_fields
+from ..engines.base import Fetch
 from ..errors import ApiError
 from ..turns.plan import Plan
 
@@ -54,15 +58,21 @@ class Recorder:
 
     def begin(self, plan: Plan) -> None:
         self._request = replace(self._request, model=plan.model)
+        if _needs_columns(plan.ask.fetch, self.body or {}):
+            self._request = replace(self._request, tokenkeep_recording=VERSION_WITH_COLUMNS)
         prompts = [prompt.ids for prompt in plan.prompts]
         self._vocabulary = vocabulary = plan.vocabulary
-        pieces = self._new_pieces(_marker_tokens(vocabulary).union(*prompts))
+        markers = _marker_tokens(vocabulary, plan.options.reasoning_parser, plan.options.tool_call_parser)
+        pieces = self._new_pieces(markers.union(*prompts, plan.ask.resume_ids))
         added, special = sorted(vocabulary.added & self._known), sorted(vocabulary.special & self._known)
         options = StoredOptions.of(plan.options)
         warnings = [StoredNotice(each.code, each.message) for each in plan.warnings]
-        self._write(PromptsLine(prompts, plan.ask.n, options, added, special, sorted(vocabulary.eos), pieces, warnings))
+        eos, shape = sorted(vocabulary.eos), None if plan.ask.fetch.experts_start is None else plan.experts_shape
+        self._write(PromptsLine(prompts, plan.ask.n, options, added, special, eos, pieces, warnings, shape))
 
     def step(self, choice: int, step: Step) -> None:
+        if step.meta and "routed_experts" in step.meta:
+            step = replace(step, meta=step.meta | {"routed_experts": step.meta["routed_experts"].stored()})
         stored = StoredStep.of(step)
         pieces = self._new_pieces(tokens_in(stored))
         added, special = self._vocabulary.added & pieces.keys(), self._vocabulary.special & pieces.keys()
@@ -100,8 +110,17 @@ class Recorder:
                     self._file.close()
 
 
+def _needs_columns(fetch: Fetch, body: dict[str, Any]) -> bool:
+    """Version 1 has a prompt's scores only as `echo` shows them."""
+    has_scores = body.get("prompt_logprobs") is not None or body.get("logprob_start_len") not in (None, -1)
+    return has_scores or fetch.has_columns or fetch.experts_start is not None
+
+
 @lru_cache(maxsize=4)
-def _marker_tokens(vocabulary: Vocabulary) -> frozenset[int]:
+def _marker_tokens(
+    vocabulary: Vocabulary, reasoning_parser: str | None, tool_call_parser: str | None
+) -> frozenset[int]:
     """A replay with other parsers must know which of their markers are tokens, even those that never came."""
     markers = markers_of(*REASONING_FORMATS.values(), *TOOL_FORMATS.values())
+    markers += Format.named(reasoning_parser, tool_call_parser).markers  # these may be in no table
     return frozenset(token for marker in markers if (token := vocabulary.marker_id(marker)) is not None)

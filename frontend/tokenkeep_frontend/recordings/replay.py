@@ -5,16 +5,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tokenkeep.recording import Recording
+from tokenkeep.recording import VERSION, Recording
 
 from ..api.dialect import Conventions, Progress, Reply, Request
 from ..api.dialects import DIALECTS
-from ..api.pieces import Encoded, pieces_of
+from ..api.extra_fields import EXTRA_FIELDS
 from ..api.routing import RoutingFields
 from ..api.streaming import EventStream
 from ..engines.base import Prompt
 from ..engines.recorded import RecordedEngine, recorded_failure
 from ..errors import ApiError, CommandError
+from ..pacing.pieces import Encoded, pieces_of
 from ..turns.generation import Generation
 from ..turns.plan import Plan
 
@@ -36,15 +37,18 @@ def recorded_plan(recording: Recording, body: dict[str, Any]) -> tuple[Request, 
     head = recording.request
     if not recording.prompts:
         raise recorded_failure(recording)
-    # Routing changes nothing here, and a release that ignored it may have recorded any value.
+    # Routing changes nothing here, and a release that ignored a field may have recorded any value.
     routing = {*RoutingFields.__struct_fields__, "data_parallel_rank", "request_id"}
-    request = DIALECTS[head.route].parse({name: value for name, value in body.items() if name not in routing})
+    routing.add("lora_path")  # nor does the adapter, whose tokens are recorded
+    ignored = routing | EXTRA_FIELDS if head.tokenkeep_recording == VERSION else routing
+    request = DIALECTS[head.route].parse({name: value for name, value in body.items() if name not in ignored})
     plan = Plan(
         ask=request.ask(),
         prompts=[Prompt(ids) for ids in recording.prompts],
         options=recording.options,
         vocabulary=recording.vocabulary,
         model=head.model,
+        experts_shape=recording.experts_shape,
         warnings=recording.warnings,
         id=head.id,
         created=head.created,

@@ -4,35 +4,49 @@ import asyncio
 import hmac
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.json import encode
 
 from ..api import tokenizer
+from ..api.chat import CHAT
 from ..api.decoding import decode_body
 from ..api.dialect import Conventions, Dialect
 from ..api.dialects import DIALECTS
+from ..api.fields import ConversationFields
+from ..api.messages import MESSAGES
+from ..api.messages.conventions import ANTHROPIC
 from ..api.openai import OPENAI
+from ..api.responses import RESPONSES
 from ..errors import ApiError, bad_request
 from ..model.model import Model
 from ..settings import ServerSettings
 from ..turns import limits
 from .aborts import Aborts
+from .episodes import Episodes
 from .generating import GenerationHandler
+from .harness import Harness, with_state
 from .http import Exchange, Message, Receive, Send, as_api_error
 from .metrics import CONTENT_TYPE, Metrics
 from .output import HungUp
 from .protocol import headers_too_large
 from .routing import Route, Router
-from .sources import Source
+from .sources import Live, Planner, Source
+from .trainer import Trainer
 
 log = logging.getLogger("tokenkeep")
 
+Counted = TypeVar("Counted", bound=ConversationFields)
+
 _PROBES = ("/health", "/metrics")
 """These answer however busy the server is, and are logged only when they fail."""
+
+_EITHER_KEY = replace(OPENAI, keys_in=ANTHROPIC.keys_in)
+"""Both APIs list their models at the same path."""
 
 
 class App:
@@ -43,23 +57,25 @@ class App:
         self._metrics = Metrics()
         self._started = int(time.time())
         self._in_flight = 0
-        generating = [
-            Route("POST", dialect.route, partial(self._generate, dialect), dialect.conventions)
-            for dialect in DIALECTS.values()
-        ]
+        self._episodes = Episodes(Path(settings.episodes), settings.episode_ttl) if settings.episodes else None
         self._router = Router(
             [
-                *generating,
-                Route("POST", "/tokenize", partial(self._ask_tokenizer, tokenizer.tokenize)),
+                *(route for dialect in DIALECTS.values() for route in self._routes_of(dialect)),
+                Route("POST", "/tokenize", partial(self._count, tokenizer.read_for_tokenizing, tokenizer.tokenize)),
                 Route("POST", "/detokenize", partial(self._ask_tokenizer, tokenizer.detokenize)),
                 Route("GET", "/tokenizer_info", self._tokenizer_info),
-                Route("GET", "/v1/models", self._models),
-                Route("GET", "/v1/models/{name:path}", self._model),
+                *self._model_routes(""),
                 Route("POST", "/abort_request", self._abort),
                 Route("GET", "/health", self._health),
                 Route("GET", "/metrics", self._render_metrics),
+                *(self._episode_routes(self._episodes) if self._episodes else ()),
             ]
         )
+
+    async def close(self) -> None:
+        await self._source.close()
+        if self._episodes:
+            self._episodes.close()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         exchange, started, outcome = Exchange(scope, receive, send), time.monotonic(), "ok"
@@ -71,7 +87,7 @@ class App:
         try:
             if exchange.head_size > limits.HEADER_BYTES:
                 raise headers_too_large()
-            self._check_key(exchange, conventions)
+            self._check_key(exchange, conventions, is_trainers=any(route.is_trainers for route, _ in matches))
             route, exchange.parameters = self._choose(exchange, matches)
             await route.handle(exchange)
         except HungUp:
@@ -91,14 +107,40 @@ class App:
             facts = (exchange.id, template, exchange.status or "-", outcome, seconds, exchange.summary)
             log.log(level, "id=%s route=%s status=%s outcome=%s seconds=%.3f%s", *facts)
 
-    def _check_key(self, exchange: Exchange, conventions: Conventions) -> None:
-        key = self._settings.api_key
+    def _routes_of(self, dialect: Dialect) -> Iterator[Route]:
+        yield Route("POST", dialect.route, partial(self._generate, dialect, self._source), dialect.conventions)
+        if dialect.counting:
+            read = partial(tokenizer.read_for_counting, dialect)
+            count = partial(self._count, read, partial(tokenizer.count_tokens, dialect))
+            yield Route("POST", dialect.counting.route, count, dialect.conventions)
+
+    def _model_routes(self, prefix: str) -> Iterator[Route]:
+        yield Route("GET", f"{prefix}/v1/models", self._models, _EITHER_KEY)
+        yield Route("GET", prefix + "/v1/models/{name:path}", self._model, _EITHER_KEY)
+
+    def _episode_routes(self, episodes: Episodes) -> Iterator[Route]:
+        assert isinstance(self._source, Live)
+        harness, prefix = Harness(episodes, self._source.service, self._metrics), "/episodes/{episode}"
+        for dialect in map(with_state, (CHAT, RESPONSES, MESSAGES)):
+            yield Route("POST", prefix + dialect.route, partial(self._generate, dialect, harness), dialect.conventions)
+            if dialect.counting:
+                count = partial(self._ask_model, partial(harness.count, dialect))
+                yield Route("POST", prefix + dialect.counting.route, count, dialect.conventions)
+        yield from self._model_routes(prefix)
+        yield from Trainer(episodes, self._source.service, self._settings).routes()
+
+    def _check_key(self, exchange: Exchange, conventions: Conventions, *, is_trainers: bool) -> None:
+        key, whose = self._settings.api_key, "this server's key"
+        if is_trainers and self._settings.trainer_key:
+            key, whose = self._settings.trainer_key, "the trainer's key"
         if not key or exchange.path == "/health":
             return
-        if not hmac.compare_digest(conventions.key_in(exchange.headers), key.encode()):
-            raise ApiError(401, "invalid_api_key", f"send this server's key as `{conventions.key_header}`")
+        if not any(hmac.compare_digest(given, key.encode()) for given in conventions.keys_in(exchange.headers)):
+            raise ApiError(401, "invalid_api_key", f"send {whose} as `{conventions.key_header}`")
 
     def _choose(self, exchange: Exchange, matches: list[tuple[Route, dict[str, str]]]) -> tuple[Route, dict[str, str]]:
+        if not matches and not self._episodes and exchange.path.startswith("/episodes"):
+            raise ApiError(404, "unknown_route", "this server keeps no episodes: start it with --episodes PATH")
         if not matches:
             known = ", ".join(self._router.templates)
             raise ApiError(404, "unknown_route", f"there is no such route; these exist: {known}")
@@ -107,21 +149,40 @@ class App:
             by_method["HEAD"] = by_method["GET"]
         if exchange.method not in by_method:
             raise ApiError(405, "wrong_method", f"this route takes {' or '.join(by_method)}")
+        route, parameters = by_method[exchange.method]
         most = self._settings.max_requests
-        if self._in_flight > most and exchange.path not in (*_PROBES, "/abort_request"):
+        is_exempt = route.is_trainers or exchange.path in (*_PROBES, "/abort_request")  # ending requests makes room
+        if self._in_flight > most and not is_exempt:
             raise ApiError(429, "too_many_requests", f"{most} requests are in flight (--max-requests)")
-        return by_method[exchange.method]
+        return route, parameters
 
-    async def _generate(self, dialect: Dialect, exchange: Exchange) -> None:
-        await GenerationHandler(exchange, dialect, self._source, self._settings, self._metrics, self._aborts).handle()
+    async def _generate(self, dialect: Dialect, planner: Planner, exchange: Exchange) -> None:
+        await GenerationHandler(exchange, dialect, planner, self._settings, self._metrics, self._aborts).handle()
 
     async def _ask_tokenizer(self, answer: Callable[[Model, dict[str, Any]], Any], exchange: Exchange) -> None:
+        await self._ask_model(lambda _, model, body: exchange.offload(lambda: encode(answer(model, body))), exchange)
+
+    async def _count(
+        self, read: Callable[[dict[str, Any]], Counted], answer: Callable[[Model, Counted], Any], exchange: Exchange
+    ) -> None:
+        data = await exchange.body(self._settings.max_body_bytes, self._settings.client_timeout)
+
+        async def work() -> bytes:
+            model = await self._source.model()
+            request = await exchange.offload(lambda: read(decode_body(data)))
+            await self._source.measure(request)
+            return await exchange.offload(lambda: encode(answer(model, request)))
+
+        await exchange.respond(200, await exchange.while_connected(work()))
+
+    async def _ask_model(
+        self, answer: Callable[[Exchange, Model, dict[str, Any]], Awaitable[bytes]], exchange: Exchange
+    ) -> None:
         data = await exchange.body(self._settings.max_body_bytes, self._settings.client_timeout)
 
         async def work() -> bytes:
             body = await exchange.offload(partial(decode_body, data))
-            model = await self._source.model()
-            return await exchange.offload(lambda: encode(answer(model, body)))
+            return await answer(exchange, await self._source.model(), body)
 
         await exchange.respond(200, await exchange.while_connected(work()))
 
@@ -143,6 +204,7 @@ class App:
 
     async def _model(self, exchange: Exchange) -> None:
         cards, name = await self._cards(), exchange.parameters["name"]
+        cards |= {f"{card['parent']}:{adapter}": card for adapter, card in cards.items() if "parent" in card}
         if name not in cards:
             raise ApiError(404, "model_not_found", f"there is no such model; these exist: {', '.join(cards)}", "model")
         await exchange.respond(200, encode(cards[name]))
@@ -150,7 +212,7 @@ class App:
     async def _cards(self) -> dict[str, dict[str, Any]]:
         common = {"object": "model", "created": self._started, "owned_by": "tokenkeep"}
         models = await self._source.models()
-        return {name: {"id": name, **common, "max_model_len": length} for name, length in models.items()}
+        return {name: {"id": name, **common, **card} for name, card in models.items()}
 
     async def _health(self, exchange: Exchange) -> None:
         try:

@@ -3,9 +3,15 @@
 import ipaddress
 import json
 import shlex
+from collections.abc import Iterator
 from contextlib import suppress
 
+from tokenkeep.formats import Format
+
 from ..errors import ApiError
+from ..model.detection.choosing import Parser
+from ..model.model import Model
+from ..model.renderers.jinja import Jinja
 from ..settings import ServerSettings
 from ..terminal import printable
 from .sources import Live, Replayed
@@ -26,6 +32,8 @@ def banner(source: Live | Replayed, settings: ServerSettings, port: int, absence
         )
     if settings.record:
         rows["Recording"] = settings.record
+    if settings.episodes:
+        rows["Episodes"] = f"{url}/episodes/ID/v1, kept in {settings.episodes}"
     rows["Serving"] = f"{url}/v1"
     lines = [f"{name:<11} {printable(value)}" for name, value in rows.items()]
     lines += [f"Warning: {printable(warning)}" for warning in warnings]
@@ -48,19 +56,56 @@ def _describe(source: Live) -> tuple[dict[str, str], list[str]]:
         warnings.append(
             "the chat template leaves `tools` out of the prompt: describe them in a message, or pass --chat-template."
         )
-    reasoning, calls = options.reasoning_parser or "none", options.tool_call_parser or "none"
-    if model.format.block:
-        reasoning += f" ({model.format.block.open})"
-    if model.format.calls:
-        calls += f" ({model.format.calls.opener.decode()})"
+    warnings += _unknown_formats(model)
     rows = {
         "Model": model.name if model.name == model.source else f"{model.name} ({model.source})",
         "Engine": str(engine),
-        "Reasoning": reasoning,
-        "Tool calls": calls,
+        **({} if isinstance(model.template.renderer, Jinja) else {"Prompts": model.template.renderer.name}),
+        "Encoder": model.encoder.name,
+        "Reasoning": _reasoning(model),
+        "Tool calls": _calls(model),
         "Parser path": options.parser_path,
     }
     return rows, warnings
+
+
+def _reasoning(model: Model) -> str:
+    parser, flag = model.parsers.reasoning, model.settings.reasoning_parser
+    block = Format.named(parser.name, None).block
+    if not block or not parser.name or parser.name.startswith("{"):
+        return _name(parser, flag)
+    markers = f"{block.open}…{block.close}"
+    # Many families share one block, and its name matters only where it chooses one of SGLang's detectors.
+    return f"{parser.name} ({markers})" if flag or model.options.parser_path == "sglang" else markers
+
+
+def _calls(model: Model) -> str:
+    name, calls = _name(model.parsers.calls, model.settings.tool_call_parser), model.format.calls
+    return f"{name} ({calls.opener.decode()})" if calls and name == model.parsers.calls.name else name
+
+
+def _name(parser: Parser, flag: str | None) -> str:
+    if not parser.name:
+        return "unknown" if parser.unknown else "none"
+    if not parser.name.startswith("{"):
+        return parser.name
+    return f"{'declared as' if flag else 'learnt from the template:'} {shlex.quote(parser.name)}"
+
+
+def _unknown_formats(model: Model) -> Iterator[str]:
+    settings, parsers = model.settings, model.parsers
+    for what, option, flag, parser in (
+        ("reasoning", "--reasoning-parser", settings.reasoning_parser, parsers.reasoning),
+        ("tool calls", "--tool-call-parser", settings.tool_call_parser, parsers.calls),
+    ):
+        if not parser.unknown:
+            continue
+        subject = f"the given {option} does not read" if flag else f"no format on the {settings.parser_path} path reads"
+        advice = "Leave the flag out to have it detected" if flag else f"Pass {option} a name, a declaration or none"
+        yield (
+            f"{subject} this template's {what} back exactly, so markers may stay in the content, "
+            f"and replies warn of unknown_format. {advice}."
+        )
 
 
 def _is_loopback(host: str) -> bool:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from ..api.decoding import decode_body
 from ..api.dialect import Dialect, Reply
-from ..api.pieces import Encoded
+from ..api.origins import own_names
 from ..api.streaming import EventStream
 from ..errors import ApiError
+from ..pacing.pieces import Encoded
 from ..recordings.recorder import Recorder
 from ..settings import ServerSettings
 from ..turns.generation import Generation
@@ -18,7 +19,7 @@ from .aborts import Aborts
 from .http import Exchange, as_api_error
 from .metrics import Metrics
 from .output import HungUp
-from .sources import Source
+from .sources import Planner
 
 
 class GenerationHandler:
@@ -26,14 +27,14 @@ class GenerationHandler:
         self,
         exchange: Exchange,
         dialect: Dialect,
-        source: Source,
+        planner: Planner,
         settings: ServerSettings,
         metrics: Metrics,
         aborts: Aborts,
     ) -> None:
         self._exchange = exchange
         self._dialect = dialect
-        self._source = source
+        self._planner = planner
         self._settings = settings
         self._metrics = metrics
         self._aborts = aborts
@@ -47,7 +48,7 @@ class GenerationHandler:
         self._recorder = Recorder(Path(folder), dialect.route, exchange.id, self._created) if folder else None
 
     async def handle(self) -> None:
-        """The recording and the counts are complete before the client has the reply's end."""
+        """The recording, an episode's turn and the counts are complete before the client has the reply's end."""
         exchange = self._exchange
         data = await exchange.body(self._settings.max_body_bytes, self._settings.client_timeout)
         try:
@@ -73,20 +74,21 @@ class GenerationHandler:
         body = await exchange.offload(partial(decode_body, data))
         if recorder:
             recorder.body = body
-        request, plan, engine = await self._source.plan(exchange, self._dialect, body, self._created)
-        generation = Generation(plan)
-        with ExitStack() as stack:
+        planned = await self._planner.plan(exchange, self._dialect, body, self._created)
+        plan, engine, keep = planned.plan, planned.engine, planned.keep
+        generation = Generation(plan, planned.new_retries)
+        with own_names(planned.origins), ExitStack() as stack:
             for rid, abort in generation.aborts.items():
                 stack.enter_context(self._aborts.listening(rid, abort.set))
             if recorder:
                 recorder.begin(plan)
-            self._generation, self._reply = generation, request.reply(generation)
+            self._generation, self._reply = generation, planned.new_reply(generation)
             watch = recorder.step if recorder else None
             if not plan.ask.stream:
-                return self._reply.whole(await generation.run(engine, watch=watch))
+                return self._reply.whole(await keep(generation.run(engine, watch=watch)))
             self._stream = EventStream(self._reply, len(plan.choices), self._output)
             stack.enter_context(self._metrics.streams.track_inprogress())
-            return self._stream.ending(await generation.run(engine, self._stream, watch))
+            return self._stream.ending(await keep(generation.run(engine, self._stream, watch)))
 
     def _conclude(self, error: ApiError | None, *, abandoned: bool = False) -> None:
         if self._recorder:
@@ -94,6 +96,7 @@ class GenerationHandler:
         if self._generation:
             usage = self._generation.usage()
             self._metrics.count(usage, self._generation.turns)
+            self._metrics.resumes.inc(self._generation.resumes)
             self._exchange.summary = f" prompt_tokens={usage.prompt_tokens} completion_tokens={usage.completion_tokens}"
 
     def _note_first_token(self) -> None:

@@ -10,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
+from urllib.parse import parse_qsl
 
-from ..api.pieces import Encoded
 from ..engines.base import new_id
 from ..errors import ApiError
 from ..model.cancelling import abandoned
+from ..pacing.pieces import Encoded
 from .output import ChunkedOutput, HungUp, wait_until_written
 from .protocol import SOCKET
 
@@ -44,6 +45,16 @@ def as_api_error(failure: BaseException) -> ApiError:
     return ApiError(500, "internal_error", f"tokenkeep failed unexpectedly: {type(failure).__name__}")
 
 
+async def in_thread(work: Callable[[], Result], executor: ThreadPoolExecutor | None = None) -> Result:
+    """If this is cancelled, the work learns of it from `stop_if_abandoned`."""
+    context, no_longer_awaited = contextvars.copy_context(), threading.Event()
+    context.run(abandoned.set, no_longer_awaited)
+    try:
+        return await asyncio.get_running_loop().run_in_executor(executor, context.run, work)
+    finally:
+        no_longer_awaited.set()
+
+
 class Exchange:
     def __init__(self, scope: Message, receive: Receive, send: Send) -> None:
         self.id = new_id()
@@ -58,6 +69,7 @@ class Exchange:
         self.summary = ""
         """More for the log."""
         self._size = 0
+        self._query: bytes = scope["query_string"]
         self._socket = scope["extensions"][SOCKET]
         self._receive = receive
         self._send = send
@@ -83,17 +95,14 @@ class Exchange:
             if not message.get("more_body"):
                 return bytes(body)
 
-    async def offload(self, work: Callable[[], Result]) -> Result:
+    def query(self) -> dict[str, str]:
+        return dict(parse_qsl(self._query.decode("latin-1")))
+
+    async def offload(self, work: Callable[[], Result], *, reads_store: bool = False) -> Result:
         """Run work on this request's body off the event loop. Huge bodies queue apart, and keep no other waiting."""
-        if self._size <= _TINY_BODY:  # the work costs less than handing it to a thread
+        if self._size <= _TINY_BODY and not reads_store:  # the work costs less than handing it to a thread
             return work()
-        executor = _FOR_HUGE if self._size > _HUGE_BODY else None
-        context, no_longer_awaited = contextvars.copy_context(), threading.Event()
-        context.run(abandoned.set, no_longer_awaited)
-        try:
-            return await asyncio.get_running_loop().run_in_executor(executor, context.run, work)
-        finally:
-            no_longer_awaited.set()
+        return await in_thread(work, _FOR_HUGE if self._size > _HUGE_BODY else None)
 
     async def while_connected(self, work: Awaitable[Result]) -> Result:
         """Await `work`, or cancel it and raise `HungUp` if the client goes. The body must have been read."""

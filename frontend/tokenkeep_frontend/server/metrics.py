@@ -27,6 +27,10 @@ class Metrics:
             buckets=_SECONDS,
             registry=registry,
         )
+        self.episode_turns = Counter(
+            "tokenkeep_episode_turns", "Turns in episodes, by how they follow on", ["outcome"], registry=registry
+        )
+        self.resumes = Counter("tokenkeep_resumes", "Breaks that a choice was to be resumed after", registry=registry)
         self._prompt = Counter("tokenkeep_prompt_tokens", "Tokens of prompts", registry=registry)
         self._kept = Counter("tokenkeep_completion_tokens", "Kept tokens", registry=registry)
         self._discarded = Counter(

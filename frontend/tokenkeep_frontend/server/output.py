@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from uvicorn.protocols.http.flow_control import FlowControl
 
-from ..api.pieces import Encoded, pieces_of
-from ..engines.pacing import yield_to_others
+from ..pacing.pieces import Encoded, pieces_of
+from ..pacing.slices import yield_to_others
 
 _CHUNK = b"%x\r\n%b\r\n"
 _WRITE_SIZE = 1 << 15

@@ -18,6 +18,7 @@ class Route:
     """A path, in which `{name}` stands for one segment and `{name:path}` for any number."""
     handle: Callable[[Exchange], Awaitable[None]]
     conventions: Conventions = OPENAI
+    is_trainers: bool = False
 
 
 class Router:

@@ -18,6 +18,7 @@ import uvicorn
 import uvloop
 
 from ..engines.service import Service
+from ..episodes.store import Store
 from ..errors import ApiError, CommandError
 from ..model.imports import prepare_imports
 from ..settings import ServerSettings, Settings
@@ -25,7 +26,7 @@ from .app import App
 from .banner import banner
 from .metrics import SHARED_FOLDER
 from .protocol import protocol_with_timeout
-from .sources import Live, Replayed, Source
+from .sources import Live, Replayed
 from .supervisor import supervise
 
 _BACKLOG = 4096
@@ -40,6 +41,8 @@ def serve(settings: Settings) -> None:
             Path(settings.server.record).mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise CommandError(f"cannot create --record {settings.server.record}: {error.strerror}") from None
+    if settings.server.episodes:  # made once, and found wrong before the model loads
+        Store(Path(settings.server.episodes), writable=True).close()
     with _bind(settings.server) as listener:
         if settings.server.workers == 1:
             uvloop.run(_work(settings, listener, None))
@@ -105,8 +108,9 @@ def _worker(settings: Settings, listener: socket.socket, folder: Path) -> None:
 async def _work(settings: Settings, listener: socket.socket, shared_folder: Path | None) -> None:
     """A worker that has no folder to share is the only one."""
     source, absence = await _open_source(settings)
+    app = App(source, settings.server, shared_folder)
     config = uvicorn.Config(
-        App(source, settings.server, shared_folder),
+        app,
         http=protocol_with_timeout(settings.server.client_timeout),
         ws="none",
         lifespan="off",
@@ -117,7 +121,7 @@ async def _work(settings: Settings, listener: socket.socket, shared_folder: Path
         timeout_keep_alive=_KEEP_ALIVE,
         timeout_graceful_shutdown=round(settings.server.drain_timeout),
     )
-    server = _Server(config, source)
+    server = _Server(config, app)
     if parent := multiprocessing.parent_process():  # a worker does not outlive its supervisor
         asyncio.get_running_loop().add_reader(parent.sentinel, server.orphaned, parent.sentinel)
     gc.collect()
@@ -131,9 +135,9 @@ async def _work(settings: Settings, listener: socket.socket, shared_folder: Path
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, source: Source) -> None:
+    def __init__(self, config: uvicorn.Config, app: App) -> None:
         super().__init__(config)
-        self._source = source
+        self._app = app
 
     def orphaned(self, sentinel: int) -> None:
         asyncio.get_running_loop().remove_reader(sentinel)
@@ -143,4 +147,4 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
         if overdue := self.server_state.tasks:  # cancelled, they still have an error to send
             await asyncio.wait(overdue, timeout=1)
-        await self._source.close()
+        await self._app.close()

@@ -1,12 +1,14 @@
 """Ending a choice early because its client asks, with the tokens so far."""
 
 import asyncio
+from collections.abc import Awaitable
 
 from tokenkeep import Step
 
 from ..engines.base import Engine, Job, Sink
 
 _GRACE_SECONDS = 2
+_GRACE_SECONDS_FOR_EXPERTS = 30  # they may have hundreds of megabytes, and the reply fails without them
 
 
 async def generate_until_asked(engine: Engine, job: Job, sink: Sink, asked: asyncio.Event) -> None:
@@ -15,7 +17,8 @@ async def generate_until_asked(engine: Engine, job: Job, sink: Sink, asked: asyn
     try:
         await asyncio.wait([generating, waiting], return_when=asyncio.FIRST_COMPLETED)
         if not generating.done() and engine.abort(job):
-            await asyncio.wait([generating], timeout=_GRACE_SECONDS)
+            grace = _GRACE_SECONDS if job.fetch.experts_start is None else _GRACE_SECONDS_FOR_EXPERTS
+            await asyncio.wait([generating], timeout=grace)
         if generating.done():
             generating.result()
     finally:
@@ -24,3 +27,20 @@ async def generate_until_asked(engine: Engine, job: Job, sink: Sink, asked: asyn
             await asyncio.wait([generating])
     if not sink.finished:
         sink.push(Step([], finish="abort"))
+
+
+async def unless_asked(work: Awaitable[None], asked: asyncio.Event | None) -> bool:
+    """Await `work`, or cancel it once `asked` is set. Returns whether the choice is to go on."""
+    if asked is None:
+        await work
+        return True
+    working, waiting = asyncio.ensure_future(work), asyncio.create_task(asked.wait())
+    try:
+        await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
+        if working.done():
+            working.result()
+    finally:
+        waiting.cancel()
+        if working.cancel():
+            await asyncio.wait([working])
+    return not asked.is_set()

@@ -9,6 +9,9 @@ from tokenkeep import Options
 from ..engines.base import Fetch, Routing, Sampling
 from ..model.conversation import Conversation, ToolChoice
 
+LoraPath = str | list[str | None] | None
+"""An adapter's name, or one for each prompt."""
+
 
 class RawPrompts(Struct, frozen=True):
     """Texts or lists of IDs, to continue with no template and no parser."""
@@ -22,6 +25,7 @@ class Ask(Struct, frozen=True, kw_only=True):
     n: int = 1
     """Choices for each prompt."""
     model: str | None = None
+    lora_path: LoraPath = None
     sampling: Sampling = Sampling()
     """As the client gave it. The plan adds the model's defaults, and the grammar that `tool_choice` needs."""
     tool_choice: ToolChoice = ToolChoice()
@@ -30,5 +34,11 @@ class Ask(Struct, frozen=True, kw_only=True):
     fetch: Fetch = Fetch()
     routing: list[Routing] = []
     """One for each prompt, or none."""
+    reasoning_budget: int | None = None
+    """Reasoning cannot be cut at a count without putting tokens in the model's mouth, so more is only warned of."""
+    lowers_max_tokens: bool = False
+    """To what fits the context, where more would be an error."""
     stream: bool = False
     allow_partial: bool = False
+    resume_ids: list[int] = []
+    """The start of the output, which the client has."""

@@ -1,16 +1,22 @@
 """One choice, from its first step to its `Turn`. It does no I/O."""
 
 from array import array
+from itertools import chain
+from typing import Any
 
 from msgspec.structs import replace
 
-from tokenkeep import Delta, Finish, Step, TokenError
+from tokenkeep import CallPart, Delta, Finish, Step, TokenError
+from tokenkeep.columns import as_fields, columns_of, cut, extend
 from tokenkeep.completion import Tally
+from tokenkeep.events import Notice
 from tokenkeep.keeper import plain_run
 from tokenkeep.plain import PlainRun
 
-from ..engines.base import Job, Prompt, new_id
-from ..errors import ApiError, engine_fault
+from ..engines.base import Fetch, Job, Prompt, Sampling, new_id
+from ..engines.experts import Experts
+from ..errors import ABORTED, FAULT, ApiError, engine_aborted, engine_fault
+from .penalties import forgotten
 from .plan import Plan
 from .turn import Report, Turn
 
@@ -18,31 +24,97 @@ from .turn import Report, Turn
 class Choice:
     def __init__(self, plan: Plan, index: int) -> None:
         self.index = index
+        self.resumes = 0
+        """How many breaks it was sent again after."""
+        self._plan = plan
+        self._job = plan.job(index)
+        self.start_again()
+
+    def start_again(self) -> None:
+        """Forget every step."""
         self.report = Report()
         self.turn: Turn | None = None
         """Set by the step that finishes the choice."""
         self.plain: PlainRun | None = None
         """May take the next tokens in place of `feed`. The keeper and the sums see them when that is next called."""
-        self._plan = plan
-        self._job = plan.job(index)
-        self._keeper = plan.keeper(index)
+        self._keeper = self._plan.keeper(self.index)
+        self._has_failed = False
         self._received = array("I")
         self._tally = Tally()
+        self._held: Delta | None = None
+        """The last delta, while its experts have not come."""
+
+    @property
+    def awaits_experts(self) -> bool:
+        """A stop string has ended the output, and the engine sends the experts only when it ends too."""
+        return self._held is not None
 
     @property
     def kept_tokens(self) -> int:
         """How many the deltas have had so far."""
         return len(self._tally.ids) + (len(self.plain.ids) if self.plain else 0)
 
+    @property
+    def received_tokens(self) -> int:
+        """From the engine, those that still wait included."""
+        return len(self._received) + (len(self.plain.ids) if self.plain else 0)
+
+    @property
+    def has_output(self) -> bool:
+        """Whether a delta has had any token or text."""
+        return bool(self.kept_tokens) or not self._tally.is_empty
+
+    @property
+    def is_at_limit(self) -> bool:
+        """Whether the tokens so far leave an engine no room for another."""
+        count = len(self._plan.ask.resume_ids) + self.received_tokens
+        if not count:
+            return False
+        job, longest = self._job, self._plan.longest_prompt
+        limits = (job.sampling.max_tokens, job.room, longest and longest + 1 - job.prompt.length)
+        return any(limit is not None and count >= limit for limit in limits)
+
+    def obstacle(self) -> str | None:
+        """Why no job can go on from the tokens so far, if that is so."""
+        if self._has_failed:
+            return "a token may be missing"
+        if not self.received_tokens:
+            return None
+        last = (self.plain.ids if self.plain and self.plain.ids else self._received)[-1]
+        if self._plan.stops_on(last) and not self._held:
+            return "the engine sent a token that ends the output, but not the end"
+        if job := self.job_for_experts():
+            is_too_long = job.prompt.length > (self._plan.longest_prompt or job.prompt.length)
+            has_pad = self._job.prompt.has_pad_in(job.prompt.ids[self._job.prompt.length :])
+            return "the engine cannot read it again for its routed experts" if is_too_long or has_pad else None
+        if self._job.sampling.grammar and not self.is_at_limit:
+            return "a grammar cannot start in mid-output"
+        if self._job.prompt.has_pad_in(chain(self._received, self.plain.ids if self.plain else ())):
+            return "the model sampled an image's pad token, which the engine would take for one more image"
+        return None
+
+    def through_its_end(self, aborted: Step) -> Step:
+        """SGLang checks the tokens that it samples during an abort neither for EOS nor against the limit."""
+        count, limit = len(aborted.ids), self._job.sampling.max_tokens
+        if limit is not None:
+            count = min(count, limit - len(self._plan.ask.resume_ids) - self.received_tokens)
+        end = next((at + 1 for at in range(count) if self._plan.stops_on(aborted.ids[at])), None)
+        kept = cut(columns_of(aborted), 0, end or count)
+        return replace(aborted, finish="stop" if end else "abort", **as_fields(kept))
+
     def feed(self, step: Step) -> Delta:
+        if step.meta:
+            self._note(step.meta)
+        if self._held:
+            return self._finish_with_experts(self._held, step)
         try:
             self._end_plain_run()
-            delta = self._keep(step)
+            delta = self._pause(step) if step.finish == "abort" else self._keep(step)
         except TokenError as error:
+            self._has_failed = True
             raise engine_fault(f"sent tokens that cannot be kept whole: {error}") from None
-        if step.meta:
-            known = step.meta.keys() & Report.__struct_fields__
-            self.report = replace(self.report, **{key: step.meta[key] for key in known})
+        if delta.finish and self._job.fetch.experts_start is not None:
+            return self._finish_with_experts(delta, step)
         if delta.finish:
             self._finish(delta.finish)
         else:
@@ -50,9 +122,13 @@ class Choice:
         return delta
 
     def remaining(self) -> Job:
-        """The job that generates the rest: what was received is part of its prompt, and counts against its limits."""
+        """The job that generates the rest: the tokens so far are part of its prompt, and count against its limits.
+
+        It keeps its seed, since an engine draws each token from the seed and the token's place in the sequence.
+        """
         self._end_plain_run()
-        job, count = self._job, len(self._received)
+        so_far = [*self._plan.ask.resume_ids, *self._received]
+        job, count = replace(self._job, id=new_id()), len(so_far)  # the engine may still know the last job's ID
         if not count:
             return job
         max_tokens = job.sampling.max_tokens
@@ -61,8 +137,52 @@ class Choice:
             max_tokens=None if max_tokens is None else max_tokens - count,
             min_tokens=max(0, job.sampling.min_tokens - count),
         )
-        prompt = Prompt([*job.prompt.ids, *self._received])
-        return replace(job, id=new_id(), prompt=prompt, sampling=sampling, room=job.room and job.room - count)
+        fetch = replace(job.fetch, prompt_scores=False)  # they came with the first token
+        if experts := self.report.routed_experts:
+            fetch = replace(fetch, experts_start=experts.before(job.prompt.length + count - 1).end)
+        return replace(
+            job,
+            prompt=Prompt(job.prompt.ids + so_far, job.prompt.images),
+            sampling=sampling,
+            fetch=fetch,
+            room=job.room and job.room - count,
+        )
+
+    def job_for_experts(self) -> Job | None:
+        """If the output has ended and a break took experts with it, the job that reads its tokens again."""
+        job, experts = self._job, self.report.routed_experts
+        if job.fetch.experts_start is None or not (self._held or self.is_at_limit):
+            return None
+        self._end_plain_run()
+        read = [*job.prompt.ids, *self._plan.ask.resume_ids, *(self._tally.ids if self._held else self._received)][:-1]
+        start = experts.end if experts else job.fetch.experts_start
+        if start >= len(read):
+            return None
+        return replace(
+            job,
+            id=new_id(),
+            prompt=Prompt(read, job.prompt.images),
+            sampling=Sampling(max_tokens=1),
+            fetch=Fetch(experts_start=start),
+            stream=False,
+        )
+
+    def _note(self, meta: dict[str, Any]) -> None:
+        known = {key: meta[key] for key in meta.keys() & Report.__struct_fields__}
+        if self._plan.ask.resume_ids and "cached_tokens" in known:  # the engine took them for part of the prompt
+            known["cached_tokens"] = min(known["cached_tokens"], self._job.prompt.length)
+        self.report = replace(self.report, **known)
+
+    def _pause(self, step: Step) -> Delta:
+        """An abort, such that the reply to `resume_token_ids` adds up with this one."""
+        first = self._keep(replace(step, finish=None))
+        if first.finish:
+            return first
+        last = self._keeper.pause()
+        self._tally.add(last)
+        columns = columns_of(first)
+        extend(columns, columns_of(last))
+        return Delta(first.events + last.events, finish=last.finish, **as_fields(columns))
 
     def _keep(self, step: Step) -> Delta:
         delta = self._keeper.feed(step)
@@ -75,20 +195,54 @@ class Choice:
         if run and run.ids:
             run.confirm(self._keep(run.as_step()))
 
+    def _finish_with_experts(self, last: Delta, step: Step) -> Delta:
+        """Returns the last delta if the experts are there, and else holds it."""
+        assert last.finish
+        self._check_abort(last.finish)
+        start, experts = self._job.fetch.experts_start or 0, self.report.routed_experts
+        end = self._job.prompt.length + last.finish.tokens - 1
+        if experts is None and (end <= start or not self._tally.ids) and self._plan.experts_shape:
+            experts, end = Experts.empty(start, self._plan.experts_shape), start  # the model may never have run
+        if experts is None or experts.end < end:
+            self._held, self.plain = last, None
+            if step.finish == "abort":  # in the engine's queue, during a break, or without the engine's answer
+                raise ApiError(503, ABORTED, "the request was aborted, and its tokens' routed experts are lost")
+            if step.finish:
+                raise ApiError(502, FAULT, "the engine omitted routed experts: has it --enable-return-routed-experts?")
+            return Delta([], [], [], [])
+        self.report = replace(self.report, routed_experts=experts.before(end))
+        self._held = None
+        self._finish(last.finish)
+        return last
+
+    def _check_abort(self, finish: Finish) -> None:
+        if finish.reason == "abort" and not (self._plan.ask.allow_partial or self.report.aborted_by_client):
+            raise engine_aborted()
+
     def _finish(self, finish: Finish) -> None:
         ask = self._plan.ask
-        if finish.reason == "abort" and not (ask.allow_partial or self.report.aborted_by_client):
-            message = "the engine aborted the request; allow_partial keeps its tokens"
-            raise ApiError(503, "engine_aborted", message, retryable=True)
-        if ask.fetch.prompt_scores and len(self.report.prompt_logprobs) < len(self._job.prompt.ids) - 1:
-            raise ApiError(503, "engine_aborted", "the request was aborted before its prompt was scored")
+        self._check_abort(finish)
+        scored = self._job.prompt.length - ask.fetch.scores_start - 1
+        if ask.fetch.prompt_scores and len(self.report.prompt_logprobs) < scored:
+            raise ApiError(503, ABORTED, "the request was aborted before its prompt was scored")
         finish.warnings[:0] = self._plan.warnings
-        output = self._tally.total()
+        if self.report.forgotten_penalties and not ask.resume_ids:  # else the plan has warned
+            finish.warnings.append(forgotten(self.report.forgotten_penalties))
+        if self.report.recomputed_experts:
+            message = "a break lost the experts of the tokens before it, so they are those of a later forward pass"
+            finish.warnings.append(Notice("experts_recomputed", message))
+        if ask.reasoning_budget is not None and finish.reasoning_tokens > ask.reasoning_budget:
+            message = f"the model reasoned for {finish.reasoning_tokens} tokens, on a budget of {ask.reasoning_budget}"
+            finish.warnings.append(Notice("thinking_over_budget", message))
+        events = self._tally.events()
+        calls = [event for event in events if isinstance(event, CallPart)]
+        resumed = self._plan.resumed
         self.turn = Turn(
             choice=self.index,
-            prompt_ids=self._job.prompt.ids,
-            output=output,
-            events=self._tally.events(),
-            call_ids=[self._plan.call_id(self.index, index, call.name) for index, call in enumerate(output.calls)],
+            prompt=self._job.prompt,
+            output=self._tally.total(),
+            events=events,
+            call_ids=[self._plan.call_id(self.index, call.index, call.name or "") for call in calls],
+            reasoning_tokens=finish.reasoning_tokens - (resumed.finish.reasoning_tokens if resumed else 0),
             report=self.report,
         )

@@ -7,11 +7,11 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from tokenkeep import Keeper, Options, Vocabulary
+from tokenkeep import Completion, Keeper, Options, Step, Vocabulary
 from tokenkeep.events import Notice
 from tokenkeep.formats import Format
 
-from ..engines.base import Job, Prompt, Routing, Sampling, new_id
+from ..engines.base import Adapter, Fetch, Job, Prompt, Routing, Sampling, new_id
 from ..model.conversation import Conversation
 from .ask import Ask
 
@@ -26,8 +26,12 @@ class Plan:
     vocabulary: Vocabulary
     model: str
     sampling: Sampling = field(default_factory=Sampling)
+    adapters: list[Adapter | None] = field(default_factory=list)
+    """One for each prompt, or none."""
     capacity: int | None = None
     """For a prompt and its output together."""
+    longest_prompt: int | None = None
+    experts_shape: tuple[int, int] | None = None
     warnings: tuple[Notice, ...] = ()
     """About the request. Each choice's finish has them."""
     id: str = field(default_factory=new_id)
@@ -51,7 +55,24 @@ class Plan:
 
     def keeper(self, choice: int) -> Keeper:
         """Raises `ValueError` if the output cannot be read with these options after this prompt."""
-        return self._keepers[choice // self.ask.n].sibling()
+        keeper = self._keepers[choice // self.ask.n].sibling()
+        if self.ask.resume_ids:
+            keeper.resume(self.ask.resume_ids)
+        return keeper
+
+    @cached_property
+    def resumed(self) -> Completion | None:
+        """What the client has of the output: the reply that ended with its `resume_ids`."""
+        if not self.ask.resume_ids:
+            return None
+        keeper = self._keepers[0].sibling()
+        delta = keeper.feed(Step(self.ask.resume_ids))
+        return Completion.of([delta] if delta.finish else [delta, keeper.pause()])
+
+    def stops_on(self, token: int) -> bool:
+        """Whether the engine ends an output with this token."""
+        sampling = self.ask.sampling
+        return not sampling.ignore_eos and (token in self.vocabulary.eos or token in sampling.stop_token_ids)
 
     def job(self, choice: int) -> Job:
         has_stops = bool(self.options.stop)
@@ -59,14 +80,19 @@ class Plan:
             choice=choice,
             prompt=self.prompt(choice),
             sampling=replace(self.sampling, seed=self._seed(choice)),
-            fetch=self.ask.fetch,
+            fetch=self._fetch(choice),
+            experts_shape=self.experts_shape,
             routing=self.routing(choice),
-            room=self.capacity - len(self.prompt(choice).ids) if self.capacity else None,
+            adapter=self.adapters[choice // self.ask.n] if self.adapters else None,
+            room=self.capacity - self.prompt(choice).length if self.capacity else None,
             stream=self.ask.stream or has_stops,  # only a stream can be ended at a stop string
             urgent=has_stops,
         )
 
     def call_id(self, choice: int, index: int, name: str) -> str:
+        """Empty for the rest of a call that the client has the start of, and so the ID."""
+        if self.resumed and index < len(self.resumed.calls):
+            return ""
         source = self.ask.source
         earlier = source.earlier_calls if isinstance(source, Conversation) else 0
         return self.format.call_id(name, earlier + index, seed=f"{self.id} {choice} {index}")
@@ -74,7 +100,14 @@ class Plan:
     @cached_property
     def _keepers(self) -> list[Keeper]:
         """A prompt is read once: it may have a million tokens and a hundred choices."""
-        return [Keeper(self.vocabulary, self.options, prompt.ids or self.assumed_prompt) for prompt in self.prompts]
+        return [Keeper(self.vocabulary, self.options, prompt.packed or self.assumed_prompt) for prompt in self.prompts]
+
+    def _fetch(self, choice: int) -> Fetch:
+        """A client that resumes has the experts of all its tokens but the last."""
+        fetch, resumed = self.ask.fetch, len(self.ask.resume_ids)
+        if fetch.experts_start is None or not resumed:
+            return fetch
+        return replace(fetch, experts_start=max(fetch.experts_start, self.prompt(choice).length + resumed - 1))
 
     def _seed(self, choice: int) -> int | None:
         """Each choice has its own, or an engine in deterministic mode would give them all the same tokens."""

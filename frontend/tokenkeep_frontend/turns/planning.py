@@ -1,33 +1,46 @@
 """Checks an `Ask` against the model, and plans it. No value that would hurt an engine gets past here."""
 
 import time
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from tokenkeep import Options
 from tokenkeep.events import Notice
+from tokenkeep.parsing import ends_in_call
 
-from ..engines.base import Prompt, Sampling, new_id
+from ..engines.base import Fetch, Prompt, Sampling, new_id
 from ..errors import ApiError, bad_request, too_long
-from ..model.constraints import chat_grammar
 from ..model.conversation import Conversation
+from ..model.grammars.constraints import chat_grammar
+from ..model.images import ImageSpan
 from ..model.model import Model
 from ..model.prompt import build_prompt
 from . import limits
+from .adapters import adapters_of, name_in_reply
 from .ask import Ask, RawPrompts
+from .penalties import forgotten, penalties_in
 from .plan import Plan
 
 
 def make_plan(model: Model, ask: Ask, plan_id: str | None = None, created: int | None = None) -> Plan:
     _check(model, ask)
+    adapters = adapters_of(model, ask)
     sampling = _with_defaults(model, ask.sampling)
     warnings: list[Notice] = []
+    images: tuple[ImageSpan, ...] = ()
     if isinstance(ask.source, RawPrompts):
         prompts, options = _encode(model, ask, ask.source), ask.reading
     else:
         options = _chat_options(model, ask, ask.source)
-        prompt, warnings = build_prompt(model, ask.source, model.capacity)
-        _check_prompt(model, ask, prompt, "messages" if ask.source.prompt_ids is None else "input_ids")
+        prompt, warnings, images = build_prompt(model, ask.source, model.capacity)
+        warnings += [*ask.source.warnings, *_unknown_formats(model, ask.source)]
+        if ask.lowers_max_tokens and sampling.max_tokens and model.capacity:
+            sampling = replace(sampling, max_tokens=max(1, min(sampling.max_tokens, model.capacity - len(prompt))))
+        _check_prompt(model, sampling, prompt, "messages" if ask.source.messages else "input_ids")
+        if not ask.source.messages and ends_in_call(model.vocabulary, options, prompt):
+            problem = "these end inside a tool call: send the prompt alone, and the output so far as resume_token_ids"
+            raise bad_request("input_ids", problem)
         try:
             grammar = chat_grammar(model, sampling.grammar, ask.tool_choice, options, prompt)
         except ValueError as error:
@@ -37,39 +50,62 @@ def make_plan(model: Model, ask: Ask, plan_id: str | None = None, created: int |
             sampling = replace(
                 sampling, max_tokens=model.capacity - len(prompt)
             )  # the engine's own context may be longer
+    _check_starts(ask.fetch, min(map(len, prompts)))
+    if ask.resume_ids and (penalties := penalties_in(sampling)):
+        warnings.append(forgotten(penalties))
     plan = Plan(
         ask=ask,
-        prompts=[Prompt(ids) for ids in prompts],
+        prompts=[Prompt(ids, images) for ids in prompts],
         options=options,
         vocabulary=model.vocabulary,
-        model=model.name,
+        model=name_in_reply(model, adapters),
+        adapters=adapters,
         sampling=sampling,
         capacity=model.capacity,
+        longest_prompt=model.longest_prompt,
+        experts_shape=model.experts_shape,
         warnings=tuple(warnings),
         id=plan_id or new_id(),
         created=created or int(time.time()),
     )
     try:
-        plan.keeper(0)  # reads the prompts now, off the event loop
+        if ask.resume_ids:
+            _check_resumed(model, plan)
+        else:
+            plan.keeper(0)  # reads the prompts now, off the event loop
     except ValueError as error:
         raise _unreadable(options, error) from None
     return plan
 
 
+def check_fetch(model: Model, fetch: Fetch) -> None:
+    for name, count in ("top_logprobs", fetch.alternatives), ("prompt_logprobs", fetch.prompt_alternatives):
+        if count > model.vocab_size:
+            raise bad_request(name, f"the model has only {model.vocab_size} tokens")
+    if fetch.experts_start is not None and not model.experts_shape:
+        raise bad_request("return_routed_experts", "this model has no experts, according to its config.json")
+    model.check_ids("token_ids_logprob", fetch.token_ids)
+
+
 def _check(model: Model, ask: Ask) -> None:
     sampling = ask.sampling
-    if ask.model and ask.model not in (model.name, model.source) and ask.model.partition(":")[2].strip():
-        raise bad_request("model", "what follows a colon names a LoRA adapter, and those are not supported")
-    if ask.fetch.alternatives > model.vocab_size:
-        raise bad_request("top_logprobs", f"the model has only {model.vocab_size} tokens")
+    check_fetch(model, ask.fetch)
     if any(len(stop.encode()) > limits.STOP_BYTES for stop in ask.reading.stop):
         raise bad_request("stop", f"a stop string has at most {limits.STOP_BYTES} bytes")
     if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
         raise bad_request("min_tokens", "this is more than max_tokens")
+    if ask.fetch.token_ids and sampling.max_tokens == 0 and not ask.fetch.prompt_scores:
+        raise bad_request("token_ids_logprob", "nothing would be scored: for the next token, set max_tokens to 1")
     if sampling.stop_token_ids and sampling.ignore_eos:
         raise bad_request("stop_token_ids", "the engine ignores these under ignore_eos")
     model.check_ids("stop_token_ids", sampling.stop_token_ids)
     model.check_ids("logit_bias", sampling.logit_bias)
+
+
+def _check_starts(fetch: Fetch, prompt_tokens: int) -> None:
+    for name, start in ("logprob_start_len", fetch.scores_start), ("routed_experts_start_len", fetch.experts_start):
+        if start and start > prompt_tokens:
+            raise bad_request(name, f"the prompt has only {prompt_tokens} tokens")
 
 
 def _with_defaults(model: Model, given: Sampling) -> Sampling:
@@ -82,8 +118,13 @@ def _with_defaults(model: Model, given: Sampling) -> Sampling:
 
 def _chat_options(model: Model, ask: Ask, conversation: Conversation) -> Options:
     tools = [] if ask.tool_choice.mode == "none" else conversation.tools
-    if tools and not model.options.tool_call_parser:
-        raise bad_request("tools", "this model's tool-call format is not known: start with --tool-call-parser NAME")
+    calls = model.parsers.calls
+    if tools and not calls.name:
+        # Calls that the template shows come back as text, with a warning. But none can be forced.
+        if not calls.unknown or ask.tool_choice.mode != "auto":
+            raise bad_request("tools", "this model's tool-call format is not known: start with --tool-call-parser NAME")
+        tools = []
+    shows_special_tokens = not model.options.skip_special_tokens or (calls.unknown and conversation.tools)
     # To continue a message that has no words yet is to start a turn.
     has_words = not conversation.messages or bool(conversation.messages[-1]["content"].strip())
     return replace(
@@ -92,40 +133,75 @@ def _chat_options(model: Model, ask: Ask, conversation: Conversation) -> Options
         tool_call_parser=model.options.tool_call_parser,
         parser_path=model.options.parser_path,
         markers=model.options.markers,
+        repairs=model.options.repairs,
         tools=tools,
+        skip_special_tokens=ask.reading.skip_special_tokens and not shows_special_tokens,
         continue_final_message=conversation.continue_final_message and has_words,
     )
 
 
-def _encode(model: Model, ask: Ask, source: RawPrompts) -> list[list[int]]:
+def _unknown_formats(model: Model, conversation: Conversation) -> list[Notice]:
+    unread = ["reasoning"] if model.parsers.reasoning.unknown else []
+    if model.parsers.calls.unknown and conversation.tools:
+        unread.append("tool calls")
+    if not unread:
+        return []
+    what = " and ".join(unread)
+    return [Notice("unknown_format", f"no parser in use reads this model's {what} exactly: the content may hold some")]
+
+
+def _encode(model: Model, ask: Ask, source: RawPrompts) -> list[Sequence[int]]:
     choices = len(source.prompts) * ask.n
     if choices > limits.CHOICES:
         raise bad_request("prompt", f"prompts times n is {choices}, and at most {limits.CHOICES}")
-    prompts = []
+    prompts: list[Sequence[int]] = []
     for given in source.prompts:
         if isinstance(given, str):
             prompts.append(
-                model.encoder.encode(given, add_special_tokens=source.add_special_tokens, most=model.capacity)
+                model.encoder.encode_packed(given, add_special_tokens=source.add_special_tokens, most=model.capacity)
             )
         else:
             model.check_ids("prompt", given)
             prompts.append(given)
-        _check_prompt(model, ask, prompts[-1], "prompt")
+        _check_prompt(model, ask.sampling, prompts[-1], "prompt")
     return prompts
 
 
-def _check_prompt(model: Model, ask: Ask, prompt: list[int], param: str) -> None:
+def _check_prompt(model: Model, sampling: Sampling, prompt: Sequence[int], param: str) -> None:
     if not prompt:
         raise bad_request(param, "the prompt is empty")
-    if max(prompt) >= model.vocab_size:  # some tokenizers have tokens that their model lacks
+    if model.lacks_tokens and max(prompt) >= model.vocab_size:
         model.check_ids(param, prompt)
-    max_tokens = ask.sampling.max_tokens
-    wanted = max(ask.sampling.min_tokens, 1 if max_tokens is None else max_tokens)
+    wanted = max(sampling.min_tokens, 1 if sampling.max_tokens is None else sampling.max_tokens)
     # Behind a router, the engine's own refusals would open the circuit for everyone.
     if model.capacity and len(prompt) + wanted > model.capacity:
         raise too_long(f"{len(prompt)} tokens of prompt and {wanted} of output are more than {model.capacity}")
     if model.longest_prompt and len(prompt) > model.longest_prompt:
         raise too_long(f"the prompt has {len(prompt)} tokens, and the engine takes at most {model.longest_prompt}")
+
+
+def _check_resumed(model: Model, plan: Plan) -> None:
+    param, ids, max_tokens = "resume_token_ids", plan.ask.resume_ids, plan.ask.sampling.max_tokens
+    if len(plan.choices) > 1:
+        raise bad_request(param, "these are the tokens of one choice, so there must be one prompt, and n must be 1")
+    if plan.sampling.grammar:
+        raise bad_request(
+            param,
+            "a grammar (response_format, regex, ebnf, a forced tool_choice, strict tools or parallel_tool_calls) "
+            "cannot start in mid-output: send the request again without these tokens",
+        )
+    if max_tokens is not None and len(ids) > max_tokens:
+        raise bad_request(param, f"there are {len(ids)}, and they count against a limit of {max_tokens} tokens")
+    prompt = plan.prompts[0].ids
+    if model.capacity and len(prompt) + len(ids) > model.capacity:
+        raise too_long(f"{len(prompt)} tokens of prompt and {len(ids)} in {param} are more than {model.capacity}")
+    model.check_ids(param, ids)
+    if plan.prompts[0].has_pad_in(ids):
+        raise bad_request(param, "these hold an image's pad token, which the engine would take for one more image")
+    if ending := [token for token in set(ids) if plan.stops_on(token)]:
+        raise bad_request(param, f"the output has ended: {ending[0]} is an EOS or a stop token")
+    if plan.resumed and plan.resumed.finish.stop:
+        raise bad_request(param, "the output has ended: these tokens hold a stop string")
 
 
 def _unreadable(options: Options, error: ValueError) -> ApiError:

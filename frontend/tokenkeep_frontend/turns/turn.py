@@ -8,6 +8,9 @@ from msgspec import Struct
 from tokenkeep import CallPart, Completion, Text
 from tokenkeep.events import Alternatives
 
+from ..engines.base import Prompt
+from ..engines.experts import Experts
+
 
 class Report(Struct, frozen=True, kw_only=True):
     """What the engine said beside the tokens, under the keys of a step's `meta`."""
@@ -15,10 +18,16 @@ class Report(Struct, frozen=True, kw_only=True):
     prompt_tokens: int | None = None
     cached_tokens: int = 0
     prompt_logprobs: Sequence[float] = ()
-    """From the prompt's second token on, like `prompt_alternatives`."""
+    """For the tokens after `scores_start`, like the next two."""
     prompt_alternatives: Sequence[Alternatives] = ()
+    prompt_token_scores: Sequence[Alternatives] = ()
+    routed_experts: Experts | None = None
+    recomputed_experts: bool = False
+    """A break took some rows with it, and those are of the engine that went on."""
     meta_info: dict[str, Any] = {}
     aborted_by_client: bool = False
+    forgotten_penalties: Sequence[str] = ()
+    """Those that started afresh when the choice was resumed."""
 
 
 class Usage(Struct, frozen=True, kw_only=True):
@@ -34,9 +43,12 @@ class Usage(Struct, frozen=True, kw_only=True):
 
 class Turn(Struct, frozen=True, kw_only=True):
     choice: int
-    prompt_ids: list[int]
+    prompt: Prompt
     output: Completion
+    """After the client's `resume_ids`, if it gave any."""
     events: list[Text | CallPart]
     """The output's stretches of text and its calls, in the order that the model wrote them."""
     call_ids: list[str]
+    reasoning_tokens: int
+    """As the finish has them, less those that the reply which is resumed has counted."""
     report: Report

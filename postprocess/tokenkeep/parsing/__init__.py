@@ -8,8 +8,8 @@ from ..ledger import Ledger
 from ..marks import Parser
 from ..options import Options
 from ..vocabulary import Vocabulary
-from .harmony import HarmonyParser, open_message
-from .start import find_start
+from .series import SeriesParser, is_addressed, open_message
+from .start import find_start, turn_ends_in_call
 from .turn import TurnParser
 
 
@@ -24,6 +24,14 @@ def parser_factory(vocabulary: Vocabulary, options: Options, prompt_ids: Sequenc
         except ImportError as error:
             raise ValueError(f"the sglang parser path needs SGLang, from the `sglang` extra: {error}") from error
         return sglang_factory(vocabulary, options, format, prompt_ids)
-    if format.harmony:
-        return partial(HarmonyParser, options, open_message(vocabulary, prompt_ids))
+    if series := format.series:
+        return partial(SeriesParser, options, series, open_message(vocabulary, series, prompt_ids))
     return partial(TurnParser, options, find_start(vocabulary, options, format, prompt_ids), format)
+
+
+def ends_in_call(vocabulary: Vocabulary, options: Options, prompt_ids: Sequence[int]) -> bool:
+    """Then the rest of the call cannot be read as one, since a parser starts where the prompt ends."""
+    format = Format.of(options)
+    if series := format.series:
+        return bool(options.tools) and is_addressed(series, open_message(vocabulary, series, prompt_ids))
+    return turn_ends_in_call(vocabulary, options, format, prompt_ids)

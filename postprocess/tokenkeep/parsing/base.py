@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
-from ..events import TextKind
+from ..events import Notice, TextKind
 from ..ledger import Ledger
 from ..marks import Ending, Mark
 from ..options import Options
@@ -42,10 +42,15 @@ class ReadingParser(ABC):
         while (marker := scanner.find(markers)) is None:
             say(kind, self.before_framing() if framed else scanner.position)
             if self.pen.marked == scanner.limit:
-                self.at_rest = kind, markers.beginning + rb"|\n\Z"
+                self.at_rest = kind, markers.waking
             yield
         say(kind, self.before_framing() if framed and marker else scanner.position)
         return marker
+
+    def warn_if_unclosed(self) -> None:
+        """For reasoning that has run to the end of the output."""
+        if self.scanner.at_eos:
+            self.pen.marks.append(Notice("unclosed_reasoning", "the model ended its turn inside its reasoning"))
 
     def before_framing(self) -> int:
         data, position = self.scanner.data, self.scanner.position

@@ -2,41 +2,53 @@
 
 from codecs import utf_8_decode
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..events import Notice
 from ..marks import CallEnd, CallStart, Run
 from .pen import Pen
-from .scanner import Scanner
+from .scanner import Reading, Scanner
+
+
+class Edges(NamedTuple):
+    """The literals around a call's body."""
+
+    closers: tuple[bytes, ...]
+    """Of the call, and then of its section."""
+    openers: tuple[bytes, ...]
+    """Of whatever comes next."""
+    fences: tuple[bytes, ...] = ()
+    """These end a call even inside a value, whatever follows them."""
 
 
 class Call:
     """What a body's reader needs: where the call must end, and somewhere to put its name and arguments.
 
-    Nothing is marked before the name is known. `closers` end the call wherever its structure is read; of those,
-    `fences` end it even inside a string.
+    Nothing is marked before the name is known.
     """
 
-    def __init__(
-        self,
-        scanner: Scanner,
-        pen: Pen,
-        schemas: Mapping[str, Any],
-        closers: tuple[bytes, ...],
-        fences: tuple[bytes, ...],
-    ) -> None:
+    def __init__(self, scanner: Scanner, pen: Pen, schemas: Mapping[str, Any], edges: Edges, *, repairs: bool) -> None:
         self.scanner = scanner
         self.schemas = schemas
-        self.closers = closers
-        self.fences = fences
+        self.edges = edges
+        self.ends = (*edges.closers, *edges.openers, *edges.fences)
+        """Outside values, any of these ends the call."""
+        self.repairs = repairs
         self.name: str | None = None
         self.valid = True
+        self.start = scanner.position
         self._pen = pen
-        self._start = scanner.position
+        self._slips: list[str] = []
+        self._refused: str | None = None
+        self._warned = False
+
+    @property
+    def schema(self) -> Any:
+        return self.schemas.get(self.name or "")
 
     def open(self, name: str) -> None:
         self.name = name
-        self._pen.mark("markup", self._start)
+        self._pen.frame(self.start)
         self._pen.marks.append(CallStart(name))
         if name not in self.schemas:
             self._pen.marks.append(Notice("unknown_tool", f"the model called {name!r}, which was not offered"))
@@ -53,14 +65,56 @@ class Call:
         text, used = utf_8_decode(self.scanner.data[start:end], "replace", last)
         return text, start + used
 
+    def is_over(self) -> Reading[bool]:
+        """Move past the closers here. Returns whether the turn ends after them, or another call begins."""
+        scanner, edges = self.scanner, self.edges
+        for _ in edges.closers:
+            if not (yield from scanner.take(*edges.closers)):
+                break
+            yield from scanner.skip()
+        if (yield from scanner.peek(*edges.openers, *edges.fences)):
+            return True
+        return scanner.at_eos or any(map(scanner.stopped_on, edges.closers))
+
+    def note(self, slip: str) -> None:
+        """A slip that leaves no doubt about the arguments, so that the call stands even without repairs."""
+        if self.repairs and slip not in self._slips:
+            self._slips.append(slip)
+
+    def repair(self, slip: str) -> bool:
+        """A slip that the arguments depend on. Returns whether to read on; if not, they are invalid."""
+        if self.repairs:
+            self.note(slip)
+        else:
+            self.refuse(f"{slip}, and repairs are off")
+        return self.repairs
+
+    def refuse(self, reason: str) -> None:
+        self._refused = self._refused or reason
+
     def close(self, *, cut_short: bool) -> None:
         fault = None
         if cut_short:
             fault = Notice("truncated_call", f"the output ended inside the call to {self.name!r}")
+        elif self._refused:
+            fault = Notice("invalid_arguments", f"in the call to {self.name!r}, {self._refused}")
         elif not self.valid:
             fault = Notice("invalid_arguments", f"the arguments of the call to {self.name!r} are not a JSON object")
         self._pen.marks.append(CallEnd(fault))
+        self._warned = fault is not None
+        self.warn_of_slips()
+
+    def warn_of_slips(self) -> None:
+        """A call has one such warning at most, and none beside a fault."""
+        if self._slips and not self._warned:
+            self._warned = True
+            message = f"the call to {self.name!r} was repaired: {'; '.join(self._slips)}"
+            self._pen.marks.append(Notice("repaired_call", message))
 
 
 def schemas_of(tools: Any) -> dict[str, Any]:
     return {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+
+
+def damaged(literal: bytes) -> str:
+    return f"{literal.decode()} is missing or garbled"

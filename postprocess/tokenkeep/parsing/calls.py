@@ -1,44 +1,37 @@
-"""The frame around calls: sections, heads, names and tails. The bodies have files of their own."""
+"""The frame around calls: sections, arrays and tails. Heads and bodies have files of their own."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from ..events import Notice
-from ..formats import Calls, literals
-from ..marks import Run
-from .bodies import READERS
-from .bodies.envelope import read_envelope
-from .call import Call, schemas_of
+from ..declarations import Calls, literals
+from .bodies.envelope import envelope_of, read_envelope
+from .call import Call, damaged
+from .frame import FrameReader, Surroundings
+from .garbled import is_word, take_garbled
+from .lists import ListReader
 from .pen import Pen
 from .scanner import Reading, Scanner
 
-_NAME = re.compile(rb'[^\n<>"`\[\]{}]*')
 _SEPARATORS = re.compile(rb"[\s;,]*")
 
 
-class CallReader:
-    """Reads calls in one format. Given a `reasoning_closer`, it reads none past that, and gives up at a broken one."""
+def reader_for(
+    scanner: Scanner, pen: Pen, calls: Calls, schemas: Mapping[str, Any], within: Surroundings, *, repairs: bool
+) -> FrameReader:
+    return (ListReader if calls.is_list else CallReader)(scanner, pen, calls, schemas, within, repairs)
 
-    def __init__(
-        self, scanner: Scanner, pen: Pen, calls: Calls, tools: Sequence[dict[str, Any]], reasoning_closer: bytes = b""
-    ) -> None:
-        self._scanner = scanner
-        self._pen = pen
-        self._format = calls
-        self._schemas = schemas_of(tools)
-        self._head, self._tail = literals(calls.head), literals(calls.tail)
-        self._section_close = literals(calls.section_close)
-        self._reasoning_closer = (reasoning_closer,) if reasoning_closer else ()
-        # What ends a call without being part of it.
-        self._neighbours = (self._head[0], *self._section_close, *self._reasoning_closer)
-        tokens = [closer for closer in (*self._tail, *self._section_close) if scanner.token_of(closer) is not None]
-        self._fences = (*tokens, *self._reasoning_closer)
+
+class CallReader(FrameReader):
+    """Reads calls that each have a head."""
+
+    @property
+    def _neighbours(self) -> tuple[bytes, ...]:
+        """What ends a call without being part of it."""
+        return self._head[0], *self._section_close, *self._outer
 
     def read(self) -> Reading[bool]:
-        """From an opener, read one call, or one section or array of them. Returns whether each had a name."""
-        self._pen.mark("markup", self._scanner.position)
-        self._pen.marks.append(Run("tool_call", self._scanner.position))  # empty, but no stop string can bridge it
+        yield from self._begin()
         if self._format.section_open:
             return (yield from self._section())
         return (yield from self._headed_call())
@@ -50,7 +43,7 @@ class CallReader:
         if after_call:
             yield from scanner.skip(_SEPARATORS)
         call = self._new_call()
-        whole = yield from read_envelope(call, offered_only=True)
+        whole = yield from read_envelope(call, envelope_of(self._format), offered_only=True)
         if call.name is None:
             scanner.position = start
             return False
@@ -60,36 +53,91 @@ class CallReader:
         scanner = self._scanner
         yield from scanner.expect(*literals(self._format.section_open))
         yield from scanner.skip()
-        named = bool((yield from scanner.peek(self._head[0]))) or (yield from self._fail())
-        while named or not self._reasoning_closer:
+        named = yield from self._headed_call()
+        while True:
+            if self._in_reasoning and not named:
+                return False
+            after_call = scanner.position
             yield from scanner.skip()
             marker = yield from scanner.peek(*self._neighbours)
-            self._pen.mark("markup", scanner.position)
-            if marker == self._head[0]:
-                named &= yield from self._headed_call()
-            elif marker in self._reasoning_closer or (yield from self._closes(self._section_close[0])):
-                self._pen.mark("markup", scanner.position)
+            if marker in self._outer and self._last_call and not self._in_reasoning:
+                self._last_call.note(damaged(self._section_close[0]))
+            if marker in self._outer or (marker != self._head[0] and (yield from self._close_section())):
                 break
-            else:
-                named = yield from self._fail()
+            if not marker and not self._wrapped:
+                scanner.position = after_call  # a section that never opened need not close
+                return named
+            if self._last_call:
+                self._pen.mark("markup", scanner.position)
+            named &= yield from self._headed_call()
+        if self._last_call:
+            self._pen.mark("markup", scanner.position)
+            self._last_call.warn_of_slips()  # the section's closer may have had one
+        else:
+            self._mark_failed()
         return named
 
+    def _close_section(self) -> Reading[bool]:
+        scanner, closer = self._scanner, self._section_close[0]
+        if (yield from scanner.take(closer)):
+            return True
+        if self._repairs and (yield from scanner.look(self._heads.read_garbled())):
+            return False  # a garbled head, which can look much like a garbled closer
+        return (yield from self._take_closer(self._last_call, closer))
+
     def _headed_call(self) -> Reading[bool]:
-        scanner, body, call = self._scanner, self._format.body, self._new_call()
-        if not (yield from scanner.expect(*self._head)):
+        scanner, calls, call = self._scanner, self._format, self._new_call()
+        name = None
+        if (yield from scanner.expect(*self._head)):
+            yield from scanner.skip()
+            if calls.array and (yield from scanner.peek(b"[", *calls.markers)) == b"[":
+                return (yield from self._array(call))
+            if calls.body.holds_name:
+                return (yield from self._body(call))
+            name = yield from self._heads.read_name()
+        # A plain name between intact literals is what the model meant, offered or not. An ID may be sanitised.
+        is_meant = name is not None and (name in self._schemas or (is_word(name) and not calls.numbered))
+        if self._repairs and not is_meant:
+            reached = scanner.position
+            if (named := (yield from self._repaired_call(call))) is not None:
+                return named
+            scanner.position = reached
+        if name is None:
             return (yield from self._fail())
-        yield from scanner.skip()
-        if self._format.array and (yield from scanner.peek(b"[", *self._format.markers)) == b"[":
-            scanner.position += 1
+        if (separator := literals(calls.separator)) and not scanner.data.endswith(separator[-1], 0, scanner.position):
+            call.note(damaged(separator[-1]))
+        call.open(name)
+        return (yield from self._body(call))
+
+    def _repaired_call(self, call: Call) -> Reading[bool | None]:
+        """Read a call whose head is not as it should be. Returns None, with nothing marked, if there is none."""
+        scanner, calls = self._scanner, self._format
+        scanner.position = call.start
+        if not calls.body.holds_name and (name := (yield from self._heads.read_garbled())):
+            if self._wrapped:
+                call.note("the markup around its name is missing or garbled")
+            call.open(name)
+            return (yield from self._body(call))
+        scanner.position = call.start
+        if calls.array and (yield from scanner.peek(b"[", *calls.markers)) == b"[":
             return (yield from self._array(call))
-        if not body.holds_name and not (yield from self._name(call)):
-            return (yield from self._fail())
-        whole = yield from READERS[type(body)](call, body, self._tail)
+        if not (yield from scanner.take(self._head[0])) and not (yield from scanner.peek(b"{")):
+            yield from take_garbled(scanner, calls.opener)
+        whole = yield from read_envelope(call, envelope_of(calls), offered_only=True)
+        if call.name is None:
+            return None
+        if not calls.body.holds_name:
+            call.note("it is written as one JSON object")
+        return (yield from self._conclude(call, whole=whole))
+
+    def _body(self, call: Call) -> Reading[bool]:
+        whole = yield from self._read_body(call)
         return (yield from self._conclude(call, whole=whole))
 
     def _array(self, call: Call) -> Reading[bool]:
         scanner = self._scanner
-        while (yield from self._conclude(call, whole=(yield from read_envelope(call)))):
+        scanner.position += len(b"[")
+        while (yield from self._conclude(call, whole=(yield from read_envelope(call, envelope_of(self._format))))):
             yield from scanner.skip()
             marker = yield from scanner.take(b",", b"]")
             if marker == b",":
@@ -103,82 +151,59 @@ class CallReader:
             call = self._new_call()
         return False
 
-    def _name(self, call: Call) -> Reading[bool]:
-        scanner, calls = self._scanner, self._format
-        start = scanner.position
-        yield from scanner.skip(_NAME)
-        name = scanner.text_since(start).strip()
-        if calls.numbered:
-            name = re.sub(r":\d+$", "", name.removeprefix(calls.numbered))
-        if name not in self._schemas and len(name.split()) != 1:
-            return False
-        if calls.id_marker and (yield from scanner.take(calls.id_marker.encode())):
-            yield from scanner.skip(_NAME)
-        yield from scanner.skip()
-        if (separator := literals(calls.separator)) and (yield from scanner.peek(separator[0])):
-            known = yield from scanner.expect(*separator)
-        else:  # without a separator, only what follows shows that the name is over
-            follows = yield from scanner.peek(*self._tail[-1:], *calls.body.markers[:1])
-            known = bool(follows) or any(map(scanner.stopped_on, self._tail[-1:]))
-        if known:
-            call.open(name)
-        return known
-
     def _conclude(self, call: Call, *, whole: bool) -> Reading[bool]:
         """Read from wherever the body's reader stopped through the end of the call."""
         scanner = self._scanner
         if call.name is None:
             return (yield from self._fail())
-        if self._reasoning_closer:
-            if not whole and not (yield from scanner.at_end()):
-                return False
-            self._pen.marks.append(Notice("call_inside_reasoning", f"{call.name!r} was called inside reasoning"))
+        if not (yield from self._accept(call, whole=whole)):
+            return False
         if not whole:
-            call.valid = False
-            call.close(cut_short=not (yield from self._rest(call)))
             return True
         call.add("")
-        closed = not self._tail
+        closed = True
         for literal in self._tail:
             yield from scanner.skip()
-            if closed := (yield from self._closes(literal)):
+            if closed := (yield from self._take_closer(call, literal)):
                 call.add("")
+            elif (yield from scanner.peek(*call.ends)):
+                call.note(damaged(literal))
         call.close(cut_short=False)
-        return closed or bool((yield from scanner.peek(*self._neighbours))) or (yield from self._fail())
+        if closed or (yield from scanner.peek(*(call.ends if self._repairs else self._neighbours))):
+            return True
+        if not self._wrapped:
+            scanner.position = self._pen.marked  # text may follow a call that had no opener to close
+            return True
+        return (yield from self._fail())
 
-    def _closes(self, literal: bytes) -> Reading[bool]:
-        """Move past a closing literal, or as much of it as the output has room for."""
+    def _take_closer(self, call: Call | None, literal: bytes) -> Reading[bool]:
+        """Move past a closing literal, as much of it as the output has room for, or a misspelling of it."""
         scanner = self._scanner
         if (yield from scanner.take(literal)):
             return True
-        if cut := scanner.ends_inside(literal):
+        if scanner.ends_inside(literal):
             scanner.position = scanner.limit
-        return cut
+            # JSON shows its own end, but tags need their closers. An engine may have a closer as its EOS.
+            if call and self._format.body.markers and scanner.at_eos and not scanner.data.endswith(literal):
+                call.note(damaged(literal))
+            return True
+        if not call or not self._repairs or (yield from scanner.look(self._is_other_marker(call))):
+            return False
+        if garbled := (yield from take_garbled(scanner, literal)):
+            call.note(damaged(literal))
+        return garbled
 
-    def _fail(self) -> Reading[bool]:
-        """Deliver what should have been a call as content."""
-        if not self._reasoning_closer:
-            yield from self._rest(None)
-            self._pen.marks.append(
-                Notice("malformed_call", "a tool call could not be read, and is left in the content")
-            )
-        return False
-
-    def _rest(self, call: Call | None) -> Reading[bool]:
-        """Mark a broken call through its closer. Returns whether anything but the output's end closed it."""
+    def _is_other_marker(self, call: Call) -> Reading[bool]:
+        """An opener with nothing after it opens nothing, and so may be a closer without its slash."""
         scanner = self._scanner
-        markers = scanner.markers(*self._tail[-1:], *self._neighbours)
-        while True:
-            marker = scanner.find(markers)
-            if marker and marker in self._tail:
-                scanner.position += len(marker)
-            if call:
-                call.add("")
-            else:
-                self._pen.mark("failed_call", scanner.position)
-            if marker is not None:
-                return bool(marker)
-            yield
+        marker = yield from scanner.take(*call.ends)
+        if marker != self._format.opener:
+            return bool(marker)
+        yield from scanner.skip()
+        return not scanner.at_eos and not (yield from scanner.peek(marker))
 
-    def _new_call(self) -> Call:
-        return Call(self._scanner, self._pen, self._schemas, (*self._tail, *self._neighbours), self._fences)
+    def _own_edges(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
+        return (*self._tail, *self._section_close), (self._format.opener, *self._format.inner_opener)
+
+    def _after_broken_call(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
+        return self._tail[-1:], self._neighbours

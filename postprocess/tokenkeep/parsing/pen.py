@@ -10,14 +10,14 @@ from ..options import Options
 
 
 class Pen:
-    """Marks the ledger's bytes from left to right. Special tokens in prose become markup, except the `visible`."""
+    """Marks the ledger's bytes from left to right. Special tokens in prose are markup, unless `visible` holds them."""
 
     def __init__(self, ledger: Ledger, options: Options, visible: Iterable[bytes]) -> None:
         self.marks: list[Mark] = []
         self.marked = 0
         self._ledger = ledger
         self._special = ledger.vocabulary.special if options.skip_special_tokens else frozenset()
-        self._visible = set(visible)
+        self._visible = b"\0".join(visible)
         self._shown_from: int | None = None
 
     def mark(self, kind: RunKind, end: int) -> None:
@@ -36,6 +36,10 @@ class Pen:
         if end > self.marked:
             self.marked = end
             self.marks.append(Run(kind, end))
+
+    def frame(self, end: int) -> None:
+        """Mark what stands beside a call."""
+        self.mark("framing" if self._ledger.raw[self.marked : end].isspace() else "markup", end)
 
     def hidden_until(self, offset: int) -> int:
         """The end of the hidden token that starts at `offset`, or `offset` if there is none."""

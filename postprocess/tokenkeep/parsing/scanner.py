@@ -18,19 +18,30 @@ Reading = Generator[None, None, Result]
 """A reader yields when it needs more bytes."""
 
 SPACE = re.compile(rb"\s*")
+_INDENTATION = 16
 
 
 class Markers:
-    """Literals to look for together: some as tokens, the rest as bytes."""
+    """Literals to look for together: some as tokens, the rest as bytes. `line_starts` need a newline first."""
 
-    def __init__(self, texts: tuple[bytes, ...], tokens: tuple[tuple[int, bytes], ...]) -> None:
+    def __init__(
+        self, texts: tuple[bytes, ...], tokens: tuple[tuple[int, bytes], ...], line_starts: tuple[bytes, ...]
+    ) -> None:
         self.tokens = dict(tokens)
+        beginning = _any_first_byte((*texts, *self.tokens.values()))
+        self.waking = beginning + (rb"|\n" if line_starts else rb"|\n\Z")
+        """The bytes that a parser at rest in prose must see. A last newline may be framing, so it never rests there."""
+        if line_starts:
+            beginning += rb"|%s(?<=\n.)" % _any_first_byte(line_starts)
+        self.candidate = re.compile(beginning).search
+        texts += line_starts
         self.texts = sorted(texts, key=len, reverse=True)
         self.longest = max(map(len, texts), default=0)
         self.prefixes = {text[:length] for text in texts for length in range(1, len(text))}
-        first_bytes = bytes({marker[0] for marker in (*texts, *self.tokens.values())})
-        self.beginning = b"[%s]" % re.escape(first_bytes) if first_bytes else b"(?!)"
-        self.candidate = re.compile(self.beginning).search
+
+
+def _any_first_byte(markers: tuple[bytes, ...]) -> bytes:
+    return b"[%s]" % re.escape(bytes({marker[0] for marker in markers})) if markers else b"(?!)"
 
 
 _compile = lru_cache(maxsize=1024)(Markers)
@@ -49,10 +60,10 @@ class Scanner:
         """The ID by which a marker is recognised, or None if it is recognised in the bytes."""
         return self.ledger.vocabulary.marker_id(marker) if self._mode == "token" and len(marker) > 3 else None
 
-    def markers(self, *markers: bytes) -> Markers:
+    def markers(self, *markers: bytes, line_starts: tuple[bytes, ...] = ()) -> Markers:
         ids = [(self.token_of(marker), marker) for marker in markers]
         texts = tuple(marker for token, marker in ids if token is None)
-        return _compile(texts, tuple((token, marker) for token, marker in ids if token is not None))
+        return _compile(texts, tuple((token, marker) for token, marker in ids if token is not None), line_starts)
 
     def at(self, markers: Markers) -> bytes | None:
         """The marker that starts here; empty if none does; None if it is too early to say."""
@@ -115,6 +126,30 @@ class Scanner:
                 return False
         return True
 
+    def ahead(self, pattern: re.Pattern[bytes]) -> Reading[bytes]:
+        """What the pattern matches here. Its matches must be short, and each beginning of one must match too."""
+        while True:
+            match = pattern.match(self.data, self.position, self.limit)
+            end = match.end() if match else self.position
+            if end < self.limit or self.ending:
+                return bytes(self.data[self.position : end])
+            yield
+
+    def look(self, reading: Reading[Result]) -> Reading[Result]:
+        """Run a reader that marks nothing, and come back."""
+        start = self.position
+        result = yield from reading
+        self.position = start
+        return result
+
+    def starts_line(self) -> bool:
+        """Whether only indentation stands before this place in its line."""
+        return self.data[max(0, self.position - _INDENTATION) : self.position].rstrip(b" \t").endswith(b"\n")
+
+    def has_added_token(self, length: int) -> bool:
+        """Whether one starts in the next bytes, of which only those that have been read may be asked about."""
+        return any(offset in self.ledger.added for offset in range(self.position, self.position + length))
+
     def text_since(self, start: int) -> str:
         return self.data[start : self.position].decode(errors="replace")
 
@@ -127,6 +162,11 @@ class Scanner:
     def exhausted(self) -> bool:
         """As `at_end`, for a reader that has just waited for the next byte."""
         return self.ending is not None and self.position == self.limit
+
+    @property
+    def at_eos(self) -> bool:
+        """As `exhausted`, if the model itself ended the output."""
+        return self.ending == "eos" and self.position == self.limit
 
     def ends_inside(self, literal: bytes) -> bool:
         """Whether all that is left of the output is the beginning of this literal, or nothing."""

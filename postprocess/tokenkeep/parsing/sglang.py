@@ -9,8 +9,10 @@ from sglang.srt.entrypoints.openai.protocol import Tool
 from sglang.srt.function_call.function_call_parser import FunctionCallParser
 from sglang.srt.parser.reasoning_parser import ReasoningParser
 
+from ..declarations import Block, literals
 from ..events import Notice, Text, TextKind
-from ..formats import HARMONY, TOOL_FORMATS, Block, Format, markers_of
+from ..families import TOOL_FORMATS
+from ..formats import Format
 from ..ledger import Ledger
 from ..marks import CallStart, Ending, Mark, Parser, Run
 from ..options import Options
@@ -18,27 +20,33 @@ from ..vocabulary import Vocabulary
 from .pen import Pen
 from .start import Start, find_start
 
-_CLOSING_EOS = HARMONY.call.encode()
+_CLOSING_EOS = b"<|call|>"
 """The one EOS that a detector must see, since it also closes a call."""
 
 
 def sglang_factory(
     vocabulary: Vocabulary, options: Options, format: Format, prompt_ids: Sequence[int]
 ) -> Callable[[Ledger], Parser]:
-    block = None
+    markers: tuple[str, ...] = ()
     if options.reasoning_parser:
-        detector = ReasoningParser(options.reasoning_parser, tokenizer=vocabulary.tokenizer).detector
-        block = Block(detector.think_start_token, detector.think_end_token)
-    paired = block if len(markers_of(block)) == 2 else None
-    start = find_start(vocabulary, options, Format(paired, format.calls), prompt_ids)
-    return partial(SglangParser, options, start, block)
+        detector = ReasoningParser(_family(options.reasoning_parser), tokenizer=vocabulary.tokenizer).detector
+        markers = detector.think_start_token, detector.think_end_token
+    block = Block(markers[0], markers[1]) if len(literals(markers)) == 2 else None
+    start = find_start(vocabulary, options, Format(block, format.calls), prompt_ids)
+    return partial(SglangParser, options, start, literals(markers))
+
+
+def _family(name: str) -> str:
+    if name.startswith("{"):
+        raise ValueError("the sglang path takes only SGLang's parsers, and no declaration")
+    return name.partition(":")[0]
 
 
 def _installed_name(name: str) -> str:
     """SGLang drops aliases. For a tool-call parser that it lacks, this finds one with the same declaration."""
     installed = FunctionCallParser.ToolCallParserEnum
-    if name in installed:
-        return name
+    if _family(name) in installed:
+        return _family(name)
     alike = [other for other, calls in TOOL_FORMATS.items() if other in installed and calls == TOOL_FORMATS.get(name)]
     # Families that write alike can have different detectors: `qwen25` is `qwen` rather than `hermes`.
     return max(alike, key=name.startswith, default=name)
@@ -47,15 +55,15 @@ def _installed_name(name: str) -> str:
 class SglangParser:
     """The detectors get one token at a time, whatever the steps, since their results depend on the grouping."""
 
-    def __init__(self, options: Options, start: Start, block: Block | None, ledger: Ledger) -> None:
+    def __init__(self, options: Options, start: Start, markers: tuple[bytes, ...], ledger: Ledger) -> None:
         self.at_rest: tuple[TextKind, bytes] | None = None
         self._ledger = ledger
         self._reasoning: Any = None
         self._calls: Any = None
         tokenizer = ledger.vocabulary.tokenizer
-        if block and options.separate_reasoning:
+        if options.reasoning_parser and options.separate_reasoning:
             self._reasoning = ReasoningParser(
-                options.reasoning_parser,
+                _family(options.reasoning_parser),
                 # None leaves it to the detector, where the prompt says nothing.
                 force_reasoning=start.place == "reasoning" or (False if start.after_block else None),
                 tokenizer=tokenizer,
@@ -65,7 +73,7 @@ class SglangParser:
             tools = [Tool(**tool) for tool in options.tools]
             parser = FunctionCallParser(tools, _installed_name(options.tool_call_parser), tokenizer)
             self._calls = parser if options.tools else None
-        self._pen = Pen(ledger, options, visible=markers_of(block))
+        self._pen = Pen(ledger, options, visible=markers)
         self._tokens_fed = 0
         self._fed = 0
         self._in_call = False

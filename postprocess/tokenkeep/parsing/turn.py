@@ -1,44 +1,86 @@
 """The shape of a turn in most formats: perhaps a reasoning block, then text and calls."""
 
+from functools import partial
+
+from ..declarations import Calls, literals, markers_of
 from ..events import TextKind
-from ..formats import Calls, Format, markers_of
+from ..formats import Format
 from ..ledger import Ledger
 from ..options import Options
 from .base import FRAMING, ReadingParser
-from .calls import CallReader
-from .scanner import Reading
+from .call import schemas_of
+from .calls import CallReader, reader_for
+from .frame import Surroundings
+from .scanner import Markers, Reading
 from .start import Start
+from .unwrapped import Unwrapped
 
 
 class TurnParser(ReadingParser):
     def __init__(self, options: Options, start: Start, format: Format, ledger: Ledger) -> None:
         block = format.block
         self._calls = format.calls if options.tools else None
-        self._tools = options.tools
+        self._schemas = schemas_of(options.tools) if self._calls else {}
+        self._repairs = options.repairs
         self._call_opener = (self._calls.opener,) if self._calls else ()
-        # A block that is delivered as content is followed all the same, since calls in it may be drafts.
+        # A block that is delivered as content is followed all the same, for what may come in it or after it.
         self._separate = options.separate_reasoning
-        self._block = block if self._separate or self._calls else None
+        self._block = block if self._separate or self._calls or (block and block.answer_open) else None
         self._thought: TextKind = "reasoning" if self._separate else "content"
         self._start = start
-        super().__init__(ledger, options, visible=(*markers_of(block), *self._call_opener))
+        self._answer_opener = literals((block.answer_open,)) if block else ()
+        self._answer_closers = literals((block.answer_close, block.turn_close)) if block else ()
+        inner_opener = self._calls.inner_opener if self._calls and self._repairs else ()
+        super().__init__(ledger, options, visible=(*markers_of(block), *self._call_opener, *inner_opener))
 
     def read(self) -> Reading[None]:
         place = self._start.place
         yield from self._pass_block_marker(b"", self._start.newlines)
         if self._block:
-            opener, closer = markers_of(self._block)
-            if place == "fresh":
-                yield from self.skip_blank()
-                if (yield from self.scanner.peek(opener)):
-                    yield from self._pass_block_marker(opener)
-                    place = "reasoning"
-            if place == "reasoning":
+            opener, closer = self._block.pair
+            reasoning = place == "reasoning"
+            if place == "fresh" or self._start.after_opener:
+                reasoning |= yield from self._pass_openers(opener)
+            if place == "fresh" and self._block.lone_close and not reasoning:
+                reasoning = bool((yield from self.scanner.peek(closer)))
+            # A second block before any answer goes on with the first.
+            while reasoning:
                 yield from self._reasoning(closer)
+                reasoning = yield from self._pass_openers(opener)
+        if self._answer_opener and place != "answer":
+            yield from self.skip_blank()
+            if opener := (yield from self.scanner.peek(*self._answer_opener)):
+                yield from self.pass_marker(opener)
         if self._calls:
             yield from self._text_and_calls(self._calls, answered=place == "answer")
         else:
-            yield from self.prose("content", self.scanner.markers(), framed=False)
+            yield from self._answer(self.scanner.markers(*self._answer_closers), framed=bool(self._answer_closers))
+
+    def _answer(self, markers: Markers, *, framed: bool = True) -> Reading[bytes]:
+        """As `prose`, but it reads on past the markers that close an answer. Those are text if text follows them."""
+        scanner = self.scanner
+        while (marker := (yield from self.prose("content", markers, framed=framed))) in self._answer_closers:
+            if (yield from scanner.look(self._closes_answer(marker))):
+                yield from self.pass_marker(marker)
+            else:
+                scanner.position += len(marker)
+        return marker
+
+    def _closes_answer(self, marker: bytes) -> Reading[bool]:
+        scanner, following = self.scanner, (*self._answer_closers, *self._call_opener)
+        scanner.position += len(marker)
+        yield from self.skip_blank()
+        return bool((yield from scanner.peek(*following))) or any(map(scanner.ends_inside, following))
+
+    def _pass_openers(self, opener: bytes) -> Reading[bool]:
+        """Returns whether there was one. Some models repeat it."""
+        opened = False
+        while True:
+            yield from self.skip_blank()
+            if not (yield from self.scanner.peek(opener)):
+                return opened
+            yield from self._pass_block_marker(opener)
+            opened = True
 
     def _pass_block_marker(self, marker: bytes, newlines: int = FRAMING) -> Reading[None]:
         if self._separate:
@@ -53,13 +95,16 @@ class TurnParser(ReadingParser):
             if marker == closer:
                 yield from self._pass_block_marker(closer)
                 return
-            if self._calls:
-                yield from self._calls_in_reasoning(self._calls, closer)
+            if self._calls and (yield from self._calls_in_reasoning(self._calls, closer)):
+                return
+        if self._separate:
+            self.warn_if_unclosed()
 
-    def _calls_in_reasoning(self, calls: Calls, closer: bytes) -> Reading[None]:
-        """These are real only if the turn ends with them. Otherwise the model was drafting."""
+    def _calls_in_reasoning(self, calls: Calls, closer: bytes) -> Reading[bool]:
+        """Returns whether they are real: only if the turn ends with them. Otherwise the model was drafting."""
         scanner, draft = self.scanner, self.pen.draft()
-        reader = CallReader(scanner, draft, calls, self._tools, reasoning_closer=closer)
+        reader = reader_for(scanner, draft, calls, self._schemas, Surroundings((closer,)), repairs=self._repairs)
+        draft.mark("markup", scanner.position)
         while named := (yield from reader.read()):
             yield from scanner.skip()
             if not (yield from scanner.peek(calls.opener)):
@@ -68,28 +113,55 @@ class TurnParser(ReadingParser):
         if named:
             yield from scanner.take(closer)
             yield from self.skip_blank()
-        if named and scanner.exhausted and scanner.ending == "eos":
+        if named and scanner.at_eos:
             self.pen.adopt(draft)
             self.pen.mark("markup", scanner.position)
-        else:
-            scanner.position = after_calls
-            self.pen.mark(self._thought, self.before_framing())
+            return True
+        scanner.position = after_calls
+        self.pen.mark(self._thought, self.before_framing())
+        return False
 
     def _text_and_calls(self, calls: Calls, *, answered: bool) -> Reading[None]:
         scanner = self.scanner
-        reader = CallReader(scanner, self.pen, calls, self._tools)
-        markers = scanner.markers(calls.opener)
+        reader = reader_for(scanner, self.pen, calls, self._schemas, Surroundings(), repairs=self._repairs)
+        of_bare = reader if calls.bare and isinstance(reader, CallReader) else None
+        unwrapped = None
+        if not of_bare and (self._repairs or calls.bare):
+            unwrapped = Unwrapped(scanner, self.pen, calls, self._schemas, reader.edges)
+        # A section's markers are markup even if the jail turns its calls into text.
+        frame = partial(self.pen.mark, "markup") if calls.section_open else self.pen.frame
         after_call = False
         while True:
             if not answered:
                 yield from self.skip_blank()
             if after_call and scanner.exhausted:
-                self.pen.mark("markup", scanner.position)
+                frame(scanner.position)
                 return
-            if answered or not (calls.bare and (yield from reader.read_bare(after_call=after_call))):
-                opens = not answered and (yield from scanner.peek(calls.opener))
-                if not opens and not (yield from self.prose("content", markers, framed=True)):
+            if answered or not (of_bare and (yield from of_bare.read_bare(after_call=after_call))):
+                if not (yield from self._text_before_call(calls, unwrapped, answered=answered)):
                     return
                 yield from reader.read()
-            yield from self.pass_marker(b"", FRAMING)
-            answered, after_call = False, True
+            answered = reader.ended_in_text
+            after_call = not answered
+            for _ in range(FRAMING if after_call else 0):
+                if (yield from scanner.take(b"\n")):
+                    frame(scanner.position)
+
+    def _text_before_call(self, calls: Calls, unwrapped: Unwrapped | None, *, answered: bool) -> Reading[bool]:
+        """Returns whether a call follows."""
+        scanner = self.scanner
+        if not answered and (yield from scanner.peek(calls.opener)):
+            return True
+        if not unwrapped:
+            return bool((yield from self._answer(scanner.markers(calls.opener, *self._answer_closers))))
+        if not answered:
+            unwrapped.text_starts()
+            if (yield from unwrapped.begins()):
+                return True
+        anywhere = calls.opener, *calls.inner_opener, *self._answer_closers
+        markers = scanner.markers(*anywhere, line_starts=unwrapped.line_starts)
+        while marker := (yield from self._answer(markers)):
+            if marker == calls.opener or (yield from unwrapped.begins()):
+                return True
+            scanner.position += len(marker)
+        return False

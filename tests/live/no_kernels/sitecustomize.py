@@ -4,6 +4,8 @@ import sys
 from importlib.abc import Loader, MetaPathFinder
 from importlib.util import spec_from_loader
 
+from patches import patcher
+
 
 def define_seeded_noise():
     """From 1.0, a request with a seed is sampled with this kernel's noise. Ours repeats too, with other numbers."""
@@ -41,3 +43,4 @@ class EmptyKernels(MetaPathFinder, Loader):
 
 
 sys.meta_path.append(EmptyKernels())
+sys.meta_path.insert(0, patcher)

@@ -13,14 +13,20 @@ from tokenkeep.events import Alternatives
 
 from ...turns.plan import Plan
 from ..entries import Entries
+from ..toolset import Toolset, custom_input
 
 Emit = Callable[..., None]
 """Takes an event's type, and its fields as keywords."""
 
 CUT_SHORT = {"length": "max_output_tokens", "abort": "abort"}
 
-_ID_PREFIXES = {"content": "msg", "reasoning": "rs", "call": "fc"}
-_EVENT_NAMES = {"content": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+_ID_PREFIXES = {"content": "msg", "reasoning": "rs", "call": "fc", "custom": "ctc"}
+_EVENT_NAMES = {
+    "content": "output_text",
+    "reasoning": "reasoning_text",
+    "call": "function_call_arguments",
+    "custom": "custom_tool_call_input",
+}
 
 
 @dataclass
@@ -41,14 +47,15 @@ class _Item:
     kind: str
     id: str
     call: dict[str, str]
-    """A call's `call_id` and `name`."""
+    """A call's `call_id`, `name` and `namespace`. Empty for text."""
     status: str = "in_progress"
     text: StringIO = field(default_factory=StringIO)
     scores: _Scores = field(default_factory=_Scores)
 
 
 class Items:
-    def __init__(self, plan: Plan, entries: Entries, emit: Emit) -> None:
+    def __init__(self, plan: Plan, entries: Entries, toolset: Toolset, emit: Emit) -> None:
+        self._toolset = toolset
         self._plan = plan
         self._entries = entries
         self._emit = emit
@@ -56,7 +63,7 @@ class Items:
         self._answer: deque[Text] = deque()  # text of the open message whose tokens may be still to come
         # The tokens that were added last, their offsets in the raw output, and the first that no text has claimed.
         self._tokens: Delta | Completion | _Scores = _Scores()
-        self._offsets = [0]
+        self._offsets = [len(plan.vocabulary.join(plan.ask.resume_ids))]
         self._unclaimed = 0
 
     def add(self, events: list[Text | CallPart], tokens: Delta | Completion) -> None:
@@ -78,8 +85,14 @@ class Items:
 
     def _add_call_part(self, part: CallPart) -> None:
         if part.name is not None:
-            self._open("call", {"call_id": self._plan.call_id(0, part.index, part.name), "name": part.name})
-        if part.arguments:
+            tool = self._toolset.called(part.name)
+            call = {"call_id": self._plan.call_id(0, part.index, part.name), "name": tool.name}
+            if tool.namespace:
+                call["namespace"] = tool.namespace
+            self._open("custom" if tool.is_custom else "call", call)
+        if self._items[-1].kind == "custom":  # its input is known only once the arguments are whole
+            self._items[-1].text.write(part.arguments)
+        elif part.arguments:
             self._write(part.arguments, [])
 
     def _add_text(self, text: Text) -> None:
@@ -113,7 +126,7 @@ class Items:
         item = _Item(kind, f"{_ID_PREFIXES[kind]}_{self._plan.id}{len(self._items):02}", call)
         self._items.append(item)
         self._emit("response.output_item.added", output_index=len(self._items) - 1, item=self._fields(item))
-        if kind != "call":
+        if not call:
             self._emit_for_item("content_part.added", part=self._part(item))
 
     def _write(self, text: str, positions: list[int]) -> None:
@@ -133,13 +146,17 @@ class Items:
         item.status, done = status, f"{_EVENT_NAMES[item.kind]}.done"
         if item.kind == "call":
             self._emit_for_item(done, name=item.call["name"], arguments=item.text.getvalue())
+        elif item.kind == "custom":
+            text = custom_input(item.text.getvalue())
+            self._emit_for_item("custom_tool_call_input.delta", delta=text)
+            self._emit_for_item(done, input=text)
         else:
             self._emit_for_item(done, text=item.text.getvalue(), **self._logprobs_field(item, item.scores))
             self._emit_for_item("content_part.done", part=self._part(item))
         self._emit("response.output_item.done", output_index=len(self._items) - 1, item=self._fields(item))
 
     def _is_last_cut(self, finish: Finish) -> bool:
-        if self._items and self._items[-1].kind == "call":
+        if self._items and self._items[-1].call:
             return any(warning.code == "truncated_call" for warning in finish.warnings)
         return finish.reason in CUT_SHORT
 
@@ -147,6 +164,8 @@ class Items:
         common = {"id": item.id, "status": item.status}
         if item.kind == "call":
             return {"type": "function_call", **common, **item.call, "arguments": item.text.getvalue()}
+        if item.kind == "custom":
+            return {"type": "custom_tool_call", **common, **item.call, "input": custom_input(item.text.getvalue())}
         content = [] if item.status == "in_progress" else [self._part(item)]
         if item.kind == "reasoning":
             return {"type": "reasoning", **common, "summary": [], "content": content}
@@ -163,5 +182,5 @@ class Items:
 
     def _emit_for_item(self, name: str, /, **fields: Any) -> None:
         item = self._items[-1]
-        place = {} if item.kind == "call" else {"content_index": 0}
+        place = {} if item.call else {"content_index": 0}
         self._emit(f"response.{name}", item_id=item.id, output_index=len(self._items) - 1, **place, **fields)

@@ -5,31 +5,34 @@ from typing import Any
 from tokenkeep import Delta
 
 from ...errors import ApiError
+from ...pacing.pieces import Encoded, encode_document, joined, named_event
 from ...turns.turn import Turn
-from ..choices import View
 from ..dialect import Progress, Reply
 from ..entries import entries_for
 from ..openai import error_fields
-from ..pieces import Encoded, encode_document, joined, long_array
-from ..tokenkeep_object import tokenkeep_field
+from ..tokenkeep_object import token_fields
+from ..toolset import Toolset
+from ..view import View
 from .items import CUT_SHORT, Items
 
 
 class ResponsesReply(Reply):
-    def __init__(self, progress: Progress, view: View, echoed: dict[str, Any]) -> None:
+    def __init__(self, progress: Progress, view: View, toolset: Toolset, echoed: dict[str, Any]) -> None:
         """`echoed` has the request's fields that a response repeats."""
         self._progress = progress
         self._plan = progress.plan
         self._view = view
+        toolset.check_resumed(self._plan.resumed)
+        self._toolset = toolset
         self._echoed = echoed
         self._entries = entries_for(self._plan.vocabulary, by_id=view.names_by_id)
-        self._items = Items(self._plan, self._entries, self._emit)
+        self._items = Items(self._plan, self._entries, toolset, self._emit)
         self._events: list[Encoded] = []
         self._sequence = 0
 
     def whole(self, turns: list[Turn]) -> Encoded:
         (turn,) = turns
-        items = Items(self._plan, self._entries, emit=lambda *_, **__: None)
+        items = Items(self._plan, self._entries, self._toolset, emit=lambda *_, **__: None)
         items.add(turn.events, turn.output)
         return encode_document(self._final(turn, items))
 
@@ -55,7 +58,6 @@ class ResponsesReply(Reply):
         output, usage = turn.output, self._progress.usage()
         cut = CUT_SHORT.get(output.finish.reason)
         response = self._response("incomplete" if cut else "completed", items.fields())
-        response |= tokenkeep_field(output.finish, asked=self._view.token_ids)
         response["incomplete_details"] = {"reason": cut} if cut else None
         response["usage"] = {
             "input_tokens": usage.prompt_tokens,
@@ -64,13 +66,8 @@ class ResponsesReply(Reply):
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.total_tokens,
         }
-        if self._view.prompt_ids:
-            response["prompt_token_ids"] = long_array(turn.prompt_ids)
-        if self._view.token_ids:
-            response["token_ids"] = long_array(output.ids)
-            if self._plan.ask.fetch.logprobs:
-                response["logprobs"] = self._entries.array(output)
-        return response
+        with_logprobs = self._view.token_ids and self._plan.ask.fetch.logprobs  # else only the answer has them
+        return response | token_fields(self._plan, turn, self._view, with_logprobs=with_logprobs)
 
     def _response(self, status: str, output: list[dict[str, Any]]) -> dict[str, Any]:
         plan = self._plan
@@ -79,8 +76,7 @@ class ResponsesReply(Reply):
         return {**head, **self._echoed, **state, "output": output}
 
     def _emit(self, kind: str, **fields: Any) -> None:
-        event = {"type": kind, "sequence_number": self._sequence, **fields}
-        self._events.append(encode_document(event, b"event: %s\ndata: " % kind.encode(), b"\n\n"))
+        self._events.append(named_event(kind, sequence_number=self._sequence, **fields))
         self._sequence += 1
 
     def _flush(self) -> Encoded:

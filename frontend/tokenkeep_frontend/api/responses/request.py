@@ -1,123 +1,98 @@
-"""A request to `/v1/responses`, whose items are read as messages."""
+"""A request to `/v1/responses`, read as chat's fields."""
 
-from typing import Any
+from typing import Any, Self
+
+from msgspec.structs import replace
 
 from ...errors import bad_request
-from ...model.messages import Message, text_of, without_nulls
-from ..choices import View
+from ...model.messages import Message, without_nulls
 from ..decoding import parse
 from ..dialect import Progress
-from ..fields import TurnFields
+from ..fields import SingleTurnFields
+from ..origins import own_names
+from ..shapes import Fields, list_in, objects_in
+from ..toolset import Toolset
+from ..view import View
+from .history import History
 from .reply import ResponsesReply
 
 _LOGPROBS = "message.output_text.logprobs"
-_TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
-_EARLIER_TOKENS = ("prompt_token_ids", "generation_token_ids")
+_ECHOED: Fields = {
+    **dict.fromkeys(["instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "top_p"]),
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "tools": [],
+    "text": {"format": {"type": "text"}},
+}
+"""The fields that a response repeats, with their defaults."""
 
 
-class ResponsesRequest(TurnFields, kw_only=True):
+class ResponsesRequest(SingleTurnFields, kw_only=True):
     echoed: dict[str, Any] = {}
-    """The fields that a response repeats."""
+    truncation: str = "disabled"
+    previous_response_id: str | None = None
+
+    @property
+    def has_instructions(self) -> bool:
+        return bool(self.echoed["instructions"])
+
+    def after(self, earlier: list[Message]) -> Self:
+        """With these messages between its instructions and its input."""
+        start = 1 if self.has_instructions else 0
+        origins = [self.origins[f"messages[{index}]"] for index in range(len(self.messages))]
+        origins[start:start] = ["previous_response_id"] * len(earlier)
+        return replace(
+            self,
+            messages=[*self.messages[:start], *earlier, *self.messages[start:]],
+            origins=self.origins | {f"messages[{index}]": origin for index, origin in enumerate(origins)},
+            echoed=self.echoed | {"previous_response_id": self.previous_response_id},
+        )
 
     def check(self) -> None:
         super().check()
-        for name, only in ("n", 1), ("nvext", None), ("return_meta_info", False):
-            if getattr(self, name) != only:
-                raise bad_request(name, "this is not supported on this route")
+        # Cutting a history would lose messages without a word, so even under `auto` a long prompt is an error.
+        if self.truncation not in ("auto", "disabled"):
+            raise bad_request("truncation", "expected auto or disabled")
 
     def reply(self, progress: Progress) -> ResponsesReply:
-        return ResponsesReply(progress, View.of(self, prompt_ids=self.return_prompt_token_ids), self.echoed)
+        view = View.of(self, prompt_ids=self.return_prompt_token_ids)
+        return ResponsesReply(progress, view, self.toolset, self.echoed)
 
 
-FIELDS = frozenset({*TurnFields.__struct_fields__, "input", "instructions", "text"} - {"messages"})
+FIELDS_WITH_STATE = frozenset(["previous_response_id"])
+FIELDS = frozenset([*ResponsesRequest.__struct_fields__, "input", "instructions", "text"]) - {"messages"}
+FIELDS -= FIELDS_WITH_STATE
 
 
-def parse_responses(body: dict[str, Any]) -> ResponsesRequest:
+def parse_responses(body: Fields) -> ResponsesRequest:
     fields = without_nulls(body)
-    if "request_id" in fields:  # SGLang's name for it on this route
-        fields.setdefault("rid", fields["request_id"])
-    tools, include = _list(fields, "tools"), _list(fields, "include")
-    fields["messages"] = _messages(fields)
-    fields["tools"] = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(tools)]
-    fields["logprobs"] = _LOGPROBS in include or bool(fields.get("top_logprobs")) or fields.get("logprobs", False)
-    match fields.get("tool_choice"):
-        case {"type": "function", "name": name}:
-            fields["tool_choice"] = {"type": "function", "function": {"name": name}}
-    match fields.get("text", {}):
+    fields["echoed"] = {name: fields.get(name, default) for name, default in _ECHOED.items()}
+    if "personality" in fields:
+        raise bad_request("personality", "this is not supported")
+    toolset = Toolset()
+    for tool, where in objects_in(fields, "tools"):
+        toolset.add(tool, where)
+    history = History(fields, toolset)
+    origins = {"messages": "input", "reasoning_effort": "reasoning.effort", **history.origins, **toolset.origins}
+    fields |= {"messages": history.messages, "tools": toolset.functions, "toolset": toolset, "origins": origins}
+    if "request_id" in fields and "rid" not in fields:  # SGLang's name for it on this route
+        fields["rid"], origins["rid"] = fields["request_id"], "request_id"
+    if _LOGPROBS in list_in(fields, "include") or fields.get("top_logprobs"):
+        fields["logprobs"] = True
+    if response_format := _response_format(fields.get("text", {})):
+        fields["response_format"], origins["response_format"] = response_format, "text.format"
+    if "max_output_tokens" in fields:
+        origins["max_tokens"] = "max_output_tokens"
+    with own_names(origins):
+        return parse(fields, ResponsesRequest)
+
+
+def _response_format(text: Any) -> Fields | None:
+    match text:
         case {"format": {"type": "json_schema", "schema": dict(schema)}}:
-            fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+            return {"type": "json_schema", "json_schema": {"schema": schema}}
         case {"format": {"type": "text" | "json_object" as kind}}:
-            fields["response_format"] = {"type": kind}
-        case dict(text) if text.get("format") is None:
-            pass
-        case _:
-            raise bad_request("text.format", "expected type text, json_object, or json_schema with its schema")
-    defaults = {"tool_choice": "auto", "parallel_tool_calls": True, "tools": [], "text": {"format": {"type": "text"}}}
-    names = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "top_p", *defaults)
-    fields["echoed"] = {name: (defaults | without_nulls(body)).get(name) for name in names}
-    return parse(fields, ResponsesRequest)
-
-
-def _list(fields: dict[str, Any], name: str) -> list[Any]:
-    if not isinstance(value := fields.get(name, []), list):
-        raise bad_request(name, "expected a list")
-    return value
-
-
-def _tool(tool: Any, where: str) -> dict[str, Any]:
-    if not isinstance(tool, dict) or tool.get("type") != "function":
-        kind = tool.get("type") if isinstance(tool, dict) else None
-        raise bad_request(f"{where}.type", f"only function tools are supported, not {kind!r}")
-    _string(tool, "name", where)
-    return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
-
-
-def _messages(fields: dict[str, Any]) -> list[Message]:
-    items = fields.get("input")
-    if isinstance(items, str):
-        items = [{"role": "user", "content": items}]
-    if not isinstance(items, list) or not items:
-        raise bad_request("input", "expected a string or a list of items")
-    messages = [{"role": "system", "content": _string(fields, "instructions")}] if fields.get("instructions") else []
-    for index, item in enumerate(items):
-        if not isinstance(item, dict):
-            raise bad_request(f"input[{index}]", "expected an object")
-        _add_item(messages, without_nulls(item), f"input[{index}]")
-    return messages
-
-
-def _add_item(messages: list[Message], item: dict[str, Any], where: str) -> None:
-    kind, role = item.get("type", "message"), item.get("role")
-    if kind == "function_call_output":
-        call_id, output = _string(item, "call_id", where), _text(item.get("output"), f"{where}.output")
-        messages.append({"role": "tool", "tool_call_id": call_id, "content": output})
-        return
-    if kind == "message" and role in ("system", "developer", "user"):
-        messages.append({"role": role, "content": _text(item.get("content"), f"{where}.content")})
-        return
-    # One turn of the assistant's comes as several items.
-    if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
-    turn = messages[-1]
-    if kind == "message" and role == "assistant":
-        turn["content"] += _text(item.get("content"), f"{where}.content")
-    elif kind == "reasoning":
-        turn["reasoning_content"] += _text(item.get("content") or item.get("summary", ""), f"{where}.content")
-    elif kind == "function_call":
-        function = {"name": _string(item, "name", where), "arguments": _string(item, "arguments", where)}
-        turn["tool_calls"].append({"id": _string(item, "call_id", where), "type": "function", "function": function})
-    elif kind == "message":
-        raise bad_request(f"{where}.role", "expected one of system, developer, user, assistant")
-    else:
-        raise bad_request(f"{where}.type", f"items of type {kind!r} are not supported")
-    turn |= {key: item[key] for key in _EARLIER_TOKENS if key in item}
-
-
-def _text(content: Any, where: str) -> str:
-    return text_of(content, where, _TEXT_PARTS)
-
-
-def _string(fields: dict[str, Any], name: str, where: str = "") -> str:
-    if not isinstance(value := fields.get(name), str):
-        raise bad_request(f"{where}.{name}".lstrip("."), "expected a string")
-    return value
+            return {"type": kind}
+        case dict() if text.get("format") is None:
+            return None
+    raise bad_request("text.format", "expected type text, json_object, or json_schema with its schema")

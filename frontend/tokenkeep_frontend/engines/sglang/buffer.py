@@ -1,34 +1,76 @@
 """One event that arrives in several reads.
 
-With many alternatives an event can have hundreds of megabytes, nearly all in its lists of logprobs. Decoding that at
-once would stall the worker, so the lists of a large event are taken out and decoded as they arrive.
+With many alternatives, or routed experts, an event can have hundreds of megabytes, nearly all in a few of its values.
+Decoding that at once would stall the worker, so those of a large event are taken out and decoded as they arrive.
 """
 
+import base64
 import re
-from collections.abc import Collection
+from array import array
+from collections.abc import Callable, Collection
 from typing import Any
 
+import numpy as np
 from msgspec import DecodeError
 from msgspec.json import Decoder
 
-from .scores import Row, Scored
+from ..base import NOT_FINITE
+from ..experts import Integers, smallest
+from .scores import Row, Scored, TokenId
 
 Lists = dict[str, list[Any]]
-"""By SGLang's name: a `Scored` for each position or, for alternatives, a `Row`."""
+"""By SGLang's name: a value for each position or, for experts, arrays of some of their numbers."""
+
+EXPERTS = "routed_experts"
 
 _LARGE = 1 << 17
-# Within a JSON string these quotes would be escaped, so a match is a key.
-_LIST_START = re.compile(rb'"((?:in|out)put_(?:token|top)_logprobs)"\s*:\s*\[')
 _LONGEST_START = 256
+_WHOLE_NUMBERS = 16  # characters of base64 that hold three int32
 
 _decode_scores = Decoder(list[Scored]).decode
 _decode_rows = Decoder(list[list[Scored] | None]).decode
+_decode_masks = Decoder(list[list[TokenId]]).decode
+_decode_mask_logprobs = Decoder(list[float | list[float | None] | None]).decode
+
+
+def _rows(data: Any) -> list[Row]:
+    return [Row(row or []) for row in _decode_rows(data)]
+
+
+def _masks(data: Any) -> list[Any]:
+    return [array("I", mask) for mask in _decode_masks(data)]
+
+
+def _mask_logprobs(data: Any) -> list[Any]:
+    values = _decode_mask_logprobs(data)
+    return [array("d", map(_finite, each)) if isinstance(each, list) else _finite(each) for each in values]
+
+
+def _finite(logprob: float | None) -> float:
+    return NOT_FINITE if logprob is None else logprob
+
+
+# For each list: what ends an item that is itself a list, and the decoder of some of its items.
+_LISTS: dict[str, tuple[bytes, Callable[[Any], list[Any]]]] = {
+    **dict.fromkeys(["input_token_logprobs", "output_token_logprobs"], (b"],", _decode_scores)),
+    **dict.fromkeys(["input_top_logprobs", "output_top_logprobs"], (b"]],", _rows)),
+    **dict.fromkeys(["input_token_ids_logprobs", "output_token_ids_logprobs"], (b"]],", _rows)),
+    "output_token_sampling_mask": (b"],", _masks),
+    "output_token_sampling_logprobs": (b"],", _mask_logprobs),
+}
+# Within a JSON string these quotes would be escaped, so a match is a key.
+_START = re.compile(rf'"({"|".join(_LISTS)})"\s*:\s*\[|"({EXPERTS})"\s*:\s*"'.encode())
 
 
 def decode_list(name: str, data: Any) -> list[Any]:
-    if name.endswith("token_logprobs"):
-        return _decode_scores(data)
-    return [Row(row or []) for row in _decode_rows(data)]
+    return _LISTS[name][1](data)
+
+
+def decode_experts(text: bytes) -> Integers:
+    try:
+        return smallest(np.frombuffer(base64.b64decode(text, validate=True), "<i4"))
+    except ValueError as error:
+        raise DecodeError(f"{EXPERTS} is not int32 in base64: {error}") from None
 
 
 class EventBuffer:
@@ -47,7 +89,10 @@ class EventBuffer:
         self.is_large = self.is_large or len(self._unsorted) > _LARGE
         goes_on = self.is_large
         while goes_on:
-            goes_on = self._read_list(self._open_list) if self._open_list else self._find_list()
+            if self._open_list == EXPERTS:
+                goes_on = self._read_experts()
+            else:
+                goes_on = self._read_list(self._open_list) if self._open_list else self._find_list()
 
     def take(self) -> tuple[bytes, Lists]:
         """The event, in which each list that was taken out is empty, and those lists."""
@@ -55,11 +100,11 @@ class EventBuffer:
 
     def _find_list(self) -> bool:
         """Returns whether one has begun."""
-        start = _LIST_START.search(self._unsorted)
+        start = _START.search(self._unsorted)
         end = start.end() if start else max(0, len(self._unsorted) - _LONGEST_START)
         self._rest += self._unsorted[:end]
         self._unsorted = self._unsorted[end:]
-        self._open_list = start[1].decode() if start else None
+        self._open_list = (start[1] or start[2]).decode() if start else None
         return start is not None
 
     def _read_list(self, name: str) -> bool:
@@ -73,7 +118,7 @@ class EventBuffer:
             self._add_items(name, data[:end])
             self._unsorted, self._open_list = data[end:], None
             return True
-        item_end = b"]," if name.endswith("token_logprobs") else b"]],"
+        item_end = _LISTS[name][0]
         # A comma that nothing follows yet may be the one after the list.
         at = data.rstrip(b", \t\r\n").rfind(item_end)
         if at >= 0:
@@ -81,6 +126,17 @@ class EventBuffer:
             self._add_items(name, data[:comma])
             self._unsorted = data[comma + 1 :]
         return False
+
+    def _read_experts(self) -> bool:
+        """Returns whether their string has ended."""
+        text, quote, rest = self._unsorted.partition(b'"')
+        text = text.replace(b"\\", b"")  # JSON may escape a slash
+        end = len(text) if quote else len(text) - len(text) % _WHOLE_NUMBERS
+        self._lists.setdefault(EXPERTS, []).append(decode_experts(text[:end]))
+        self._unsorted = text[end:] + quote + rest
+        if quote:
+            self._open_list = None
+        return bool(quote)
 
     def _add_items(self, name: str, items: bytes) -> None:
         if name in self._wanted:

@@ -8,6 +8,7 @@ from .request import Request
 _FIELDS = {
     *("rid", "stream", "return_logprob", "top_logprobs_num", "logprob_start_len"),
     *("extra_key", "priority", "custom_labels"),
+    "lora_path",
     "routing_key",  # it arrives as a header, which is what the router's own policy reads
 }
 _SAMPLING = {
@@ -19,6 +20,7 @@ _HEADERS = {b"traceparent", b"tracestate", b"x-smg-routing-key"}
 
 _CAUSES = {
     "structural_tag": "structural_tag, which enforces tool_choice, strict tools, and response_format beside reasoning",
+    "return_prompt_token_ids": "return_prompt_token_ids, by which an image's tokens are counted",
     "sampling_seed": "a negative seed",
     "max_new_tokens": "a request without max_tokens, while the context length is not known",
 }

@@ -9,6 +9,7 @@ from typing import Any
 from ...errors import ApiError, EngineDown, engine_fault, engine_timeout, engine_unavailable
 from ...settings import EngineSettings
 from ..base import EngineFacts, Job, Sink
+from .adapters import AdapterLists, adapter_refusal
 from .address import Address
 from .connection import READ_SIZE, Connection
 from .control import Control
@@ -35,9 +36,10 @@ class SglangEngine:
         self._front = Server(address, settings, self._control)
         self._router: Router | None = None
         self._info = ServerInfo()
+        self._adapters = AdapterLists()
         self._checks_until_info = 0
-        self._unstreamed: dict[str, Server] = {}
-        """Where each job that is not streamed was sent."""
+        self._abortable: dict[str, Server] = {}
+        """Where each job was sent whose last event has what its others lack."""
 
     def __str__(self) -> str:
         if self._router:
@@ -46,7 +48,11 @@ class SglangEngine:
 
     async def generate(self, job: Job, sink: Sink) -> None:
         request = request_for(job, self._info, self._settings.stream_interval)
+        if self._router and job.adapter and job.adapter.name not in self._adapters.seen:
+            with suppress(ApiError):  # the lists only say where to go first
+                await self.adapters()
         servers = self._router.choose(job, request) if self._router else [self._front]
+        refused, is_adapter_away = None, False
         for server in servers:
             try:
                 return await self._generate_on(server, job, request, sink)
@@ -54,11 +60,21 @@ class SglangEngine:
                 if server is self._front:
                     raise
                 server.failed_at = monotonic()
+                if job.adapter and job.adapter.name in server.adapters:
+                    is_adapter_away = True
+            except ApiError as error:
+                refused = adapter_refusal(job, error)  # nothing was generated, and the next engine may have it
+                if not refused:
+                    raise
+        if job.adapter and is_adapter_away:
+            raise engine_unavailable(f"no engine that has the LoRA adapter {job.adapter.name!r} can be reached")
+        if refused:
+            raise refused
         problem = "the router would drop part of this request, and none of the engines that it lists can be reached"
         raise ApiError(502, "engine_unavailable", f"{problem} from here", retryable=True)
 
     def abort(self, job: Job) -> bool:
-        server = self._unstreamed.get(job.id)
+        server = self._abortable.get(job.id)
         if server is None:
             return False
         # The router has no such route, and does not say which engine it chose. The others do not know the ID.
@@ -75,6 +91,10 @@ class SglangEngine:
             raise
         tokenizer = model.get("tokenizer_path") or model.get("model_path")
         engines = self._router.engines if self._router else [self._front]
+        if self._router:
+            with suppress(ApiError):  # which way a request goes depends on every engine's list
+                await self.adapters()
+        self._adapters.note(engines)
         infos = [engine.info for engine in engines if engine.info]
         self._info = infos[0] if infos else ServerInfo()
         return EngineFacts(
@@ -92,6 +112,12 @@ class SglangEngine:
         with suppress(ApiError, IndexError):
             return (await engines[0].ask("tokenize", body)).get("tokens")
         return None
+
+    async def adapters(self) -> list[str]:
+        return await self._adapters.read(self._router.engines if self._router else [self._front])
+
+    async def is_adapter(self, name: str) -> bool:
+        return name in self._adapters.seen or name in await self.adapters()
 
     async def health(self) -> None:
         status = await self._front.status_of("readiness" if self._router else "health")
@@ -149,8 +175,8 @@ class SglangEngine:
 
     async def _generate_on(self, server: Server, job: Job, request: Request, sink: Sink) -> None:
         server.in_flight += 1
-        if not request.is_streamed:
-            self._unstreamed[job.id] = server
+        if not request.is_streamed or job.fetch.experts_start is not None:
+            self._abortable[job.id] = server
         try:
             await self._exchange(server, job, request, sink)
         except TimeoutError:
@@ -164,7 +190,7 @@ class SglangEngine:
             raise
         finally:
             server.in_flight -= 1
-            self._unstreamed.pop(job.id, None)
+            self._abortable.pop(job.id, None)
 
     async def _exchange(self, server: Server, job: Job, request: Request, sink: Sink) -> None:
         reader = EventReader(job, job.id)

@@ -5,20 +5,23 @@ from operator import itemgetter
 from typing import Any
 
 import msgspec
-from msgspec import Raw
 
 from tokenkeep import Step
 from tokenkeep.steps import merge
 
-from ...errors import ApiError, engine_fault, too_long
+from ...errors import ApiError, engine_fault, images_miscounted, too_long
 from ..base import NOT_FINITE, Job
-from .buffer import EventBuffer, Lists, decode_list
+from .buffer import EXPERTS, EventBuffer, Lists
+from .columns import output_columns, prompt_scores, routed_experts
 from .refusals import refusal
 from .scores import Row
-from .wire import NULL, FinishReason, MetaInfo, decode_event, decode_token
+from .wire import FinishReason, MetaInfo, decode_event, decode_token
 
-_PROMPT_LISTS = ("input_token_logprobs", "input_top_logprobs")
-_OUTPUT_LISTS = ("output_token_logprobs", "output_top_logprobs")
+_PROMPT_LISTS = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
+_OUTPUT_LISTS = (
+    *("output_token_logprobs", "output_top_logprobs", "output_token_ids_logprobs"),
+    *("output_token_sampling_mask", "output_token_sampling_logprobs"),
+)
 _id_of = itemgetter(1)
 _NEWLINE = ord("\n")
 
@@ -38,6 +41,8 @@ class EventReader:
         self._version: str | None = None
         self._first = True
         self._expects_token = False
+        self._has_columns = job.fetch.has_columns
+        self._is_plain = not (self._has_columns or job.fetch.alternatives or job.fetch.meta_info)
 
     def read_token(self, data: bytes) -> tuple[float | None, int, None] | None:
         """A short cut past `feed`: the logprob and ID in bytes that are just the usual event. Others stay unread."""
@@ -77,7 +82,7 @@ class EventReader:
         except ApiError as error:
             fault = error
         between_deltas = self._cumulative_ids is None and not self.unfinished_event and not self.finished
-        self._expects_token = between_deltas and not self._fetch.alternatives and not self._fetch.meta_info
+        self._expects_token = between_deltas and self._is_plain
         if steps:
             yield steps[0] if len(steps) == 1 else merge(steps)
         if fault:
@@ -121,12 +126,16 @@ class EventReader:
                 self._last_id = ids[-1]
                 if self._fetch.logprobs:
                     self._score(step, info, len(event.output_ids))
+                if self._has_columns:
+                    step.columns = output_columns(self._fetch, info, lists or {}, ids)
             if finish:
                 self._finish(step, finish)
             if info.weight_versions or info.weight_version != self._version:
                 self._note_versions(step, info)
             if self._first or self._fetch.meta_info:
                 step.meta = self._meta(info, payload, lists or {})
+            if finish and (experts := routed_experts(self._job, info, lists or {})):
+                step.meta = (step.meta or {}) | {"routed_experts": experts}
         except msgspec.DecodeError as error:
             raise _unreadable(error) from None
         self._count, self._first = info.completion_tokens, False
@@ -208,7 +217,10 @@ class EventReader:
             rows: list[Any] = info.output_top_logprobs or []
             if len(rows) != len(scored) or not all(rows):
                 raise engine_fault(f"omitted top logprobs after token {self._count}")
-            step.alternatives = [row if type(row) is Row else Row(row) for row in rows[-count:]]
+            rows = [row if type(row) is Row else Row(row) for row in rows[-count:]]
+            if self._fetch.prompt_alternatives > self._fetch.alternatives:  # the engine has one count for both
+                rows = [row.first(self._fetch.alternatives) for row in rows]
+            step.alternatives = rows
 
     def _finish(self, step: Step, finish: FinishReason) -> None:
         self.finished = True
@@ -232,31 +244,31 @@ class EventReader:
             step.weight_versions = [(self._count, info.weight_version)]
 
     def _meta(self, info: MetaInfo, payload: bytes, lists: Lists) -> dict[str, Any]:
-        prompt = self._job.prompt.ids
+        length = self._job.prompt.length
         meta: dict[str, Any] = {}
         if self._fetch.meta_info:
             report = msgspec.json.decode(payload)["meta_info"]
             if "input_token_logprobs" in lists:
                 report["input_token_logprobs"] = lists["input_token_logprobs"]
+            report.pop(EXPERTS, None)
             meta["meta_info"] = {key: value for key, value in report.items() if not key.startswith("output_to")}
         if not self._first:
             return meta
-        if info.prompt_tokens is not None and info.prompt_tokens < len(prompt):
-            raise too_long(f"the engine cut the prompt from {len(prompt)} to {info.prompt_tokens} tokens")
+        if self._fetch.prompt_ids:
+            return meta | {"prompt_ids": msgspec.json.decode(payload).get("prompt_token_ids") or []}
+        if self._job.prompt.images and info.prompt_tokens not in (None, length):
+            raise images_miscounted(length, info.prompt_tokens)
+        if info.prompt_tokens is not None and info.prompt_tokens < length:
+            raise too_long(f"the engine cut the prompt from {length} to {info.prompt_tokens} tokens")
         meta |= {"prompt_tokens": info.prompt_tokens, "cached_tokens": info.cached_tokens or 0}
-        if self._fetch.prompt_scores:
-            scored, rows = (lists.get(name) or _decode_raw(name, getattr(info, name)) for name in _PROMPT_LISTS)
-            ranked = len(rows) == len(scored) and all(rows[1:])
-            if [token for _, token, _ in scored] != prompt or (self._fetch.alternatives and not ranked):
-                raise engine_fault("omitted logprobs of the prompt")
-            # Nothing comes before the first token, so it has no score.
-            meta["prompt_logprobs"] = [NOT_FINITE if logprob is None else logprob for logprob, _, _ in scored[1:]]
-            meta["prompt_alternatives"] = rows[1:]
-        return meta
-
-
-def _decode_raw(name: str, raw: Raw) -> list[Any]:
-    return [] if raw == NULL else decode_list(name, raw)
+        if not self._fetch.prompt_scores:
+            return meta
+        try:
+            return meta | prompt_scores(self._job, info, lists)
+        except ApiError:
+            if info.finish_reason and info.finish_reason.type == "abort" and not info.completion_tokens:
+                return meta  # the model never read the prompt, which is no fault of the engine's
+            raise
 
 
 def _unreadable(error: msgspec.DecodeError) -> ApiError:

@@ -9,8 +9,8 @@ from tokenkeep import Step
 from tokenkeep.steps import regroup
 
 from ...errors import engine_fault
+from ...pacing.slices import tokens_per_slice, yield_to_others
 from ..base import Job, Sink
-from ..pacing import tokens_per_slice, yield_to_others
 from .connection import READ_SIZE, Connection
 from .events import EventReader
 from .gathering import Gatherer

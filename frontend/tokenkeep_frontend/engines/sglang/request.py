@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.json import encode
 
 from ...errors import bad_request
-from ..base import Job, Prompt, Routing, Sampling
+from ..base import Fetch, Job, Prompt, Routing, Sampling
 from .info import ServerInfo
 
 _PASSED_FIELDS = (
@@ -36,7 +36,8 @@ class Request(Struct):
     def body(self) -> list[bytes]:
         """In parts, so that choices share one copy of their prompt."""
         rest = encode({**self.fields, "sampling_params": self.sampling})
-        return [b'{"input_ids":', self.prompt.json, b"," + rest[1:]]
+        images = [b',"image_data":', self.prompt.images_json] if self.prompt.images else []
+        return [b'{"input_ids":', self.prompt.json, *images, b"," + rest[1:]]
 
     def fold_salt(self) -> None:
         """Move `cache_salt` into `extra_key`, which keeps caches apart just as well, and is known more widely."""
@@ -48,9 +49,9 @@ def request_for(job: Job, info: ServerInfo, stream_interval: int | None) -> Requ
     routing = job.routing
     fields: dict[str, Any] = {"rid": job.id, "stream": job.stream}
     fields |= {name: getattr(routing, name) for name in _PASSED_FIELDS if getattr(routing, name) is not None}
-    if job.fetch.logprobs:
-        fields |= {"return_logprob": True, "top_logprobs_num": job.fetch.alternatives}
-        fields["logprob_start_len"] = 0 if job.fetch.prompt_scores else -1
+    fields |= _fetch_fields(job.fetch, info)
+    if job.adapter:
+        fields["lora_path"] = job.adapter.name
     if labels := _custom_labels(routing, info):
         fields["custom_labels"] = labels
     sampling = _sampling_params(job.sampling)
@@ -65,6 +66,25 @@ def request_for(job: Job, info: ServerInfo, stream_interval: int | None) -> Requ
     if not info.knows("cache_salt"):
         request.fold_salt()
     return request
+
+
+def _fetch_fields(fetch: Fetch, info: ServerInfo) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if fetch.logprobs or fetch.prompt_scores or fetch.token_ids:
+        fields["return_logprob"] = True
+        fields["top_logprobs_num"] = max(fetch.alternatives, fetch.prompt_alternatives if fetch.prompt_scores else 0)
+        fields["logprob_start_len"] = fetch.scores_start if fetch.prompt_scores else -1
+    if fetch.prompt_ids:
+        fields["return_prompt_token_ids"] = True
+    if fetch.token_ids:
+        fields["token_ids_logprob"] = fetch.token_ids
+    if fetch.mask:
+        fields |= {"return_sampling_mask": True, "sampling_logprobs_mode": fetch.mask}
+    if fetch.experts_start is not None:
+        if info.enable_return_routed_experts is False:
+            raise bad_request("return_routed_experts", "start the engine with --enable-return-routed-experts")
+        fields |= {"return_routed_experts": True, "routed_experts_start_len": fetch.experts_start}
+    return fields
 
 
 def _sampling_params(sampling: Sampling) -> dict[str, Any]:

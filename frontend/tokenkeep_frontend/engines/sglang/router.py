@@ -63,17 +63,20 @@ class Router:
         request.fold_salt()  # on both ways, so that they share the cache
         if self.is_disaggregated:
             request.sampling.pop("stream_interval", None)  # the start has warned of this
-            if job.fetch.prompt_scores and job.fetch.alternatives:
+            if job.fetch.prompt_scores and job.fetch.prompt_alternatives:
                 raise bad_request(
                     "logprobs", "with prefill and decode apart, the prompt's alternatives do not come back"
                 )
         if request.sampling["max_new_tokens"] is None:
             request.sampling["max_new_tokens"] = job.room
         lost = dropped(request)
+        if not lost and job.adapter:
+            request.fields["stream"] = True  # an engine may have lost the adapter; see below
+            return self._ways_to_adapter(job.adapter.name, job)
         if not lost:
-            # Ten refusals in a row open the router's circuit for all. Only the engine can judge a grammar, or a
-            # length if we do not know its context; and in a stream its refusal has the status 200.
-            if job.sampling.grammar or not any(engine.card for engine in self.engines):
+            # Ten refusals in a row open the router's circuit for all. Only the engine can judge a grammar, images,
+            # or a length if we do not know its context; and in a stream its refusal has the status 200.
+            if job.sampling.grammar or job.prompt.images or not any(engine.card for engine in self.engines):
                 request.fields["stream"] = True
             return [self._front]
         problem = f"SGLang's router drops {'; '.join(lost)}"
@@ -81,7 +84,7 @@ class Router:
             raise bad_request(None, f"{problem}. With prefill and decode apart, no engine can take the request alone.")
         if not self.engines:
             raise engine_unavailable(f"{problem}, and lists no engine to go to")
-        return self._by_preference(job.routing.routing_key or job.routing.session_id)
+        return self._engines_for(job)
 
     def close(self) -> None:
         for server in self._known.values():
@@ -97,6 +100,19 @@ class Router:
 
     def _new_server(self, url: str) -> Server:
         return Server(Address(url, self._settings.backend_api_key), self._settings, self._control)
+
+    def _ways_to_adapter(self, name: str, job: Job) -> list[Server]:
+        """The router does not know which engine has which adapter, so it may choose only if all have this one."""
+        engines = [engine for engine in self._engines_for(job) if engine.card]
+        if self.is_disaggregated:
+            return [self._front]
+        return [self._front, *engines] if all(name in engine.adapters for engine in engines) else engines
+
+    def _engines_for(self, job: Job) -> list[Server]:
+        engines = self._by_preference(job.routing.routing_key or job.routing.session_id)
+        if adapter := job.adapter:
+            engines.sort(key=lambda engine: (engine.is_suspect, adapter.name not in engine.adapters))
+        return engines
 
     def _by_preference(self, key: str | None) -> list[Server]:
         if key is None:

@@ -24,6 +24,13 @@ class Row(Sequence[tuple[float, int]]):
         pack = _PAIR.pack
         self._data = b"".join([pack(NOT_FINITE if logprob is None else logprob, token) for logprob, token, _ in scores])
 
+    def first(self, count: int) -> "Row":
+        if count >= len(self):
+            return self
+        row = Row([])
+        row._data = self._data[: count * _PAIR.size]
+        return row
+
     def __len__(self) -> int:
         return len(self._data) // _PAIR.size
 

@@ -27,6 +27,8 @@ class Server:
         self.failed_at = -math.inf
         self.card: dict[str, Any] = {}
         """From `/v1/models`."""
+        self.adapters: set[str] = set()
+        """From there too."""
         self.info: ServerInfo | None = None
         """None until it has told."""
         self._control = control
@@ -35,6 +37,12 @@ class Server:
     def is_suspect(self) -> bool:
         """It has never answered, or lately took no connection."""
         return not self.card or monotonic() - self.failed_at < _SUSPECT_SECONDS
+
+    @property
+    def may_have_adapters(self) -> bool:
+        if self.info is None:
+            return bool(self.card)
+        return bool(self.info.enable_lora or self.adapters)
 
     async def ask(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         return await self._control.ask(f"{self.address.url}/{path}", body)
@@ -45,6 +53,7 @@ class Server:
     async def read_card(self) -> None:
         cards = (await self.ask("v1/models")).get("data")
         self.card = cards[0] if cards else {}
+        self.adapters = {card["id"] for card in cards or () if card.get("parent")}
 
     async def read_info(self) -> None:
         """This goes through the scheduler, and may hang while the engine is well. What was known then stands."""

@@ -35,6 +35,12 @@ class MetaInfo(Struct, gc=False):
     # Every event repeats these, and only the first needs reading.
     input_token_logprobs: Raw = NULL
     input_top_logprobs: Raw = NULL
+    input_token_ids_logprobs: Raw = NULL
+    # Few requests ask for these.
+    output_token_ids_logprobs: Raw = NULL
+    output_token_sampling_mask: Raw = NULL
+    output_token_sampling_logprobs: Raw = NULL
+    routed_experts: str | None = None
 
 
 class _Event(Struct, gc=False):

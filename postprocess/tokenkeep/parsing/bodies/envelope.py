@@ -2,22 +2,31 @@
 
 import re
 
-from ...formats import Envelope
+from ...declarations import Calls, Envelope
 from ..call import Call
 from ..scanner import Reading
 from .json import encodable, load, read_object, read_value, send_whole
 
 _COMMAS = re.compile(rb"[\s,]*")
-_ARGUMENT_KEYS = ("arguments", "parameters")
+_USUAL = Envelope()
+
+
+def envelope_of(calls: Calls) -> Envelope:
+    """Its own, or the one that a model slips into."""
+    return calls.body if isinstance(calls.body, Envelope) else _USUAL
+
+
+def argument_keys(envelope: Envelope) -> tuple[str, ...]:
+    return envelope.key, "arguments", "parameters"
 
 
 def read(call: Call, body: Envelope, tail: tuple[bytes, ...]) -> Reading[bool]:
-    return read_envelope(call)
+    return read_envelope(call, body)
 
 
-def read_envelope(call: Call, *, offered_only: bool = False) -> Reading[bool]:
+def read_envelope(call: Call, envelope: Envelope, *, offered_only: bool = False) -> Reading[bool]:
     """An object with the name and the arguments, in either order."""
-    scanner = call.scanner
+    scanner, arguments = call.scanner, argument_keys(envelope)
     if not (yield from scanner.expect(b"{")):
         return False
     early: str | None = None  # arguments that came before the name
@@ -36,10 +45,10 @@ def read_envelope(call: Call, *, offered_only: bool = False) -> Reading[bool]:
             if sent and not (yield from scanner.at_end()):
                 scanner.position = after_member
             return sent
-        skipped |= key not in ("name", "id", "type", *_ARGUMENT_KEYS)
+        skipped |= key not in (envelope.name_key, envelope.id_key, "id", "type", *arguments)
         yield from scanner.skip()
         start = scanner.position
-        if key == "name" and call.name is None:
+        if key == envelope.name_key and call.name is None:
             name = yield from _string(call)
             if not name or (offered_only and name not in call.schemas):
                 return False
@@ -47,15 +56,15 @@ def read_envelope(call: Call, *, offered_only: bool = False) -> Reading[bool]:
             if early is not None:
                 send_whole(call, early)
                 sent = True
-        elif key in _ARGUMENT_KEYS and call.name is not None and not sent:
+        elif key in arguments and call.name is not None and not sent:
             sent = yield from read_object(call, (b",", b"}"))
             if not sent:
                 return False
-        elif offered_only and call.name is None and key not in (*_ARGUMENT_KEYS, "type"):
+        elif offered_only and call.name is None and key not in (*arguments, envelope.id_key, "type"):
             return False  # an ordinary JSON answer, which should not have to wait
         elif not (yield from read_value(call, (b",", b"}"), stream=False)):
             return sent and scanner.exhausted
-        elif key in _ARGUMENT_KEYS and early is None:
+        elif key in arguments and early is None:
             early = scanner.text_since(start)
 
 

@@ -4,9 +4,10 @@ import json
 import re
 from typing import Any, NoReturn
 
-from ...formats import Json
+from ...declarations import Json
 from ..call import Call
 from ..scanner import Reading
+from .printed import python_to_json
 
 INVALID = object()
 
@@ -34,7 +35,7 @@ def read_arguments(call: Call, tail: tuple[bytes, ...]) -> Reading[bool]:
     """A body that is only the arguments."""
     scanner = call.scanner
     yield from scanner.skip()
-    if (yield from scanner.peek(*call.closers)) or any(map(scanner.stopped_on, tail)):
+    if (yield from scanner.peek(*call.ends)) or any(map(scanner.stopped_on, tail)):
         call.add("{}")
         return True
     return (yield from read_object(call, ()))
@@ -44,6 +45,8 @@ def read_object(call: Call, delimiters: tuple[bytes, ...]) -> Reading[bool]:
     scanner = call.scanner
     start = scanner.position
     stream = bool((yield from scanner.peek(b"{")))
+    if stream and call.repairs and (yield from scanner.look(scanner.expect(b"{", b"'"))):
+        return (yield from _read_python(call))
     whole = yield from read_value(call, delimiters, stream=stream)
     if stream:
         call.valid = whole and load(scanner.text_since(start)) is not INVALID
@@ -58,6 +61,16 @@ def read_object(call: Call, delimiters: tuple[bytes, ...]) -> Reading[bool]:
     return whole
 
 
+def _read_python(call: Call) -> Reading[bool]:
+    start = call.scanner.position
+    whole = yield from read_value(call, (), stream=False, quotes=(b'"', b"'"))
+    text = call.scanner.text_since(start)
+    spelled = python_to_json(text) if whole else None
+    call.valid = spelled is not None and call.repair("its arguments are a Python literal")
+    call.add(spelled or text)
+    return whole
+
+
 def send_whole(call: Call, text: str) -> None:
     value = load(text)
     if value is None or value == "":
@@ -68,26 +81,34 @@ def send_whole(call: Call, text: str) -> None:
     call.add(text)
 
 
-def read_value(call: Call, delimiters: tuple[bytes, ...], *, stream: bool) -> Reading[bool]:
+def read_value(
+    call: Call, delimiters: tuple[bytes, ...], *, stream: bool, quotes: tuple[bytes, ...] = (b'"',)
+) -> Reading[bool]:
     """Move past one value, by its brackets and quotes alone. A bare word runs up to one of `delimiters`."""
     scanner = call.scanner
-    if (yield from scanner.peek(b"{", b"[", b'"', *call.closers)) not in (b"{", b"[", b'"'):
-        return bool((yield from scanner.until(*delimiters, *call.closers)))
-    outside = scanner.markers(b'"', *_DEPTH, *call.closers)
-    inside = scanner.markers(b'"', b'\\"', b"\\\\", *call.fences)
-    sent, depth, quoted = scanner.position, 0, False
+    if (yield from scanner.peek(b"{", b"[", b'"', *call.ends)) not in (b"{", b"[", b'"'):
+        return bool((yield from scanner.until(*delimiters, *call.ends)))
+    edges = call.edges
+    outside = scanner.markers(*quotes, *_DEPTH, *call.ends)
+    inside = scanner.markers(*quotes, *(b"\\" + each for each in (*quotes, b"\\")), *edges.closers, *edges.fences)
+    sent, depth, quote = scanner.position, 0, b""
     while True:
-        while (marker := scanner.find(inside if quoted else outside)) is None:
+        while (marker := scanner.find(inside if quote else outside)) is None:
             if stream:
                 text, sent = call.decode(sent, scanner.position, last=False)
                 call.add(text, sent)
             yield
-        broken = not marker or marker in call.closers
+        broken = not marker or marker in call.ends
+        if quote and marker in edges.closers:  # a model that copies a file copies the closers in it
+            broken = yield from scanner.look(call.is_over())
         if not broken:
             scanner.position += len(marker)
-            quoted ^= marker == b'"'
             depth += _DEPTH.get(marker, 0)
-        if broken or not (quoted or depth):
+            if marker == quote:
+                quote = b""
+            elif marker in quotes and not quote:
+                quote = marker
+        if broken or not (quote or depth):
             if stream:
                 call.add(scanner.text_since(sent))
             return not broken

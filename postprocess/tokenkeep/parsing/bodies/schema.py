@@ -15,7 +15,7 @@ ANY: Types = frozenset({"null", "boolean", "integer", "number", "object", "array
 
 _NAMES = {type(None): "null", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
 # Templates that print a value with Jinja's `string` filter use Python's words.
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _BEGINNINGS = {
     "null": rb"[nN][a-z]{0,3}\s*\Z",
     "boolean": rb"[tTfF][a-z]{0,4}\s*\Z",
@@ -28,25 +28,42 @@ _LOOK_AHEAD = 64
 
 
 def types_of(schema: Any, key: str) -> Types:
-    """The types that an argument may have. One that the schema does not type may have any."""
+    """The types that an argument may have."""
+    return types_in(member_of(schema, key, schema), schema)
+
+
+def types_in(schema: Any, root: Any) -> Types:
+    """A value that the schema does not type may have any."""
     types: set[str] = set()
-    for option in _options(schema, schema):
-        properties = option.get("properties")
-        known = isinstance(properties, dict) and key in properties
-        for value in _options(option["properties"][key] if known else option.get("additionalProperties"), schema):
-            types.update(name for name in _listed(value.get("type")) if isinstance(name, str))
-            constants = [value["const"]] if "const" in value else _listed(value.get("enum", []))
-            types.update(_NAMES.get(type(constant), "string") for constant in constants)
-            types.update(["null"] if value.get("nullable") is True else [])
+    for option in _options(schema, root):
+        types.update(name for name in _listed(option.get("type")) if isinstance(name, str))
+        constants = [option["const"]] if "const" in option else _listed(option.get("enum", []))
+        types.update(_NAMES.get(type(constant), "string") for constant in constants)
+        types.update(["null"] if option.get("nullable") is True else [])
     return frozenset(types & (ANY | STRING)) or ANY
 
 
-def properties_of(schema: Any) -> dict[str, tuple[Any, bool]]:
-    """Each argument's own schema, and whether it is required."""
-    required = [key for option in _options(schema, schema, ("allOf",)) for key in _listed(option.get("required"))]
-    declared = [
-        option["properties"] for option in _options(schema, schema) if isinstance(option.get("properties"), dict)
-    ]
+def member_of(schema: Any, key: str, root: Any) -> Any:
+    """The schema of an object's value under this key."""
+    found = []
+    for option in _options(schema, root):
+        properties = option.get("properties")
+        known = isinstance(properties, dict) and key in properties
+        found.append(option["properties"][key] if known else option.get("additionalProperties"))
+    return {"anyOf": found}
+
+
+def items_of(schema: Any, root: Any) -> Any:
+    """The schema of any item of an array."""
+    found = [option.get(key) for option in _options(schema, root) for key in ("items", "prefixItems")]
+    return {"anyOf": [each for listed in found for each in _listed(listed)]}
+
+
+def properties_of(schema: Any, root: Any = None) -> dict[str, tuple[Any, bool]]:
+    """Each member's own schema, and whether it is required."""
+    root = root or schema
+    required = [key for option in _options(schema, root, ("allOf",)) for key in _listed(option.get("required"))]
+    declared = [option["properties"] for option in _options(schema, root) if isinstance(option.get("properties"), dict)]
     return {key: (value, key in required) for properties in declared for key, value in properties.items()}
 
 
@@ -63,7 +80,7 @@ def may_be_typed(data: bytearray, start: int, end: int, types: Types) -> bool:
 
 def to_json(text: str, types: Types) -> str:
     """The value as JSON: of one of the types if it fits, else a string."""
-    spelled = _PYTHON_WORDS.get(text.strip(), text.strip())
+    spelled = PYTHON_WORDS.get(text.strip(), text.strip())
     value = load(spelled)
     fitting = {_NAMES.get(type(value))}
     if type(value) is int or (type(value) is float and value.is_integer()):
@@ -85,12 +102,12 @@ def _options(
         if isinstance(option := waiting.pop(), dict) and id(option) not in seen:
             seen.add(id(option))
             yield option
-            waiting.append(_resolve(option.get("$ref"), root))
+            waiting.append(resolve(option.get("$ref"), root))
             for keyword in keywords:
                 waiting += _listed(option.get(keyword))
 
 
-def _resolve(reference: Any, root: Any) -> Any:
+def resolve(reference: Any, root: Any) -> Any:
     if not isinstance(reference, str) or not reference.startswith("#"):
         return None
     for part in unquote(reference).split("/")[1:]:

@@ -2,80 +2,151 @@
 
 from json.encoder import encode_basestring
 
-from ...formats import Tags, literals
-from ..call import Call
+from ...declarations import Tags, literals
+from ..call import Call, damaged
+from ..garbled import WORD, is_word
 from ..scanner import Reading
-from .schema import ANY, STRING, Types, may_be_typed, to_json, types_of
+from .json import read_object
+from .keys import Key, Keys
+from .printed import python_to_json
+from .schema import ANY, Types, may_be_typed, to_json, types_of
+from .value_end import Closer, ValueEnd, take_garbled_tail
 
 
 def read(call: Call, tags: Tags, tail: tuple[bytes, ...]) -> Reading[bool]:
     """Returns whether the arguments reached their proper end. If not, the object is left open."""
     scanner = call.scanner
-    before_key, before_value = literals(tags.before_key), literals(tags.before_value)
+    keys = Keys(scanner, tags, call.schema)
+    yield from scanner.skip()
+    if tags.around_json and (yield from scanner.take(tags.around_json[0].encode())):
+        whole = yield from read_object(call, ())
+        if whole:
+            yield from scanner.expect(tags.around_json[1].encode())
+        return whole
+    if (yield from scanner.look(_is_json(call, keys))) and call.repair("its arguments are JSON"):
+        return (yield from read_object(call, ()))
     call.add("{")
     comma = ""
-    while True:
-        yield from scanner.skip()
-        if (yield from scanner.peek(*tail)) or _ends_without_tail(call, tail):
-            call.add("}")
-            return True
-        if not (yield from scanner.expect(*before_key)):
-            return False
+    while not (yield from scanner.peek(*tail)):
         start = scanner.position
-        if (yield from scanner.until(before_value[0], *call.closers)) != before_value[0]:
+        if (key := (yield from _key(call, keys))) is None:
+            scanner.position = start
+            if (yield from _ends_without_tail(call, tail)):
+                break
             return False
-        key, types = _key_and_types(call, tags, scanner.text_since(start))
-        if not (yield from scanner.expect(*before_value)):
-            return False
-        call.add(f"{comma}{encode_basestring(key)}: ")
+        keys.awaited.discard(key.name)
+        call.add(f"{comma}{encode_basestring(key.name)}: ")
         comma = ", "
-        if not (yield from _value(call, tags, types)):
+        if not (yield from _value(call, tags, key, ValueEnd(call, tags, keys, key.name))):
             return False
+        yield from scanner.skip()
+    call.add("}")
+    return True
 
 
-def _ends_without_tail(call: Call, tail: tuple[bytes, ...]) -> bool:
-    """Between arguments only the ending shows that no other was coming: the token limit does not."""
+def _is_json(call: Call, keys: Keys) -> Reading[bool]:
+    """An object that is empty, or begins with a declared key."""
     scanner = call.scanner
-    return scanner.stopped_on(tail[0]) or (len(tail) == 1 and scanner.exhausted and scanner.ending == "eos")
+    if call.name not in call.schemas or not (yield from scanner.take(b"{")):
+        return False
+    yield from scanner.skip()
+    if (yield from scanner.take(b'"', b"'")):
+        return (yield from scanner.ahead(WORD)).decode() in keys.awaited
+    return bool((yield from scanner.peek(b"}")))
 
 
-def _key_and_types(call: Call, tags: Tags, text: str) -> tuple[str, Types]:
-    if tags.string_flag and tags.string_flag in text:
-        key, _, is_string = text.partition(tags.string_flag)
-        return key, STRING if is_string == "true" else ANY
-    key = text.strip()
-    return key, types_of(call.schemas.get(call.name or ""), key)
+def _key(call: Call, keys: Keys) -> Reading[Key | None]:
+    scanner = call.scanner
+    start = scanner.position
+    if (yield from scanner.peek(*call.ends)):
+        return None
+    key = yield from keys.read(call.ends)
+    if key and (key.name in keys.awaited or is_word(key.name)):
+        return key
+    after_key, scanner.position = scanner.position, start
+    if garbled := (yield from keys.read_garbled()):
+        return garbled if call.repair(f"a tag before the value of {garbled.name!r} is missing or garbled") else None
+    scanner.position = after_key
+    # With the tag's end missing, a key runs on into its value.
+    return None if key and key.name.startswith(tuple(keys.awaited)) else key
 
 
-def _value(call: Call, tags: Tags, types: Types) -> Reading[bool]:
+def _ends_without_tail(call: Call, tail: tuple[bytes, ...]) -> Reading[bool]:
+    """Between arguments only the ending shows that no other was coming: the token limit does not."""
+    scanner, edges = call.scanner, call.edges
+    if scanner.stopped_on(tail[0]) or (len(tail) == 1 and scanner.at_eos):
+        return True
+    if (yield from scanner.peek(*edges.closers, *edges.openers)) or (yield from scanner.look(take_garbled_tail(call))):
+        return call.repair(damaged(tail[0]))
+    return False
+
+
+def _value(call: Call, tags: Tags, key: Key, value_end: ValueEnd) -> Reading[bool]:
     """A value is held only while it may be something other than a string. From then on it streams."""
-    scanner, pad, closer = call.scanner, tags.pad.encode(), literals(tags.after_value)[0]
-    markers = scanner.markers(closer, *call.fences)
+    scanner, pad = call.scanner, tags.pad.encode()
+    # Without the closer, the white space from both of its sides stands at the end of the value.
+    framing = pad + "".join(filter(str.isspace, tags.after_value)).encode()
     if pad:
         yield from scanner.take(pad)
-    sent = scanner.position
+    start = sent = scanner.position
     quoted = False
-    while True:
-        marker = scanner.find(markers)
-        end = scanner.position
-        if pad and marker in (None, closer) and scanner.data.endswith(pad, sent, end):
-            end -= len(pad)
-        if not quoted and not may_be_typed(scanner.data, sent, end, types):
+    closer = None
+    while closer is None:
+        marker = scanner.find(value_end.markers)
+        reached = scanner.position
+        is_cut = marker == b"" or marker in call.edges.fences
+        end = reached if is_cut else _trim(scanner.data, start, reached, framing)
+        if not quoted and not may_be_typed(scanner.data, start, end, key.types):
             quoted = True
             call.add('"', sent)
-        if marker is not None:
-            break
         if quoted:
             text, sent = call.decode(sent, end, last=False)
             call.add(encode_basestring(text)[1:-1], sent)
-        yield
+        if is_cut:
+            break
+        if marker is None:
+            yield
+        else:
+            closer = yield from value_end.read(marker)
+    if closer in (Closer.INTACT, Closer.GARBLED):
+        end = _trim(scanner.data, start, reached, pad)
     text, _ = call.decode(sent, end, last=True)
-    if marker != closer:
-        call.add(encode_basestring(text)[1:-1] if quoted else _unfinished(text, types))
+    if closer is None or not _accepts(call, tags, key, closer, in_doubt=value_end.in_doubt, empty=end == start):
+        call.add(encode_basestring(text)[1:-1] if quoted else _unfinished(text, key.types))
         return False
-    scanner.position += len(closer)
-    call.add(encode_basestring(text)[1:] if quoted else to_json(text, types))
+    call.add(encode_basestring(text)[1:] if quoted else _typed(call, tags, key, text))
     return True
+
+
+def _trim(data: bytearray, start: int, end: int, framing: bytes) -> int:
+    """Where a value ends, without as much of the framing as it ends in."""
+    while not data.endswith(framing, start, end):
+        framing = framing[:-1]
+    return end - len(framing)
+
+
+def _accepts(call: Call, tags: Tags, key: Key, closer: Closer, *, in_doubt: bool, empty: bool) -> bool:
+    if closer is Closer.INTACT:
+        return True
+    slip = f"{damaged(literals(tags.after_value)[0])} after the value of {key.name!r}"
+    if in_doubt or (empty and closer is Closer.MISSING):  # an empty value would be made up
+        call.refuse(f"{slip}, and it is not clear what that value is")
+        return False
+    return call.repair(slip)
+
+
+def _typed(call: Call, tags: Tags, key: Key, text: str) -> str:
+    spelled = to_json(text, key.types)
+    if not spelled.startswith('"'):
+        return spelled
+    wanted = types_of(call.schema, key.name)
+    kind = {"[": "array", "{": "object"}.get(text.lstrip()[:1])
+    if kind in wanted and tags.python_values:
+        return python_to_json(text) or spelled
+    if kind not in wanted or "string" in wanted or wanted == ANY:
+        return spelled
+    literal = python_to_json(text)
+    return literal if literal and call.repair(f"the value of {key.name!r} is a Python literal") else spelled
 
 
 def _unfinished(text: str, types: Types) -> str:

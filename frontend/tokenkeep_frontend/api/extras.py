@@ -1,0 +1,84 @@
+"""What trainers ask for beside logprobs, in the shapes of the servers that have it: SGLang's, and vLLM's."""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain, repeat, starmap
+from typing import Any
+
+from tokenkeep import Completion, Delta
+from tokenkeep.events import Alternatives
+
+from ..engines.base import MASK, MASK_LOGPROBS, TOKEN_SCORES
+from ..pacing.pieces import Base64, long_array
+from ..turns.plan import Plan
+from ..turns.turn import Report, Turn
+
+_NUMBERS_AT_ONCE = 3 << 13
+
+
+def experts_field(report: Report) -> dict[str, Any]:
+    """SGLang's spelling is int32 in base64."""
+    if not report.routed_experts:
+        return {}
+    numbers = report.routed_experts.rows.reshape(-1)
+    slices = (numbers[start : start + _NUMBERS_AT_ONCE] for start in range(0, len(numbers), _NUMBERS_AT_ONCE))
+    return {"routed_experts": Base64(each.astype("<i4").tobytes() for each in slices)}
+
+
+def sglext_field(turns: list[Turn]) -> dict[str, Any]:
+    """SGLang has the first choice's experts at the top level."""
+    fields = experts_field(turns[0].report)
+    return {"sglext": fields} if fields else {}
+
+
+def token_meta(tokens: Delta | Completion, total: int) -> dict[str, Any]:
+    """The keys of `meta_info` for these tokens, which bring their choice to `total`."""
+    meta: dict[str, Any] = {}
+    if masks := tokens.columns.get(MASK):
+        widest, logprobs = max(map(len, masks)), tokens.columns[MASK_LOGPROBS]
+        meta["output_token_sampling_mask"] = long_array(map(list, masks), widest)
+        plain = (each if isinstance(each, float) else list(each) for each in logprobs)
+        meta["output_token_sampling_logprobs"] = long_array(plain, widest)
+        meta["output_token_sampling_mask_length"] = total
+    if rows := tokens.columns.get(TOKEN_SCORES):
+        meta["output_token_ids_logprobs"] = long_array(map(_triples, rows), len(rows[0]))
+    return meta
+
+
+def prompt_meta(plan: Plan, choice: int, report: Report, *, with_logprobs: bool) -> dict[str, Any]:
+    """The keys of `meta_info` for the prompt's scores. Each list begins at `logprob_start_len`, with no score."""
+    fetch, meta = plan.ask.fetch, dict[str, Any]()
+    ids = plan.prompt(choice).ids[fetch.scores_start :] if fetch.prompt_scores else []
+    if not ids:
+        return meta
+    if with_logprobs:
+        meta["input_token_logprobs"] = long_array(zip(chain([None], report.prompt_logprobs), ids, repeat(None)))
+    if with_logprobs and fetch.prompt_alternatives:
+        rows = chain([None], map(_triples, report.prompt_alternatives))
+        meta["input_top_logprobs"] = long_array(rows, fetch.prompt_alternatives)
+    if fetch.token_ids:
+        rows = chain([None], map(_triples, report.prompt_token_scores))
+        meta["input_token_ids_logprobs"] = long_array(rows, len(fetch.token_ids))
+    return meta
+
+
+def prompt_logprobs_field(plan: Plan, choice: int, report: Report, count: int | None) -> dict[str, Any]:
+    """vLLM's: for each token of the prompt, itself and the likeliest `count`, or null where it has no score."""
+    if count is None or not plan.ask.fetch.prompt_scores:
+        return {}
+    ids, pieces = plan.prompt(choice).ids, plan.vocabulary.pieces
+    unscored = len(ids) - len(report.prompt_logprobs)
+
+    def entry(token: int, logprob: float, row: Alternatives) -> dict[int, Any]:
+        ranks = {other: rank for rank, (_, other) in enumerate(row, 1)}  # the engine does not tell a lower one
+        return {
+            each: {"logprob": score, "rank": ranks.get(each), "decoded_token": pieces[each].decode(errors="replace")}
+            for score, each in [(logprob, token), *row[:count]]
+        }
+
+    rows: Iterable[Alternatives] = report.prompt_alternatives or repeat(())
+    entries = starmap(entry, zip(ids[unscored:], report.prompt_logprobs, rows, strict=False))
+    return {"prompt_logprobs": long_array(chain(repeat(None, unscored), entries), 3 * count)}
+
+
+def _triples(row: Alternatives) -> Sequence[tuple[float, int, None]]:
+    return [(logprob, token, None) for logprob, token in row]

@@ -1,0 +1,103 @@
+"""Each dialect's image parts, read as `Image`s. The engine opens whatever it is given, so nothing else gets past."""
+
+import base64
+import re
+from typing import Any
+
+from ..errors import bad_request
+from ..model.images import Image, PlacedImage, images_in
+from ..model.messages import Message
+from ..turns import limits
+from .shapes import Fields, object_in, string_in
+
+_SIGNATURES = {
+    "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),
+    "image/jpeg": re.compile(rb"\xff\xd8\xff"),
+    "image/gif": re.compile(rb"GIF8[79]a"),
+    "image/webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
+}
+_PART_TYPES = ("image_url", "input_image", "image")
+
+
+def with_chat_images(message: Any, index: int) -> Any:
+    """What is malformed is left as it is, and is refused where messages are checked."""
+    parts = message.get("content") if isinstance(message, dict) else None
+    if not isinstance(parts, list) or message.get("role") not in ("user", "tool"):
+        return message
+    read = list(parts)
+    for number, part in enumerate(parts):
+        if isinstance(part, dict) and part.get("type") == "image_url":
+            read[number] = _chat_image(part, f"messages[{index}].content[{number}]")
+    return message | {"content": read}
+
+
+def responses_image(part: Fields, where: str) -> Image:
+    if part.get("file_id"):
+        raise bad_request(f"{where}.file_id", "this server keeps no files: send the image as a data: URL")
+    _check_detail(part, where)
+    return _from_url(string_in(part, "image_url", where), f"{where}.image_url")
+
+
+def messages_image(block: Fields, where: str) -> Image:
+    source, where = object_in(block, "source", where), f"{where}.source"
+    if source.get("type") == "base64":
+        return _from_base64(string_in(source, "data", where), f"{where}.data")
+    if source.get("type") == "url":
+        return _from_url(string_in(source, "url", where), f"{where}.url")
+    raise bad_request(f"{where}.type", "expected base64 or url")
+
+
+def images_of(messages: list[Message]) -> list[PlacedImage]:
+    images = images_in(messages)
+    if len(images) > limits.IMAGES:
+        raise bad_request(images[limits.IMAGES].param, f"a request has at most {limits.IMAGES} images")
+    return images
+
+
+def has_image_part(items: Any) -> bool:
+    """For the messages or items of a body, in any dialect."""
+    if not isinstance(items, list):
+        return False
+    return any(
+        item.get("type") in _PART_TYPES or has_image_part(item.get("content")) or has_image_part(item.get("output"))
+        for item in items
+        if isinstance(item, dict)
+    )
+
+
+def _chat_image(part: Fields, where: str) -> Image:
+    if isinstance(part.get("image_url"), str):  # an older form, which some clients still send
+        return _from_url(part["image_url"], f"{where}.image_url")
+    given, where = object_in(part, "image_url", where), f"{where}.image_url"
+    if others := given.keys() - {"url", "detail"}:
+        raise bad_request(f"{where}.{min(others)}", "this is not supported")
+    _check_detail(given, where)
+    return _from_url(string_in(given, "url", where), f"{where}.url")
+
+
+def _check_detail(fields: Fields, where: str) -> None:
+    if fields.get("detail") not in (None, "auto", "high"):
+        raise bad_request(f"{where}.detail", "expected auto or high: the engine alone decides an image's resolution")
+
+
+def _from_url(url: str, where: str) -> Image:
+    if url.startswith(("http://", "https://")):  # in any other case, the engine would not take it for a web URL
+        return Image(url)
+    head, _, encoded = url.partition(",")
+    if not head.lower().startswith("data:") or not head.lower().endswith(";base64"):
+        raise bad_request(where, "expected a URL like data:image/png;base64,...; paths and other schemes are refused")
+    return _from_base64(encoded, where)
+
+
+def _from_base64(encoded: str, where: str) -> Image:
+    """The URL is written anew from the bytes. So it has no dot, and can end in no file's extension."""
+    try:
+        data = base64.b64decode(encoded.replace("\n", "").replace("\r", ""), validate=True)
+    except ValueError:
+        raise bad_request(where, "this is not valid base64") from None
+    if len(data) > limits.IMAGE_BYTES:
+        raise bad_request(where, f"this image has {len(data)} bytes, and the limit is {limits.IMAGE_BYTES}")
+    for media_type, signature in _SIGNATURES.items():
+        if signature.match(data):
+            return Image.of(media_type, data)
+    raise bad_request(where, "expected a PNG, JPEG, GIF or WebP image")

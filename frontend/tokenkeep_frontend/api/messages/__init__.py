@@ -1,0 +1,13 @@
+"""The dialect of `/v1/messages`, which is Anthropic's."""
+
+from ..dialect import Counting, Dialect
+from .conventions import ANTHROPIC
+from .request import FIELDS, parse_messages
+
+MESSAGES = Dialect(
+    route="/v1/messages",
+    parse=parse_messages,
+    fields=FIELDS,
+    conventions=ANTHROPIC,
+    counting=Counting("/v1/messages/count_tokens", {}),
+)

@@ -1,0 +1,144 @@
+"""A message, whole or as events. Text and calls open blocks; tokens alone never do."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from tokenkeep import CallPart, Delta, Finish, Text
+
+from ...errors import ApiError
+from ...pacing.pieces import Encoded, encode_document, joined, named_event
+from ...turns.turn import Turn
+from ..dialect import Progress, Reply
+from ..tokenkeep_object import token_fields
+from ..view import View
+from .conventions import ANTHROPIC
+from .history import INVALID_JSON
+
+_STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens", "abort": "pause_turn"}
+_DELTAS = {
+    "content": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessagesReply(Reply):
+    def __init__(self, progress: Progress, view: View) -> None:
+        self._progress = progress
+        self._plan = progress.plan
+        self._view = view
+        self._open_kind: str | None = None
+        self._index = -1
+
+    def whole(self, turns: list[Turn]) -> Encoded:
+        (turn,) = turns
+        blocks: list[dict[str, Any]] = []
+        for event in _with_neighbours_joined(turn.events):
+            block = self._empty_block(event)
+            if isinstance(event, CallPart):
+                block["input"] = _input(event.arguments)
+            elif event.kind == "reasoning":
+                block |= {"thinking": event.text, "signature": self._plan.id}
+            else:
+                block["text"] = event.text
+            blocks.append(block)
+        return encode_document(self._message(blocks) | _stop_fields(turn.output.finish) | self._tokens(turn))
+
+    def opening(self) -> Encoded:
+        message = self._message([])
+        message["usage"]["output_tokens"] = 0
+        return named_event("message_start", message=message)
+
+    def chunks(self, choice: int, delta: Delta) -> Encoded:
+        events: list[Encoded] = []
+        for event in delta.events:
+            if isinstance(event, Text):
+                kind, text, opens = str(event.kind), event.text, event.kind != self._open_kind
+            else:
+                kind, text, opens = "call", event.arguments, event.name is not None
+            if opens:
+                events += self._close_block()
+                self._open_kind, self._index = kind, self._index + 1
+                block = self._empty_block(event)
+                events.append(named_event("content_block_start", index=self._index, content_block=block))
+            if text:
+                events.append(self._delta(*_DELTAS[kind], text))
+        return joined(events)
+
+    def closing(self, turns: list[Turn]) -> Encoded:
+        (turn,) = turns
+        stop = _stop_fields(turn.output.finish)
+        last = named_event("message_delta", delta=stop, usage=self._usage(), **self._tokens(turn))
+        return joined([*self._close_block(), last, named_event("message_stop")])
+
+    def failure(self, error: ApiError) -> Encoded:
+        return b"event: error\ndata: %b\n\n" % ANTHROPIC.error_body(error)
+
+    def _empty_block(self, event: Text | CallPart) -> dict[str, Any]:
+        if isinstance(event, CallPart):
+            call_id = self._plan.call_id(0, event.index, event.name or "")
+            return {"type": "tool_use", "id": call_id, "name": event.name, "input": {}}
+        if event.kind == "reasoning":
+            return {"type": "thinking", "thinking": "", "signature": ""}
+        return {"type": "text", "text": ""}
+
+    def _close_block(self) -> list[Encoded]:
+        events = []
+        if self._open_kind == "reasoning":  # it proves nothing, but clients drop thinking that has none
+            events.append(self._delta("signature_delta", "signature", self._plan.id))
+        if self._open_kind:
+            events.append(named_event("content_block_stop", index=self._index))
+        return events
+
+    def _delta(self, kind: str, key: str, text: str) -> Encoded:
+        return named_event("content_block_delta", index=self._index, delta={"type": kind, key: text})
+
+    def _message(self, content: list[dict[str, Any]]) -> dict[str, Any]:
+        head = {"id": f"msg_{self._plan.id}", "type": "message", "role": "assistant", "model": self._plan.model}
+        return {**head, "content": content, "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+
+    def _usage(self) -> dict[str, Any]:
+        """In this API, `input_tokens` leaves out those that were cached."""
+        usage = self._progress.usage()
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+        }
+
+    def _tokens(self, turn: Turn) -> dict[str, Any]:
+        return token_fields(self._plan, turn, self._view, with_logprobs=self._plan.ask.fetch.logprobs)
+
+
+def _with_neighbours_joined(events: list[Text | CallPart]) -> list[Text | CallPart]:
+    """A hidden token splits a stretch of text, but not a block."""
+    merged: list[Text | CallPart] = []
+    for event in events:
+        last = merged[-1] if merged else None
+        if isinstance(event, Text) and isinstance(last, Text) and last.kind == event.kind:
+            merged[-1] = Text(last.kind, last.text + event.text, last.start, event.end)
+        else:
+            merged.append(event)
+    return merged
+
+
+def _input(arguments: str) -> Raw | dict[str, str]:
+    """The model's own bytes, if they are an object."""
+    try:
+        msgspec.json.decode(arguments, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        return {INVALID_JSON: arguments}
+    return Raw(arguments)
+
+
+def _stop_fields(finish: Finish) -> dict[str, Any]:
+    # The SDKs read unfinished arguments as far as they go. Only `max_tokens` tells a client not to run those.
+    if any(warning.code == "truncated_call" for warning in finish.warnings) and finish.reason == "tool_calls":
+        return {"stop_reason": "max_tokens", "stop_sequence": None}
+    if finish.reason == "stop" and isinstance(finish.matched, str):
+        return {"stop_reason": "stop_sequence", "stop_sequence": finish.matched}
+    return {"stop_reason": _STOP_REASONS[finish.reason], "stop_sequence": None}

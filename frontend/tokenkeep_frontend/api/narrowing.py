@@ -1,0 +1,78 @@
+"""A reply that shows only what its client asked for, though more was fetched."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from tokenkeep import Completion, Delta
+
+from ..engines.base import MASK, MASK_LOGPROBS, Fetch
+from ..errors import ApiError
+from ..pacing.pieces import Encoded
+from ..turns.plan import Plan
+from ..turns.turn import Report, Turn, Usage
+from .dialect import Progress, Reply
+
+Tokens = TypeVar("Tokens", Delta, Completion)
+
+
+def narrowed(new_reply: Callable[[Progress], Reply], asked: Fetch) -> Callable[[Progress], Reply]:
+    return partial(_NarrowedReply, new_reply, asked)
+
+
+class _NarrowedReply(Reply):
+    def __init__(self, new_reply: Callable[[Progress], Reply], asked: Fetch, progress: Progress) -> None:
+        self._asked = asked
+        self._reply = new_reply(_AsAsked(progress, asked))
+
+    def whole(self, turns: list[Turn]) -> Encoded:
+        return self._reply.whole(self._turns(turns))
+
+    def opening(self) -> Encoded:
+        return self._reply.opening()
+
+    def chunks(self, choice: int, delta: Delta) -> Encoded:
+        return self._reply.chunks(choice, self._narrow(delta))
+
+    def closing(self, turns: list[Turn]) -> Encoded:
+        return self._reply.closing(self._turns(turns))
+
+    def failure(self, error: ApiError) -> Encoded:
+        return self._reply.failure(error)
+
+    def _turns(self, turns: list[Turn]) -> list[Turn]:
+        return [
+            replace(turn, output=self._narrow(turn.output), report=_narrow_report(turn.report, self._asked))
+            for turn in turns
+        ]
+
+    def _narrow(self, tokens: Tokens) -> Tokens:
+        width, unasked = self._asked.alternatives, () if self._asked.mask else (MASK, MASK_LOGPROBS)
+        return replace(
+            tokens,
+            logprobs=tokens.logprobs if self._asked.logprobs else [],
+            alternatives=[row[:width] for row in tokens.alternatives] if width else [],
+            columns={name: values for name, values in tokens.columns.items() if name not in unasked},
+        )
+
+
+class _AsAsked:
+    def __init__(self, progress: Progress, asked: Fetch) -> None:
+        self._progress = progress
+        self.plan: Plan = dataclasses.replace(progress.plan, ask=replace(progress.plan.ask, fetch=asked))
+
+    def usage(self) -> Usage:
+        return self._progress.usage()
+
+    def report(self, choice: int) -> Report:
+        return _narrow_report(self._progress.report(choice), self.plan.ask.fetch)
+
+
+def _narrow_report(report: Report, asked: Fetch) -> Report:
+    if not report.routed_experts:
+        return report
+    start = asked.experts_start
+    return replace(report, routed_experts=None if start is None else report.routed_experts.since(start))

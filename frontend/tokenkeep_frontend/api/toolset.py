@@ -1,0 +1,175 @@
+"""A client's tools of every kind, as the functions that a model is offered; and its calls, as the client's again."""
+
+import json
+from typing import Any, NamedTuple
+
+from tokenkeep import Completion
+from tokenkeep.events import Notice
+from tokenkeep.parsing.bodies.json import encodable, load
+
+from ..errors import bad_request
+from ..model.conversation import ToolChoice
+from ..model.messages import Tool
+from .shapes import Fields, object_in, objects_in, string_in
+
+_INPUT = "input"
+_DEFAULT_NAMESPACE = "functions"
+
+
+class ClientTool(NamedTuple):
+    name: str
+    namespace: str | None = None
+    is_custom: bool = False
+
+
+class Toolset:
+    def __init__(self) -> None:
+        self.functions: list[Tool] = []
+        self.origins: dict[str, str] = {}
+        self._by_name: dict[str, ClientTool] = {}
+        self._hosted: list[str] = []
+
+    @property
+    def warnings(self) -> list[Notice]:
+        if not self._hosted:
+            return []
+        names = ", ".join(dict.fromkeys(self._hosted))
+        return [Notice("tool_not_offered", f"the model was not offered these, which only their host defines: {names}")]
+
+    def called(self, name: str) -> ClientTool:
+        """The client's tool for the name that the model wrote."""
+        return self._by_name.get(name) or ClientTool(name)
+
+    def echo(self, name: str, arguments: str) -> str:
+        """A call's arguments, as they are read when the client sends the call back."""
+        return custom_arguments(custom_input(arguments)) if self.called(name).is_custom else arguments
+
+    def check_resumed(self, resumed: Completion | None) -> None:
+        """A custom call's input is decoded from its whole arguments, so it cannot come in two replies."""
+        if not resumed or not resumed.calls or not self.called(resumed.calls[-1].name).is_custom:
+            return
+        try:
+            json.loads(resumed.calls[-1].arguments)
+        except (ValueError, RecursionError):
+            problem = "these end inside the input of a custom tool: leave out that call's tokens"
+            raise bad_request("resume_token_ids", problem) from None
+
+    def add(self, tool: Fields, where: str, namespace: str | None = None) -> None:
+        """A tool in the shape of the Responses API."""
+        kind = string_in(tool, "type", where)
+        if kind == "function":
+            self.add_function({key: value for key, value in tool.items() if key != "type"}, where, namespace)
+        elif kind == "custom":
+            self.add_custom(tool, where, namespace)
+        elif kind == "namespace" and namespace is None:
+            self._add_namespace(tool, where)
+        elif namespace is None and "function" not in tool:
+            self.add_hosted(kind)
+        else:
+            raise bad_request(f"{where}.type", f"expected function or custom, not {kind!r:.40}")
+
+    def add_function(self, function: Fields, where: str, namespace: str | None = None) -> None:
+        string_in(function, "description", where, default="")
+        object_in(function, "parameters", where)
+        self._offer(function, ClientTool(_name(function, where), namespace), where)
+
+    def add_custom(self, tool: Fields, where: str, namespace: str | None = None) -> None:
+        text = {"type": "string", "description": _describe_input(object_in(tool, "format", where), f"{where}.format")}
+        parameters = {"type": "object", "properties": {_INPUT: text}, "required": [_INPUT]}
+        name, description = _name(tool, where), string_in(tool, "description", where, default="")
+        function = {"name": name, "description": description, "parameters": parameters}
+        self._offer(function, ClientTool(name, namespace, is_custom=True), where)
+
+    def add_hosted(self, name: str) -> None:
+        self._hosted.append(name)
+
+    def choice(self, given: str | Fields, *, parallel: bool) -> ToolChoice:
+        """OpenAI's `tool_choice`, in chat's shape or that of Responses."""
+        fields = flattened(given) if isinstance(given, dict) else {}
+        match fields or given:
+            case "auto" | "none" | "required" as mode:
+                return ToolChoice(mode=mode, parallel=parallel)
+            case {"type": "function" | "custom", "name": str()}:
+                return ToolChoice(mode="required", names=self._chosen(fields, "tool_choice"), parallel=parallel)
+            case {"type": "allowed_tools", "mode": "auto" | "required" as mode}:
+                allowed = objects_in(fields, "tools", "tool_choice")
+                names = [name for tool, where in allowed for name in self._allowed(flattened(tool), where)]
+                if not names and mode == "required":
+                    raise bad_request("tool_choice", "a call is required, but no tool that is offered is allowed")
+                return ToolChoice(mode=mode if names else "none", names=names, parallel=parallel)
+            case {"type": str(kind)} if kind not in ("function", "custom", "allowed_tools"):
+                raise bad_request("tool_choice", f"{kind!r:.40} is a hosted tool, which the model is not offered")
+        raise bad_request("tool_choice", "expected auto, none, required, a tool by name, or allowed_tools with a mode")
+
+    def _add_namespace(self, tool: Fields, where: str) -> None:
+        namespace, first = _name(tool, where), len(self.functions)
+        for member, path in objects_in(tool, "tools", where):
+            self.add(member, path, namespace)
+        about = string_in(tool, "description", where, default="")
+        if about and self.functions[first:]:  # once only: it may be a server's whole manual
+            function = self.functions[first]["function"]
+            function["description"] = f"About {namespace}: {about}\n\n{function.get('description', '')}".strip()
+
+    def _offer(self, function: Fields, tool: ClientTool, where: str) -> None:
+        name = flat_name(tool.name, tool.namespace)
+        if self._by_name.setdefault(name, tool) != tool:
+            raise bad_request(f"{where}.name", f"the model would know this tool and another both as {name!r}")
+        self.origins[f"tools[{len(self.functions)}]"] = where
+        self.functions.append({"type": "function", "function": function | {"name": name}})
+
+    def _allowed(self, entry: Fields, where: str) -> list[str]:
+        kind = string_in(entry, "type", where)
+        if kind == "namespace":
+            namespace = _name(entry, where)
+            return [name for name, tool in self._by_name.items() if tool.namespace == namespace]
+        return self._chosen(entry, where) if kind in ("function", "custom") else []
+
+    def _chosen(self, entry: Fields, where: str) -> list[str]:
+        """A bare name also finds a tool inside a namespace, since `tool_choice` has no field for that."""
+        wanted = _name(entry, where)
+        exact = flat_name(wanted, string_in(entry, "namespace", where, default=""))
+        if wanted in self._hosted and exact not in self._by_name:
+            raise bad_request(where, f"{wanted!r} is a hosted tool, which the model is not offered")
+        if exact in self._by_name or "namespace" in entry:
+            return [exact]
+        return [name for name, tool in self._by_name.items() if tool.name == wanted] or [exact]
+
+
+def flat_name(name: str, namespace: str | None) -> str:
+    if not namespace or namespace == _DEFAULT_NAMESPACE:
+        return name
+    return namespace + name if namespace.endswith("_") else f"{namespace}__{name}"
+
+
+def flattened(entry: Fields) -> Fields:
+    """Chat nests a tool's or a choice's fields under the name of its type, and Responses does not."""
+    kind = entry.get("type")
+    inner = entry.get(kind) if isinstance(kind, str) else None
+    return {"type": kind, **inner} if isinstance(inner, dict) else entry
+
+
+def custom_arguments(text: str) -> str:
+    return json.dumps({_INPUT: text}, ensure_ascii=False)
+
+
+def custom_input(arguments: str) -> str:
+    """The one string. Any other arguments stay as they are, so that a call which was cut does not look whole."""
+    value: Any = load(arguments)
+    if isinstance(value, dict) and list(value) == [_INPUT] and isinstance(value[_INPUT], str):
+        return encodable(value[_INPUT])
+    return arguments
+
+
+def _name(tool: Fields, where: str) -> str:
+    if not (name := string_in(tool, "name", where)):
+        raise bad_request(f"{where}.name", "this is empty")
+    return name
+
+
+def _describe_input(format: Fields, where: str) -> str:
+    match flattened(format):
+        case {"type": "grammar", "syntax": str(syntax), "definition": str(definition)}:
+            return f"The tool's whole input, as plain text that fits this {syntax} grammar:\n{definition}"
+        case other if other.get("type", "text") == "text":
+            return "The tool's whole input, as plain text."
+    raise bad_request(where, "expected type text, or grammar with its syntax and definition")

@@ -1,0 +1,139 @@
+"""One sample's conversation, made afresh turn by turn. It does no I/O: `plan` is run, and its turn given to `add`."""
+
+import hashlib
+from itertools import groupby
+from typing import Any, Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from ..api.chat import CHAT, tool_calls
+from ..episodes.call_ids import as_sampled, written_ids
+from ..errors import TOO_LONG, ApiError, bad_request
+from ..model.conversation import Conversation, Past
+from ..model.messages import Message
+from ..model.model import Model
+from ..turns.ask import Ask
+from ..turns.plan import Plan
+from ..turns.planning import make_plan
+from ..turns.turn import Turn
+from .layouts.prompts import NO_ANSWER
+from .layouts.sample import Sample
+from .results import redirected, with_call_ids
+from .task import Task, Turns
+
+EndReason = Literal["complete", "length", "calls_differ", "context_full", "template"]
+
+
+class _Exchange(NamedTuple):
+    asked: list[Message]
+    old_answer: list[Message]
+
+
+class Dialogue:
+    def __init__(self, model: Model, task: Task, sample: Sample, key: str, choice: int) -> None:
+        """`key` names the sample within the run. Raises `ApiError` if the first turn cannot be asked for."""
+        self.turns: list[Turn] = []
+        self.end_reason: EndReason | None = None
+        self.end_message = ""
+        self._model = model
+        self._key, self._choice = f"{task.request['seed']} {key}", choice
+        self._own_seed: int | None = sample.fields.get("seed")
+        # All of it is checked now, and not after some of its turns have been paid for.
+        self._ask = fitting(CHAT.read(_body(task.request, sample)).ask())
+        assert isinstance(self._ask.source, Conversation)
+        self._given = self._ask.source
+        if self._given.images:
+            raise bad_request(self._given.images[0].param, "collect takes text alone")
+        self.tools = self._given.tools
+        self._exchanges = _exchanges(with_call_ids(self._given.messages), task.turns)
+        self.messages = self._exchanges[0].asked
+        """So far, with the new turns."""
+        self.plan = self._plan(self.messages, None)
+        """For the next turn, or at the end that of the last."""
+
+    def add(self, turn: Turn) -> None:
+        old_answer = self._exchanges[len(self.turns)].old_answer
+        self.turns.append(turn)
+        answer = _message(turn)
+        self.messages = [*self.messages, answer]
+        if turn.output.finish.reason == "length":
+            self.end_reason = "length"
+        elif len(self.turns) == len(self._exchanges):
+            self.end_reason = "complete"
+        elif asked := redirected(self._exchanges[len(self.turns)].asked, old_answer, answer):
+            self._go_on(turn, asked)
+        else:
+            self.end_reason = "calls_differ"
+
+    def _go_on(self, turn: Turn, asked: list[Message]) -> None:
+        model, messages = self._model, [*self.messages, *asked]
+        past = Past(len(self.messages) - 1, turn.prompt.ids + turn.output.ids)
+        ids = written_ids(model.format.calls, model.vocabulary.join(turn.output.ids), turn.output.finish)
+        try:
+            self.plan = self._plan(as_sampled(messages, past.turn, ids), past)
+        except ApiError as error:  # the turns so far are good all the same
+            self.end_reason = "context_full" if error.code == TOO_LONG else "template"
+            self.end_message = error.message
+        else:
+            self.messages = messages
+
+    def _plan(self, messages: list[Message], past: Past | None) -> Plan:
+        """Each turn has a seed of its own, or an engine in deterministic mode would answer repeated samples alike."""
+        key = f"{self._key} {self._choice} {len(self.turns)}" if self._choice or self.turns else self._key
+        plan_id = hashlib.sha256(key.encode(errors="replace")).hexdigest()[:32]
+        seed = int(plan_id[:7], 16) if self._own_seed is None else self._own_seed + self._choice
+        calls = sum(len(message.get("tool_calls", ())) for message in messages)
+        source = replace(self._given, messages=messages, past=past, earlier_calls=calls)
+        ask = replace(self._ask, source=source, sampling=replace(self._ask.sampling, seed=seed))
+        if past and ask.fetch.experts_start is not None:  # the earlier turns brought all but their last token's
+            ask = replace(ask, fetch=replace(ask.fetch, experts_start=len(past.ids) - 1))
+        return make_plan(self._model, ask, plan_id)
+
+
+def fitting(ask: Ask) -> Ask:
+    return replace(ask, lowers_max_tokens=True)
+
+
+def _body(request: dict[str, Any], sample: Sample) -> dict[str, Any]:
+    """The sample's own fields come before the run's."""
+    messages = list(sample.messages)
+    while messages[-1]["role"] == "assistant":  # never shown, so it cannot be at fault
+        messages.pop()
+    body = request | sample.fields | {"messages": messages}
+    if isinstance(variables := sample.fields.get("chat_template_kwargs"), dict):
+        body["chat_template_kwargs"] = request.get("chat_template_kwargs", {}) | variables
+    return body
+
+
+def _exchanges(messages: list[Message], turns: Turns) -> list[_Exchange]:
+    """One for each turn to make. What the assistant says before it is asked anything stays in the prompt."""
+    exchanges: list[_Exchange] = []
+    asked: list[Message] = []
+    for is_answer, group in groupby(messages, lambda message: message["role"] == "assistant"):
+        if is_answer and _asks(asked):
+            exchanges.append(_Exchange(asked, list(group)))
+            asked = []
+        else:
+            asked += group
+    if asked:
+        exchanges.append(_Exchange(asked, []))
+    if turns == "last":
+        history = [message for each in exchanges[:-1] for message in (*each.asked, *each.old_answer)]
+        if NO_ANSWER in history:
+            raise bad_request(None, "this has several questions and no answers: pass --turns all, or --turns first")
+        return [_Exchange(history + exchanges[-1].asked, [])]
+    return exchanges[:1] if turns == "first" else exchanges
+
+
+def _asks(messages: list[Message]) -> bool:
+    return any(message["role"] in ("user", "tool") for message in messages)
+
+
+def _message(turn: Turn) -> Message:
+    """As `clean_messages` would have it."""
+    message: Message = {"role": "assistant", "content": turn.output.content}
+    if turn.output.reasoning:
+        message["reasoning_content"] = turn.output.reasoning
+    if turn.output.calls:
+        message["tool_calls"] = tool_calls(turn)
+    return message

@@ -1,0 +1,110 @@
+"""A row as a conversation, its tools and its own request fields."""
+
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from ...errors import bad_request
+from ...model.messages import Message
+from .columns import Columns, as_text
+from .prompts import PromptTemplate, find_conversation, read_prompt
+from .request import batch_body, check_batch_route, choices_of, request_fields
+from .tools import tools_in, tools_of, with_tags_read, without_listing
+from .transcripts import is_transcript
+
+_IDS = ("sample_id", "id", "custom_id")
+_SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
+_TOOLS = ("tools", "functions")
+_MEDIA = ("image", "images", "audio", "video", "videos")
+_FORMAT_1_PROMPTS = ("messages", "conversations", "prompt")
+
+
+class Layout(Struct, frozen=True, kw_only=True):
+    """How to read a dataset's rows."""
+
+    field: str | None = None
+    template: PromptTemplate | None = None
+    as_format_1: bool = False
+    """Such a dataset goes on as it began, from the few columns that were read then."""
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        return _IDS[:2] if self.as_format_1 else _IDS
+
+    def own_id(self, row: dict[str, Any]) -> str | None:
+        """Always a string, so that a column has one type."""
+        if not self.as_format_1:
+            row = {name.lower(): value for name, value in row.items()} | row
+        return next((as_text(row[key]) for key in self.ids if row.get(key) not in (None, "")), None)
+
+    def own_n(self, row: dict[str, Any]) -> int | None:
+        is_in_prompt = "n" in (self.template.fields if self.template else [self.field])
+        return None if is_in_prompt or self.as_format_1 else choices_of(row)
+
+
+class Sample(NamedTuple):
+    messages: list[Message]
+    """All of them, the old answers too."""
+    fields: dict[str, Any]
+    """The rest of a chat request."""
+    unused: list[str]
+    """Columns that have a value, and had no effect."""
+    notes: list[str]
+    """What else the user should know of how it was read."""
+
+
+def read_sample(row: dict[str, Any], layout: Layout) -> Sample:
+    if layout.as_format_1 and (name := next((name for name in _FORMAT_1_PROMPTS if row.get(name)), None)):
+        return _read_as_format_1(row, name)
+    if layout.field or layout.template or not (body := batch_body(row)):
+        return _read(Columns(row), layout, is_request=False)
+    check_batch_route(row)
+    return _read(Columns(body), layout, is_request=True)
+
+
+def _read(columns: Columns, layout: Layout, *, is_request: bool) -> Sample:
+    if layout.template:
+        messages = layout.template.fill(columns)
+    elif layout.field:
+        messages = read_prompt(columns.take_path(layout.field), layout.field)
+    else:
+        messages = find_conversation(columns)
+        for name in columns.among(*_MEDIA):
+            raise bad_request(name, "collect takes text alone. To ask without this, name the text with --prompt-field")
+    _add_system(messages, columns)
+    tools: Any = next((tools_of(columns.take(name)) for name in columns.among(*_TOOLS)), [])
+    system = messages[0]["content"] if messages[0]["role"] == "system" else None
+    if isinstance(system, str) and is_transcript(columns.get("chat")):  # Glaive's tools are in this text alone
+        system = messages[0]["content"] = system.removeprefix("SYSTEM: ")
+        tools = tools or tools_in(system)
+    notes = []
+    if tools and isinstance(tools, list):
+        messages = with_tags_read(messages)
+        if isinstance(system, str) and (shorter := without_listing(system, tools)) != system:
+            messages[0]["content"] = shorter.strip()
+            notes.append("the list of tools is taken out of the system prompt, since the chat template writes one")
+    fields = request_fields(columns, is_request=is_request)
+    own = [*fields, "n"] if layout.own_n(columns.row) else list(fields)
+    notes += [f"a row's own {name} is used" for name in own]
+    return Sample(
+        messages, fields | {"tools": tools}, [name for name in columns.unused() if name.lower() not in _IDS], notes
+    )
+
+
+def _read_as_format_1(row: dict[str, Any], name: str) -> Sample:
+    columns = Columns({key: row.get(key) for key in (name, "system", "tools")})
+    is_text = name == "prompt" and isinstance(row[name], str)
+    messages = [{"role": "user", "content": row[name]}] if is_text else find_conversation(columns)
+    _add_system(messages, columns)
+    unused = [key for key in row if key not in (*columns.row, *_IDS[:2])]
+    return Sample(messages, {"tools": tools_of(row.get("tools"))}, unused, [])
+
+
+def _add_system(messages: list[Message], columns: Columns) -> None:
+    if all(message["role"] in ("system", "developer", "assistant") for message in messages):
+        raise bad_request(None, "there is nothing for the assistant to answer")
+    for name in columns.among(*_SYSTEM):
+        if messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": columns.get(name)})
+        if messages[0]["content"] == columns.get(name):
+            columns.take(name)

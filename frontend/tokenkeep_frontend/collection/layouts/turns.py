@@ -1,0 +1,97 @@
+"""A conversation, in any of its spellings, as chat messages."""
+
+import re
+from typing import Any
+
+from ...errors import bad_request
+from ...model.messages import Message, without_nulls
+from .columns import as_text, from_json, maybe_json
+
+_ROLES = {
+    **dict.fromkeys(["human", "prompter"], "user"),
+    **dict.fromkeys(["gpt", "chatgpt", "model", "bing", "bard", "bot", "ai"], "assistant"),
+    **dict.fromkeys(["observation", "function", "function_response", "tool_response", "ipython"], "tool"),
+}
+_CALLERS = ("function_call", "tool_call")
+_SPEAKER_KEYS = ("role", "from", "speaker")
+_TEXT_KEYS = ("content", "value", "text")
+_PAIRS = (("input", "output"), ("human", "assistant"), ("user", "assistant"), ("question", "answer"))
+_PYTHON_TURNS = re.compile(r"\s*\[\{'(role|content|from|value)':")
+
+
+def is_conversation(value: Any) -> bool:
+    """For a column that may as well hold a question."""
+    if isinstance(value, str) and _PYTHON_TURNS.match(value):
+        return True  # and is refused as not JSON, rather than asked
+    value = maybe_json(value)
+    first = maybe_json(value[0]) if isinstance(value, list) and value else value
+    return isinstance(first, dict) and _has_any(first, _SPEAKER_KEYS) and _has_any(first, _TEXT_KEYS)
+
+
+def messages_of(value: Any, column: str) -> list[Message]:
+    turns = from_json(value, column)
+    if isinstance(turns, dict):
+        turns = _transposed(turns, column)
+    if not isinstance(turns, list):
+        raise bad_request(column, "expected a list of turns")
+    if is_conversation(turns):
+        turns = [maybe_json(turn) for turn in turns]
+    if all(isinstance(turn, str) for turn in turns):
+        return [{"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns)]
+    messages: list[Message] = []
+    for index, turn in enumerate(turns):
+        if not isinstance(turn, dict):
+            raise bad_request(f"{column}[{index}]", "expected an object")
+        messages += _read_turn(without_nulls(turn), index, f"{column}[{index}]")
+    return messages
+
+
+def assistant_calls(functions: list[Any], index: int, content: str = "") -> Message:
+    """The IDs have the nine characters that Mistral's templates want."""
+    calls = [{"id": f"c{index:04}{n:04}", "type": "function", "function": each} for n, each in enumerate(functions)]
+    return {"role": "assistant", "content": content, "tool_calls": calls}
+
+
+def _read_turn(turn: dict[str, Any], index: int, where: str) -> list[Message]:
+    speaker = next((str(turn.pop(key)).lower() for key in _SPEAKER_KEYS if key in turn), None)
+    if speaker is None:
+        for question, answer in _PAIRS:
+            if question in turn:
+                return [
+                    {"role": "user", "content": turn[question]},
+                    {"role": "assistant", "content": turn.get(answer, "")},
+                ]
+        raise bad_request(where, f"expected a role, but found: {', '.join(turn) or 'nothing'}")
+    content = next((turn.pop(key) for key in (*_TEXT_KEYS, "system_prompt") if key in turn), None)
+    if speaker in _CALLERS:
+        called = from_json(content, where)
+        return [assistant_calls(called if isinstance(called, list) else [called], index)]
+    message = turn | {"role": _ROLES.get(speaker, speaker), "content": content}
+    if message["role"] == "tool" and isinstance(content, dict):
+        message["content"] = as_text(content)
+    if call := message.pop("function_call", None):  # OpenAI's older spelling
+        message["tool_calls"] = assistant_calls([from_json(call, where)], index)["tool_calls"]
+    calls = from_json(message.pop("tool_calls", None) or [], f"{where}.tool_calls")
+    if calls:
+        message["tool_calls"] = [with_function(call) for call in calls] if isinstance(calls, list) else calls
+    return [message]
+
+
+def with_function(given: Any) -> Any:
+    """A tool or a call as chat has it, from one that may be the bare function. A malformed one is refused later."""
+    given = maybe_json(given)
+    if not isinstance(given, dict) or "name" not in given or "function" in given:
+        return given
+    function = {key: value for key, value in given.items() if key not in ("type", "id")}
+    return without_nulls({"id": given.get("id"), "type": "function", "function": function})
+
+
+def _transposed(columns: dict[str, Any], where: str) -> list[dict[str, Any]]:
+    """`datasets` stores a sequence of objects as an object of lists."""
+    if not all(isinstance(column, list) for column in columns.values()) or len({*map(len, columns.values())}) > 1:
+        raise bad_request(where, "expected a list of turns, or lists of one length under the turns' keys")
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def _has_any(turn: dict[str, Any], keys: tuple[str, ...]) -> bool:
+    return any(key in turn for key in keys)

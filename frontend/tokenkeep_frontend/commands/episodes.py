@@ -1,0 +1,79 @@
+"""`tokenkeep episodes`."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from msgspec.json import encode
+
+from ..episodes.database import is_database
+from ..episodes.export import rows_of
+from ..episodes.store import Store
+from ..episodes.summary import Summary, summary_of
+from ..errors import ApiError, CommandError
+from ..pacing.pieces import pieces_of
+from ..terminal import printable, printable_json
+
+
+def episodes(
+    path: Annotated[Path, typer.Argument(help="The file of `serve --episodes`, even while it is written.")],
+    export: Annotated[Path | None, typer.Option(help="Write the samples to this file, as JSON Lines.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each, for scripts.")] = False,
+) -> None:
+    """List the episodes in a store, or export their samples."""
+    if export and as_json:
+        raise CommandError("--json is for the list, which --export does not print")
+    with reading(path) as store:
+        if export:
+            print(printable(_export(store, export)))
+            return
+        summaries = list(store.read_each(store.page(), summary_of))
+    if as_json:
+        for summary in summaries:
+            print(printable_json(encode(summary)))
+    else:
+        print(_table(summaries))
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[Store]:
+    try:
+        with closing(Store(path, writable=False)) as store:
+            yield store
+    except ApiError as error:
+        raise CommandError(f"{path}: {error.message}") from None
+
+
+def _export(store: Store, target: Path) -> str:
+    """The file appears whole or not at all."""
+    if is_database(target) or (target.exists() and not target.is_file()):
+        raise CommandError(f"--export would replace {target}, which is not a file of rows")
+    found, count = store.page(), 0
+    try:
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as folder:
+            draft = Path(folder, "rows")
+            with draft.open("wb") as file:
+                for row in rows_of(store, found):
+                    file.writelines(pieces_of(row))
+                    count += 1
+            draft.replace(target)
+    except OSError as error:
+        raise CommandError(f"cannot write {target}: {error.strerror}") from None
+    still_open = sum(episode.status == "open" for episode in found)
+    return f"Wrote {target}. Samples: {count:,}. Episodes: {len(found):,}, of which {still_open:,} still open."
+
+
+def _table(summaries: list[Summary]) -> str:
+    if not summaries:
+        return "There are no episodes yet."
+    width = max(len("episode"), *(len(each.id) for each in summaries))
+    lines = [f"{'episode':<{width}}  {'status':<8}  {'turns':>5}  {'sampled':>9}  {'reward':>8}  branches"]
+    for each in summaries:
+        reward = "-" if each.reward is None else f"{each.reward:.4g}"
+        branches = ", ".join(f"{count} {reason}" for reason, count in each.branches.items()) or "-"
+        figures = f"{each.turns:>5,}  {each.sampled_tokens:>9,}  {reward:>8}"
+        lines.append(printable(f"{each.id:<{width}}  {each.status:<8}  {figures}  {branches}"))
+    return "\n".join(lines)

@@ -1,0 +1,212 @@
+"""One request in an episode: the plan that continues the right turn, and what is stored of its own."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from ..engines.base import Fetch
+from ..errors import bad_request
+from ..model.conversation import Conversation, Past
+from ..model.image_prompt import PadsMismatch
+from ..model.images import ImageSpan
+from ..model.messages import Message
+from ..model.model import Model
+from ..model.next_turn import NoEndOfTurn
+from ..model.packed import pack
+from ..turns.ask import Ask
+from ..turns.plan import Plan
+from ..turns.planning import make_plan
+from ..turns.turn import Turn
+from .arrays import arrays_of
+from .branches import Siblings
+from .call_ids import as_sampled, written_ids
+from .digests import digest_of, signs_of, with_reasoning_apart
+from .images import with_image_references
+from .matching import Match, Matcher
+from .records import Branch, Columns, Episode, Node, Origin, Outcome, Place, StoredTurn, Tokens
+from .store import Store, check_vocabulary
+
+Result = TypeVar("Result")
+
+Echo = Callable[[str, str], str]
+"""From a call's name and arguments, the arguments that its dialect reads when the harness sends it back."""
+
+
+def in_episode(ask: Ask, episode: Episode) -> Ask:
+    """Fetches logprobs, and asks the router for the engine that has the episode's earlier turns cached."""
+    alternatives = max(ask.fetch.alternatives, episode.settings.columns.top_logprobs)
+    return replace(
+        ask,
+        fetch=replace(ask.fetch, logprobs=True, alternatives=alternatives),
+        routing=[replace(each, routing_key=each.routing_key or episode.id) for each in ask.routing],
+        lowers_max_tokens=True,
+    )
+
+
+def with_columns(fetch: Fetch, columns: Columns, experts_start: int = 0) -> Fetch:
+    """What the trainer keeps, beside what the harness asked for."""
+    if columns.sampling_mask:
+        fetch = replace(fetch, mask=fetch.mask or "selected")
+    if columns.routed_experts:
+        asked = experts_start if fetch.experts_start is None else fetch.experts_start
+        fetch = replace(fetch, experts_start=min(asked, experts_start))
+    return fetch
+
+
+def conversation_of(ask: Ask) -> Conversation:
+    """Tokens from the client could not be told from those that were sampled."""
+    conversation = ask.source
+    assert isinstance(conversation, Conversation)
+    given = {
+        "input_ids": conversation.prompt_ids is not None,
+        "required_prefix_token_ids": conversation.prefix_ids,
+        "resume_token_ids": ask.resume_ids,
+    }
+    for index, message in enumerate(conversation.messages):
+        for key in message.keys() & {"prompt_token_ids", "generation_token_ids"}:
+            given[f"messages[{index}].{key}"] = message[key]
+    for name, value in given.items():
+        if value:
+            raise bad_request(name, "an episode keeps the tokens itself: send the messages alone")
+    return conversation
+
+
+@dataclass(frozen=True)
+class _NewTurn:
+    turn: StoredTurn
+    messages: list[Message]
+
+
+class Continuation:
+    def __init__(self, store: Store, episode: Episode | None, model: Model, ask: Ask, named: int | None) -> None:
+        """Without an episode, nothing is continued. `named` is the key of a turn that the request names."""
+        self._model = model
+        self._ask = ask
+        self._given = conversation_of(ask)
+        self._matcher = Matcher(model, self._given, named)
+        self._match, self._past = Match(), pack([])
+        self._columns = episode.settings.columns if episode else Columns()
+        self._experts_start = 0
+        """The first token that has no row of experts in the store."""
+        self._images: list[ImageSpan] = []
+        """Those that the plan adds to the parent's tokens."""
+        if episode:
+            check_vocabulary(episode, model.vocabulary)
+            with store.continuing(episode) as tree:
+                self._match = self._matcher.match(tree)
+                self._past = tree.tokens_through(self._parent_key)
+                if self._columns.routed_experts:
+                    self._experts_start = tree.expert_rows_through(self._parent_key)
+        parent = self._match.parent
+        self._began = max(time.time_ns(), parent.place.began + 1 if parent else 0)  # clocks can be set back
+
+    def made(self, make: Callable[[Conversation], Result]) -> Result:
+        """What `make` gives for the conversation that extends the parent's tokens."""
+        if not self._match.parent:
+            return make(self._given)
+        messages = as_sampled(self._given.messages, self._match.message, self._match.parent.place.written_ids)
+        try:
+            return make(replace(self._given, messages=messages, past=Past(self._match.message, self._past)))
+        except (NoEndOfTurn, PadsMismatch):  # a branch is still on policy
+            self._match, self._past = Match(cause=Branch("history_changed", self._match.message)), pack([])
+            self._experts_start = 0
+            return make(self._given)
+
+    def plan(self, plan_id: str, created: int) -> Plan:
+        def plan_for(source: Conversation) -> Plan:
+            fetch = with_columns(self._ask.fetch, self._columns, self._experts_start)
+            return make_plan(self._model, replace(self._ask, source=source, fetch=fetch), plan_id, created)
+
+        plan = self.made(plan_for)
+        self._images = [span for span in plan.prompts[0].images if span.start >= len(self._past)]
+        return plan
+
+    def store(
+        self, store: Store, episode: Episode, turns: list[Turn], origin: Origin, body: bytes, echo: Echo
+    ) -> list[str]:
+        """Returns for each turn `started`, `continued`, or the reason why it is a branch."""
+        new = [self._new_turn(turn, origin, echo) for turn in turns]
+        tokens = set(new[0].turn.tokens.added).union(*(turn.output.ids for turn in turns))
+        with store.adding(episode, self._model.vocabulary, tokens) as tree:
+            earlier = tree.children(self._parent_key)
+            for each in new:
+                tree.add(each.turn, body, each.messages, self._images)
+        siblings = Siblings()
+        for node in earlier:
+            siblings.add(node.place)
+        branches = [siblings.add(each.turn.node.place) for each in new]
+        return [branch.reason if branch else "continued" if self._past else "started" for branch in branches]
+
+    @property
+    def _parent_key(self) -> int | None:
+        return self._match.parent.key if self._match.parent else None
+
+    def _new_turn(self, turn: Turn, origin: Origin, echo: Echo) -> _NewTurn:
+        if turn.prompt.packed[: len(self._past)] != self._past:
+            raise AssertionError("a prompt does not extend its parent's tokens")
+        output, reply = turn.output, _reply(turn, echo)
+        tokens = Tokens(
+            added=turn.prompt.packed[len(self._past) :].tolist(),
+            ids=output.ids,
+            logprobs=output.logprobs,
+            alternatives=list(map(list, output.alternatives)),
+        )
+        stored = StoredTurn(
+            node=Node(0, self._parent_key, self._place(turn, with_reasoning_apart(reply, self._model))),
+            origin=replace(origin, choice=turn.choice),
+            outcome=_outcome(turn),
+            tokens=tokens,
+            arrays=arrays_of(turn, self._columns, self._experts_start),
+        )
+        return _NewTurn(stored, [*with_image_references(self._given)[self._match.message + 1 :], reply])
+
+    def _place(self, turn: Turn, reply: Message) -> Place:
+        matcher, first = self._matcher, self._match.message + 1
+        raw = self._model.vocabulary.join(turn.output.ids) if turn.output.calls else b""
+        return Place(
+            began=self._began,
+            tools=matcher.tools,
+            variables=self._given.variables,
+            first=first,
+            history=matcher.history[first:],
+            answered=matcher.digest_with(reply),
+            signs=signs_of([*matcher.messages, reply]),
+            reasoned=bool(reply.get("reasoning_content", "").strip()),
+            cut_texts=self._cut_texts(turn, reply["content"]),
+            written_ids=written_ids(self._model.format.calls, raw, turn.output.finish),
+            cause=self._match.cause,
+        )
+
+    def _cut_texts(self, turn: Turn, text: str) -> list[bytes]:
+        """Not if the cut is in reasoning, a call or a character: text alone cannot say that those are to go on."""
+        if turn.output.finish.reason != "length" or turn.output.calls or not text.strip() or text.endswith("\ufffd"):
+            return []
+        if self._given.continue_final_message:
+            text = self._matcher.messages[-1]["content"] + text
+        return [digest_of(text), digest_of(text.rstrip())]  # Anthropic's API takes no white space at the end
+
+
+def _reply(turn: Turn, echo: Echo) -> Message:
+    """As `clean_messages` will have it."""
+    output = turn.output
+    message: Message = {"role": "assistant", "content": output.content, "reasoning_content": output.reasoning}
+    for call_id, call in zip(turn.call_ids, output.calls, strict=True):
+        function = {"name": call.name, "arguments": echo(call.name, call.arguments) or "{}"}
+        message.setdefault("tool_calls", []).append({"id": call_id, "type": "function", "function": function})
+    return message
+
+
+def _outcome(turn: Turn) -> Outcome:
+    finish = turn.output.finish
+    spans = [(str(span.kind), *span.tokens, *span.bytes, span.index) for span in finish.spans or ()]
+    return Outcome(
+        finish_reason=finish.reason,
+        ends_on_token=finish.stop is not None and finish.stop.kind != "string",
+        warnings=[(warning.code, warning.message) for warning in finish.warnings],
+        spans=None if finish.spans is None else spans,
+        weight_versions=[(each.version, *each.tokens) for each in finish.weight_versions],
+        cached_tokens=turn.report.cached_tokens,
+    )

@@ -1,0 +1,54 @@
+"""Samples as rows with the same keys and types throughout, as `datasets` needs them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.json import encode
+
+from ..pacing.pieces import Encoded, encode_document
+from .as_json import columns_of
+from .records import Episode
+from .samples import Sample, samples_of
+from .store import Store
+from .tree import Tree
+
+FORMAT = 1
+
+
+def rows_of(store: Store, episodes: list[Episode]) -> Iterator[Encoded]:
+    """Each is a line of JSON."""
+    keys_by_episode = dict(store.read_each(episodes, lambda tree: (tree.episode.key, _optional_keys(tree))))
+    all_keys = sorted({key for keys in keys_by_episode.values() for key in keys})
+    # `datasets` takes a column's type from the first rows, so those with nulls or empty lists go last.
+    ordered = sorted(episodes, key=lambda each: (each.reward is None, -len(keys_by_episode.get(each.key, ()))))
+    for episode, samples in store.read_each(ordered, lambda tree: (tree.episode, samples_of(tree))):
+        for number, sample in enumerate(samples):
+            row = _row(episode, number, sample)
+            yield encode_document(row | {key: [] for key in all_keys if key not in row}, after=b"\n")
+
+
+def _optional_keys(tree: Tree) -> list[str]:
+    columns = tree.episode.settings.columns
+    groups = {
+        ("top_token_ids", "top_logprobs"): bool(columns.top_logprobs),
+        ("routed_experts",): columns.routed_experts,
+        ("sampling_mask", "sampling_logprobs"): columns.sampling_mask,
+        ("images", "image_tokens"): tree.images.exist(),
+    }
+    return [key for keys, is_kept in groups.items() if is_kept for key in keys]
+
+
+def _row(episode: Episode, number: int, sample: Sample) -> dict[str, Any]:
+    trained, turns = sample.trained_tokens(), sample.turns()
+    return {
+        "sample_id": f"{episode.id}/{number}",
+        "episode_id": episode.id,
+        "status": episode.status,
+        "reward": episode.reward,
+        **columns_of(sample, episode.settings.columns),
+        "prompt_tokens": len(sample) - trained,
+        "completion_tokens": trained,
+        "finish_reason": turns[-1]["finish_reason"],
+        "metadata": encode(episode.metadata).decode(),
+        "tokenkeep": encode({"format": FORMAT, "turns": turns, "branch": sample.branch}).decode(),
+    }

@@ -1,0 +1,43 @@
+"""A recording of any route, as the chat stream that shows the most of it."""
+
+from dataclasses import replace
+from functools import partial
+
+import msgspec
+
+from tokenkeep.recording import Recording
+
+from ..api.chat import ChatReply
+from ..api.openai import OPENAI
+from ..api.view import View
+from ..engines.recorded import RecordedEngine, recorded_failure
+from ..errors import CommandError
+from ..files import parse_saved
+from ..recordings.replay import play, recorded_plan
+from .lookup import look_up
+from .received import Received
+from .replies import read_reply
+
+
+def read_recording(recording: Recording, source: str) -> Received:
+    received = read_reply(parse_saved(_as_chat_stream(recording), source), source)
+    for index, choice in received.choices.items():
+        choice.prompt_ids = recording.prompts[index // recording.n]
+    options = recording.options
+    received.parses_reasoning = bool(options.reasoning_parser) and options.separate_reasoning
+    received.parses_calls = bool(options.tool_call_parser and options.tools)
+    look_up(received, recording.vocabulary.pieces)
+    return received
+
+
+def _as_chat_stream(recording: Recording) -> str:
+    if not recording.prompts:
+        return OPENAI.error_body(recorded_failure(recording)).decode()
+    _, plan = recorded_plan(recording, recording.request.body)
+    plan = replace(plan, ask=msgspec.structs.replace(plan.ask, stream=True))
+    try:
+        plan.keeper(0)
+    except ValueError as error:  # the recording needs a parser that is not installed
+        raise CommandError(str(error)) from None
+    view = View(token_ids=True, prompt_ids=True, usage_at_end=True)
+    return play(plan, RecordedEngine(recording), partial(ChatReply, view=view), OPENAI)[0].decode()

@@ -1,0 +1,146 @@
+"""The parsers for a model: a flag's, a named one that reads the samples back, or one that is learnt from them."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from tokenkeep import Keeper, Options
+from tokenkeep.declarations import Block, Calls, Series
+from tokenkeep.families import REASONING_FORMATS, TOOL_FORMATS
+from tokenkeep.formats import Format, name_of
+
+from ...settings import ModelSettings
+from ..encoding import Encoder
+from ..template import Template
+from .blocks import Blocks, Sign
+from .calls import learn_calls
+from .reading import Reader, combine
+from .ties import alias_for, likeness
+from .turns import TOOLS, Turns
+
+
+class Parser(NamedTuple):
+    name: str | None = None
+    unknown: bool = False
+    """The template shows something that this parser, or the lack of one, does not read back."""
+
+
+class Parsers(NamedTuple):
+    reasoning: Parser
+    calls: Parser
+    own_reasoning: Parser
+    """The model's, whatever the flags say."""
+    sample_call: str
+    """As the template writes one, if it does."""
+
+
+def choose_parsers(template: Template, encoder: Encoder, settings: ModelSettings) -> Parsers:
+    """Raises `ValueError` for a flag's declaration that cannot be read."""
+    turns = Turns(template, encoder)
+    chooser = _Chooser(template, encoder, settings, turns)
+    own = chooser.detect_reasoning()
+    reasoning = chooser.check_reasoning(settings.reasoning_parser, own) if settings.reasoning_parser else own
+    # Calls can be read back only where the rest of the turn is.
+    around = reasoning if own.unknown and reasoning.name else own
+    if settings.tool_call_parser:
+        calls = chooser.check_calls(settings.tool_call_parser, around)
+    else:
+        calls = chooser.detect_calls(around)
+    if not settings.reasoning_parser:
+        reasoning = reasoning._replace(name=alias_for(reasoning.name, calls.name))
+        if not combine(reasoning.name, calls.name) or not chooser.path_takes(reasoning.name, None):
+            reasoning = Parser(unknown=True)
+    if not settings.tool_call_parser and not (
+        combine(reasoning.name, calls.name) and chooser.path_takes(None, calls.name)
+    ):
+        calls = Parser(unknown=True)
+    return Parsers(reasoning, calls, own, turns.plain_calls[0].output if turns.plain_calls else "")
+
+
+class _Chooser:
+    def __init__(self, template: Template, encoder: Encoder, settings: ModelSettings, turns: Turns) -> None:
+        self._template, self._vocabulary, self._path = template, encoder.vocabulary, settings.parser_path
+        self._turns = turns
+        self._reader = Reader(encoder, settings.markers, turns.answers)
+        self._blocks = Blocks(template, encoder.vocabulary, self._turns)
+
+    def detect_reasoning(self) -> Parser:
+        names = [*_one_name_each(REASONING_FORMATS), *map(name_of, self._blocks.learn())]
+        signs = {name: self._sign_of(name) for name in names}
+        if name := self._best_for_reasoning(name for name in names if signs[name]):
+            return Parser(name)
+        reasons = self._template.switches_thinking or Sign.ACTED_ON in signs.values()
+        return Parser(unknown=reasons or not self._reader.reads_reasoning(None, self._turns.all))
+
+    def check_reasoning(self, flag: str, own: Parser) -> Parser:
+        if flag == "none":
+            return Parser()
+        if Format.named(flag, None).undeclared_reasoning:
+            return Parser(flag)
+        name = self._best_for_reasoning(_variants(flag, REASONING_FORMATS))
+        # No sample has reasoning that the template drops, but a prompt may open it all the same.
+        block, given = Format.named(own.name, None).block, Format.named(name, None).block
+        is_other = block and self._blocks.is_prompted(block) and (not given or given.close != block.close)
+        return Parser(name or flag, unknown=not name or bool(is_other))
+
+    def detect_calls(self, reasoning: Parser) -> Parser:
+        turns, named = self._turns, _one_name_each(TOOL_FORMATS)
+        if not turns.plain_calls:
+            return Parser(unknown=self._template.needs.shows_calls)
+        if name := self._best_for_calls(named, reasoning):
+            return Parser(name)
+        block, short_ids = Format.named(reasoning.name, None).block, self._template.needs.wants_short_ids
+        for calls in learn_calls(turns.plain_calls[0], block, turns.phrases, short_ids=short_ids):
+            if name := self._best_for_calls([name_of(calls)], reasoning):
+                return Parser(name)
+        if turns.leaves_quotes_unescaped:  # no format could do better than to read the plain calls
+            return Parser(self._best_for_calls(named, reasoning, awkward=False), unknown=True)
+        return Parser(unknown=True)
+
+    def check_calls(self, flag: str, reasoning: Parser) -> Parser:
+        if flag == "none":
+            return Parser()
+        if Format.named(None, flag).undeclared_calls or not self._turns.plain_calls:
+            return Parser(flag)
+        name = self._best_for_calls(_variants(flag, TOOL_FORMATS), reasoning)
+        return Parser(name or flag, unknown=not name)
+
+    def path_takes(self, reasoning: str | None, calls: str | None) -> bool:
+        """The `sglang` path has only SGLang's parsers."""
+        tools = TOOLS if calls else []
+        options = Options(reasoning_parser=reasoning, tool_call_parser=calls, tools=tools, parser_path=self._path)
+        try:
+            Keeper(self._vocabulary, options)
+        except ValueError:
+            return False
+        return True
+
+    def _sign_of(self, reasoning: str) -> Sign:
+        if self._turns.shows_reasoning:
+            return Sign.ACTED_ON
+        format = Format.named(reasoning, None)
+        if format.series:
+            return Sign.IN_TEMPLATE if "".join(format.series.answer) in self._turns.answered else Sign.NONE
+        return self._blocks.sign_of(format.block) if format.block else Sign.NONE
+
+    def _best_for_reasoning(self, names: Iterable[str]) -> str | None:
+        def evidence(name: str) -> tuple[Sign, bool, int]:
+            return self._sign_of(name), name in REASONING_FORMATS, likeness(Format.named(name, None), self._turns.all)
+
+        fitting = [name for name in names if self._reader.reads_reasoning(name, self._turns.all)]
+        return max(sorted(fitting), key=evidence, default=None)
+
+    def _best_for_calls(self, names: Iterable[str], reasoning: Parser, *, awkward: bool = True) -> str | None:
+        turns = [*self._turns.plain_calls, *(self._turns.awkward_calls if awkward else ()), *self._turns.answers]
+        if reasoning.unknown:
+            turns = [turn for turn in turns if not turn.reasoning]
+        fitting = [name for name in names if self._reader.reads_calls(name, reasoning.name, turns)]
+        return max(sorted(fitting), key=lambda name: likeness(Format.named(None, name), turns), default=None)
+
+
+def _one_name_each(table: Mapping[str, Block | Calls | Series]) -> list[str]:
+    """Of a declaration's names, the fullest: `glm45` rather than `glm`."""
+    return list({table[name]: name for name in sorted(sorted(table, reverse=True), key=len)}.values())
+
+
+def _variants(flag: str, names: Iterable[str]) -> list[str]:
+    return [flag, *(name for name in names if name.startswith(f"{flag}:"))]

@@ -1,0 +1,77 @@
+"""Whether parsers read the sample turns back exactly."""
+
+import json
+import re
+from collections.abc import Iterable
+from functools import cache
+
+from tokenkeep import Completion, Keeper, Options, Step
+from tokenkeep.formats import Format
+from tokenkeep.options import MarkerMode
+from tokenkeep.parsing.bodies.json import load
+
+from ..encoding import Encoder
+from .turns import TOOLS, Turn
+
+
+class Reader:
+    def __init__(self, encoder: Encoder, markers: MarkerMode, answers: Iterable[Turn]) -> None:
+        self._vocabulary = encoder.vocabulary
+        self._encode = cache(encoder.encode_more)
+        self._markers = markers
+        idle = self._vocabulary.special.intersection(self._encode("".join(turn.output for turn in answers)))
+        self._idle = re.compile("|".join(re.escape(self._vocabulary.pieces[token].decode()) for token in idle))
+        """The special tokens that stand around any answer, and so are no part of a call."""
+
+    def reads_reasoning(self, name: str | None, turns: Iterable[Turn]) -> bool:
+        """Calls are left in the content, so only what is beside none is compared."""
+        options = Options(reasoning_parser=name, markers=self._markers)
+        for turn in turns:
+            if turn.calls and not turn.reasoning:
+                continue
+            read = self._read(options, turn)
+            if not read or read.reasoning.strip() != turn.reasoning:
+                return False
+            if not turn.calls and (read.content.strip() != turn.content or read.finish.warnings):
+                return False
+        return True
+
+    def reads_calls(self, name: str, reasoning: str | None, turns: Iterable[Turn]) -> bool:
+        if not combine(reasoning, name):
+            return False
+        options = Options(
+            reasoning_parser=reasoning,
+            tool_call_parser=name,
+            tools=TOOLS,
+            markers=self._markers,
+            repairs=False,
+            skip_special_tokens=False,  # or a format with other markers would pass
+        )
+        for turn in turns:
+            read = self._read(options, turn)
+            if not read or read.finish.warnings:
+                return False
+            # As JSON, since Python takes 1 for True.
+            got = json.dumps([(call.name, load(call.arguments)) for call in read.calls], sort_keys=True)
+            if got != json.dumps(turn.calls, sort_keys=True):
+                return False
+            # Some templates show the text beside a call as reasoning.
+            if read.reasoning.strip() + self._idle.sub("", read.content).strip() != turn.reasoning + turn.content:
+                return False
+        return True
+
+    def _read(self, options: Options, turn: Turn) -> Completion | None:
+        try:
+            keeper = Keeper(self._vocabulary, options, self._encode(turn.prompt))
+        except ValueError:  # to this format, the prompt ends inside a call
+            return None
+        # The token that a step stops on is not read, so any serves as the EOS.
+        return Completion.of([keeper.feed(Step([*self._encode(turn.output), 0], finish="stop"))])
+
+
+def combine(reasoning: str | None, calls: str | None) -> bool:
+    """Whether two parsers can read one turn. A series goes only with itself."""
+    one, other = Format.named(reasoning, None), Format.named(None, calls)
+    if one.series and other.series:
+        return one.series == other.series
+    return not (one.series and other.calls) and not (one.block and other.series)

@@ -1,0 +1,1 @@
+"""Grammars that force calls and JSON, as XGrammar's structural tags."""

@@ -1,0 +1,111 @@
+"""Rules for the parts of a turn, in the layout that the parser reads.
+
+The reasoning is part of a grammar, so the engine needs no reasoning parser of its own.
+"""
+
+import json
+from typing import Any
+
+from tokenkeep import Vocabulary
+from tokenkeep.declarations import Block, Calls, Envelope, Series
+
+from ..messages import Tool
+from .arguments import Arguments
+from .rules import Rule, Speller, constant, either, json_value, optional, regex, sequence, star
+
+_FRAMING = regex(r"\n{0,2}")
+_NUMBER = regex("[0-9]{1,4}")
+
+
+class Writer:
+    """Writes rules for one vocabulary. With `as_tokens` false, markers may be spelled out."""
+
+    def __init__(self, vocabulary: Vocabulary, *, as_tokens: bool) -> None:
+        self.literal = Speller(vocabulary, as_tokens=as_tokens)
+        self._arguments = Arguments(self.literal)
+
+    def reasoning(self, block: Block, *, opened: bool) -> Rule:
+        rest = sequence(self.literal.text_without(block.close), self.literal(block.close), _FRAMING)
+        if opened:
+            return rest
+        whole = sequence(_FRAMING, self.literal(block.open), rest)
+        return optional(either(whole, self.literal(block.close)) if block.lone_close else whole)
+
+    def calls(
+        self, calls: Calls, tools: list[Tool], *, parallel: bool, as_array: bool = False, with_ids: bool = False
+    ) -> Rule:
+        opening, between, closing = calls.section_open, calls.between, calls.section_close
+        if as_array:
+            opening, between, closing = (*calls.head, "["), ", ", ("]",)
+            one = either(*(self._envelope(tool, Envelope()) for tool in tools))
+        else:
+            one = either(*(self._call(calls, tool, with_id=with_ids) for tool in tools))
+        if calls.bare:
+            opening, closing = opening[1:], closing[:-1]
+        # A bare envelope has no closer to show that another follows, and its templates render only one.
+        has_more = parallel and (calls.is_list or not calls.bare)
+        more = [star(sequence(self.literal(between), one))] if has_more else []
+        return sequence(self.literal(*opening), one, *more, self.literal(*closing))
+
+    def text_before(self, calls: Calls, tools: list[Tool], *closers: str) -> Rule:
+        """An answer in which no call opens."""
+        if calls.bare and not calls.is_list:
+            return regex(r"(\s*[^\s{<][\s\S]*)?")
+        names = [f"[{_name(tool)}(" for tool in tools] if calls.bare else []
+        return self.literal.text_without(calls.opener.decode(), *names, *closers)
+
+    def thought(self, series: Series) -> Rule:
+        text = self.literal.text_without(series.end)
+        return optional(sequence(self.literal(*series.reasoning), text, self._next(series)))
+
+    def final(self, series: Series, answer: Rule | None) -> Rule:
+        ends = series.end, *series.turn_ends
+        return sequence(self.literal(*series.answer), answer or self.literal.text_without(*ends), self._last(series))
+
+    def addressed(self, series: Series, tools: list[Tool], *, parallel: bool) -> Rule:
+        rules = []
+        for tool in tools:
+            header = sequence(
+                self.literal(*series.before_name), constant(_name(tool)), self.literal(*series.after_name)
+            )
+            body = self.calls(series.calls, [tool], parallel=False) if series.calls else json_value(_parameters(tool))
+            rules.append(sequence(header, body))
+        one = either(*rules)
+        # Where the arguments are the whole body, the call's closer ends the turn.
+        more = [star(sequence(self._next(series), one))] if parallel and series.calls else []
+        return sequence(one, *more, self._last(series))
+
+    def _next(self, series: Series) -> Rule:
+        return self.literal(series.end, series.start, series.role)
+
+    def _last(self, series: Series) -> Rule:
+        """A marker that ends a turn is an EOS, which the engine allows once the grammar is complete."""
+        return self.literal("" if series.turn_ends else series.end)
+
+    def _call(self, calls: Calls, tool: Tool, *, with_id: bool) -> Rule:
+        head, tail = self.literal(*() if calls.bare and not calls.is_list else calls.head), self.literal(*calls.tail)
+        if isinstance(calls.body, Envelope):
+            return sequence(head, self._envelope(tool, calls.body), tail)
+        name = [constant(calls.numbered + _name(tool))]
+        if calls.numbered:
+            name += [constant(":"), _NUMBER]
+        if calls.index_marker:
+            name += [self.literal(calls.index_marker), _NUMBER]
+        if with_id:
+            name += [self.literal(calls.id_marker), regex("[a-zA-Z0-9]{9}")]
+        return sequence(head, *name, self.literal(*calls.separator), self._arguments.of(calls, _parameters(tool)), tail)
+
+    def _envelope(self, tool: Tool, envelope: Envelope) -> Rule:
+        comma, colon = (",", ":") if envelope.compact else (", ", ": ")
+        counter = [constant(f'"{envelope.id_key}"{colon}"'), _NUMBER, constant(f'"{comma}')] if envelope.id_key else []
+        name = json.dumps(_name(tool), ensure_ascii=False)
+        rest = constant(f'"{envelope.name_key}"{colon}{name}{comma}"{envelope.key}"{colon}')
+        return sequence(constant("{"), *counter, rest, json_value(_parameters(tool)), constant("}"))
+
+
+def _name(tool: Tool) -> str:
+    return str(tool["function"]["name"])
+
+
+def _parameters(tool: Tool) -> dict[str, Any]:
+    return tool["function"].get("parameters") or {"type": "object", "properties": {}, "additionalProperties": False}

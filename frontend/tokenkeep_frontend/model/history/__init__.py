@@ -1,0 +1,1 @@
+"""Fitting a conversation to what its template can show."""

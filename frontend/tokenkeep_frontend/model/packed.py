@@ -1,0 +1,33 @@
+"""Token IDs in an array. As a list, a long prompt costs more to build, to write as JSON and to free than to encode."""
+
+from array import array
+from collections.abc import Iterable
+from functools import cache
+from typing import TypeAlias
+
+import numpy as np
+from msgspec.json import encode
+from numpy.typing import NDArray
+
+Packed: TypeAlias = "array[int]"
+
+_FEW = 4096
+_LARGEST_TABLE = 1 << 20
+
+
+def pack(ids: Iterable[int] | bytes) -> Packed:
+    return array("I", ids)
+
+
+def as_json(ids: Packed) -> bytes:
+    """Many IDs are looked up in a table of equal widths, so spaces stand between them."""
+    numbers = np.asarray(ids)
+    if len(ids) <= _FEW or (largest := int(numbers.max())) >= _LARGEST_TABLE:
+        return encode(ids.tolist())
+    cells = _cells(max(1 << largest.bit_length(), 1 << 18)).take(numbers)
+    return b"".join((b"[", cells.view(np.uint8)[:-1].data, b"]"))
+
+
+@cache
+def _cells(count: int) -> NDArray[np.uint64]:
+    return np.frombuffer(b"%7d," * count % tuple(range(count)), np.uint64)

@@ -1,0 +1,60 @@
+"""A template as `transformers` compiles it, without two costs that grow with a conversation.
+
+`apply_chat_template` copies all messages twice, to make plain JSON of them, which ours are. And Jinja's sandbox works
+out anew, each time, whether a template may read an attribute.
+"""
+
+from typing import Any
+
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ..messages import Message, Tool, without_nulls
+
+_OF_DICT = frozenset(dir(dict))
+_DATA = frozenset((str, int, bool, list, dict, type(None)))
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Allows and refuses just what its base does."""
+
+    def __init__(self, like: ImmutableSandboxedEnvironment) -> None:
+        extensions = [type(extension) for extension in like.extensions.values()]
+        super().__init__(trim_blocks=like.trim_blocks, lstrip_blocks=like.lstrip_blocks, extensions=extensions)
+        self.filters, self.tests, self.globals = like.filters, like.tests, like.globals
+        self._allowed: set[tuple[type, str]] = set()
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _OF_DICT:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if (kind, attribute) in self._allowed and type(value := getattr(obj, attribute, ...)) in _DATA:
+            return value
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        key = type(obj), attr  # all that the answer depends on
+        if key not in self._allowed and super().is_safe_attribute(obj, attr, value):
+            self._allowed.add(key)
+        return key in self._allowed
+
+
+class QuickJinja:
+    def __init__(self, tokenizer: Any, source: str) -> None:
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
+        self._template = _Sandbox(_compile_jinja_template(source).environment).from_string(source)
+        self._defaults = {"documents": None, "add_generation_prompt": False, **tokenizer.special_tokens_map}
+
+    def render(self, messages: list[Message], tools: list[Tool] | None, variables: dict[str, Any]) -> str:
+        return self._template.render(self._defaults | variables, messages=list(map(_as_given, messages)), tools=tools)
+
+
+def _as_given(message: Message) -> Message:
+    """As `apply_chat_template` gives it to a template."""
+    if None in message.values():
+        message = without_nulls(message)
+    for key in _REASONING_KEYS:
+        if key in message:
+            return {"thinking": message[key], **message, "reasoning_content": message[key]}
+    return message

@@ -1,0 +1,64 @@
+"""Switching thinking on or off, under whichever variable a template reads."""
+
+from typing import Any, NamedTuple
+
+from .samples import SAMPLE_QUESTION, Attempt
+
+SWITCHES = ("enable_thinking", "thinking")
+"""The variables in which a request says what it wants."""
+
+
+class Switch(NamedTuple):
+    name: str
+    on: Any
+    off: Any
+
+
+_KNOWN = (
+    Switch("thinking", True, False),
+    Switch("enable_thinking", True, False),
+    Switch("thinking_mode", "enabled", "disabled"),
+    Switch("thinking_mode", "thinking", "chat"),
+    Switch("reasoning_effort", "high", "none"),
+    Switch("reasoning_effort", "high", "no_think"),
+    Switch("thinking_budget", -1, 0),
+    Switch("reasoning", True, False),
+)
+
+
+class Thinking:
+    def __init__(self, attempt: Attempt, source: str, defaults: dict[str, Any]) -> None:
+        def render(variables: dict[str, Any]) -> str:
+            return attempt([SAMPLE_QUESTION], [], add_generation_prompt=True, **variables)
+
+        self._switch: Switch | None = None
+        self._has_own_level = False
+        for switch in _KNOWN:
+            if switch.name not in source:
+                continue
+            on, off = render({switch.name: switch.on}), render({switch.name: switch.off})
+            # A word that the template neither has nor prints has only got us its default.
+            word = switch.off
+            understood = not isinstance(word, str) or f'"{word}"' in source.replace("'", '"') or word in off
+            if on and off and on != off and understood:
+                self._switch = switch
+                # Such as an effort, a budget, or leaving it to the model. Switching thinking on does not change it.
+                self._has_own_level = not isinstance(switch.on, bool) and render(defaults) != off
+                break
+
+    @property
+    def has_switch(self) -> bool:
+        return self._switch is not None
+
+    def translate(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """A request's variables, with what they say of thinking under the template's own name too."""
+        wanted = next((variables[name] for name in SWITCHES if isinstance(variables.get(name), bool)), None)
+        no_effort = variables.get("reasoning_effort") == "none"
+        if self._switch is None or (wanted is None and not no_effort):
+            return variables
+        name, on, off = self._switch
+        if no_effort and name == "reasoning_effort":  # the template may have another word for it
+            variables = {key: value for key, value in variables.items() if key != name}
+        if wanted and self._has_own_level:
+            return variables
+        return {name: on if wanted else off} | variables

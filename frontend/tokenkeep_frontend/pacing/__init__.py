@@ -1,0 +1,1 @@
+"""Large work, done a little at a time."""

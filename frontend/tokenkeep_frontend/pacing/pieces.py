@@ -1,0 +1,102 @@
+"""JSON that may be too long to encode, or to hold, at once."""
+
+import base64
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+from msgspec import Raw
+from msgspec.json import encode
+
+from .slices import tokens_per_slice
+
+Encoded = bytes | Iterator[bytes]
+"""Bytes or, if they are many, pieces that are each encoded when they are taken."""
+
+_SHORT = 1 << 18
+_BASE64_SLICE = 3 << 15
+_PLACE = b"\0"  # JSON always escapes this byte, so it can only be ours
+
+
+class LongValue(ABC):
+    """Stands in a document for a value that is encoded as it is written."""
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[bytes]: ...
+
+
+class LongArray(LongValue):
+    """Each of its `parts` is one or more items, with commas between."""
+
+    def __init__(self, parts: Iterable[Encoded]) -> None:
+        self._parts = parts
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield b"["
+        for number, part in enumerate(self._parts):
+            if number:
+                yield b","
+            yield from pieces_of(part)
+        yield b"]"
+
+
+class Base64(LongValue):
+    """Of these parts together. Each but the last has a multiple of three bytes, which needs no padding."""
+
+    def __init__(self, parts: Iterable[bytes], prefix: str = "") -> None:
+        self._parts = parts
+        self._prefix = prefix
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield encode(self._prefix)[:-1]
+        for part in self._parts:
+            for start in range(0, len(part), _BASE64_SLICE):
+                yield base64.b64encode(part[start : start + _BASE64_SLICE])
+        yield b'"'
+
+
+def long_array(items: Iterable[Any], alternatives: int = 0) -> LongArray:
+    """`items` is read only when the array is written. Each is about one token, with so many alternatives."""
+    remaining, size = iter(items), tokens_per_slice(alternatives)
+    slices = iter(lambda: list(islice(remaining, size)), [])
+    return LongArray(encode(each)[1:-1] for each in slices)
+
+
+def encode_document(document: Any, before: bytes = b"", after: bytes = b"") -> Encoded:
+    """All but its long arrays is encoded now, so the document may change afterwards."""
+    arrays: list[LongValue] = []
+
+    def postpone(array: LongValue) -> Raw:
+        arrays.append(array)
+        return Raw(_PLACE)
+
+    outline = before + encode(document, enc_hook=postpone) + after
+    if not arrays:
+        return outline
+    first, *rest = outline.split(_PLACE)
+    parts: list[Encoded] = [first]
+    for array, following in zip(arrays, rest, strict=True):
+        parts += [iter(array), following]
+    return joined(parts)
+
+
+def named_event(kind: str, /, **fields: Any) -> Encoded:
+    """A server-sent event that has its type both as its name and in its data."""
+    return encode_document({"type": kind, **fields}, b"event: %b\ndata: " % kind.encode(), b"\n\n")
+
+
+def joined(parts: Iterable[Encoded]) -> Encoded:
+    """One after the other: as bytes if that turns out to be short, which it nearly always does."""
+    pieces = chain.from_iterable(map(pieces_of, parts))
+    head, size = [], 0
+    for piece in pieces:
+        head.append(piece)
+        size += len(piece)
+        if size > _SHORT:
+            return chain([b"".join(head)], pieces)
+    return b"".join(head)
+
+
+def pieces_of(data: Encoded) -> Iterable[bytes]:
+    return [data] if isinstance(data, bytes) else data

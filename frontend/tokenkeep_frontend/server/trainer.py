@@ -1,0 +1,112 @@
+"""The trainer's routes: open, read, finish, list and remove episodes."""
+
+import asyncio
+from typing import Annotated, Any, Literal, TypeVar
+
+from msgspec import Meta, Struct
+from msgspec.json import encode
+
+from ..api.decoding import convert, decode_body
+from ..api.origins import own_names
+from ..api.overrides import read_overrides
+from ..engines.base import Fetch
+from ..engines.service import Service
+from ..episodes.as_json import describe, episode_as_json
+from ..episodes.as_safetensors import episode_as_safetensors
+from ..episodes.continuing import with_columns
+from ..episodes.records import Columns, Settings
+from ..model.messages import without_nulls
+from ..pacing.pieces import Encoded
+from ..settings import ServerSettings
+from ..turns.planning import check_fetch
+from .episodes import Episodes, episode_id
+from .http import JSON, Exchange
+from .routing import Route
+
+Body = TypeVar("Body", bound=Struct)
+
+_COLUMNS = {"top_logprobs": "columns.top_logprobs", "return_routed_experts": "columns.routed_experts"}
+
+
+class _Opening(Struct, forbid_unknown_fields=True):
+    sampling: dict[str, Any] = {}
+    columns: Columns = Columns()
+    keep_reasoning: bool = True
+    metadata: Any = None
+
+
+class _Finish(Struct, forbid_unknown_fields=True):
+    reward: Annotated[float, Meta(gt=-1e308, lt=1e308)] | None = None
+    metadata: Any = None
+
+
+class _Page(Struct, forbid_unknown_fields=True):
+    after: str = ""
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+
+
+class _Reading(Struct, forbid_unknown_fields=True):
+    format: Literal["json", "safetensors"] = "json"
+
+
+class Trainer:
+    def __init__(self, episodes: Episodes, service: Service, settings: ServerSettings) -> None:
+        self._episodes = episodes
+        self._store = episodes.store
+        self._service = service
+        self._settings = settings
+
+    def routes(self) -> list[Route]:
+        handlers = [
+            ("GET", "/episodes", self._list),
+            ("PUT", "/episodes/{episode}", self._put),
+            ("GET", "/episodes/{episode}", self._get),
+            ("DELETE", "/episodes/{episode}", self._delete),
+            ("POST", "/episodes/{episode}/finish", self._finish),
+        ]
+        return [Route(*handler, is_trainers=True) for handler in handlers]
+
+    async def _list(self, exchange: Exchange) -> None:
+        page = convert(exchange.query(), _Page)
+        episodes = await asyncio.to_thread(self._store.page, page.after, page.limit + 1)
+        data = [describe(each) | {"created": each.created, "updated": each.updated} for each in episodes[: page.limit]]
+        last_id = data[-1]["id"] if data else None
+        await exchange.respond(200, encode({"data": data, "has_more": len(episodes) > page.limit, "last_id": last_id}))
+
+    async def _put(self, exchange: Exchange) -> None:
+        wanted, body = episode_id(exchange), await self._body(exchange, _Opening)
+        reading, model = convert(exchange.query(), _Reading), self._service.model
+        if model:
+            with own_names(_COLUMNS):
+                check_fetch(model, with_columns(Fetch(alternatives=body.columns.top_logprobs), body.columns))
+        sampling = read_overrides(body.sampling, model) if body.sampling else {}
+        settings = Settings(sampling=sampling, columns=body.columns, keep_reasoning=body.keep_reasoning)
+        await self._episodes.write(lambda: self._store.put(wanted, settings, body.metadata))
+        await self._respond(exchange, reading)
+
+    async def _get(self, exchange: Exchange) -> None:
+        await self._respond(exchange, convert(exchange.query(), _Reading))
+
+    async def _delete(self, exchange: Exchange) -> None:
+        wanted = episode_id(exchange)
+        await self._episodes.write(lambda: self._store.delete(wanted))
+        await exchange.respond(200, encode({"id": wanted, "deleted": True}))
+
+    async def _finish(self, exchange: Exchange) -> None:
+        wanted, body = episode_id(exchange), await self._body(exchange, _Finish)
+        reading = convert(exchange.query(), _Reading)
+        await self._episodes.write(lambda: self._store.finish(wanted, body.reward, body.metadata))
+        await self._respond(exchange, reading)
+
+    async def _respond(self, exchange: Exchange, reading: _Reading) -> None:
+        wanted, is_json = episode_id(exchange), reading.format == "json"
+
+        def read() -> Encoded:
+            with self._store.reading(wanted) as tree:
+                return episode_as_json(tree) if is_json else episode_as_safetensors(tree)
+
+        await exchange.respond(200, await asyncio.to_thread(read), JSON if is_json else "application/octet-stream")
+
+    async def _body(self, exchange: Exchange, kind: type[Body]) -> Body:
+        data = await exchange.body(self._settings.max_body_bytes, self._settings.client_timeout)
+        return await exchange.offload(lambda: convert(without_nulls(decode_body(data or b"{}")), kind))

@@ -1,0 +1,48 @@
+"""Which LoRA adapter a request asks for, in `model` or in `lora_path`."""
+
+from ..engines.base import Adapter
+from ..engines.service import Service
+from ..errors import bad_request
+from ..model.model import Model
+from .ask import Ask, LoraPath, RawPrompts
+
+
+def adapters_of(model: Model, ask: Ask) -> list[Adapter | None]:
+    """One for each prompt, or none. As in SGLang, `model` wins over `lora_path`."""
+    prompts = len(ask.source.prompts) if isinstance(ask.source, RawPrompts) else 1
+    if ask.model and (name := _after_colon(model, ask.model)):
+        return [Adapter(name, "model")] * prompts
+    if not ask.lora_path:
+        return []
+    names = ask.lora_path if isinstance(ask.lora_path, list) else [ask.lora_path] * prompts
+    if len(names) != prompts:
+        raise bad_request("lora_path", f"this list has {len(names)} values for {prompts} prompts")
+    return [Adapter(name, "lora_path") if name else None for name in names]
+
+
+def name_in_reply(model: Model, adapters: list[Adapter | None]) -> str:
+    if adapters and adapters[0] and len(set(adapters)) == 1:
+        return f"{model.name}:{adapters[0].name}"
+    return model.name
+
+
+async def full_name(service: Service, model: Model, name: str | None, lora_path: LoraPath) -> str | None:
+    """A request's `model`, with an adapter's bare name spelled as `base:adapter`.
+
+    `/v1/models` lists bare names. SGLang takes one for the base model, which is not what its client chose.
+    """
+    if not name or name in (model.name, model.source) or name.startswith(f"{model.name}:"):
+        return name
+    if lora_path and ":" not in name:
+        return name
+    return f"{model.name}:{name}" if await service.is_adapter(name) else name
+
+
+def _after_colon(model: Model, name: str) -> str:
+    """The model's own name may have colons, as in `s3://bucket/model:adapter`."""
+    if name in (model.name, model.source):
+        return ""
+    for base in model.name, model.source:
+        if name.startswith(f"{base}:"):
+            return name.removeprefix(f"{base}:").strip()
+    return name.partition(":")[2].strip()

@@ -1,0 +1,237 @@
+"""The words in which a format is declared. The parsers and the grammars for forced calls both run from these.
+
+A layout lists literals in the order that the model writes them. A literal that is white space is written when a
+call is forced, and is optional when one is read.
+"""
+
+from typing import ClassVar
+
+from msgspec import Struct
+
+Layout = tuple[str, ...]
+
+
+def literals(layout: Layout) -> tuple[bytes, ...]:
+    """The literals that a reader must find."""
+    return tuple(literal.encode() for literal in layout if literal.strip())
+
+
+class _Declared(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, tag=True):
+    """Recordings hold declarations as JSON, so a field may be added with a default, and none may change."""
+
+
+class Block(_Declared, frozen=True):
+    """Reasoning between two markers, and any markers around the answer that follows it."""
+
+    open: str
+    close: str
+    answer_open: str = ""
+    answer_close: str = ""
+    turn_close: str = ""
+    """After the answer and any calls, before the EOS."""
+    lone_close: bool = False
+    """A turn that has no reasoning may begin with `close` alone."""
+
+    def __post_init__(self) -> None:
+        if not self.open.strip() or not self.close.strip():
+            raise ValueError("a block needs an opener and a closer")
+
+    @property
+    def pair(self) -> tuple[bytes, bytes]:
+        return self.open.encode(), self.close.encode()
+
+    @property
+    def markers(self) -> tuple[bytes, ...]:
+        return literals((self.open, self.close, self.answer_open, self.answer_close, self.turn_close))
+
+
+class _Body(_Declared, frozen=True):
+    """How a call's arguments are written. Each kind has its reader in `parsing/bodies`."""
+
+    holds_name: ClassVar[bool] = False
+
+    @property
+    def markers(self) -> tuple[bytes, ...]:
+        """Its own literals, starting with the one that begins an argument."""
+        return ()
+
+
+class Envelope(_Body, frozen=True):
+    """One JSON object that holds the name and the arguments."""
+
+    holds_name = True
+    key: str = "arguments"
+    name_key: str = "name"
+    id_key: str = ""
+    """Comes first, with a number that the model counts."""
+    compact: bool = False
+    """No space follows a colon or a comma."""
+
+
+class Json(_Body, frozen=True):
+    """The arguments as one JSON object."""
+
+
+class Tags(_Body, frozen=True):
+    """For each argument: `before_key` KEY `before_value` VALUE `after_value`."""
+
+    before_key: Layout
+    before_value: Layout
+    after_value: Layout
+    pad: str = ""
+    """Framing on each side of a value."""
+    string_flag: str = ""
+    """An attribute after the key, whose true or false says whether the value is a string."""
+    type_flag: str = ""
+    """An attribute after the key, which names the value's type."""
+    escaped: bool = False
+    """Keys and the call's name are escaped as in HTML."""
+    python_values: bool = False
+    """Lists and objects are written as Python prints them."""
+    around_json: Layout = ()
+    """In place of the tags, the arguments may be one JSON object between these two."""
+
+    def __post_init__(self) -> None:
+        if not all(map(literals, (self.before_key, self.before_value, self.after_value))):
+            raise ValueError("tags need a literal before the key, before the value and after the value")
+
+    @property
+    def markers(self) -> tuple[bytes, ...]:
+        return literals((*self.before_key, *self.before_value, *self.after_value, *self.around_json))
+
+
+class NestedTags(_Body, frozen=True):
+    """`<KEY>`VALUE`</KEY>`, with `prefix` before every tag. Objects nest, and an array is a series of `<item>`."""
+
+    prefix: str
+
+    @property
+    def markers(self) -> tuple[bytes, ...]:
+        return (f"{self.prefix}<".encode(),)
+
+
+class Python(_Body, frozen=True):
+    """`(KEY=VALUE, ...)`, with the literals of Python or of JSON."""
+
+    quote: str = '"'
+    json_words: bool = False
+    """It writes `true` for `True`. Either is read, as is either quote."""
+    all_quoted: bool = False
+    """Any value may stand between quotes as it prints, with nothing escaped."""
+
+    @property
+    def markers(self) -> tuple[bytes, ...]:
+        return (b"(",)
+
+
+class Braces(_Body, frozen=True):
+    """Like JSON, but keys are bare, and a string stands raw between two of `quote`."""
+
+    quote: str
+
+    @property
+    def markers(self) -> tuple[bytes, ...]:
+        return b"{", self.quote.encode()
+
+
+Body = Envelope | Json | Tags | NestedTags | Python | Braces
+
+
+class Calls(_Declared, frozen=True, kw_only=True):
+    """`section_open` (`head` NAME `separator` body `tail` `between`)... `section_close`. An `Envelope` has no NAME."""
+
+    section_open: Layout = ()
+    head: Layout = ()
+    separator: Layout = ()
+    body: Body
+    tail: Layout = ()
+    between: str = ""
+    section_close: Layout = ()
+    numbered: str = ""
+    """With this prefix, NAME is written `<prefix>NAME:N`. That is also the call's ID, with N counting over turns."""
+    id_marker: str = ""
+    """May follow NAME, with an ID of the model's own."""
+    index_marker: str = ""
+    """Follows NAME, with the call's number in its turn."""
+    short_ids: bool = False
+    """The template wants IDs of nine letters and digits."""
+    array: bool = False
+    """The head may instead be followed by a JSON array of envelopes."""
+    bare: bool = False
+    """The opener is optional before a call to an offered tool: for an envelope, only at the answer's start."""
+
+    def __post_init__(self) -> None:
+        if not literals(self.section_open or self.head):
+            raise ValueError("calls need a literal that opens them")
+        if bool(literals(self.section_open)) != bool(literals(self.section_close)):
+            raise ValueError("a section needs both an opener and a closer")
+        if isinstance(self.body, Tags | NestedTags) and not literals(self.tail):
+            raise ValueError("tags need a tail, which shows where they end")
+
+    @property
+    def is_list(self) -> bool:
+        """Its calls are the items of a section, with no marker of their own, or with a comma between them."""
+        return bool(self.section_open) and (not literals(self.head) or bool(self.between.strip()))
+
+    @property
+    def opener(self) -> bytes:
+        return literals(self.section_open or self.head)[0]
+
+    @property
+    def inner_opener(self) -> tuple[bytes, ...]:
+        """The literal after the opener, if there is one before the name."""
+        return literals((*self.section_open, *self.head))[1:2]
+
+    @property
+    def markers(self) -> tuple[bytes, ...]:
+        outer = (*self.section_open, *self.head, *self.separator, *self.tail, *self.section_close)
+        return (*literals(outer), *self.body.markers, *literals((self.id_marker, self.index_marker)))
+
+
+class Series(_Declared, frozen=True, kw_only=True):
+    """A turn is a series of messages: `start` `role` header body `end`. A header's last literal opens the body."""
+
+    start: str
+    role: str = ""
+    reasoning: Layout
+    answer: Layout
+    before_name: Layout = ()
+    after_name: Layout = ()
+    """With `before_name`, the header of a call."""
+    recipient: str = ""
+    """Stands before the tool's name, anywhere in a header. Without one, the opener of `calls` ends a call's header."""
+    namespace: str = ""
+    """May stand between the two."""
+    not_tools: tuple[str, ...] = ()
+    """Recipients of reasoning and of text."""
+    calls: Calls | None = None
+    """The body of a call's message. Without this, it is the arguments in JSON."""
+    end: str
+    turn_ends: tuple[str, ...] = ()
+    """The last message has one of these for its `end`."""
+    header_markers: tuple[str, ...] = ()
+    """Each begins a header, even where `start` or the last message's end is missing."""
+
+    def __post_init__(self) -> None:
+        if not (self.reasoning and self.answer and all(self.body_openers) and self.start.strip() and self.end.strip()):
+            raise ValueError("a series needs a start, an end, and a literal that ends each kind of header")
+
+    @property
+    def closers(self) -> tuple[bytes, ...]:
+        return literals((self.end, *self.turn_ends))
+
+    @property
+    def body_openers(self) -> tuple[bytes, ...]:
+        last = self.after_name[-1].encode() if self.after_name else self.calls.opener if self.calls else b""
+        return tuple(dict.fromkeys((*literals((self.reasoning[-1], self.answer[-1])), last)))
+
+    @property
+    def markers(self) -> tuple[bytes, ...]:
+        headers = (self.start, *self.reasoning, *self.answer, *self.before_name, *self.after_name)
+        tags = (literal for literal in literals(headers) if literal.startswith(b"<"))
+        return tuple(dict.fromkeys((*tags, *self.closers, *(self.calls.markers if self.calls else ()))))
+
+
+def markers_of(*declarations: Block | Calls | Series | None) -> tuple[bytes, ...]:
+    """Every literal of these declarations."""
+    return tuple(marker for each in declarations if each for marker in each.markers)

@@ -1,0 +1,86 @@
+"""What the readers of Python's and Gemma's literals share. Both are passed on as JSON, as they are read."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from json.encoder import encode_basestring
+
+from ..call import Call
+from ..scanner import Reading
+from .json import INVALID, load
+from .schema import PYTHON_WORDS
+
+MOST_DEPTH = 64
+"""Each token costs a step through every level."""
+
+_WORD = re.compile(rb"[-+.\w]*")
+
+
+class Literals(ABC):
+    """Each method returns whether it reached its value's proper end. If not, the JSON is left open."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._scanner = call.scanner
+        self._depth = 0
+
+    @abstractmethod
+    def value(self) -> Reading[bool]: ...
+
+    def items(self, brackets: str, closer: bytes, read_item: Callable[[], Reading[bool]]) -> Reading[bool]:
+        """From behind an opening bracket. JSON has `brackets` around the items, and no comma after the last."""
+        scanner, call = self._scanner, self._call
+        self._depth += 1
+        call.add(brackets[0])
+        comma = ""
+        while True:
+            yield from scanner.skip()
+            if (yield from scanner.take(closer)):
+                self._depth -= 1
+                call.add(brackets[1])
+                return True
+            if self._depth > MOST_DEPTH or scanner.exhausted:
+                return False
+            call.add(comma)
+            if not (yield from read_item()):
+                return False
+            yield from scanner.skip()
+            if (yield from scanner.take(b",")):
+                call.add("")
+            elif not (yield from scanner.peek(closer)):
+                return False
+            comma = ", "
+
+    def word(self) -> Reading[bool]:
+        """A number, or a word for true, false or null. One that the output's end may have cut is none."""
+        scanner = self._scanner
+        start = scanner.position
+        yield from scanner.skip(_WORD)
+        text = scanner.text_since(start)
+        spelled = PYTHON_WORDS.get(text, text)
+        if scanner.exhausted or load(spelled) is INVALID:
+            scanner.position = start
+            return False
+        self._call.add(spelled)
+        return True
+
+    def text_until(self, *markers: bytes, send: Callable[[str, int], None]) -> Reading[bytes]:
+        """Within a string: send its text up to one of these, and return that. Empty if the call ends first."""
+        scanner, call = self._scanner, self._call
+        edges, sent = call.edges, scanner.position
+        sought = scanner.markers(*markers, *edges.closers, *edges.fences)
+        while True:
+            marker = scanner.find(sought)
+            text, sent = call.decode(sent, scanner.position, last=marker is not None)
+            send(text, sent)
+            if marker is None:
+                yield
+            elif marker in markers:
+                return marker
+            elif marker not in edges.closers or (yield from scanner.look(call.is_over())):
+                return b""
+            else:  # a model that copies a file copies the closers in it
+                scanner.position += len(marker)
+
+    def send_text(self, text: str, end: int) -> None:
+        self._call.add(encode_basestring(text)[1:-1], end)

@@ -1,0 +1,154 @@
+"""Arguments as in a Python call: `(key=1, other='text')`. JSON's literals are read too."""
+
+import re
+from collections.abc import Callable
+from json.encoder import encode_basestring
+
+from ...declarations import Python
+from ..call import Call
+from ..scanner import Reading
+from .json import encodable
+from .literals import Literals
+from .printed import python_to_json
+from .schema import ANY, Types, properties_of, to_json, types_of
+
+Send = Callable[[str, int], None]
+
+_KEY = re.compile(rb"""[^\s=(),'"\[\]{}<>]{0,128}""")
+_QUOTES = (b'"""', b"'''", b'"', b"'")
+_ESCAPE = re.compile(rb"\\(?:x[0-9a-fA-F]{0,2}|u[0-9a-fA-F]{0,4}|U[0-9a-fA-F]{0,8}|[0-7]{1,3}|[\n\\'\"abfnrtv])?")
+_LETTERS = {"\n": "", "a": "\a", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
+_DIGITS = {"x": 2, "u": 4, "U": 8}
+
+
+def read(call: Call, body: Python, tail: tuple[bytes, ...]) -> Reading[bool]:
+    reader = _Python(call, body)
+    return (yield from call.scanner.expect(b"(")) and (yield from reader.items("{}", b")", reader.argument))
+
+
+class _Python(Literals):
+    def __init__(self, call: Call, body: Python) -> None:
+        super().__init__(call)
+        self._all_quoted = body.all_quoted
+        self._awaited = set(properties_of(call.schema))
+
+    def argument(self) -> Reading[bool]:
+        scanner = self._scanner
+        start = scanner.position
+        key = yield from self._key()
+        if not key:
+            scanner.position = start
+            return False
+        self._awaited.discard(key)
+        self._call.add(f"{encode_basestring(key)}: ")
+        yield from scanner.skip()
+        if self._all_quoted and (yield from scanner.peek(*_QUOTES)) == b'"':
+            return (yield from self._printed(types_of(self._call.schema, key)))
+        return (yield from self.value())
+
+    def value(self) -> Reading[bool]:
+        opener = yield from self._scanner.take(b"{", b"[", b"(", *_QUOTES)
+        if opener == b"{":
+            return (yield from self.items("{}", b"}", self._member))
+        if opener in (b"[", b"("):
+            return (yield from self.items("[]", b"]" if opener == b"[" else b")", self.value))
+        return (yield from self._string(opener) if opener else self.word())
+
+    def _key(self) -> Reading[str]:
+        """With its equals sign."""
+        key = yield from self._scanner.ahead(_KEY)
+        self._scanner.position += len(key)
+        return key.decode(errors="replace") if (yield from self._scanner.expect(b"=")) else ""
+
+    def _member(self) -> Reading[bool]:
+        scanner = self._scanner
+        quote = yield from scanner.take(*_QUOTES)
+        if not quote or not (yield from self._string(quote)) or not (yield from scanner.expect(b":")):
+            return False
+        self._call.add(": ")
+        yield from scanner.skip()
+        return (yield from self.value())
+
+    def _string(self, quote: bytes) -> Reading[bool]:
+        self._call.add('"')
+        while (marker := (yield from self.text_until(quote, b"\\", send=self._send))) == b"\\":
+            yield from self._escape(self._send)
+        if marker:
+            self._scanner.position += len(quote)
+            self._call.add('"')
+        return bool(marker)
+
+    def _printed(self, types: Types) -> Reading[bool]:
+        """A value between quotes, which is held if it is not meant as a string."""
+        scanner, call = self._scanner, self._call
+        scanner.position += 1
+        if "string" in types or types == ANY:
+            call.add('"')
+            whole = yield from self._between_quotes(self._send)
+            call.add('"' if whole else "")
+            return whole
+        start = scanner.position
+        parts: list[str] = []
+        if not (yield from self._between_quotes(lambda text, _: parts.append(text))):
+            return False
+        spelled = to_json("".join(parts), types)
+        if spelled.startswith('"'):  # the escapes may belong to the strings within it
+            raw = scanner.text_since(start)[:-1]
+            spelled = python_to_json("".join(parts)) or python_to_json(raw) or encodable(spelled)
+        call.add(spelled)
+        return True
+
+    def _between_quotes(self, send: Send) -> Reading[bool]:
+        """It is read as Python's until a newline or a quote within it shows that nothing is escaped."""
+        scanner = self._scanner
+        is_raw = has_escapes = False
+        while marker := (yield from self.text_until(b'"', *() if is_raw else (b"\\", b"\n"), send=send)):
+            if marker == b"\\":
+                has_escapes = True
+                yield from self._escape(send)
+                continue
+            if marker == b'"' and (yield from scanner.look(self._closes(is_raw=is_raw))):
+                scanner.position += 1
+                return True
+            if has_escapes:
+                self._call.refuse("a string has both escapes and what should have been escaped")
+            is_raw = True
+            scanner.position += 1
+            send(marker.decode(), scanner.position)
+        return False
+
+    def _closes(self, *, is_raw: bool) -> Reading[bool]:
+        """Whether what follows this quote is the next argument, or the call's end."""
+        scanner = self._scanner
+        scanner.position += 1
+        yield from scanner.skip()
+        has_comma = yield from scanner.take(b",")
+        yield from scanner.skip()
+        if not (yield from scanner.take(b")")):
+            key = (yield from self._key()) if has_comma else ""
+            return key in self._awaited or (not is_raw and (bool(key) or scanner.exhausted))
+        yield from scanner.skip()
+        if not (yield from scanner.take(b",")):
+            return bool((yield from scanner.peek(b"]", *self._call.ends))) or scanner.exhausted
+        yield from scanner.skip()
+        name = yield from scanner.ahead(_KEY)
+        return not is_raw or name.decode(errors="replace") in self._call.schemas
+
+    def _escape(self, send: Send) -> Reading[None]:
+        written = (yield from self._scanner.ahead(_ESCAPE)).decode()
+        self._scanner.position += len(written)
+        send(_unescaped(written), self._scanner.position)
+
+    def _send(self, text: str, end: int) -> None:
+        self._call.add(encodable(encode_basestring(text)[1:-1]), end)
+
+
+def _unescaped(written: str) -> str:
+    """As in Python, an escape that means nothing stands for itself."""
+    kind = written[1:2]
+    if kind.isdigit():
+        return chr(int(written[1:], 8))
+    if kind in _DIGITS:
+        is_whole = len(written) == 2 + _DIGITS[kind] and int(written[2:], 16) <= 0x10FFFF
+        return chr(int(written[2:], 16)) if is_whole else written
+    return _LETTERS.get(kind, kind or written)

@@ -1,0 +1,128 @@
+"""Where a tagged value ends. Nothing in it is escaped, so only what follows a tag shows whether that is text."""
+
+import re
+from enum import Enum, auto
+
+from ...declarations import Tags, literals
+from ..call import Call
+from ..garbled import FRAGMENT, has_word, take_garbled
+from ..scanner import Reading
+from .keys import Keys
+from .schema import to_json
+
+_SCALAR = re.compile(rb"[-+.\w]{0,32}")
+
+
+class Closer(Enum):
+    INTACT = auto()
+    GARBLED = auto()
+    MISSING = auto()
+
+
+class ValueEnd:
+    """Judges the markers in one value. It does so with repairs off too, so that a slip is never taken for text."""
+
+    def __init__(self, call: Call, tags: Tags, keys: Keys, key: str) -> None:
+        self._call = call
+        self._scanner = call.scanner
+        self._tags = tags
+        self._keys = keys
+        self._closer = closer = literals(tags.after_value)[0]
+        self._key_opener = literals(tags.before_key)[0]
+        self._own_closer = f"</{key}>".encode()
+        self._keys_start_lines = tags.after_value[-1] == "\n"
+        # A garbled closer begins as the real one does, unless one of its first two bytes is what it lacks.
+        beginnings = (closer[:2], closer[1:], closer[:1] + closer[2:])
+        self.markers = self._scanner.markers(closer, self._key_opener, *beginnings, *call.ends)
+        self.in_doubt = False
+        """A closer that ended a line was taken for text. It may have been the real one."""
+        self._quotes_a_call = False
+        self._text_until = 0
+
+    def read(self, marker: bytes) -> Reading[Closer | None]:
+        """At one of the `markers`: move past the closer if the value ends here, and else past the marker."""
+        scanner, edges = self._scanner, self._call.edges
+        after_marker = scanner.position + len(marker)
+        if marker == self._closer:
+            scanner.position = after_marker
+            if (yield from scanner.look(self._may_follow_closer())):
+                return Closer.INTACT
+            self.in_doubt |= bool((yield from scanner.peek(b"\n")))
+        elif marker in edges.openers:
+            self._quotes_a_call = True
+        elif marker in edges.closers and self._quotes_a_call:
+            self._quotes_a_call = marker != edges.closers[-1]
+        elif marker == self._key_opener or marker in edges.closers:
+            if (yield from scanner.look(self._shows_value_is_over())):
+                return Closer.MISSING
+        elif (yield from self._take_garbled_closer()) and (yield from scanner.look(self._shows_value_is_over())):
+            return Closer.GARBLED
+        scanner.position = after_marker
+        return None
+
+    def _take_garbled_closer(self) -> Reading[bool]:
+        scanner = self._scanner
+        if (yield from scanner.ahead(FRAGMENT)) == self._own_closer:
+            scanner.position += len(self._own_closer)
+            return True
+        return (yield from take_garbled(scanner, self._closer))
+
+    def _may_follow_closer(self) -> Reading[bool]:
+        scanner, call = self._scanner, self._call
+        yield from scanner.skip()
+        tags = (self._key_opener, *filter(has_word, literals(self._tags.before_value)), call.edges.closers[0])
+        if (yield from scanner.peek(*tags)) or any(map(scanner.ends_inside, tags)):
+            return True
+        # What follows may have a slip of its own.
+        if (yield from scanner.peek(*call.ends)):
+            return (yield from self._call_ends())
+        if self._is_in_place_for_key() and (yield from scanner.look(self._keys.read_garbled())):
+            return True
+        return (yield from take_garbled_tail(call))
+
+    def _shows_value_is_over(self) -> Reading[bool]:
+        """Without its closer, only an awaited key or the call's end does, and those must be intact."""
+        scanner = self._scanner
+        yield from scanner.skip()
+        if (yield from scanner.peek(*self._call.edges.closers)):
+            return not self._quotes_a_call and (yield from self._call_ends())
+        if not (yield from scanner.peek(self._key_opener)):
+            return False
+        in_place = self._is_in_place_for_key() or scanner.has_added_token(len(self._key_opener))
+        key = yield from self._keys.read(self._call.ends)
+        if key is None or key.name not in self._keys.awaited:
+            return False
+        if in_place:
+            return True
+        # Within a line, the tag may be quoted. It is not if it has a number or the like, and a closer of its own.
+        yield from scanner.skip()
+        scalar = yield from scanner.ahead(_SCALAR)
+        scanner.position += len(scalar)
+        if to_json(scalar.decode(), key.types).startswith('"') or not (yield from scanner.expect(self._closer)):
+            return False
+        return (yield from self._may_follow_closer())
+
+    def _is_in_place_for_key(self) -> bool:
+        return not self._keys_start_lines or self._scanner.starts_line()
+
+    def _call_ends(self) -> Reading[bool]:
+        scanner, edges = self._scanner, self._call.edges
+        start = scanner.position
+        if (yield from self._call.is_over()):
+            return True
+        _, last_closer, after = scanner.data[start : scanner.position].rpartition(edges.closers[-1])
+        if not last_closer or b"\n" not in after or start < self._text_until:
+            return False
+        # Text on the next line follows the call, unless the value's closer is still to come.
+        marker = yield from scanner.until(self._closer, *edges.openers, *edges.fences)
+        self._text_until = scanner.position
+        return marker != self._closer and (bool(marker) or scanner.at_eos)
+
+
+def take_garbled_tail(call: Call) -> Reading[bool]:
+    """Move past a misspelling of the literal that ends the arguments, if the call's end follows it."""
+    scanner = call.scanner
+    if not (yield from take_garbled(scanner, call.edges.closers[0])):
+        return False
+    yield from scanner.skip()
+    return bool((yield from scanner.peek(*call.ends))) or scanner.at_eos

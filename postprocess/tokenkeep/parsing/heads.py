@@ -1,0 +1,130 @@
+"""From a call's head through its name, up to its arguments."""
+
+import html
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ..declarations import Calls, Python, Tags, literals
+from .bodies.keys import Keys
+from .bodies.schema import properties_of
+from .garbled import FRAGMENT, WORD, has_word, name_finder, take_garbled
+from .scanner import Reading, Scanner
+
+_NAME = re.compile(rb'[^\n<>"`\[\]{}]*')
+_FUNCTION_NAME = re.compile(rb"[^\s<>\"`\[\]{}(),]*")
+_TAG_END = re.compile(rb"""(:\d+)?["']?( ?/?>)?""")
+
+
+class Heads:
+    """Reads names, and marks nothing."""
+
+    def __init__(self, scanner: Scanner, calls: Calls, schemas: Mapping[str, Any]) -> None:
+        self._scanner = scanner
+        self._format = calls
+        self._schemas = schemas
+        self._separator, self._tail = literals(calls.separator), literals(calls.tail)
+
+    def read_name(self) -> Reading[str | None]:
+        """After the head: any name, and its separator."""
+        scanner, calls = self._scanner, self._format
+        start = scanner.position
+        yield from scanner.skip(_FUNCTION_NAME if isinstance(calls.body, Python) else _NAME)
+        name = scanner.text_since(start).strip()
+        if isinstance(calls.body, Tags) and calls.body.escaped and name not in self._schemas:
+            name = html.unescape(name)
+        if calls.numbered:
+            name = re.sub(r":\d+$", "", name.removeprefix(calls.numbered))
+        if name not in self._schemas and len(name.split()) != 1:
+            return None
+        yield from self._pass_id()
+        yield from scanner.skip()
+        if self._separator and (yield from scanner.peek(self._separator[0])):
+            known = yield from scanner.expect(*self._separator)
+        else:  # without a separator, only what follows shows that the name is over
+            follows = yield from scanner.peek(*self._tail[-1:], *calls.body.markers[:1])
+            known = bool(follows) or any(map(scanner.stopped_on, self._tail[-1:]))
+        return name if known else None
+
+    def read_garbled(self) -> Reading[str | None]:
+        """From where the head should be: an offered name, if the rest is the format's own and arguments follow."""
+        scanner, calls = self._scanner, self._format
+        start = scanner.position
+        finder = name_finder(literals((*calls.section_open, *calls.head, calls.numbered)))
+        if name := (yield from finder.find(scanner, self._offered)):
+            yield from self._pass_separator()
+            if (yield from scanner.look(self._body_begins(name))):
+                return name
+        scanner.position = start
+        return (yield from self._name_joined_to_key())
+
+    def _pass_id(self) -> Reading[None]:
+        markers = literals((self._format.id_marker, self._format.index_marker))
+        if markers and (yield from self._scanner.take(*markers)):
+            yield from self._scanner.skip(_NAME)
+
+    def _offered(self, word: str) -> str | None:
+        if word in self._schemas:
+            return word
+        if not self._format.numbered:
+            return None
+        # Proxies allow only letters, digits and underscores in IDs, and a model copies those from its history.
+        prefix = _sanitised(self._format.numbered)
+        stem, _, number = _sanitised(word).rpartition("_")
+        fitting = [name for name in self._schemas if prefix + _sanitised(name) == stem]
+        is_an_id = word.startswith(prefix) and number.isdigit()
+        return fitting[0] if is_an_id and len(fitting) == 1 else None
+
+    def _pass_separator(self) -> Reading[None]:
+        scanner = self._scanner
+        yield from self._pass_id()
+        if self._separator and (yield from scanner.look(scanner.expect(*self._separator))):
+            yield from scanner.expect(*self._separator)
+            return
+        if tag_end := _TAG_END.match((yield from scanner.ahead(FRAGMENT))):
+            scanner.position += tag_end.end()
+        yield from self._pass_id()
+        for literal in filter(has_word, self._separator):
+            yield from scanner.skip()
+            if not (yield from scanner.take(literal)) and not (yield from scanner.peek(b"{", *self._tail[-1:])):
+                yield from take_garbled(scanner, literal)
+
+    def _body_begins(self, name: str) -> Reading[bool]:
+        scanner, body = self._scanner, self._format.body
+        yield from scanner.skip()
+        # Before JSON, the first literal of a tail may be a code fence that opens.
+        tail = self._tail if body.markers else self._tail[-1:]
+        ends = (*tail, *literals(self._format.section_close))
+        # A head that closes itself may have the next one right behind it.
+        if (yield from scanner.peek(b"{", *body.markers[:1], *ends, literals(self._format.head)[0])):
+            return True
+        if not isinstance(body, Tags):
+            return False
+        if body.around_json and (yield from scanner.peek(body.around_json[0].encode())):
+            return True
+        if (yield from scanner.look(Keys(scanner, body, self._schemas[name]).read_garbled())):
+            return True
+        return (yield from take_garbled(scanner, self._tail[0]))
+
+    def _name_joined_to_key(self) -> Reading[str | None]:
+        """Where only the first key's opener ends the name, the two run together without it."""
+        scanner, body = self._scanner, self._format.body
+        if self._separator or not isinstance(body, Tags):
+            return None
+        yield from scanner.expect(*literals(self._format.head))
+        start = scanner.position
+        word = (yield from scanner.ahead(WORD)).decode()
+        scanner.position += len(word)
+        fitting = [
+            name
+            for name, schema in self._schemas.items()
+            if word.startswith(name) and word.removeprefix(name) in properties_of(schema)
+        ]
+        if len(fitting) != 1 or not (yield from scanner.peek(literals(body.before_value)[0])):
+            return None
+        scanner.position = start + len(fitting[0])
+        return fitting[0]
+
+
+def _sanitised(text: str) -> str:
+    return re.sub(r"\W", "_", text)

@@ -1,0 +1,94 @@
+"""`tokenkeep episodes`, and `inspect` on a store."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support.episodes import HELLO, answering
+from support.histories import say
+from support.processes import run
+
+DATA = Path(__file__).parents[1] / "data/episodes"
+EPISODES = {each["id"]: each for each in json.loads((DATA / "format-1.json").read_text())}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return shutil.copy(DATA / "format-1.db", tmp_path)
+
+
+def trained(episode):
+    return sum(sum(sample["loss_mask"]) for sample in EPISODES[episode]["samples"])
+
+
+def test_the_list_has_turns_tokens_reward_and_branches(path):
+    assert [line.split() for line in run("episodes", path).stdout.splitlines()] == [
+        ["episode", "status", "turns", "sampled", "reward", "branches"],
+        ["open", "open", "2", str(trained("open")), "-", "-"],
+        ["rewarded", "finished", "4", str(trained("rewarded")), "0.5", "1", "resampled,", "1", "history_changed"],
+    ]
+
+
+def test_the_list_is_json_for_scripts(path):
+    listed = [json.loads(line) for line in run("episodes", path, "--json").stdout.splitlines()]
+    assert [(each["id"], each["branches"]) for each in listed] == [
+        ("open", {}),
+        ("rewarded", {"resampled": 1, "history_changed": 1}),
+    ]
+
+
+def test_exported_rows_are_the_samples_with_rewarded_ones_first(path, tmp_path):
+    assert "1 still open" in run("episodes", path, "--export", tmp_path / "rows.jsonl").stdout
+    rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
+    samples = EPISODES["rewarded"]["samples"] + EPISODES["open"]["samples"]
+    for row, sample in zip(rows, samples, strict=True):
+        whole = row | json.loads(row["tokenkeep"])
+        assert {key: whole[key] for key in sample} == sample and row.keys() == rows[0].keys()
+    assert [row["reward"] for row in rows] == [0.5, 0.5, 0.5, None]
+
+
+def test_stats_reads_the_rows(path, tmp_path):
+    run("episodes", path, "--export", tmp_path / "rows.jsonl")
+    (figures,) = json.loads(run("stats", tmp_path / "rows.jsonl", "--json").stdout)["datasets"]
+    assert (figures["done"], figures["total_tokens"]) == (4, trained("open") + trained("rewarded"))
+
+
+@pytest.mark.parametrize("command", [["episodes", "--export"], ["inspect", "--episode", "open", "--html"]])
+def test_no_output_replaces_the_store(path, command):
+    assert run(*command, path, path).returncode == 2 and Path(path).read_bytes() == (DATA / "format-1.db").read_bytes()
+
+
+def test_a_missing_store_is_not_made(tmp_path):
+    assert "does not exist" in run("episodes", tmp_path / "store").stderr and list(tmp_path.iterdir()) == []
+
+
+def test_inspect_marks_the_trained_lines_and_no_others(path):
+    lines = run("inspect", path, "--episode", "rewarded").stdout.splitlines()
+    marked = [line.removeprefix("  ┃ ") for line in lines if line.startswith("  ┃")]
+    assert (
+        "Done 🍵<|im_end|>" in marked
+        and marked.count("I  need it") == 1
+        and not any("Hello" in each for each in marked)
+    )
+    assert any("resampled at message 3" in line for line in lines)
+
+
+def test_inspect_prints_what_the_route_answers(path):
+    assert json.loads(run("inspect", path, "--episode", "open", "--json").stdout) == EPISODES["open"]
+
+
+@pytest.mark.parametrize(("flags", "words"), [([], "--episode ID"), (["--episode", "other"], "no episode other")])
+def test_inspect_needs_an_episode_that_exists(path, flags, words):
+    result = run("inspect", path, *flags)
+    assert result.returncode == 2 and words in result.stderr
+
+
+def test_text_stays_text_in_the_terminal_and_on_the_page(rollout, store, tmp_path):
+    rollout.sample([*HELLO, say("user", "<script>a</script>\x1b[2J")], answering("<img src=x>\x1b[2J [red]"))
+    shown = run("inspect", store, "--episode", rollout.id, "--html", tmp_path / "page.html").stdout
+    page = (tmp_path / "page.html").read_text()
+    assert "\x1b" not in shown + page and shown.count("\\x1b[2J") == 2 and "[red]" in shown
+    assert "<script" not in page and "<img" not in page
+    assert page.count('title="ID ') == len(rollout.generations[0][1])

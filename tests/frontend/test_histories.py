@@ -1,0 +1,289 @@
+"""Histories, under small templates that each have some of the real ones' habits."""
+
+import json
+import re
+from functools import cache
+from unittest.mock import patch
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support import histories, models
+from support.histories import TOOLS, call, calling, prompt_of, result, say, text_of
+from support.plans import chat_plan
+from tokenkeep_frontend.errors import ApiError
+from tokenkeep_frontend.model.messages import clean_messages
+from tokenkeep_frontend.model.model import Model
+from tokenkeep_frontend.model.schemas import COMBINING, simplify
+from tokenkeep_frontend.settings import ModelSettings
+
+# Each habit is a part of this template, which without any shows all that it is given.
+PARTS = {
+    "top": "",
+    "tools": "{{ tools | tojson if tools }}",
+    "messages": "messages",
+    "check": "",
+    "text": "{{ m.content }}",
+    "calls": "m.tool_calls or []",
+    "arguments": "{{ c.function.arguments | tojson }}",
+    "end": "",
+}
+TEMPLATE = (
+    "$top$tools{% for m in $messages %}$check<|im_start|>{{ m.role }}:$text{% for c in $calls %}"
+    '<tool_call>{"name": "{{ c.function.name }}", "arguments": $arguments}</tool_call>{% endfor %}<|im_end|>{% endfor %}'
+    "{% if add_generation_prompt %}<|im_start|>assistant:$end{% endif %}"
+)
+SIGNATURES = (
+    "{% for t in tools or [] %}{{ t.function.name + ': ' + t.function.description }}"
+    "{% for name, p in t.function.parameters.get('properties', {}).items() %} {{ name + '=' + p.type }}"
+    "({{ p.properties | join(',') }}){% endfor %}{% endfor %}"
+)
+
+
+def refusing(condition):
+    return f"{{% if {condition} %}}{{{{ raise_exception('no') }}}}{{% endif %}}"
+
+
+HABITS = {
+    "none": {},
+    "first system only": {"messages": "messages[:1] + messages[1:] | rejectattr('role', 'eq', 'system') | list"},
+    "systems at the top": {
+        "top": "{{ messages | selectattr('role', 'eq', 'system') | join(' ', 'content') }}",
+        "messages": "messages if m.role != 'system'",
+    },
+    "system in a final question": {
+        "messages": "messages if m.role != 'system'",
+        "text": "{{ messages[0].content ~ '|' if loop.last and m.role == 'user' and messages[0].role == 'system' }}{{ m.content }}",
+    },
+    "no system": {"check": refusing("m.role == 'system'")},
+    "alternating": {"check": refusing("m.role != ['user', 'assistant'][loop.index0 % 2]"), "calls": "[]"},
+    "never empty": {"check": refusing("not m.content and not m.tool_calls")},
+    "one call": {"calls": "(m.tool_calls or [])[:1]"},
+    "no text beside calls": {"text": "{{ m.content if not m.tool_calls }}"},
+    "short IDs": {
+        "check": refusing("m.role == 'tool' and m.tool_call_id | length != 9"),
+        "text": "{{ m.tool_call_id }}{{ m.content }}",
+        "arguments": refusing("c.id | length != 9") + PARTS["arguments"],
+    },
+    "named results": {"text": "{{ m.name + '=' if m.role == 'tool' }}{{ m.content }}"},
+    "results follow calls": {"check": refusing("m.role == 'tool' and (loop.first or not (loop.previtem.tool_calls or loop.previtem.role == 'tool'))")},
+    "arguments as text": {"arguments": "{{ '' + c.function.arguments }}"},
+    "cuts at a marker": {"text": "{{ m.content.split('</think>')[-1] }}"},
+    "reasoning": {"text": "{{ '<think>' + m.reasoning_content + '</think>' if m.reasoning_content }}{{ m.content }}"},
+    "signatures": {"tools": SIGNATURES},
+    "always tools": {"tools": "{% for t in tools %}{{ t | tojson }}{% endfor %}"},
+}  # fmt: skip
+ODD_HABITS = {
+    "refuses a tag": {"check": refusing("'<odd>' in m.content")},
+    "drops a word": {"text": "{{ m.content if 'secret' not in m.content }}"},
+    "refuses a tool": {"top": refusing("tools and tools | selectattr('function.name', 'eq', 'wait') | list")},
+    "refuses a variable": {"top": refusing("mood == 'bad' or reasoning_effort == 'max'")},
+    "thinking_mode": {"end": "{{ 'quick' if thinking_mode == 'disabled' }}"},
+    "two switches": {"end": "{{ 'quick' if not thinking | default(enable_thinking) }}"},
+}
+QUESTION = say("user", "Q")
+
+every_habit = pytest.mark.parametrize("habit", HABITS)
+some = settings(max_examples=settings().max_examples // 5)
+any_tools = st.sampled_from([TOOLS, []])
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    @cache
+    def build(habit):
+        parts = PARTS | (HABITS | ODD_HABITS)[habit]
+        template = re.sub(r"\$(\w+)", lambda found: parts[found[1]], TEMPLATE)
+        folder = models.byte_level(tmp_path_factory.mktemp("model"), template=template)
+        return Model(str(folder), ModelSettings(tool_call_parser="hermes", max_model_len=10**6))
+
+    return build
+
+
+def turns(model, *messages):
+    """As `role:text`, without the generation prompt."""
+    return re.findall(r"<\|im_start\|>(.*?)<\|im_end\|>", prompt_of(model, list(messages), []), re.DOTALL)
+
+
+def written(name="run", arguments="{}"):
+    return f'<tool_call>{{"name": "{name}", "arguments": {arguments}}}</tool_call>'
+
+
+@every_habit
+@some
+@given(messages=histories.histories(), tools=any_tools)
+def test_no_text_is_lost(load, habit, messages, tools):
+    histories.check_nothing_is_lost(load(habit), messages, tools)
+
+
+@pytest.mark.parametrize("habit", sorted(HABITS.keys() - {"short IDs", "named results"}))
+@some
+@given(data=st.data(), tools=any_tools)
+def test_what_the_template_renders_whole_is_rendered_as_transformers_does(load, habit, data, tools):
+    histories.check_whole_is_untouched(load(habit), data.draw(histories.plain_histories(load(habit))), tools)
+
+
+@every_habit
+@some
+@given(data=st.data())
+def test_whatever_is_delivered_is_taken_back(load, habit, data):
+    histories.check_delivered_is_taken_back(load(habit), data)
+
+
+@every_habit
+@some
+@given(messages=histories.histories(), data=st.data())
+def test_any_turn_can_be_extended(load, habit, messages, data):
+    histories.check_extending(load(habit), messages, data)
+
+
+A, B = call("a", "{}"), call("b", "{}", "wait")
+ANSWER = say("assistant", "A")
+RESHAPED = {
+    "leading systems are joined": ("first system only", [say("system", "S"), say("system", "T"), QUESTION], ["system:S\n\nT", "user:Q"]),
+    "a developer joins the system": ("none", [say("system", "S"), say("developer", "D"), QUESTION], ["system:S\n\nD", "user:Q"]),
+    "a late system is user text": ("first system only", [QUESTION, ANSWER, say("system", "S")], ["user:Q", "assistant:A", "user:S"]),
+    "a system stays in the last question": ("system in a final question", [say("system", "S"), QUESTION, ANSWER], ["user:S\n\nQ", "assistant:A"]),
+    "neighbours are joined": ("alternating", [QUESTION, QUESTION, ANSWER, ANSWER], ["user:Q\n\nQ", "assistant:A\n\nA"]),
+    "an empty question comes first": ("alternating", [ANSWER, QUESTION], ["user:", "assistant:A", "user:Q"]),
+    "an empty answer stays empty": ("never empty", [QUESTION, say("assistant", None), QUESTION], ["user:Q", "assistant:", "user:Q"]),
+    "results are in their calls' order": ("none", [calling(A, B), result("b", "2"), result("a", "1")], [f"assistant:{written()}{written('wait')}", "tool:1", "tool:2"]),
+    "a result without an ID answers the call that is left": ("named results", [calling(A, B), result(None, "2"), result("a", "1")], [f"assistant:{written()}{written('wait')}", "tool:run=1", "tool:wait=2"]),
+    "a result without a call is user text": ("results follow calls", [QUESTION, result("a", "1")], ["user:Q", "user:1"]),
+    "each call has its turn": ("one call", [calling(A, B), result("b", "2"), result("a", "1")], [f"assistant:{written()}", "tool:1", f"assistant:{written('wait')}", "tool:2"]),
+    "calls sent apart get their own results": ("one call", [calling(A), calling(B), result("a", "1"), result("b", "2")], [f"assistant:{written()}", "tool:1", f"assistant:{written('wait')}", "tool:2"]),
+    "text comes before its calls": ("no text beside calls", [calling(A, content="A")], ["assistant:A", f"assistant:{written()}"]),
+    "calls are text": ("alternating", [QUESTION, calling(A), result("a", "1")], ["user:Q", 'assistant:<tool_call>\n{"name": "run", "arguments": {}}\n</tool_call>', "user:1"]),
+    "cut arguments are empty": ("none", [calling(call("a", '{"x'))], [f"assistant:{written()}"]),
+    "cut arguments are text": ("arguments as text", [calling(call("a", '{"x'))], ["assistant:" + written(arguments='{"x')]),
+    "a parsed list is text": ("arguments as text", [calling(call("a", [1]))], ["assistant:" + written(arguments="[1]")]),
+    "a marker is text": ("cuts at a marker", [say("assistant", "Use </think> here.")], ["assistant:Use </think> here."]),
+    "cut raw markup is reasoning": ("reasoning", [say("assistant", "<think>\nhm")], ["assistant:<think>hm</think>"]),
+    "a tag that we delivered is taken": ("refuses a tag", [say("assistant", "An <odd> one.")], ["assistant:An <odd> one."]),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", RESHAPED)
+def test_a_history_is_reshaped(load, case):
+    habit, messages, wanted = RESHAPED[case]
+    assert turns(load(habit), *messages) == wanted
+
+
+def test_a_rewritten_id_is_the_same_in_every_request(load):
+    first = [QUESTION, calling(call("call_from_a_proxy", "{}")), result("call_from_a_proxy", "1")]
+    assert turns(load("short IDs"), *first, ANSWER, QUESTION)[:3] == turns(load("short IDs"), *first)
+
+
+def test_reasoning_that_is_to_be_continued_stays_open(load):
+    model = load("reasoning")
+    plan = chat_plan(model, messages=[QUESTION, say("assistant", "<think>hm")], continue_final_message=True)
+    assert text_of(model, plan.prompts[0].ids).endswith("assistant:<think>hm")
+
+
+@pytest.mark.parametrize(
+    ("fields", "wanted"),
+    [
+        ({"content": [{"type": "thinking", "thinking": "hm", "signature": "x"}, {"type": "text", "text": "A"}]}, "hm"),
+        ({"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}, {"type": "text", "text": "A"}]}, "hm"),
+        ({"content": [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "A"}], "reasoning": "hm"}, "hm"),
+        ({"content": [{"type": "redacted_thinking", "data": "x"}, {"type": "refusal", "refusal": "A"}]}, None),
+        ({"content": None, "refusal": "A"}, None),
+    ],
+)  # fmt: skip
+def test_parts_are_read_as_text_or_reasoning(fields, wanted):
+    (message,) = clean_messages([{"role": "assistant", **fields}])
+    assert (message["content"], message.get("reasoning_content")) == ("A", wanted)
+
+
+@pytest.mark.parametrize(
+    ("habit", "fields", "param"),
+    [
+        ("drops a word", {"messages": [say("system", "S"), say("developer", "D"), QUESTION, ANSWER, say("user", "A secret")]}, "messages[4]"),
+        ("refuses a tag", {"messages": [say("system", "S"), say("developer", "D"), say("user", "<odd>"), ANSWER, QUESTION]}, "messages[2]"),
+        ("refuses a tool", {"tools": TOOLS}, "tools[1]"),
+        ("refuses a variable", {"chat_template_kwargs": {"tone": "dry", "mood": "bad"}}, "chat_template_kwargs.mood"),
+        ("refuses a variable", {"reasoning_effort": "max"}, "reasoning_effort"),
+        ("none", {"messages": [say("user", "Q", tool_calls=[A])]}, "messages[0].tool_calls"),
+        ("none", {"messages": [calling(call(1, "{}"))]}, "messages[0].tool_calls[0].id"),
+        ("none", {"messages": [say("assistant", [{"type": "thinking"}])]}, "messages[0].content[0].thinking"),
+    ],
+)  # fmt: skip
+def test_what_cannot_reach_the_prompt_is_named(load, habit, fields, param):
+    with pytest.raises(ApiError) as caught:
+        chat_plan(load(habit), **{"messages": [QUESTION]} | fields)
+    assert (caught.value.status, caught.value.param) == (400, param)
+
+
+@pytest.mark.parametrize(
+    ("habit", "fields", "quick"),
+    [
+        ("thinking_mode", {}, False),
+        ("thinking_mode", {"enable_thinking": False}, True),
+        ("thinking_mode", {"reasoning_effort": "none"}, True),
+        ("thinking_mode", {"thinking": False, "chat_template_kwargs": {"thinking_mode": "enabled"}}, False),
+        ("two switches", {"reasoning_effort": "high", "chat_template_kwargs": {"enable_thinking": False}}, True),
+        ("two switches", {"thinking": False, "chat_template_kwargs": {"enable_thinking": True}}, False),
+    ],
+)
+def test_thinking_is_switched_unless_a_variable_says_otherwise(load, habit, fields, quick):
+    plan = chat_plan(load(habit), messages=[QUESTION], **fields)
+    assert text_of(load(habit), plan.prompts[0].ids).endswith("quick") == quick
+
+
+def tool_with(properties, **definitions):
+    parameters = {"type": "object", "properties": properties, "$defs": definitions}
+    return {"type": "function", "function": {"name": "f", "parameters": parameters}}
+
+
+def ref(name):
+    return {"$ref": f"#/$defs/{name}"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "shown"),
+    [
+        (ref("Spot"), "object(x,next)"),
+        ({"anyOf": [ref("Spot"), {"type": "null"}]}, "object(x,next)"),
+        ({"allOf": [ref("Spot"), {"properties": {"y": {}}}]}, "object(x,next,y)"),
+        ({"oneOf": [{"type": "string"}, {"type": "integer"}]}, "string | integer()"),
+        ({"type": ["string", "null"]}, "string | null()"),
+        (True, "any()"),
+    ],
+)
+def test_a_schema_is_put_in_a_form_that_is_shown(load, schema, shown):
+    tool = tool_with({"at": schema}, Spot={"type": "object", "properties": {"x": {}, "next": ref("Spot")}})
+    assert prompt_of(load("signatures"), [QUESTION], [tool]).startswith(f"f:  at={shown}<")
+
+
+def test_a_schema_that_no_form_shows_follows_the_description(load):
+    tool = tool_with({"all": {"type": "array", "items": ref("Spot")}}, Spot={"properties": {"x": {}}})
+    assert json.dumps(tool["function"]["parameters"]) in prompt_of(load("signatures"), [QUESTION], [tool])
+
+
+def test_a_schema_that_doubles_at_each_step_stays_small():
+    steps = {f"d{n}": {"properties": dict.fromkeys("abcd", ref(f"d{n + 1}"))} for n in range(40)}
+    schema = tool_with({"at": ref("d0")}, **steps)["function"]["parameters"]
+    assert len(json.dumps(simplify(schema, COMBINING))) < 10 * len(json.dumps(schema))
+
+
+def test_the_parser_keeps_the_clients_schema(load):
+    tool = tool_with({"at": ref("Spot")}, Spot={"type": "integer"})
+    sent = json.dumps([tool])
+    assert chat_plan(load("signatures"), messages=[QUESTION], tools=[tool]).options.tools == json.loads(sent)
+
+
+def test_a_long_history_that_needs_reshaping_is_rendered_once(load):
+    model = load("one call")
+    messages = [QUESTION, calling(A, B), result("b", "2"), result("a", "1"), say("system", "S")] * 50
+    prompt_of(model, messages[:20])
+    renderer = model.template.renderer
+    with patch.object(renderer, "render", wraps=renderer.render) as render:
+        prompt_of(model, messages)
+    assert render.call_count == 1
+
+
+def test_calls_that_we_write_as_text_are_not_taken_for_the_models_format(tmp_path):
+    template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    template += "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+    assert Model(str(models.byte_level(tmp_path, template=template)), ModelSettings()).options.tool_call_parser is None

@@ -1,0 +1,53 @@
+"""Every real template is read back, by a named format and, with the names hidden, by one that is learnt from it."""
+
+import pytest
+
+from support.round_trips import faults
+from tokenkeep_frontend.model.detection import choosing
+from tokenkeep_frontend.model.model import Model
+from tokenkeep_frontend.settings import ModelSettings
+
+# A series of messages is not learnt, and nor are calls that no marker opens.
+NOT_LEARNT = {"gpt-oss", "Inkling", "Muse-Glimmer", "Llama-3.1", "Llama-4-pythonic"}
+
+
+@pytest.fixture(scope="module")
+def prepared(shared, roundtrip, tmp_path_factory):
+    paths = sorted(shared.glob("models/*templates/*.jinja"))
+    return {path.stem: roundtrip.prepare(path, tmp_path_factory.mktemp("model")) for path in paths}
+
+
+def read_all(roundtrip, prepared):
+    """The parsers' names, and the faults of each template that has any."""
+    names, found = set(), {}
+    for name, (folder, tokenizer, turns) in prepared.items():
+        model = Model(str(folder), ModelSettings(max_model_len=10**6))
+        names |= {model.options.reasoning_parser, model.options.tool_call_parser} - {None}
+        if own := {fault for turn in turns.values() for fault in faults(roundtrip, model, tokenizer, turn)}:
+            found[name] = own
+    return names, found
+
+
+def test_each_is_read_by_a_named_format(roundtrip, prepared):
+    names, found = read_all(roundtrip, prepared)
+    assert found == {}
+    assert [name for name in names if name.startswith("{")] == []
+
+
+def test_most_are_learnt_and_the_rest_say_that_they_are_unknown(roundtrip, prepared, monkeypatch):
+    monkeypatch.setattr(choosing, "REASONING_FORMATS", {})
+    monkeypatch.setattr(choosing, "TOOL_FORMATS", {})
+    names, found = read_all(roundtrip, prepared)
+    assert all(name.startswith("{") for name in names)
+    assert found == dict.fromkeys(NOT_LEARNT, {"refused"})
+    assert len(NOT_LEARNT) <= sum("calls" in turns for _, _, turns in prepared.values()) / 4
+
+
+def test_the_order_of_the_tables_settles_no_tie(roundtrip, prepared, monkeypatch):
+    def parsers():
+        return [Model(str(folder), ModelSettings()).parsers for folder, _, _ in prepared.values()]
+
+    before = parsers()
+    for table in "REASONING_FORMATS", "TOOL_FORMATS":
+        monkeypatch.setattr(choosing, table, dict(reversed(getattr(choosing, table).items())))
+    assert parsers() == before

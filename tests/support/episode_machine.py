@@ -1,0 +1,195 @@
+"""Whatever a harness, an engine and a server do in an episode, the sixth law holds."""
+
+import socket
+import threading
+from contextlib import ExitStack, closing, contextmanager
+
+import httpx
+import uvicorn
+import uvloop
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from tokenizers import Tokenizer
+
+from support.engine import Engine, Script, breaking
+from support.episodes import HELLO, ROUTES, Rollout, kept_of
+from support.histories import say
+from support.processes import eventually
+from support.writers import write_turn
+from tokenkeep_frontend.engines.service import Service
+from tokenkeep_frontend.server.app import App
+from tokenkeep_frontend.server.protocol import protocol_with_timeout
+from tokenkeep_frontend.server.sources import Live
+from tokenkeep_frontend.settings import EngineSettings, ModelSettings, ServerSettings
+
+# Few texts, so that there are twins.
+outputs = st.tuples(st.sampled_from(["", "hm", "I  see"]), st.sampled_from(["Yes.", "tea 🍵"]), st.integers(0, 2))
+manners = st.fixed_dictionaries({"dialect": st.sampled_from(list(ROUTES)), "stream": st.booleans()})
+any_index = st.integers(0, 1000)
+
+
+@contextmanager
+def in_this_process(engine, store):
+    """The server as `serve` runs it, but with no imports to wait for at each restart."""
+
+    async def serve(listener):
+        service = Service.open(ModelSettings(), EngineSettings(backend=engine.url, resume_timeout=60))
+        await service.start()
+        app = App(Live(service), ServerSettings(episodes=str(store)), None)
+        config = uvicorn.Config(app, http=protocol_with_timeout(60), ws="none", lifespan="off", log_config=None)
+        running.append((service.model, uvicorn.Server(config)))
+        await running[0][1].serve([listener])
+        await app.close()
+
+    running = []
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        (thread := threading.Thread(target=lambda: uvloop.run(serve(listener)), daemon=True)).start()
+        model, server = eventually(lambda: running)[0]
+        try:
+            with httpx.Client(base_url=url, trust_env=False, timeout=300) as http:
+                yield http, model
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+class Host:
+    def __init__(self, engine, store):
+        self._stack, self._arguments = ExitStack(), (engine, store)
+        self.restart()
+
+    def restart(self):
+        self.close()
+        self.http, self.model = self._stack.enter_context(in_this_process(*self._arguments))
+
+    def close(self):
+        self._stack.close()
+
+
+class EpisodeMachine(RuleBasedStateMachine):
+    def __init__(self, host, engine, tokens, end_of_turn):
+        super().__init__()
+        self.host, self.engine, self.end_of_turn = host, engine, end_of_turn
+        self.rollout = Rollout(host.http, engine, tokens)
+        self.histories = [(HELLO, 0)]
+        """Each with the count of sampled turns that its next prompt must hold exactly."""
+        self.last = None
+
+    @initialize(keep_reasoning=st.sampled_from([True, True, False]))
+    def open(self, keep_reasoning):
+        self.keeps_reasoning = keep_reasoning
+        self.rollout.put(keep_reasoning=keep_reasoning).raise_for_status()
+
+    @rule(output=outputs, manner=manners)
+    def take_a_turn(self, output, manner):
+        self._generate(self.histories[-1], output, manner)
+
+    @rule(index=any_index, output=outputs, manner=manners)
+    def fork(self, index, output, manner):
+        self._generate(self.histories[index % len(self.histories)], output, manner)
+
+    @rule(output=outputs, manner=manners, at=any_index, how=st.sampled_from(["abort", "cut"]))
+    def take_a_turn_that_breaks(self, output, manner, at, how):
+        self._generate(self.histories[-1], output, manner, breaks={at % len(self._ids(output)): how})
+
+    @rule(output=outputs, at=any_index)
+    def take_a_turn_that_the_limit_cuts(self, output, at):
+        ids, (messages, depth) = self._ids(output), self.histories[-1]
+        reply = self.rollout.sample(messages, ids[: 1 + at % (len(ids) - 1)], end="length").json()["choices"][0][
+            "message"
+        ]
+        results = [say("tool", "Cut.", tool_call_id=each["id"]) for each in reply.get("tool_calls", [])]
+        # Only chat can take back arguments that were cut, so the history goes on from the turn after.
+        self._generate(
+            ([*messages, reply, *(results or [say("user", "Go on")])], depth + 1), output, {}, keeps=not results
+        )
+
+    @rule(index=any_index, edit=st.sampled_from(["change", "drop", "insert"]))
+    def edit(self, index, edit):
+        messages = list(self.histories[-1][0])
+        index %= len(messages)
+        if edit == "change":
+            messages[index] = messages[index] | {"content": f"edited{len(self.histories)}"}
+        elif edit == "drop":
+            messages = [say("user", "A summary"), *messages[index:]]
+        else:
+            messages += [say("assistant", "Made up"), say("user", "Go on")]
+        self.histories.append((messages, 0))
+
+    @precondition(lambda self: self.last)
+    @rule()
+    def retry(self):
+        messages, manner, kept = self.last
+        self.engine.play(Script([1], "length"))
+        again = self.rollout.send(messages, headers={"x-stainless-retry-count": "1"}, **manner).raise_for_status()
+        assert self.engine.requests == [] and _words(kept_of(again, manner.get("dialect", "chat"))) == _words(kept)
+
+    @rule(output=outputs, dialect=st.sampled_from(list(ROUTES)))
+    def hang_up(self, output, dialect):
+        self.engine.play(Script(self._ids(output)[:-1], "hang"))
+        with self.rollout.stream(self.histories[-1][0], dialect) as response:
+            assert response.status_code == 200
+        eventually(lambda: self.engine.running == 0)
+
+    @rule()
+    def restart(self):
+        self.host.restart()
+        self.rollout.http = self.host.http
+
+    @invariant()
+    def the_sixth_law_holds(self):
+        samples = self.rollout.samples()
+        assert [sample["branch"] is None for sample in samples] == [number == 0 for number in range(len(samples))]
+
+    def _ids(self, output):
+        reasoning, text, count = output
+        options = self.host.model.options
+        calls = [("run", {"cmd": f"echo {number}"}) for number in range(count)]
+        written = write_turn(options.tool_call_parser, reasoning if options.reasoning_parser else "", text, calls)
+        return self.rollout.tokens(self.end_of_turn(written))
+
+    def _generate(self, history, output, manner, breaks=None, keeps=True):
+        (messages, depth), ids = history, self._ids(output)
+        self.engine.play(breaking(Script(ids, step=5), breaks or {}))
+        response = self.rollout.send(messages, **manner).raise_for_status()
+        prompt = self.engine.requests[0]["input_ids"]
+        earlier = {tuple(before + sampled) for before, sampled in self.rollout.generations}
+        assert not self.keeps_reasoning or sum(tuple(prompt[: len(each)]) == each for each in earlier) >= depth
+        shown = self.host.model.vocabulary.join(prompt).decode(errors="replace")
+        assert all(each["content"] in shown for each in messages if each["role"] != "assistant")
+        self.rollout.generations.append((prompt, ids))
+        kept = kept_of(response, manner.get("dialect", "chat"))
+        assert (kept[0]["content"], len(kept) - 1) == output[1:]
+        self.last = messages, manner, kept
+        if keeps:
+            following = [] if kept[1:] else [say("user", "More")]
+            self.histories.append(([*messages, *kept, *following], depth + 1))
+
+
+def _words(messages):
+    return [(each["content"], [call["function"] for call in each.get("tool_calls", [])]) for each in messages]
+
+
+def check_episodes(folder, store, end_of_turn, examples):
+    """`end_of_turn` completes a turn's text as the model would."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+    def tokens(text):
+        return tokenizer.encode(text).ids if isinstance(text, str) else text
+
+    with Engine(folder) as engine:
+        engine.context = 10**5
+        with closing(Host(engine, store)) as host:
+            run_state_machine_as_test(
+                lambda: EpisodeMachine(host, engine, tokens, end_of_turn),
+                settings=settings(max_examples=examples, stateful_step_count=14),
+            )

@@ -1,0 +1,82 @@
+"""Runs agents' real harnesses, unmodified, and sees that they reach for nothing but the server."""
+
+import os
+import re
+import shlex
+import socketserver
+import subprocess
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+@contextmanager
+def _confined(home):
+    """An environment whose proxy is a dead end on loopback, which notes who tried it."""
+    attempts = []
+
+    class DeadEnd(socketserver.StreamRequestHandler):
+        def handle(self):
+            attempts.append(self.rfile.readline())
+
+    with socketserver.TCPServer(("127.0.0.1", 0), DeadEnd) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=[0.05], daemon=True).start()
+        proxies = dict.fromkeys(
+            ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"], f"http://127.0.0.1:{proxy.server_address[1]}"
+        )
+        try:
+            yield {"PATH": os.environ["PATH"], "HOME": str(home), "NO_PROXY": "127.0.0.1", **proxies}
+        finally:
+            proxy.shutdown()
+    assert attempts == []
+
+
+def _output(command, home, typed="", **variables):
+    with _confined(home) as environment:
+        result = subprocess.run(
+            command,
+            cwd=home,
+            env=environment | variables,
+            input=typed,
+            capture_output=True,
+            text=True,
+            timeout=300,
+            check=False,
+        )
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result.stdout.splitlines()
+
+
+def python_harness(name, mode, base, questions, home):
+    """The answers of a script in `tests/live/harnesses`."""
+    python = Path(os.environ["TOKENKEEP_LIVE_HOME"], "harnesses/bin/python")
+    return _output([python, ROOT / f"tests/live/harnesses/{name}.py", base, mode, *questions], home)
+
+
+def mini_swe_agent(base, questions, home):
+    """Its command from the manual. It takes a later question when it wants to finish."""
+    command = re.search(r"```sh\n([^`]*mini [^`]*)```", (ROOT / "docs/clients.md").read_text())[1]
+    path = f"{Path(os.environ['TOKENKEEP_LIVE_HOME'], 'harnesses/bin')}:{os.environ['PATH']}"
+    first, *later = questions
+    command = command.replace("http://127.0.0.1:8000", base).replace("TASK", shlex.quote(first))
+    typed = "".join(f"{line}\r" for line in [*later, ""])
+    _output(["bash", "-c", f"{command.strip()} --yolo"], home, typed, PATH=path, MSWEA_CONFIGURED="true")
+
+
+def codex(base, questions, home):
+    """The answers of Codex CLI, set up as the manual says."""
+    config = re.search(r"```toml\n(.*?)```", (ROOT / "docs/clients.md").read_text(), re.DOTALL)[1]
+    (home / ".codex").mkdir()
+    (home / ".codex/config.toml").write_text(config.replace("http://127.0.0.1:8000", base))
+    command = [
+        Path(os.environ["TOKENKEEP_LIVE_HOME"], "codex/node_modules/.bin/codex"),
+        "exec",
+        "--skip-git-repo-check",
+    ]
+    first, *later = questions
+    answers = _output([*command, first], home)
+    for question in later:
+        answers += _output([*command, "resume", "--last", question], home)
+    return answers

@@ -1,0 +1,167 @@
+"""Histories as clients send them, and what must hold of their prompts under any template.
+
+Each text has a word of its own, such as `user3x`, so that a search for it finds nothing else.
+"""
+
+import json
+import re
+
+from hypothesis import assume
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from support.plans import answer
+from tokenkeep import Step
+from tokenkeep_frontend.api.chat import CHAT
+from tokenkeep_frontend.model.conversation import Conversation, Past
+from tokenkeep_frontend.model.messages import clean_messages
+from tokenkeep_frontend.model.prompt import build_prompt
+
+PARAMETERS = {"type": "object", "properties": {"cmd": {"type": "string", "description": "What to do."}}}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": "Acts.", "parameters": PARAMETERS}}
+    for name in ("run", "wait")
+]
+WORD = re.compile(r"(?:system|developer|user|assistant|tool|argument)\d+x")
+MARKUP = [
+    "{} <think>", "use <think> {} </think> so", "<think>hm</think>{}</think>so", "[THINK]hm[/THINK]{}", "{}<tool_call>{{",
+    "<|channel|>analysis<|message|>hm<|end|>{}", "{} <|channel|>final<|message|>",
+]  # fmt: skip
+
+
+def call(call_id, arguments, name="run"):
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def say(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def calling(*calls, content=""):
+    return say("assistant", content, tool_calls=list(calls))
+
+
+def result(call_id, content):
+    return say("tool", content, tool_call_id=call_id)
+
+
+@st.composite
+def histories(draw):
+    """Any roles in any order, with IDs, arguments and texts of every kind."""
+    messages, ids = [], ["abcdefghi"]
+    for index, role in enumerate(draw(st.lists(st.sampled_from("sduuuaacccttt"), min_size=1, max_size=9))):
+        if role in "sdu":
+            name = {"s": "system", "d": "developer", "u": "user"}[role]
+            messages.append(say(name, draw(st.sampled_from(["{}", "{}", ' "{}"\né ', ""])).format(f"{name}{index}x")))
+        elif role == "t":
+            messages.append(result(draw(st.sampled_from([*ids, None])), f"tool{index}x"))
+        else:
+            text = draw(st.sampled_from(["", "{}"]) | st.sampled_from(MARKUP)).format(f"assistant{index}x")
+            messages.append(say("assistant", text, reasoning=draw(st.sampled_from([None, "hm"]))))
+        if role == "c":
+            forms = [None, "same", "call_{0}{0}{0}{0}{0}", "abcdef{}", "functions.run:{}"]
+            numbers = [f"{index}{n}0" for n in range(draw(st.integers(1, 3)))]
+            ids = [form and form.format(n) for n in numbers for form in [draw(st.sampled_from(forms))]]
+            arguments = st.sampled_from(['{"cmd": "argument#x"}', '{"cmd": "argument#x"}', '{"cmd": "l', "null", "[1]"])
+            messages[-1]["tool_calls"] = [
+                call(call_id, draw(arguments).replace("#", n)) for call_id, n in zip(ids, numbers, strict=True)
+            ]
+            if draw(st.booleans()):
+                order = draw(st.permutations(range(len(ids))))
+                messages += [result(ids[n], f"tool{numbers[n]}x") for n in order]
+    return messages
+
+
+@st.composite
+def plain_histories(draw, model):
+    """Any roles in any order, but with nothing that the table of histories changes under every template."""
+    spelling, messages = model.template.needs.spelling, []
+    count = 0
+    for index, role in enumerate(draw(st.lists(st.sampled_from("suuuaacc"), min_size=1, max_size=7))):
+        if role != "c":
+            name = {"s": "system", "u": "user", "a": "assistant"}[role]
+            messages.append(say(name, f"{name}{index}x"))
+            continue
+        numbers = range(count, count := count + draw(st.integers(1, 2)))
+        calls = [call(model.format.call_id("run", n, str(n)), {"cmd": f"argument{n}x"}) for n in numbers]
+        messages.append(spelling.of(calling(*calls, content=draw(st.sampled_from(["", f"assistant{index}x"])))))
+        messages += [result(each["id"], f"tool{n}x") for n, each in zip(numbers, calls, strict=True)]
+    return messages
+
+
+def words_of(messages):
+    return WORD.findall(json.dumps(messages))
+
+
+def due_words(messages):
+    """All but those beside calls of a turn that is over, which a template may take for reasoning."""
+    question = max((index for index, each in enumerate(messages) if each["role"] == "user"), default=0)
+    earlier = [each | {"content": ""} if "tool_calls" in each else each for each in messages[:question]]
+    return words_of(earlier + messages[question:])
+
+
+def text_of(model, ids):
+    return model.vocabulary.join(ids).decode(errors="replace")
+
+
+def prompt_of(model, messages, tools=TOOLS, **variables):
+    return model.template.render(clean_messages(messages), tools, variables)
+
+
+def extend_prompt(model, conversation, turn, prefix):
+    return build_prompt(model, replace(conversation, past=Past(turn, prefix)))
+
+
+def check_nothing_is_lost(model, messages, tools):
+    text = prompt_of(model, messages, tools)
+    assert [word for word in due_words(messages) if word not in text] == []
+
+
+def check_whole_is_untouched(model, messages, tools):
+    assume(any(each["role"] == "user" for each in messages))
+    try:
+        theirs = model.tokenizer.apply_chat_template(
+            messages, tools or None, tokenize=False, add_generation_prompt=True
+        )
+    except Exception:
+        theirs = ""
+    assume(all(word in theirs for word in words_of(messages)))
+    assume(not tools or "Acts." in theirs or not model.template.shows_tools)
+    assert prompt_of(model, messages, tools) == theirs
+
+
+def check_extending(model, messages, data):
+    """The prefix is kept, and is followed by one end, by all later words, and by no word of the turn's own."""
+    turns = [index for index, each in enumerate(messages) if each["role"] == "assistant"]
+    assume(turns)
+    if turns[-1] == len(messages) - 1:  # some templates leave a final turn open
+        messages = [*messages, say("user", "user99x")]
+    turn = data.draw(st.sampled_from(turns))
+    conversation = Conversation(messages=clean_messages(messages), tools=TOOLS)
+    cut = model.encoder.encode("sampled")
+    ids = extend_prompt(model, conversation, turn, cut).ids
+    assert ids[: len(cut)] == cut
+    added = text_of(model, ids[len(cut) :])
+    assert [word for word in due_words(messages[turn + 1 :]) if word not in added] == []
+    assert [word for word in words_of([messages[turn]]) if word in added] == []
+    assert extend_prompt(model, conversation, turn, ids[: len(cut) + 1]).ids == ids
+
+
+def check_delivered_is_taken_back(model, data):
+    """The model writes a turn as its template does, perhaps with a token lost, and is cut off anywhere."""
+    question, tools = [say("user", "user0x")], TOOLS if model.options.tool_call_parser else []
+    calls = [call(f"functions.run:{n}", '{"cmd": "ls"}') for n in range(data.draw(st.integers(0, 2)))]
+    turn = say("assistant", "Looking.", reasoning="hm", tool_calls=calls)
+    variables = {"enable_thinking": True}
+    written = model.template.render(clean_messages([*question, turn]), tools, variables, add_generation_prompt=False)
+    ids = model.encoder.encode(written)
+    prompt = build_prompt(model, Conversation(messages=question, tools=tools, variables=variables)).ids
+    ids = ids[next((i for i, (a, b) in enumerate(zip(ids, prompt, strict=False)) if a != b), len(prompt)) :]
+    lost, end = data.draw(st.integers(0, 2 * len(ids))), data.draw(st.integers(1, len(ids)))
+    ids = (ids[:lost] + ids[lost + 1 :])[:end]
+    body = {"messages": question, "tools": tools, "separate_reasoning": data.draw(st.booleans())} | variables
+    reply = json.loads(b"".join(answer(model, CHAT, body, [Step(ids, finish="length")])))
+    delivered = reply["choices"][0]["message"]
+    results = [result(each["id"], f"tool{n}x") for n, each in enumerate(delivered.get("tool_calls") or [])]
+    following = results + data.draw(st.sampled_from([[], [say("user", "user1x")]]))
+    check_nothing_is_lost(model, [*question, delivered, *following], tools)

@@ -1,0 +1,38 @@
+"""Templates of formats that no declaration has."""
+
+from support import models
+
+PLAN = ("<plan>\n", "\n</plan>\n")
+JSON_CALL = "<act>{{ call.name }}<with>{{ call.arguments | tojson }}</act>"
+VALUE = "{{ value if value is string else value | tojson }}"
+# No reader takes arguments in this shape.
+LISTED_CALL = (
+    "<act>{{ call.name }}{% for key, value in call.arguments.items() %} --{{ key }} {{ value }}{% endfor %}</act>"
+)
+MARKERS = ["<plan>", "</plan>", "<act>", "<with>", "</act>"]
+
+
+def tagged(head, argument, tail):
+    """NAME, KEY and VALUE stand for a call's parts."""
+    argument = argument.replace("KEY", "{{ key }}").replace("VALUE", VALUE)
+    loop = "{% for key, value in call.arguments.items() %}" + argument + "{% endfor %}"
+    return head.replace("NAME", "{{ call.name }}") + loop + tail
+
+
+def template(*, block=PLAN, call=JSON_CALL, section=("", ""), between="", end="<|im_end|>"):
+    source = (
+        "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>{% endif %}"
+        "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+        f"{{% if message.reasoning_content %}}{block[0]}{{{{ message.reasoning_content }}}}{block[1]}{{% endif %}}"
+        "{{ message.content }}"
+        f"{{% if message.tool_calls %}}{section[0]}"
+        "{% for call in message.tool_calls | map(attribute='function') %}"
+        f"{{% if not loop.first %}}{between}{{% endif %}}{call}{{% endfor %}}{section[1]}{{% endif %}}"
+        f"{{% if message.role == 'assistant' %}}{end}{{% else %}}<|im_end|>{{% endif %}}{{% endfor %}}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    return source.replace("\n", "{{ '\\n' }}")  # or Jinja would trim some
+
+
+def build(folder, *, special=MARKERS, **parts):
+    return models.byte_level(folder, special=[*models.SPECIAL, *special], markers=[], template=template(**parts))
