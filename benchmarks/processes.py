@@ -11,6 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -25,6 +26,8 @@ class Server:
     port: int
     process: psutil.Process
     start_seconds: float
+    log: IO[bytes]
+    """Its output. It shares this file's offset, so read with `os.pread` while it runs."""
 
     def url(self, path: str) -> str:
         return f"http://{HOST}:{self.port}{path}"
@@ -38,9 +41,9 @@ class Server:
 
 
 @contextmanager
-def engine() -> Iterator[Server]:
-    port = _free_port()
-    with _running([sys.executable, "-m", "benchmarks.engine", str(port)], port, variables()) as server:
+def engine(*arguments: str, module: str = "benchmarks.engine", port: int | None = None) -> Iterator[Server]:
+    port = port or _free_port()
+    with _running([sys.executable, "-m", module, str(port), *arguments], port, variables()) as server:
         yield server
 
 
@@ -100,7 +103,7 @@ def _running(
                     log.seek(0)
                     raise RuntimeError(f"{command} did not start:\n{log.read().decode(errors='replace')[-4000:]}")
                 time.sleep(0.02)
-            server = Server(port, psutil.Process(child.pid), time.monotonic() - started)
+            server = Server(port, psutil.Process(child.pid), time.monotonic() - started, log)
             check_loopback(server)
             yield server
         finally:
