@@ -1,14 +1,14 @@
 """Histories as digests, which are equal if a harness has only passed the messages through its own types.
 
-Stores hold them, so a change here needs a new format.
+Every turn hashes its whole conversation, so the hash is a fast one. A collision would choose the wrong parent, and the
+sample would still be on policy. Stores hold these digests, so a change here needs a new format.
 """
 
 import copy
-import hashlib
-import json
 from typing import Any, Self
 
 import msgspec
+import xxhash
 
 from ..model.history.markup import split
 from ..model.history.spelling import arguments_text
@@ -20,10 +20,11 @@ LAST_REASONING = 2
 
 _BYTES = 15
 _SIGN_BYTES = 6  # they only choose among twins, any of which would do
+_encode = msgspec.json.Encoder(order="sorted").encode
 
 
 def digest_of(value: Any) -> bytes:
-    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).digest()[:_BYTES]
+    return xxhash.xxh3_128_digest(_encode(value))[:_BYTES]
 
 
 def with_reasoning_apart(message: Message, model: Model) -> Message:
@@ -77,7 +78,7 @@ class _Reply:
     """Neighbouring messages of the assistant's count as one: harnesses split calls from text, and join prefills."""
 
     def __init__(self, before: bytes) -> None:
-        self._text = hashlib.sha256()
+        self._text = xxhash.xxh3_128()
         self._calls = before
         self._space: str | None = None
         """At the end of the text so far. It counts only if more follows."""
@@ -108,14 +109,17 @@ def signs_of(messages: list[Message]) -> list[bytes]:
     return [digest_of(sign)[:_SIGN_BYTES] if any(sign) else b"" for sign in signs]
 
 
-def _respelled(arguments: str) -> str:
+def _respelled(arguments: str) -> bytes:
     try:
-        # JavaScript has one kind of number, and writes 1.0 as 1.
-        return json.dumps(json.loads(arguments, parse_float=_number), sort_keys=True)
-    except (ValueError, RecursionError):
-        return arguments.strip()
+        return _encode(_decode(arguments))
+    except (msgspec.DecodeError, RecursionError):
+        return arguments.strip().encode()
 
 
 def _number(text: str) -> float:
+    """JavaScript has one kind of number, and writes 1.0 as 1."""
     number = float(text)
     return int(number) if number.is_integer() else number
+
+
+_decode = msgspec.json.Decoder(float_hook=_number).decode
