@@ -13,6 +13,7 @@ from support import histories, models
 from support.histories import TOOLS, call, calling, prompt_of, result, say, text_of
 from support.plans import chat_plan
 from tokenkeep_frontend.errors import ApiError
+from tokenkeep_frontend.model.conversation import Conversation
 from tokenkeep_frontend.model.messages import clean_messages
 from tokenkeep_frontend.model.model import Model
 from tokenkeep_frontend.model.schemas import COMBINING, simplify
@@ -76,6 +77,7 @@ HABITS = {
 }  # fmt: skip
 ODD_HABITS = {
     "refuses a tag": {"check": refusing("'<odd>' in m.content")},
+    "counts messages": {"text": "{{ loop.index }}{{ m.content }}"},
     "drops a word": {"text": "{{ m.content if 'secret' not in m.content }}"},
     "refuses a tool": {"top": refusing("tools and tools | selectattr('function.name', 'eq', 'wait') | list")},
     "refuses a variable": {"top": refusing("mood == 'bad' or reasoning_effort == 'max'")},
@@ -229,6 +231,24 @@ def test_what_cannot_reach_the_prompt_is_named(load, habit, fields, param):
 def test_thinking_is_switched_unless_a_variable_says_otherwise(load, habit, fields, quick):
     plan = chat_plan(load(habit), messages=[QUESTION], **fields)
     assert text_of(load(habit), plan.prompts[0].ids).endswith("quick") == quick
+
+
+@pytest.mark.parametrize(
+    ("habit", "answered", "shown", "most_rendered"),
+    [
+        ("none", "call_A", "tool:R", 6),
+        ("counts messages", "call_A", "tool:24R", 24),
+        ("none", "call_0_0", "tool:R", 24),
+    ],
+)
+def test_an_episode_renders_its_earlier_rounds_only_if_they_may_matter(load, habit, answered, shown, most_rendered):
+    model = load(habit)
+    messages = [QUESTION, *histories.rounds(9), calling(call("call_A", "{}")), result(answered, "R")]
+    conversation = Conversation(messages=clean_messages(messages), tools=TOOLS)
+    with patch.object(model.template, "render", wraps=model.template.render) as render:
+        ids = histories.extend_prompt(model, conversation, len(messages) - 2, [1]).ids
+    assert shown in text_of(model, ids)
+    assert max(len(each.args[0]) for each in render.call_args_list) == most_rendered
 
 
 def tool_with(properties, **definitions):

@@ -196,3 +196,10 @@ def test_raw_markup_is_reasoning(load, name, raw):
         return prompt_of(load(name), messages, enable_thinking=True)
 
     assert prompt(content=raw) == prompt(content="Looking.", reasoning="hm")
+
+
+@every_template
+@some
+@given(messages=histories.histories(), data=st.data())
+def test_an_episodes_earlier_rounds_are_left_out_only_where_they_make_no_difference(load, name, messages, data):
+    histories.check_rounds_left_out(load(name), messages, data)

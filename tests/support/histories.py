@@ -5,6 +5,7 @@ Each text has a word of its own, such as `user3x`, so that a search for it finds
 
 import json
 import re
+from unittest import mock
 
 from hypothesis import assume
 from hypothesis import strategies as st
@@ -165,3 +166,26 @@ def check_delivered_is_taken_back(model, data):
     results = [result(each["id"], f"tool{n}x") for n, each in enumerate(delivered.get("tool_calls") or [])]
     following = results + data.draw(st.sampled_from([[], [say("user", "user1x")]]))
     check_nothing_is_lost(model, [*question, delivered, *following], tools)
+
+
+def rounds(count):
+    """Of one call or two, each with its results."""
+    messages = []
+    for number in range(count):
+        calls = [call(f"call_{number}_{n}", '{"cmd": "ls"}') for n in range(1 + number % 3 // 2)]
+        messages += [calling(*calls), *(result(each["id"], "Seen.") for each in calls)]
+    return messages
+
+
+def check_rounds_left_out(model, messages, data):
+    turns = [index for index, each in enumerate(messages) if each["role"] == "assistant"]
+    assume(turns)
+    turn = data.draw(st.sampled_from(turns))
+    place, more = data.draw(st.sampled_from([each for each in turns if each <= turn])), rounds(9)
+    messages = [*messages[:place], *more, *messages[place:], *data.draw(st.sampled_from([[], [say("user", "Go.")]]))]
+    assume(messages[-1]["role"] != "assistant")
+    conversation = Conversation(messages=clean_messages(messages), tools=TOOLS)
+    past = Past(turn + len(more), model.encoder.encode("sampled"))
+    with mock.patch("tokenkeep_frontend.model.history.rounds._MANY_ROUNDS", len(messages)):
+        whole = text_of(model, extend_prompt(model, conversation, *past).ids)
+    assert text_of(model, extend_prompt(model, conversation, *past).ids) == whole

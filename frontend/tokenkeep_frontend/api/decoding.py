@@ -1,5 +1,6 @@
 """From a body's bytes to a request, or to a 400 that names the field."""
 
+import gc
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -64,14 +65,11 @@ def check_depth(name: str, text: str) -> None:
 
 
 def _is_deeper(value: Any, depth: int) -> bool:
-    level = [value] if isinstance(value, dict | list) else []
+    level = [value]
     for _ in range(depth):
-        children = (node.values() if isinstance(node, dict) else node for node in level)
-        # Lists of a million IDs are ruled out without a step of Python for each.
-        nested = (values for values in children if not {dict, list}.isdisjoint(map(type, values)))
-        if not (level := [child for values in nested for child in values if isinstance(child, dict | list)]):
-            break
-    return bool(level)
+        if not (level := gc.get_referents(*level)):  # all that lists and dicts hold, with no step of Python for each
+            return False
+    return any(isinstance(each, dict | list) for each in level)
 
 
 def _bad_strings(value: Any, path: str) -> Iterator[str]:

@@ -5,6 +5,7 @@ import secrets
 from contextlib import suppress
 from functools import cached_property
 from itertools import groupby, pairwise
+from threading import current_thread, main_thread
 from typing import Any
 
 from tokenkeep import Vocabulary
@@ -23,7 +24,8 @@ _FIRST_WORD = re.compile(r"[^A-Za-z]*[A-Za-z]+(?=[^A-Za-z])|.", re.DOTALL)
 _PIN = f"pin{secrets.token_hex(12)}"
 _PINNED = re.compile(rf"{_PIN}<.*?{_PIN}=([\d,]+)>", re.DOTALL)
 
-_SHORT = 4096  # characters; such text may be encoded on the event loop, which must not queue behind a long one
+_FEW = 400  # characters, which are not worth handing to the fast encoder's thread
+_FEW_ON_LOOP = 4096  # more than a tiny body's; the event loop must not queue there behind a long text
 _USUAL_BYTES = 6  # few prompts have more for each token, so few that fit are encoded twice
 _PIECE = 1 << 15
 _CUT_ERROR = 64  # more tokens than cutting a word or a marker in two can add
@@ -113,7 +115,7 @@ class Encoder:
         return ids
 
     def _encode_part(self, text: str, *, add_special_tokens: bool) -> Packed:
-        if self._fast and len(text) > _SHORT:
+        if self._fast and len(text) > (_FEW_ON_LOOP if current_thread() is main_thread() else _FEW):
             with suppress(ValueError):
                 return self._fast.encode(text, add_special_tokens=add_special_tokens)
         return pack(self._tokenizer.encode(text, **({} if add_special_tokens else self._bare)))

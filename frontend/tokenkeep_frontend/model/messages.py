@@ -10,14 +10,17 @@ Tool = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content", "reasoning", "refusal")
+_OTHER_TEXTS = frozenset(("refusal", "reasoning", "thinking"))
 
 
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    if None not in fields.values():
+        return dict(fields)
     return {key: value for key, value in fields.items() if value is not None}
 
 
 def join_texts(*texts: str) -> str:
-    return "\n\n".join(text for text in texts if text)
+    return "\n\n".join(filter(None, texts))
 
 
 def clean_messages(messages: list[Message]) -> list[Message]:
@@ -67,7 +70,9 @@ def _clean(message: Message, where: str) -> Message:
 
 def _gather_texts(message: Message, where: str) -> None:
     """Leaves the assistant's words in `content` and its reasoning in `reasoning_content`, wherever they were."""
-    content, thought = message.get("content", ""), ""
+    content, thought = message.setdefault("content", ""), ""
+    if isinstance(content, str) and message.get("reasoning_content") != "" and _OTHER_TEXTS.isdisjoint(message):
+        return  # as nearly always
     if isinstance(content, list):
         read = [_read_part(part, f"{where}.content[{index}]") for index, part in enumerate(content)]
         content, thought = "".join(text for text, _ in read), join_texts(*(thinking for _, thinking in read))

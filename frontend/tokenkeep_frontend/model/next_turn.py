@@ -12,6 +12,7 @@ from tokenkeep.declarations import literals
 
 from ..errors import ApiError
 from .conversation import Conversation
+from .history.rounds import render_ending
 from .history.sealing import seal
 from .messages import Message
 from .model import Model
@@ -41,14 +42,19 @@ def extend(model: Model, conversation: Conversation, turn: int, prefix: Sequence
     repeated_calls = _calls_set_apart(model, messages[turn])
     if repeated_calls:
         stand_in["tool_calls"][1:] = repeated_calls
-    earlier = [_stand_in(message, "earlier") for message in messages[:turn]]
-    rendered = template.render(
-        [*earlier, seal(stand_in), *messages[turn + 1 :]],
-        conversation.tools,
-        conversation.variables,
-        add_generation_prompt=conversation.add_generation_prompt,
-        continue_final_message=conversation.continue_final_message,
-    )
+
+    def render(messages: list[Message], turn: int) -> str:
+        earlier = [_stand_in(message, "earlier") for message in messages[:turn]]
+        return template.render(
+            [*earlier, seal(stand_in), *messages[turn + 1 :]],
+            conversation.tools,
+            conversation.variables,
+            add_generation_prompt=conversation.add_generation_prompt,
+            continue_final_message=conversation.continue_final_message,
+        )
+
+    # Only a client's tokens are checked against the earlier messages.
+    rendered = render_ending(render, messages, turn, sentinel) if conversation.past else render(messages, turn)
     before, found, after = rendered.rpartition(sentinel)
     after = _without_calls(model, conversation, after, repeated_calls)
 
@@ -76,7 +82,7 @@ def extend(model: Model, conversation: Conversation, turn: int, prefix: Sequence
     if not conversation.past:  # an episode's own tokens need no check
         ends_given = sum(map({end[-1], *closers, *vocabulary.eos}.__contains__, prefix[:-1]))
         ends_rendered = before.count(vocabulary.join(end[-1:]).decode(errors="replace"))
-        lacks_turns = ends_given < ends_rendered - sum(len(_calls_set_apart(model, each)) for each in earlier)
+        lacks_turns = ends_given < ends_rendered - sum(len(_calls_set_apart(model, each)) for each in messages[:turn])
     # An end that a word follows also opens the next message, which no other token does.
     opens_next = vocabulary.join(following[:1])[:1].isalnum()
     has_ended = prefix[-1] in closers or (prefix[-1] in vocabulary.eos and own_end and not opens_next)

@@ -79,7 +79,7 @@ class Exchange:
         too_large = ApiError(413, "body_too_large", f"the body is larger than {limit} bytes (--max-body-bytes)")
         if int(self.headers.get(b"content-length", 0)) > limit:
             raise too_large
-        body = bytearray()
+        parts: list[bytes] = []
         while True:
             try:
                 async with asyncio.timeout(timeout):
@@ -88,12 +88,12 @@ class Exchange:
                 raise ApiError(408, "body_timeout", "the request's body stopped arriving") from None
             if message["type"] == "http.disconnect":
                 raise HungUp
-            body += message.get("body", b"")
-            self._size = len(body)
+            parts.append(message.get("body", b""))
+            self._size += len(parts[-1])
             if self._size > limit:
                 raise too_large
             if not message.get("more_body"):
-                return bytes(body)
+                return b"".join(parts)
 
     def query(self) -> dict[str, str]:
         return dict(parse_qsl(self._query.decode("latin-1")))

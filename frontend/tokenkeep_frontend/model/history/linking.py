@@ -64,6 +64,8 @@ class _Linker:
         return linked
 
     def results(self, messages: list[Message]) -> list[Message]:
+        if len(messages) == 1 and (call := self._named_call(messages[0].get("tool_call_id", ""))):
+            return [self._result(messages[0], call)]  # as nearly always
         # Those that name their call choose first.
         named = [self._named_call(message.get("tool_call_id", "")) for message in messages]
         calls = [call or self._unanswered_call(message) for call, message in zip(named, messages, strict=True)]

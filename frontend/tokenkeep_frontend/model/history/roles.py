@@ -44,7 +44,7 @@ class _Order:
             self._add_result(message)
         else:
             self._add_turn(message)
-        self._past_seal |= is_sealed(message)
+            self._past_seal |= is_sealed(message)
 
     def finish(self) -> list[Message]:
         if _only_instructions(self._shape) and not self._needs.takes(self._shape, self._with_tools):

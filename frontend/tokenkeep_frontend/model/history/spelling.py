@@ -11,6 +11,8 @@ from .veil import VEIL
 
 AS_PART = "content part"
 
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
+
 
 @dataclass(frozen=True, kw_only=True)
 class Spelling:
@@ -64,7 +66,7 @@ def parse_arguments(arguments: str | dict[str, Any]) -> dict[str, Any] | None:
     if isinstance(arguments, dict):
         return arguments
     try:
-        return msgspec.json.decode(arguments, type=dict[str, Any])
+        return _decode_object(arguments)
     except (msgspec.DecodeError, RecursionError):
         return None
 

@@ -6,17 +6,34 @@ out anew, each time, whether a template may read an attribute.
 
 from typing import Any
 
+from jinja2 import nodes
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..messages import Message, Tool, without_nulls
 
 _OF_DICT = frozenset(dir(dict))
+_HARMLESS = frozenset(("strip", "lstrip", "rstrip", "split", "startswith", "endswith"))
 _DATA = frozenset((str, int, bool, list, dict, type(None)))
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
+class _Compiler(CodeGenerator):
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        """`message.role` is most of what a template does, so it takes no call."""
+        if node.attr in _OF_DICT:
+            super().visit_Getattr(node, frame)
+            return
+        key = repr(node.attr)
+        self.write(f"(held[{key}] if type(held := ")
+        self.visit(node.node, frame)
+        self.write(f") is dict and {key} in held else environment.getattr(held, {key}))")
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     """Allows and refuses just what its base does."""
+
+    code_generator_class = _Compiler
 
     def __init__(self, like: ImmutableSandboxedEnvironment) -> None:
         extensions = [type(extension) for extension in like.extensions.values()]
@@ -28,6 +45,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         kind = type(obj)
         if kind is dict and attribute not in _OF_DICT:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind is str and attribute in _HARMLESS:
+            return getattr(obj, attribute)
         if (kind, attribute) in self._allowed and type(value := getattr(obj, attribute, ...)) in _DATA:
             return value
         return super().getattr(obj, attribute)
