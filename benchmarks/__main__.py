@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenkeep_frontend.model.imports import prepare_imports
 from tokenkeep_frontend.settings import ModelSettings
 
-from . import bisecting, duel, experts, holding, large, library, overheads, prompts, report, serving
+from . import bisecting, duel, experts, holding, large, library, overheads, prompts, real_engine, report, serving
 from .bench import Bench
 from .plot import plot
 from .replies import Incomplete
@@ -24,6 +24,7 @@ PARTS = {
     "bisect": bisecting.measure,
     "server": serving.measure,
     "prompts": prompts.measure,
+    "sglang": real_engine.measure,
     "large": large.measure,
     "experts": experts.measure,
     "overheads": overheads.measure,

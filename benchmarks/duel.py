@@ -4,6 +4,7 @@ A shared machine's speed can halve from one minute to the next, so a ratio is fa
 """
 
 from functools import partial
+from itertools import product
 
 from .bench import Bench
 from .cases import Case, run_tokenkeep
@@ -13,6 +14,8 @@ from .library import DYNAMO, answer_parent, cost, measure_in, row
 TABLE = "Library and Dynamo Python in turns: µs of CPU a token, JSON included"
 OURS, RATIO = "tokenkeep", "times faster"
 REASONING, TOOL = row("reasoning", stops=True), row("tool")
+
+_DEFAULT_STEP = 20  # the tokens that Dynamo gives its postprocessor at once
 
 
 def measure(bench: Bench) -> None:
@@ -26,8 +29,9 @@ def _take_turns(bench: Bench) -> None:
     from .dynamo_python import run_dynamo
 
     ours, theirs = partial(run_tokenkeep, bench.vocabulary, "unified"), partial(run_dynamo, bench.writer.tokenizer)
-    for name, kind, repeats in (REASONING, "reasoning", 25), (TOOL, "tool", 7):
-        case = Case(bench.writer.workload(kind, bench.length), stops=name == REASONING)
+    for step, (kind, repeats) in product((_DEFAULT_STEP, 1), {"reasoning": 25, "tool": 7}.items()):
+        case = Case(bench.writer.workload(kind, bench.length), stops=kind == "reasoning", step=step)
+        name = row(kind, stops=case.stops, step=step)
         ours(case), theirs(case)  # fills the caches
         for _ in bench.repeats(repeats):
             peer, own = cost(theirs, case, peer=True)[0], cost(ours, case)[0]

@@ -1,4 +1,4 @@
-"""What IDs and spans, and the jail, add to the server's work.
+"""What IDs, logprobs and the jail add to the server's work.
 
 A few percent is less than the noise of CPU time, so instructions are counted where Valgrind is installed.
 """
@@ -24,7 +24,7 @@ from .workloads import Workload
 COUNTED = "Overheads: thousands of the server's instructions a token"
 TIMED = "Overheads: µs of the server's CPU a token"
 WITHOUT, WITH = "without", "with"
-IDS, BARE_IDS, JAIL = "IDs and spans, beside logprobs", "IDs and spans, no logprobs", "jail, on one long argument"
+IDS, LOGPROBS, JAIL = "IDs and spans", "logprobs, IDs and spans", "jail, on one long argument"
 
 Meter = Callable[[Frontend, Workload, dict[str, Any]], float]
 
@@ -53,10 +53,11 @@ def _compare(bench: Bench, table: str, meter: Meter, *, length: int, repeats: in
         servers = [processes.tokenkeep(bench.folder, engine, "--parser-path", path, under=under) for path in OWN_PATHS]
         unified, jail = (Frontend(stack.enter_context(server), engine) for server in servers)
         trials = [
-            (IDS, WITHOUT, unified, text, text.request(0)),
-            (IDS, WITH, unified, text, text.request(0, return_token_ids=True)),
-            (BARE_IDS, WITHOUT, unified, text, text.request(None)),
-            (BARE_IDS, WITH, unified, text, text.request(None, return_token_ids=True)),
+            # A stream with logprobs has its IDs anyway, so only one of bare text is a baseline.
+            (IDS, WITHOUT, unified, text, text.request(None)),
+            (IDS, WITH, unified, text, text.request(None, return_token_ids=True)),
+            (LOGPROBS, WITHOUT, unified, text, text.request(None)),
+            (LOGPROBS, WITH, unified, text, text.request(0, return_token_ids=True)),
             (JAIL, WITHOUT, unified, call, call.request(0)),
             (JAIL, WITH, jail, call, call.request(0)),
         ]

@@ -6,7 +6,7 @@ from statistics import median
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from . import duel, library, serving
+from . import prompts, real_engine, serving
 from .report import number
 from .results import Results
 
@@ -16,33 +16,32 @@ _OURS, _PEER, _FLOOR = "#1f6fb2", "#e08a1e", "#8c8c8c"
 def plot(results: Results, path: Path) -> None:
     """Draws the parts that were run, if any were."""
 
-    def postprocessors(row: str) -> dict[str, list[float]]:
-        return {who: results.values(duel.TABLE, row, who) for who in (duel.OURS, library.DYNAMO)}
-
-    def servers(column: str) -> dict[str, list[float]]:
-        return {name: cells[column] for name, cells in results.tables.get(serving.TABLE, {}).items()}
+    def bars(table: str, column: str) -> dict[str, list[float]]:
+        return {name: cells.get(column, []) for name, cells in results.tables.get(table, {}).items()}
 
     load, cpu = f"64 streams at {serving.RATE} tokens/s", serving.CPU
     panels = [
-        ("Library: reasoning, logprobs, four stops", cpu, postprocessors(duel.REASONING)),
-        ("Library: one long tool argument, logprobs", cpu, postprocessors(duel.TOOL)),
-        (f"Server: {load}, logprobs and IDs", cpu, servers(serving.CPU)),
-        ("Server: delay of a token under that load", "ms, at the 99th percentile", servers(serving.TAIL_DELAY)),
+        ("One more turn at 100,000 tokens", "ms of CPU", bars(prompts.CPU, prompts.NEXT_TURN)),
+        ("A first request of 100,000 tokens, in 100 calls", "ms of CPU", bars(prompts.CPU, prompts.HISTORY)),
+        (f"A token of text, {load}", cpu, bars(serving.TABLE, cpu)),
+        ("That token's delay", "ms, the median", bars(serving.TABLE, serving.MEDIAN_DELAY)),
+        ("A token inside a call", cpu, bars(serving.CALLS, cpu)),
+        ("The real SGLang, all but its scheduler", cpu, bars(real_engine.TABLE, real_engine.TOTAL)),
     ]
     if not (panels := [panel for panel in panels if any(panel[2].values())]):
         path.unlink(missing_ok=True)  # an earlier run's
         return
-    rows = len(panels) // 2
+    rows = (len(panels) + 1) // 2
     figure = Figure(figsize=(12, 2.7 * rows + 0.3), layout="constrained")
     figure.supxlabel("Shorter is better. Bars are medians, and lines span the repeats.", fontsize=9, color="#555555")
-    for index, (title, unit, bars) in enumerate(panels, 1):
-        _draw(figure.add_subplot(rows, 2, index), title, unit, {name: each for name, each in bars.items() if each})
+    for index, (title, unit, cells) in enumerate(panels, 1):
+        _draw(figure.add_subplot(rows, 2, index), title, unit, {name: each for name, each in cells.items() if each})
     figure.savefig(path, dpi=130)
 
 
 def _draw(axes: Axes, title: str, unit: str, bars: dict[str, list[float]]) -> None:
     for place, (name, values) in enumerate(bars.items()):
-        colour = _OURS if name.startswith("tokenkeep") else _FLOOR if name == serving.FLOOR else _PEER
+        colour = _OURS if "tokenkeep" in name else _FLOOR if name == serving.FLOOR else _PEER
         axes.barh(place, median(values), height=0.65, color=colour)
         axes.hlines(place, min(values), max(values), color="black", linewidth=1)
         axes.annotate(number(median(values)), (max(values), place), (5, 0), textcoords="offset points", va="center")

@@ -1,5 +1,6 @@
 """Starts the servers, on loopback, and ends them."""
 
+import os
 import resource
 import socket
 import subprocess
@@ -80,6 +81,21 @@ def dynamo(python: str, folder: Path, *flags: str) -> Iterator[tuple[Server, Ser
             command += ["--router-mode", "round-robin", *flags]
             with _running(command, port, environment, ready=("/v1/models", b"scripted")) as frontend:
                 yield frontend, backend
+
+
+@contextmanager
+def sglang(folder: Path, *flags: str) -> Iterator[Server]:
+    port = _free_port()
+    command = [str(ROOT / "tests/live/sglang-cpu"), str(folder), str(port), "--served-model-name", "tiny"]
+    command += ["--max-total-tokens", "32768", *flags]
+    with _running(command, port, dict(os.environ)) as server:
+        children = server.process.children(recursive=True)
+        try:
+            yield server
+        finally:
+            for child in children:
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
 
 
 def check_loopback(server: Server) -> None:

@@ -72,7 +72,7 @@ def _contenders(bench: Bench) -> Iterator[dict[str, _Contender]]:
 
 
 class _Run:
-    """The contenders take turns at each request, so that the machine's drift is the same for all."""
+    """The contenders take each request in a random order, so that the machine's drift is the same for all."""
 
     def __init__(self, bench: Bench, contenders: dict[str, _Contender], http: httpx.Client) -> None:
         self._bench, self._contenders, self._http = bench, contenders, http
@@ -125,7 +125,7 @@ class _Run:
 
     def _send(self, workload: Workload, bodies: list[_Body], column: str | None) -> None:
         encoded, counts = list(map(msgspec.json.encode, bodies)), []
-        for name, contender in self._contenders.items():
+        for name, contender in self._chance.sample(list(self._contenders.items()), len(self._contenders)):
             used, started = contender.server.cpu_seconds(), time.monotonic()
             replies = [self._post(contender, data) for data in encoded]
             waited = time.monotonic() - started

@@ -10,6 +10,7 @@ from .load import Frontend
 
 RATE = 50
 TABLE = f"Server: 64 streams at {RATE} tokens/s, one token an event, logprobs and IDs"
+CALLS = "Server: the same, inside one long call"
 UNSTREAMED = "Server, not streamed: µs of CPU a token, with logprobs"
 CUMULATIVE = "Server, by the engine's streaming mode: µs of CPU a token, with logprobs"
 CAPACITY = f"Streams at {RATE} tokens/s on one worker"
@@ -36,7 +37,8 @@ def measure(bench: Bench) -> None:
         else:
             bench.results.note(TABLE, f"{DYNAMO}: {NO_PEERS}")
         frontends[FLOOR] = Frontend(stack.enter_context(processes.relay(engine)), engine, "relay")
-        _streamed(bench, frontends)
+        _streamed(bench, frontends, TABLE, "reasoning")
+        _streamed(bench, {name: frontends[name] for name in (DEFAULTS, DYNAMO) if name in frontends}, CALLS, "tool")
         _unstreamed(bench, frontends[DEFAULTS])
         _cumulative(bench, frontends[DEFAULTS])
         for name, frontend in frontends.items():
@@ -50,8 +52,8 @@ def measure(bench: Bench) -> None:
             _climb(bench, name, frontends[name])
 
 
-def _streamed(bench: Bench, frontends: dict[str, Frontend]) -> None:
-    results, workload = bench.results, bench.writer.workload("reasoning", 30 if bench.quick else 400)
+def _streamed(bench: Bench, frontends: dict[str, Frontend], table: str, kind: str) -> None:
+    results, workload = bench.results, bench.writer.workload(kind, 50 if bench.quick else 400)
     request = workload.request(0, return_token_ids=True)
     results.note(
         TABLE,
@@ -61,14 +63,14 @@ def _streamed(bench: Bench, frontends: dict[str, Frontend]) -> None:
     )
     for frontend in frontends.values():
         load.run(frontend, workload, request, streams=16, rate=1000)  # warms up
-    for _, (name, frontend) in product(bench.repeats(3), frontends.items()):
+    for _, (name, frontend) in product(bench.repeats(5), frontends.items()):
         outcome = load.run(frontend, workload, request, streams=64, rate=RATE)
-        results.add(TABLE, name, CPU, outcome.microseconds)
-        results.add(TABLE, name, MEDIAN_DELAY, outcome.delay(50))
-        results.add(TABLE, name, TAIL_DELAY, outcome.delay(99))
-        results.add(TABLE, name, "streams a core, extrapolated", 1e6 / outcome.microseconds / RATE)
+        results.add(table, name, CPU, outcome.microseconds)
+        if not outcome.omitted:  # otherwise there is no telling which token a logprob is of
+            results.add(table, name, MEDIAN_DELAY, outcome.delay(50))
+            results.add(table, name, TAIL_DELAY, outcome.delay(99))
         for omission in sorted(outcome.omitted):
-            results.note(TABLE, f"{name} {omission}.")
+            results.note(table, f"{name} {omission}.")
 
 
 def _unstreamed(bench: Bench, frontend: Frontend) -> None:

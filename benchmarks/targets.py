@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from . import duel, holding, large, library, overheads, serving
+from . import duel, holding, large, library, overheads, prompts, real_engine, serving
 from .results import Results
 
 
@@ -41,30 +41,44 @@ def targets(results: Results, length: int) -> list[Target]:
 
     delay = results.median(serving.TABLE, serving.DEFAULTS, serving.MEDIAN_DELAY)
     unstreamed = results.median(serving.UNSTREAMED, serving.DEFAULTS, f"{length:,} tokens")
-    resident = results.median(serving.PROCESS, serving.DEFAULTS, serving.RESIDENT)
+    resident = results.median(prompts.MEMORY, prompts.OURS, prompts.FULL)
+    routes = (
+        results.median(real_engine.TABLE, row, real_engine.TOTAL) for row in (real_engine.OURS, real_engine.THEIRS)
+    )
     held = [max(values) for cells in results.tables.get(holding.TABLE, {}).values() for values in cells.values()]
-    reasoning, tool = duel.REASONING, duel.TOOL
     return [
-        Target(f"Library, faster than {library.DYNAMO}: {reasoning}", speedup(reasoning), "at least", 5),
-        Target(f"Library, faster than {library.DYNAMO}: {tool}", speedup(tool), "at least", 60),
+        _request(results, prompts.NEXT_TURN, prompts.OURS, [prompts.DYNAMO]),
+        _request(results, prompts.NEXT_TURN, prompts.EPISODE, [prompts.DYNAMO]),
+        *(
+            _request(results, column, prompts.OURS, [prompts.DYNAMO, *prompts.OTHER_TOKENIZERS])
+            for column in (prompts.DOCUMENT, prompts.HISTORY)
+        ),
+        _request(results, prompts.SHORT, prompts.OURS, [prompts.DYNAMO]),
+        Target(f"The real SGLang {real_engine.OURS}, against {real_engine.THEIRS}", _ratio(*routes), "under", 1),
+        Target(f"Library, faster than {library.DYNAMO}: {duel.REASONING}", speedup(duel.REASONING), "at least", 5),
+        Target(f"Library, faster than {library.DYNAMO}: {duel.TOOL}", speedup(duel.TOOL), "at least", 60),
         *(_growth(results, library.TABLE, path, f"{path} path", length) for path in (*library.OWN_PATHS, "sglang")),
         _growth(results, library.FORMATS, "unified", "tool formats", length),
         *(
             Target(f"Server CPU, `{ours}` against {other}", _ratio(cpu(ours), cpu(other)), "at most", limit)
             for ours in (serving.DEFAULTS, serving.EAGER)
-            for other, limit in ((serving.DYNAMO, 0.75), (serving.FLOOR, 2.3))
+            for other, limit in ((serving.DYNAMO, 0.7), (serving.FLOOR, 2.3))
         ),
         Target("Median delay at the defaults", delay, "under", 2, " ms"),
         Target("Another stream's delay beside a large reply", worst(large.TABLE, large.STALL), "at most", 100, " ms"),
         Target("Memory for a large reply, over its size", worst(large.TABLE, large.RATIO), "at most", 3),
         Target("Server CPU, not streamed against streamed", _ratio(unstreamed, cpu(serving.DEFAULTS)), "at most", 0.1),
-        *(
-            Target(f"Overhead of {row}", overhead(row), "at most", 3, "%")
-            for row in (overheads.IDS, overheads.BARE_IDS, overheads.JAIL)
-        ),
-        Target("Memory of a worker", resident, "under", 400, " MB"),
+        *(Target(f"Overhead of {row}", overhead(row), "at most", 3, "%") for row in (overheads.IDS, overheads.JAIL)),
+        Target("Memory of a worker, caches full", resident, "under", 600, " MB"),
         Target("Memory for each token held, at worst", max(held, default=None), "under", 100, " bytes"),
     ]
+
+
+def _request(results: Results, column: str, ours: str, peers: list[str]) -> Target:
+    """Against the cheapest of these peers."""
+    peer = min(peers, key=lambda name: results.median(prompts.CPU, name, column) or 0)
+    ratio = _ratio(results.median(prompts.CPU, ours, column), results.median(prompts.CPU, peer, column))
+    return Target(f"CPU for {column}: {ours} against {peer}", ratio, "at most", 1)
 
 
 def _growth(results: Results, table: str, contender: str, what: str, length: int) -> Target:
