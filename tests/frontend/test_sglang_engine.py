@@ -74,6 +74,15 @@ def test_gathering_delays_neither_a_streams_first_token_nor_its_end(engine):
     assert generate(engine, sink, gathering=True).steps == [IDS[:1], IDS[1:]]
 
 
+@pytest.mark.parametrize(
+    ("gathering", "urgent", "interval"), [(True, False, 4), (True, True, None), (False, False, None)]
+)
+def test_a_busy_worker_asks_for_larger_events(engine, gathering, urgent, interval):
+    engine.play(Script(IDS))
+    assert generate(engine, Sink(), gathering=gathering, urgent=urgent).ids == IDS
+    assert engine.requests[-1]["sampling_params"].get("stream_interval") == interval
+
+
 def test_a_stream_with_stop_strings_never_gathers(engine):
     class Stopping(Lockstep):
         def push(self, step):

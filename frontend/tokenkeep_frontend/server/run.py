@@ -14,6 +14,7 @@ import sys
 import tempfile
 from contextlib import suppress
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import uvicorn
@@ -50,7 +51,7 @@ def serve(settings: Settings) -> None:
         if settings.server.workers == 1:
             uvloop.run(_work(settings, listener, None))
             return
-        uvloop.run(_check_and_announce(settings, listener))
+        print(_check_apart(settings, listener.getsockname()[1]), flush=True)
         parent = None if len(tempfile.gettempdir()) < _LONGEST_TEMPORARY_PATH else "/tmp"
         with tempfile.TemporaryDirectory(prefix="tokenkeep-", dir=parent) as folder:
             os.environ[SHARED_FOLDER] = folder
@@ -103,11 +104,35 @@ async def _open_source(settings: Settings) -> tuple[Live | Replayed, ApiError | 
         raise
 
 
-async def _check_and_announce(settings: Settings, listener: socket.socket) -> None:
-    """Fail once, and clearly, on what would fail in every worker."""
-    source, absence = await _open_source(settings)
-    print(banner(source, settings.server, listener.getsockname()[1], absence), flush=True)
-    await source.close()
+def _check_apart(settings: Settings, port: int) -> str:
+    """Fails once on what would fail in every worker, or returns the banner. The supervisor is spared the tokenizer."""
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+    checker = multiprocessing.get_context("spawn").Process(target=_check, args=(settings, port, theirs), daemon=True)
+    checker.start()
+    theirs.close()
+    try:
+        outcome: str | CommandError = ours.recv()
+    except EOFError:
+        outcome = CommandError("the process that loads the model ended unexpectedly")
+    checker.join()
+    if isinstance(outcome, CommandError):
+        raise outcome
+    return outcome
+
+
+def _check(settings: Settings, port: int, supervisor: Connection) -> None:
+    async def open_and_close() -> str | CommandError:
+        try:
+            source, absence = await _open_source(settings)
+        except CommandError as error:
+            return error
+        text = banner(source, settings.server, port, absence)
+        await source.close()
+        return text
+
+    _prepare_process(settings)
+    with suppress(KeyboardInterrupt, BrokenPipeError):
+        supervisor.send(uvloop.run(open_and_close()))
 
 
 def _worker(settings: Settings, listener: socket.socket, folder: Path) -> None:

@@ -22,6 +22,7 @@ from .request import Request, request_for
 from .router import Router
 from .server import Server
 
+_BUSY_STREAM_INTERVAL = 4
 _CHECKS_BETWEEN_INFOS = 6
 _CIRCUIT_SECONDS = 3  # the router tries for half a second before it says that no circuit is closed
 _ONE_TOKEN = {"input_ids": [0], "sampling_params": {"max_new_tokens": 1}}
@@ -47,7 +48,7 @@ class SglangEngine:
         return f"SGLang at {self._front.address.url}"
 
     async def generate(self, job: Job, sink: Sink) -> None:
-        request = request_for(job, self._info, self._settings.stream_interval)
+        request = request_for(job, self._info, self._stream_interval(job))
         if self._router and job.adapter and job.adapter.name not in self._adapters.seen:
             with suppress(ApiError):  # the lists only say where to go first
                 await self.adapters()
@@ -172,6 +173,13 @@ class SglangEngine:
         if self._router and self._router.is_disaggregated and self._settings.stream_interval:
             warnings.append("the router drops --stream-interval: give it to the decode engines themselves.")
         return warnings
+
+    def _stream_interval(self, job: Job) -> int | None:
+        """Not behind a router, which would have to be bypassed for it."""
+        is_busy = self.gatherer.active and not job.urgent and not self._router
+        if is_busy and not self._settings.stream_interval:
+            return max(_BUSY_STREAM_INTERVAL, self._info.stream_interval or 1)
+        return self._settings.stream_interval
 
     async def _generate_on(self, server: Server, job: Job, request: Request, sink: Sink) -> None:
         server.in_flight += 1

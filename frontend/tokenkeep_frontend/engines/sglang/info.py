@@ -19,6 +19,7 @@ class ServerInfo(Struct, frozen=True):
 
     version: str | None = None
     incremental_streaming_output: bool | None = None
+    stream_interval: int | None = None
     enable_return_routed_experts: bool | None = None
     enable_lora: bool | None = None
     max_req_input_len: int | None = None
