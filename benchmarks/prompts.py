@@ -84,19 +84,19 @@ class _Run:
         self._bench.results.note(
             CPU,
             f"*{NEXT_TURN}*: a conversation is played from its start, with a streamed call of 50 tokens and a new "
-            f"result in each turn. These are the nine turns after {_CALLS} calls and about {self._tokens:,} tokens.",
+            f"result in each turn. These are the 31 turns around the {_CALLS}th, at about {self._tokens:,} tokens.",
         )
         self._play(self._call)
         messages = [_question("Go on.")]
-        for number in range(_CALLS + 9):
+        for number in range(_CALLS + 16):
             body = self._call.request(None, messages=messages, stream_options={"include_usage": True})
-            self._send(self._call, [body], NEXT_TURN if number >= _CALLS else None)
+            self._send(self._call, [body], NEXT_TURN if number >= _CALLS - 15 else None)
             messages = [*messages, *self._call_and_result(number)]
 
     def first_requests(self) -> None:
         self._bench.results.note(CPU, f"A *first request* has about {self._tokens:,} new tokens, and a reply of 20.")
         self._play(self._answer)
-        for _ in self._bench.repeats(7):
+        for _ in self._bench.repeats(15):
             rounds = [message for number in range(_CALLS) for message in self._call_and_result(number)]
             history = [_question(self._text(20)), *rounds]
             for column, messages in (DOCUMENT, [_question(self._text(self._tokens))]), (HISTORY, history):
