@@ -24,7 +24,7 @@ def as_json(ids: Packed) -> bytes:
     numbers = np.asarray(ids)
     if len(ids) <= _FEW or (largest := int(numbers.max())) >= _LARGEST_TABLE:
         return encode(ids.tolist())
-    cells = _cells(max(1 << largest.bit_length(), 1 << 18)).take(numbers)
+    cells = _cells(max(1 << largest.bit_length(), 1 << 18))[numbers]
     return b"".join((b"[", cells.view(np.uint8)[:-1].data, b"]"))
 
 

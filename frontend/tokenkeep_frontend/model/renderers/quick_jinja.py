@@ -8,6 +8,7 @@ from typing import Any
 
 from jinja2 import nodes
 from jinja2.compiler import CodeGenerator, Frame
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..messages import Message, Tool, without_nulls
@@ -29,6 +30,19 @@ class _Compiler(CodeGenerator):
         self.visit(node.node, frame)
         self.write(f") is dict and {key} in held else environment.getattr(held, {key}))")
 
+    def visit_Call(self, node: nodes.Call, frame: Frame, forward_caller: bool = False) -> None:
+        """`text.strip()` and its like are a good part of the rest."""
+        method = node.node
+        is_positional = not (forward_caller or node.kwargs or node.dyn_args or node.dyn_kwargs)
+        if not (is_positional and isinstance(method, nodes.Getattr) and method.attr in _HARMLESS):
+            super().visit_Call(node, frame, forward_caller=forward_caller)
+            return
+        self.write(f"environment.call_method(context, {method.attr!r}")
+        for argument in method.node, *node.args:
+            self.write(", ")
+            self.visit(argument, frame)
+        self.write(")")
+
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     """Allows and refuses just what its base does."""
@@ -45,11 +59,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         kind = type(obj)
         if kind is dict and attribute not in _OF_DICT:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if kind is str and attribute in _HARMLESS:
-            return getattr(obj, attribute)
         if (kind, attribute) in self._allowed and type(value := getattr(obj, attribute, ...)) in _DATA:
             return value
         return super().getattr(obj, attribute)
+
+    def call_method(self, context: Context, name: str, obj: Any, *arguments: Any) -> Any:
+        if type(obj) is str:
+            return getattr(obj, name)(*arguments)
+        return self.call(context, self.getattr(obj, name), *arguments)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         key = type(obj), attr  # all that the answer depends on
