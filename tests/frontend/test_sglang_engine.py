@@ -184,3 +184,11 @@ def test_an_engine_that_is_swapped_while_no_request_comes_is_caught(folder, mode
 
     with Engine(folder) as engine:
         with_service(engine, model, use)
+
+
+@pytest.mark.parametrize(("lacking", "raised"), [("getpeername", ApiError), ("other", AttributeError)])
+def test_a_connection_that_is_reset_as_it_opens_is_an_unreachable_engine(monkeypatch, lacking, raised):
+    """The race is too narrow to stage, so this raises what anyio does on uvloop."""
+    monkeypatch.setattr("httpx.AsyncClient.request", lambda *_, **__: getattr(None, lacking))
+    with pytest.raises(raised):
+        asyncio.run(SglangEngine(EngineSettings(backend="http://127.0.0.1:9")).facts())

@@ -21,7 +21,7 @@ import uvicorn
 import uvloop
 
 from ..engines.service import Service
-from ..episodes.store import Store
+from ..episodes.store import Store, fingerprint
 from ..errors import ApiError, CommandError
 from ..model.imports import prepare_imports
 from ..settings import ServerSettings, Settings
@@ -144,6 +144,8 @@ def _worker(settings: Settings, listener: socket.socket, folder: Path) -> None:
 async def _work(settings: Settings, listener: socket.socket, shared_folder: Path | None) -> None:
     """A worker that has no folder to share is the only one."""
     source, absence = await _open_source(settings)
+    if settings.server.episodes and isinstance(source, Live) and source.service.model:
+        fingerprint(source.service.model.vocabulary)  # it is cached, and would stall streams during the first turn
     app = App(source, settings.server, shared_folder)
     config = uvicorn.Config(
         app,

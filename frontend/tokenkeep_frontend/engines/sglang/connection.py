@@ -1,6 +1,6 @@
 """One HTTP/1.1 connection for `/generate`, straight over `httptools`.
 
-A general client costs more for each event than all of the parsing does; docs/performance.md has the figures.
+A general client costs more for each event than all of the parsing does.
 """
 
 import asyncio

@@ -48,6 +48,11 @@ class Control:
             raise engine_unreachable(error) from None
         except httpx.RequestError as error:
             raise engine_fault(f"broke off: {error}") from None
+        except AttributeError as error:
+            # On uvloop, a connection that is reset as it opens has no socket left, which anyio does not expect.
+            if error.name != "getpeername":
+                raise
+            raise engine_unreachable("it reset the connection") from None
 
     def abort_soon(self, address: Address, rid: str) -> None:
         task = asyncio.create_task(self._abort(address, rid))
