@@ -19,20 +19,22 @@ def plot(results: Results, path: Path) -> None:
     def bars(table: str, column: str) -> dict[str, list[float]]:
         return {name: cells.get(column, []) for name, cells in results.tables.get(table, {}).items()}
 
-    load, cpu = f"64 streams at {serving.RATE} tokens/s", serving.CPU
+    cpu = serving.CPU
     panels = [
         ("One more turn at 100,000 tokens", "ms of CPU", bars(prompts.CPU, prompts.NEXT_TURN)),
-        ("A first request of 100,000 tokens, in 100 calls", "ms of CPU", bars(prompts.CPU, prompts.HISTORY)),
-        (f"A token of text, {load}", cpu, bars(serving.TABLE, cpu)),
+        ("A first request with 100 calls", "ms of CPU", bars(prompts.CPU, prompts.HISTORY)),
+        ("A streamed token of text", cpu, bars(serving.TABLE, cpu)),
         ("That token's delay", "ms, the median", bars(serving.TABLE, serving.MEDIAN_DELAY)),
         ("A token inside a call", cpu, bars(serving.CALLS, cpu)),
-        ("The real SGLang, all but its scheduler", cpu, bars(real_engine.TABLE, real_engine.TOTAL)),
+        ("That token's delay", "ms, the median", bars(serving.CALLS, serving.MEDIAN_DELAY)),
+        ("A token on the real SGLang", cpu, bars(real_engine.TABLE, real_engine.TOTAL)),
+        ("A short request", "ms of CPU", bars(prompts.CPU, prompts.SHORT)),
     ]
     if not (panels := [panel for panel in panels if any(panel[2].values())]):
         path.unlink(missing_ok=True)  # an earlier run's
         return
     rows = (len(panels) + 1) // 2
-    figure = Figure(figsize=(12, 2.7 * rows + 0.3), layout="constrained")
+    figure = Figure(figsize=(12, 2.3 * rows + 0.3), layout="constrained")
     figure.supxlabel("Shorter is better. Bars are medians, and lines span the repeats.", fontsize=9, color="#555555")
     for index, (title, unit, cells) in enumerate(panels, 1):
         _draw(figure.add_subplot(rows, 2, index), title, unit, {name: each for name, each in cells.items() if each})

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -44,6 +45,8 @@ class _Contender:
 
 def measure(bench: Bench) -> None:
     with _contenders(bench) as contenders, httpx.Client(trust_env=False, timeout=180) as http:
+        for table, name in product((CPU, WAIT), contenders):
+            bench.results.add(table, name, NEXT_TURN)  # so that the rows are in this order
         run = _Run(bench, contenders, http)
         run.next_turn()
         contenders.pop(EPISODE)
