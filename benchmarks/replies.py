@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from .wire import Logprobs, Message
 from .workloads import Workload, logprob
 
 
@@ -14,33 +15,10 @@ class Incomplete(Exception):
     pass
 
 
-class _Entry(Struct):
-    logprob: float
-    top_logprobs: list[msgspec.Raw] = []
-
-
-class _Logprobs(Struct):
-    content: list[_Entry] | None = None
-
-
-class _Function(Struct):
-    arguments: str | None = None
-
-
-class _Call(Struct):
-    function: _Function
-
-
-class _Message(Struct):
-    content: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[_Call] | None = None
-
-
 class _Choice(Struct):
-    delta: _Message | None = None
-    message: _Message | None = None
-    logprobs: _Logprobs | None = None
+    delta: Message | None = None
+    message: Message | None = None
+    logprobs: Logprobs | None = None
     token_ids: list[int] = []
     finish_reason: str | None = None
 
@@ -80,7 +58,7 @@ class Received:
         self.error: Any = None
         self.finish: str | None = None
         self._alternatives: set[int] = set()
-        self._messages: list[_Message] = []
+        self._messages: list[Message] = []
         self._line = b""
 
     def feed(self, data: bytes) -> None:
@@ -103,7 +81,7 @@ class Received:
         for choice in event.choices:
             self.ids += choice.token_ids
             self.finish = choice.finish_reason or self.finish
-            self._messages.append(choice.delta or choice.message or _Message())
+            self._messages.append(choice.delta or choice.message or Message())
             for entry in (choice.logprobs and choice.logprobs.content) or ():
                 self.logprobs.append(entry.logprob)
                 self._alternatives.add(len(entry.top_logprobs))

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from ..wire import Entry, Logprobs, Message
 from ..workloads import TOOL, Workload
 from .scoring import Weights, logprobs_of
 
@@ -14,39 +15,14 @@ class Wrong(Exception):
     """The server broke a promise."""
 
 
-class _Entry(Struct):
-    logprob: float
-    top_logprobs: list[msgspec.Raw] = []
-
-
-class _Logprobs(Struct):
-    content: list[_Entry] | None = None
-
-
-class _Function(Struct):
-    name: str | None = None
-    arguments: str | None = None
-
-
-class _Call(Struct):
-    function: _Function
-    id: str | None = None
-
-
-class _Message(Struct):
-    content: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[_Call] | None = None
-
-
 class _Tokenkeep(Struct):
     weight_versions: list[Weights] = []
 
 
 class _Choice(Struct):
-    delta: _Message | None = None
-    message: _Message | None = None
-    logprobs: _Logprobs | None = None
+    delta: Message | None = None
+    message: Message | None = None
+    logprobs: Logprobs | None = None
     token_ids: list[int] = []
     finish_reason: str | None = None
     tokenkeep: _Tokenkeep | None = None
@@ -72,8 +48,8 @@ class Reply:
         self.ids: list[int] = []
         self.weights: list[Weights] = []
         self.error: _Error | None = None
-        self._entries: list[_Entry] = []
-        self._parts: list[_Message] = []
+        self._entries: list[Entry] = []
+        self._parts: list[Message] = []
         self._finish: str | None = None
         self._is_done = False
         self._line = b""
@@ -135,7 +111,7 @@ class Reply:
         for choice in event.choices:
             self.ids += choice.token_ids
             self._finish = choice.finish_reason or self._finish
-            self._parts.append(choice.delta or choice.message or _Message())
+            self._parts.append(choice.delta or choice.message or Message())
             if choice.logprobs:
                 self._entries += choice.logprobs.content or ()
             if choice.tokenkeep:

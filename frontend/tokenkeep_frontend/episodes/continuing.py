@@ -12,7 +12,7 @@ from ..errors import bad_request
 from ..model.conversation import Conversation, Past
 from ..model.image_prompt import PadsMismatch
 from ..model.images import ImageSpan
-from ..model.messages import Message
+from ..model.messages import TOKEN_KEYS, Message
 from ..model.model import Model
 from ..model.next_turn import NoEndOfTurn
 from ..model.packed import pack
@@ -66,7 +66,7 @@ def conversation_of(ask: Ask) -> Conversation:
         "resume_token_ids": ask.resume_ids,
     }
     for index, message in enumerate(conversation.messages):
-        for key in message.keys() & {"prompt_token_ids", "generation_token_ids"}:
+        for key in message.keys() & TOKEN_KEYS:
             given[f"messages[{index}].{key}"] = message[key]
     for name, value in given.items():
         if value:

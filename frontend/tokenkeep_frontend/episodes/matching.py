@@ -95,23 +95,14 @@ class Matcher:
         words = {index: f"thought{secrets.token_hex(8)}" for node, index in turns if node.place.reasoned}
         if not words:
             return None
-        prompt = self._render([_reasoning(message, words.get(index)) for index, message in enumerate(self.messages)])
+        messages = [_reasoning(message, words.get(index)) for index, message in enumerate(self.messages)]
+        prompt = self._model.template.render_for(self._conversation, messages)
         kept = Match()
         for node, index in turns:
             if words.get(index, "") not in prompt:
                 return kept._replace(cause=Branch("reasoning_dropped", index))
             kept = Match(node, index)
         return None
-
-    def _render(self, messages: list[Message]) -> str:
-        conversation = self._conversation
-        return self._model.template.render(
-            messages,
-            conversation.tools,
-            conversation.variables,
-            add_generation_prompt=conversation.add_generation_prompt,
-            continue_final_message=conversation.continue_final_message,
-        )
 
 
 def _reasoning(message: Message, text: str | None) -> Message:

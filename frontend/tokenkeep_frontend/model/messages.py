@@ -8,6 +8,9 @@ from ..errors import bad_request
 Message = dict[str, Any]
 Tool = dict[str, Any]
 
+TOKEN_KEYS = ("prompt_token_ids", "generation_token_ids")
+"""Under these, an assistant's message may have the exact tokens of its turn."""
+
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content", "reasoning", "refusal")
 _OTHER_TEXTS = frozenset(("refusal", "reasoning", "thinking"))

@@ -45,13 +45,7 @@ def extend(model: Model, conversation: Conversation, turn: int, prefix: Sequence
 
     def render(messages: list[Message], turn: int) -> str:
         earlier = [_stand_in(message, "earlier") for message in messages[:turn]]
-        return template.render(
-            [*earlier, seal(stand_in), *messages[turn + 1 :]],
-            conversation.tools,
-            conversation.variables,
-            add_generation_prompt=conversation.add_generation_prompt,
-            continue_final_message=conversation.continue_final_message,
-        )
+        return template.render_for(conversation, [*earlier, seal(stand_in), *messages[turn + 1 :]])
 
     # Only a client's tokens are checked against the earlier messages.
     rendered = render_ending(render, messages, turn, sentinel) if conversation.past else render(messages, turn)

@@ -10,7 +10,7 @@ from ..errors import bad_request, too_long
 from .conversation import Conversation, Past
 from .image_prompt import ImagePrompt, refuse_lost_images
 from .images import ImageSpan
-from .messages import Message
+from .messages import TOKEN_KEYS, Message
 from .model import Model
 from .next_turn import extend
 from .packed import Packed, pack
@@ -63,13 +63,7 @@ def _build(
         extended = extend(model, escaped, *past, most)
         mismatch = check_prefix(model, prefix, messages[: past.turn + 1], extended)
         return BuiltPrompt(extended.ids, [mismatch] if mismatch else [])
-    text = model.template.render(
-        escaped.messages,
-        conversation.tools,
-        conversation.variables,
-        add_generation_prompt=conversation.add_generation_prompt,
-        continue_final_message=conversation.continue_final_message,
-    )
+    text = model.template.render_for(conversation, shown)
     return BuiltPrompt(model.encoder.encode_packed(text, most=most), [])
 
 
@@ -94,7 +88,7 @@ def _given_past(model: Model, conversation: Conversation) -> Past | None:
         model.check_ids("required_prefix_token_ids", prefix)
         return Past(turns[-1], prefix)
     for turn in reversed(turns):
-        given = {key: messages[turn].get(key) for key in ("prompt_token_ids", "generation_token_ids")}
+        given = {key: messages[turn].get(key) for key in TOKEN_KEYS}
         if any(given.values()):
             prefix = []
             for key, ids in given.items():

@@ -11,6 +11,7 @@ from jinja2 import TemplateSyntaxError
 from tokenkeep.formats import Format
 
 from ..errors import ApiError, bad_request
+from .conversation import Conversation
 from .encoding import unescape
 from .history.missing import first_missing
 from .history.needs import Needs
@@ -83,6 +84,16 @@ class Template:
             raise bad_request(culprit, f"the model's chat template refused this: {refusal}") from None
         self.check_shown(messages, text)
         return text
+
+    def render_for(self, conversation: Conversation, messages: list[Message]) -> str:
+        """As `render`, with these messages in place of the conversation's."""
+        return self.render(
+            messages,
+            conversation.tools,
+            conversation.variables,
+            add_generation_prompt=conversation.add_generation_prompt,
+            continue_final_message=conversation.continue_final_message,
+        )
 
     def sample(self, messages: list[Message], variables: dict[str, Any]) -> str:
         """What the template makes of these very messages, or nothing if it refuses."""

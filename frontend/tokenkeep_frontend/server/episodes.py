@@ -13,6 +13,7 @@ from ..episodes.database import LOCK_SECONDS, locked
 from ..episodes.records import Episode
 from ..episodes.store import Store, ended
 from ..errors import ApiError, bad_request
+from ..turns.racing import racing
 from .http import Exchange, in_thread
 
 log = logging.getLogger("tokenkeep")
@@ -61,19 +62,17 @@ class Episodes:
 
     async def while_open(self, episode: Episode, work: Awaitable[Result]) -> Result:
         """Await `work`, or cancel it if the episode ends first."""
-        working, over = asyncio.ensure_future(work), asyncio.get_running_loop().create_future()
+        over = asyncio.get_running_loop().create_future()
         self._calls[over] = episode.key
         if self._watching is None or self._watching.done():
             self._watching = asyncio.create_task(self._watch())
         try:
-            await asyncio.wait([working, over], return_when=asyncio.FIRST_COMPLETED)
-            if working.done():
-                return working.result()
-            raise ended()
+            async with racing(work, over) as working:
+                if working.done():
+                    return working.result()
+                raise ended()
         finally:
             del self._calls[over]
-            if working.cancel():
-                await asyncio.wait([working])
 
     def close(self) -> None:
         for task in self._watching, self._sweeping:

@@ -16,6 +16,7 @@ from ..engines.base import new_id
 from ..errors import ApiError
 from ..model.cancelling import abandoned
 from ..pacing.pieces import Encoded
+from ..turns.racing import racing
 from .output import ChunkedOutput, HungUp, wait_until_written
 from .protocol import SOCKET
 
@@ -106,16 +107,10 @@ class Exchange:
 
     async def while_connected(self, work: Awaitable[Result]) -> Result:
         """Await `work`, or cancel it and raise `HungUp` if the client goes. The body must have been read."""
-        working, hang_up = asyncio.ensure_future(work), asyncio.ensure_future(self._receive())
-        try:
-            await asyncio.wait([working, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        async with racing(work, self._receive()) as working:
             if working.done():
                 return working.result()
             raise HungUp
-        finally:
-            hang_up.cancel()
-            if working.cancel():
-                await asyncio.wait([working])
 
     async def respond(self, status: int, body: Encoded, content_type: str = JSON) -> None:
         if not isinstance(body, bytes):

@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from tokenkeep import Step
 
 from ..engines.base import Engine, Job, Sink
+from .racing import racing
 
 _GRACE_SECONDS = 2
 _GRACE_SECONDS_FOR_EXPERTS = 30  # they may have hundreds of megabytes, and the reply fails without them
@@ -13,18 +14,12 @@ _GRACE_SECONDS_FOR_EXPERTS = 30  # they may have hundreds of megabytes, and the 
 
 async def generate_until_asked(engine: Engine, job: Job, sink: Sink, asked: asyncio.Event) -> None:
     """As `engine.generate`, but once `asked` is set the sink gets an abort, whatever the engine does."""
-    generating, waiting = asyncio.create_task(engine.generate(job, sink)), asyncio.create_task(asked.wait())
-    try:
-        await asyncio.wait([generating, waiting], return_when=asyncio.FIRST_COMPLETED)
+    async with racing(engine.generate(job, sink), asked.wait()) as generating:
         if not generating.done() and engine.abort(job):
             grace = _GRACE_SECONDS if job.fetch.experts_start is None else _GRACE_SECONDS_FOR_EXPERTS
             await asyncio.wait([generating], timeout=grace)
         if generating.done():
             generating.result()
-    finally:
-        waiting.cancel()
-        if generating.cancel():
-            await asyncio.wait([generating])
     if not sink.finished:
         sink.push(Step([], finish="abort"))
 
@@ -34,13 +29,7 @@ async def unless_asked(work: Awaitable[None], asked: asyncio.Event | None) -> bo
     if asked is None:
         await work
         return True
-    working, waiting = asyncio.ensure_future(work), asyncio.create_task(asked.wait())
-    try:
-        await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
+    async with racing(work, asked.wait()) as working:
         if working.done():
             working.result()
-    finally:
-        waiting.cancel()
-        if working.cancel():
-            await asyncio.wait([working])
     return not asked.is_set()

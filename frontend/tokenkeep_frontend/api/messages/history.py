@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ...errors import bad_request
 from ...model.images import Image
-from ...model.messages import Message
+from ...model.messages import TOKEN_KEYS, Message
 from ..image_parts import messages_image
 from ..shapes import Fields, object_in, objects_in, string_in
 
@@ -72,7 +72,7 @@ class History:
                 turn["tool_calls"].append(_call(block, path))
             elif block.get("type") != "redacted_thinking":  # only the provider that wrote it can read it
                 turn["content"] += _text(block, path)
-        turn |= {key: message[key] for key in ("prompt_token_ids", "generation_token_ids") if key in message}
+        turn |= {key: message[key] for key in TOKEN_KEYS if key in message}
 
     def _append(self, message: Message, where: str) -> None:
         self.origins[f"messages[{len(self.messages)}]"] = where

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import msgspec
 from msgspec import Raw
 
 from tokenkeep import CallPart, Delta, Finish, Text
 
 from ...errors import ApiError
+from ...model.history.spelling import parse_arguments
 from ...pacing.pieces import Encoded, encode_document, joined, named_event
 from ...turns.turn import Turn
 from ..dialect import Progress, Reply
@@ -128,11 +128,7 @@ def _with_neighbours_joined(events: list[Text | CallPart]) -> list[Text | CallPa
 
 def _input(arguments: str) -> Raw | dict[str, str]:
     """The model's own bytes, if they are an object."""
-    try:
-        msgspec.json.decode(arguments, type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError):
-        return {INVALID_JSON: arguments}
-    return Raw(arguments)
+    return {INVALID_JSON: arguments} if parse_arguments(arguments) is None else Raw(arguments)
 
 
 def _stop_fields(finish: Finish) -> dict[str, Any]:

@@ -4,13 +4,12 @@ from typing import Any
 
 from ...errors import bad_request
 from ...model.images import Image
-from ...model.messages import Message, text_of
+from ...model.messages import TOKEN_KEYS, Message, text_of
 from ..image_parts import responses_image
 from ..shapes import Fields, objects_in, string_in
 from ..toolset import Toolset, custom_arguments, flat_name
 
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
-_EARLIER_TOKENS = ("prompt_token_ids", "generation_token_ids")
 
 
 class History:
@@ -63,7 +62,7 @@ class History:
             turn["tool_calls"].append(_call(item, custom_arguments(string_in(item, "input", where)), where))
         else:
             raise bad_request(f"{where}.type", f"items of type {kind!r:.40} are not supported")
-        turn |= {key: item[key] for key in _EARLIER_TOKENS if key in item}
+        turn |= {key: item[key] for key in TOKEN_KEYS if key in item}
 
     def _append(self, message: Message, where: str) -> None:
         self.origins[f"messages[{len(self.messages)}]"] = where
