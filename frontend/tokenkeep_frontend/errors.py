@@ -28,21 +28,27 @@ class ApiError(Exception):
         self.retryable = retryable
 
     def adding(self, sentence: str) -> "ApiError":
+        kind = EngineDown if isinstance(self, EngineDown) else ApiError
         message = f"{self.message.rstrip('.')}. {sentence}"
-        return type(self)(self.status, self.code, message, self.param, retryable=self.retryable)
+        return kind(self.status, self.code, message, self.param, retryable=self.retryable)
 
 
 class EngineDown(ApiError):
     """No request can be served now, whatever the last health check said."""
 
 
+class TooLong(ApiError):
+    """A full context, in the words by which LiteLLM knows one. No other error says "context length"."""
+
+    def __init__(self, prompt: int, limit: int, output: int = 0) -> None:
+        """Where tokenizing stopped early, `prompt` is the count so far."""
+        self.prompt, self.limit, self.output = prompt, limit, output
+        asked = f"the prompt has {prompt}" + (f" and the output needs {output}" if output else "")
+        super().__init__(400, TOO_LONG, f"this model's maximum context length is {limit} tokens, but {asked}")
+
+
 def bad_request(param: str | None, problem: str) -> ApiError:
     return ApiError(400, "invalid_request", f"{param}: {problem}" if param else problem, param)
-
-
-def too_long(problem: str) -> ApiError:
-    """Clients look for the words "context length", so no other error has them."""
-    return ApiError(400, TOO_LONG, f"the model's context length is exceeded: {problem}")
 
 
 def engine_fault(problem: str) -> ApiError:

@@ -20,7 +20,8 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     parser_path: ParserPath = "unified"
     markers: MarkerMode = "token"
     repairs: bool = True
-    escape_special_tokens: bool = False
+    escape_special_tokens: bool | None = None
+    """None makes text of the markers that could forge a turn."""
     allow_image_urls: bool = False
     follow_engine: bool = True
     """Take the engine's template, revision and defaults. It is no flag: only a resumed `collect` does otherwise."""
@@ -31,6 +32,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
 class EngineSettings(Struct, frozen=True, kw_only=True):
     backend: str | None = None
     backend_api_key: str | None = None
+    backend_admin_key: str | None = None
     connect_timeout: float = 10
     idle_timeout: float = 7200
     resume_timeout: float = 0

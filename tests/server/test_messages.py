@@ -180,7 +180,7 @@ def test_count_tokens_counts_the_prompt(client, engine, tokens):
     ("fields", "start"),
     [
         ({"max_tokens": None}, "max_tokens: "),
-        ({"max_tokens": CONTEXT}, "prompt is too long"),
+        ({"max_tokens": CONTEXT}, "input length and `max_tokens` exceed context limit: "),
         ({"messages": []}, "messages: "),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role: "),
         ({"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "messages[0].content[0]: "),

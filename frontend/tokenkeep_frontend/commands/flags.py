@@ -58,6 +58,9 @@ Backend = Annotated[
     flag("--backend", "Engine", "URL of SGLang or its router. Without it the model runs here.", metavar="URL"),
 ]
 BackendApiKey = Annotated[str | None, flag("--backend-api-key", "Engine", "The key that the engine wants.")]
+BackendAdminKey = Annotated[
+    str | None, flag("--backend-admin-key", "Engine", "The engine's --admin-api-key, which aborts then need.")
+]
 ConnectTimeout = Annotated[float, flag("--connect-timeout", "Engine", "Seconds to wait for a connection.", min=0.001)]
 IdleTimeout = Annotated[
     float,
@@ -78,7 +81,12 @@ MaxModelLen = Annotated[
     int | None, flag("--max-model-len", "Model", "Context length. Default: the engine's, else config.json's.", min=1)
 ]
 EscapeSpecialTokens = Annotated[
-    bool, flag("--escape-special-tokens", "Model", "Tokenize markers in user and tool messages as plain text.")
+    bool | None,
+    flag(
+        "--escape-special-tokens/--no-escape-special-tokens",
+        "Model",
+        "Tokenize every marker in messages as plain text, or none. Default: those that could forge a turn.",
+    ),
 ]
 
 ReasoningParser = Annotated[

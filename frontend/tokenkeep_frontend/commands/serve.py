@@ -13,6 +13,7 @@ _ENGINE, _SERVER = EngineSettings(), ServerSettings()
 def serve(
     backend: flags.Backend = None,
     backend_api_key: flags.BackendApiKey = None,
+    backend_admin_key: flags.BackendAdminKey = None,
     connect_timeout: flags.ConnectTimeout = _ENGINE.connect_timeout,
     idle_timeout: flags.IdleTimeout = _ENGINE.idle_timeout,
     resume_timeout: Annotated[
@@ -29,7 +30,7 @@ def serve(
     trust_remote_code: flags.TrustRemoteCode = False,
     chat_template: flags.ChatTemplate = None,
     max_model_len: flags.MaxModelLen = None,
-    escape_special_tokens: flags.EscapeSpecialTokens = False,
+    escape_special_tokens: flags.EscapeSpecialTokens = None,
     allow_image_urls: Annotated[
         bool, flag("--allow-image-urls", "Model", "Let clients have the engine fetch images from any web URL.")
     ] = False,

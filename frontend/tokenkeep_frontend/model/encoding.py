@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenkeep import Vocabulary
 
-from ..errors import too_long
+from ..errors import TooLong
 from .cancelling import stop_if_abandoned
 from .fast_encoding import FastEncoder, Unfit
 from .packed import Packed, pack
@@ -104,7 +104,7 @@ class Encoder:
         for start in range(0, len(text), _PIECE):
             count += len(self.encode_packed(text[start : start + _PIECE])) - _CUT_ERROR
             if count > most:
-                raise too_long(f"the prompt alone is more than {most} tokens")
+                raise TooLong(count, most)
 
     def _encode(self, text: str, *, add_special_tokens: bool = False) -> Packed:
         first, *rest = text.split(_SEAM)

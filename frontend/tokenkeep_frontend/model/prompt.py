@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from tokenkeep.events import Notice
 
-from ..errors import bad_request, too_long
+from ..errors import TooLong, bad_request
 from .conversation import Conversation, Past
 from .image_prompt import ImagePrompt, refuse_lost_images
 from .images import ImageSpan
@@ -47,7 +47,7 @@ def _build(
         return BuiltPrompt(pack(conversation.prompt_ids), [])
     messages = conversation.messages
     if most is not None and len(messages) > most:
-        raise too_long(f"there are {len(messages)} messages, and room for {most} tokens")
+        raise TooLong(len(messages), most)  # each has at least one token
     if conversation.continue_final_message and messages[-1]["role"] != "assistant":
         raise bad_request("continue_final_message", "the final message must be the assistant's")
     if conversation.continue_final_message and "tool_calls" in messages[-1]:

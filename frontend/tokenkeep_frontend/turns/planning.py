@@ -10,7 +10,7 @@ from tokenkeep.events import Notice
 from tokenkeep.parsing import ends_in_call
 
 from ..engines.base import Fetch, Prompt, Sampling, new_id
-from ..errors import ApiError, bad_request, too_long
+from ..errors import ApiError, TooLong, bad_request
 from ..model.conversation import Conversation
 from ..model.grammars.constraints import chat_grammar
 from ..model.images import ImageSpan
@@ -174,10 +174,10 @@ def _check_prompt(model: Model, sampling: Sampling, prompt: Sequence[int], param
         model.check_ids(param, prompt)
     wanted = max(sampling.min_tokens, 1 if sampling.max_tokens is None else sampling.max_tokens)
     # Behind a router, the engine's own refusals would open the circuit for everyone.
-    if model.capacity and len(prompt) + wanted > model.capacity:
-        raise too_long(f"{len(prompt)} tokens of prompt and {wanted} of output are more than {model.capacity}")
     if model.longest_prompt and len(prompt) > model.longest_prompt:
-        raise too_long(f"the prompt has {len(prompt)} tokens, and the engine takes at most {model.longest_prompt}")
+        raise TooLong(len(prompt), model.longest_prompt)
+    if model.capacity and len(prompt) + wanted > model.capacity:
+        raise TooLong(len(prompt), model.capacity, wanted)
 
 
 def _check_resumed(model: Model, plan: Plan) -> None:
@@ -194,7 +194,7 @@ def _check_resumed(model: Model, plan: Plan) -> None:
         raise bad_request(param, f"there are {len(ids)}, and they count against a limit of {max_tokens} tokens")
     prompt = plan.prompts[0].ids
     if model.capacity and len(prompt) + len(ids) > model.capacity:
-        raise too_long(f"{len(prompt)} tokens of prompt and {len(ids)} in {param} are more than {model.capacity}")
+        raise TooLong(len(prompt), model.capacity, len(ids))
     model.check_ids(param, ids)
     if plan.prompts[0].has_pad_in(ids):
         raise bad_request(param, "these hold an image's pad token, which the engine would take for one more image")

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.json import encode
 
-from ...errors import TOO_LONG, ApiError
+from ...errors import TOO_LONG, ApiError, TooLong
 from ..dialect import Conventions
 from ..openai import OPENAI
 
@@ -22,11 +22,21 @@ _TYPES = {
 def _error_body(error: ApiError) -> bytes:
     kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
     fields: dict[str, Any] = {"type": kind, "message": error.message}
-    if error.code == TOO_LONG:  # clients look for these words, to compact their history
-        fields["message"] = f"prompt is too long: {error.message}"
+    if error.code == TOO_LONG:
+        fields["message"] = _full_context(error)
     if error.param == "thread":  # the SDK's tool runner asks for one, and on this code goes on without
         fields["details"] = {"error_code": "thread_unsupported_request"}
     return encode({"type": "error", "error": fields})
+
+
+def _full_context(error: ApiError) -> str:
+    """Claude Code reads the counts out of these very words, and then compacts or lowers its `max_tokens`."""
+    if not isinstance(error, TooLong):
+        return f"prompt is too long: {error.message}"
+    if error.prompt < error.limit:
+        return f"input length and `max_tokens` exceed context limit: {error.prompt} + {error.output} > {error.limit}"
+    longest = min(error.limit, error.prompt - 1)  # a prompt that fills the context leaves no room for a reply
+    return f"prompt is too long: {error.prompt} tokens > {longest} maximum"
 
 
 def _keys(headers: Mapping[bytes, bytes]) -> list[bytes]:

@@ -9,7 +9,7 @@ import msgspec
 from tokenkeep import Step
 from tokenkeep.steps import merge
 
-from ...errors import ApiError, engine_fault, images_miscounted, too_long
+from ...errors import ApiError, TooLong, engine_fault, images_miscounted
 from ..base import NOT_FINITE, Job
 from .buffer import EXPERTS, EventBuffer, Lists
 from .columns import output_columns, prompt_scores, routed_experts
@@ -259,7 +259,7 @@ class EventReader:
         if self._job.prompt.images and info.prompt_tokens not in (None, length):
             raise images_miscounted(length, info.prompt_tokens)
         if info.prompt_tokens is not None and info.prompt_tokens < length:
-            raise too_long(f"the engine cut the prompt from {length} to {info.prompt_tokens} tokens")
+            raise TooLong(length, info.prompt_tokens)  # the engine cut it
         meta |= {"prompt_tokens": info.prompt_tokens, "cached_tokens": info.cached_tokens or 0}
         if not self._fetch.prompt_scores:
             return meta

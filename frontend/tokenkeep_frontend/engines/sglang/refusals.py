@@ -1,18 +1,24 @@
 """An engine's errors, as the client should see them."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from ...errors import ApiError, EngineDown, engine_fault, engine_timeout, engine_unavailable, too_long
+from ...errors import TOO_LONG, ApiError, EngineDown, TooLong, engine_fault, engine_timeout, engine_unavailable
+
+_OVERFLOWS = (
+    re.compile(r"length of (?P<limit>\d+) tokens.*: (?P<prompt>\d+) tokens from the input.* (?P<output>\d+) tokens"),
+    re.compile(r"\((?P<prompt>\d+) tokens\).* length \((?P<limit>\d+) tokens\)"),
+)
 
 
 def refusal(status: Any, message: Any) -> ApiError:
     text = str(message)[:2000]
     if status in (400, 413, 422):
         if any(words in text for words in ("context length", "maximum allowed length")):
-            return too_long(text)
+            return _too_long(text)
         return ApiError(400, "engine_refused", f"the engine refused the request: {text}")
     if status in (429, 503):
         return engine_unavailable(f"the engine is unavailable: {text}")
@@ -21,6 +27,13 @@ def refusal(status: Any, message: Any) -> ApiError:
     if status in (408, 504):
         return engine_timeout(f"the engine timed out: {text}")
     return engine_fault(f"failed with status {status}: {text}")
+
+
+def _too_long(text: str) -> ApiError:
+    for pattern in _OVERFLOWS:
+        if found := pattern.search(text):
+            return TooLong(**{name: int(count) for name, count in found.groupdict().items()})
+    return ApiError(400, TOO_LONG, f"this model's maximum context length is exceeded: {text}")
 
 
 def refusal_in_body(status: int, body: bytes) -> ApiError:
