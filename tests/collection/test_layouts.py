@@ -119,6 +119,7 @@ def test_an_unclear_row_lists_its_columns_and_names_the_flags(row):
         ({"question": "What is this?", "image": {"path": "a.png"}}, "text alone"),
         ({"url": "/v1/embeddings", "body": {"input": "Q"}}, "not to /v1/embeddings"),
         ({"messages": CHAT, "continue_final_message": True}, "not supported"),
+        ({"prompt": "Q", "max_tokens": "2.000"}, "may mark thousands"),
     ],
     ids=str,
 )

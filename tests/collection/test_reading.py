@@ -1,6 +1,5 @@
 import bz2
 import gzip
-import io
 import json
 import lzma
 import sys
@@ -10,24 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from support.collecting import write
-from tokenkeep_frontend.collection.layouts.sample import Layout
+from support.collecting import rows_of, source_of, write
 from tokenkeep_frontend.collection.reading.inputs import Input
-from tokenkeep_frontend.collection.reading.source import Source
 from tokenkeep_frontend.errors import CommandError
 
 ROWS = [{"id": "007", "prompt": 'é, "one"\ntwo'}, {"id": "8", "prompt": "NA"}]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS).encode()
 CSV = 'id,prompt\n007,"é, ""one""\ntwo"\n8,NA\n'
-
-
-def source_of(given, most=None):
-    return Source(Input(str(given)), Layout(), io.BytesIO(), most, 1)
-
-
-def rows_of(given, most=None):
-    source = source_of(given, most)
-    return [source.row(sample) for sample in range(len(source))]
 
 
 FILES = {
@@ -40,6 +28,9 @@ FILES = {
     "q.CSV": ("\ufeff" + (CSV + "\n,\n").replace("\n", "\r\n")).encode(),
     "q.tsv": CSV.replace("id,", "id\t").replace("7,", "7\t").replace("8,", "8\t").encode(),
     "q.Csv": CSV.replace("id,", "id;").replace("7,", "7;").replace("8,", "  \n8;").encode(),
+    "q.txt": LINES,
+    "q.TXT": json.dumps(ROWS, indent=2).encode(),
+    "q.Txt": json.dumps(ROWS).encode(),
     "q.csv.xz": lzma.compress(CSV.encode()),
     "q.csv.gz": gzip.compress(CSV.encode()),
 }
@@ -57,6 +48,18 @@ def test_a_csv_as_people_type_it(tmp_path):
     assert (source.sample_id(0), source.row(0)["Prompt"]) == ("a", "tea")
 
 
+@pytest.mark.parametrize("first", ["prompt", '{"a": 1}', "[1, 2] is sorted?", '{"text": "thé"} in English?', '"Two'])
+def test_a_txt_file_is_one_prompt_a_line(tmp_path, first):
+    (tmp_path / "q.txt").write_text(f'\ufeff{first}\r\n\r\n  a,\tb\u2028c"\n')
+    assert rows_of(tmp_path / "q.txt") == [{"prompt": first}, {"prompt": '  a,\tb\u2028c"'}]
+    assert source_of(tmp_path / "q.txt").sample_id(1) == "3"
+
+
+def test_an_array_may_have_pythons_nan(tmp_path):
+    (tmp_path / "q.json").write_text(json.dumps([{"prompt": 'is "NaN" NaN?', "a": float("nan"), "b": -float("inf")}]))
+    assert rows_of(tmp_path / "q.json") == [{"prompt": 'is "NaN" NaN?', "a": None, "b": None}]
+
+
 def test_parquet_does_not_give_one_tool_the_parameters_of_another(tmp_path):
     rows = [{"tools": [{"properties": {name: {"type": "string"}}}]} for name in "ab"]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "q.parquet")
@@ -67,9 +70,14 @@ DAMAGED = {
     "cut.jsonl.gz": (gzip.compress(LINES)[:-12], "cannot read"),
     "cut.jsonl.xz": (lzma.compress(LINES)[:-12], "cannot read"),
     "not.parquet": (LINES, "Parquet"),
-    "bars.csv": (b"id|prompt\n1|tea\n", "commas, semicolons or tabs between its cells"),
-    "latin.csv": (CSV.encode("cp1252"), "must be UTF-8"),
-    "ragged.csv": (b"id,prompt\n1,tea,milk\n", "Expected 2 columns, got 3"),
+    "latin.csv": (CSV.encode("cp1252"), "not UTF-8"),
+    "wide.txt": ("tea\n".encode("utf-16-le"), "not UTF-8"),
+    "table.txt": (b"id\tPrompt\n1\ttea\n", r"line 1 is the header of a table: .* \.tsv"),
+    "ragged.csv": (b"id,prompt\n1,tea,milk\n", "line 2: the header has 2 cells, but this row has 3"),
+    "q.xls": (b"<html><table>", "is a workbook"),
+    "q.ods": (b"PK\x03\x04\x14\0", "is a workbook"),
+    "xlsx.csv": (b"PK\x03\x04\x14\0", "is a workbook"),
+    "xls.jsonl.gz": (gzip.compress(b"\xd0\xcf\x11\xe0\xa1\xb1"), "is a workbook"),
     "twice.csv": (b"prompt,prompt\na,b\n", "two columns are named 'prompt'"),
 }
 
@@ -82,14 +90,14 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(tmp_path, name):
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
-    (tmp_path / "q.csv").write_text(CSV)
-    monkeypatch.setitem(sys.modules, "pyarrow.csv", None)
+    (tmp_path / "q.parquet").touch()
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(CommandError, match="needs the `datasets` extra"):
-        rows_of(tmp_path / "q.csv")
+        rows_of(tmp_path / "q.parquet")
 
 
 def test_a_folder_is_one_dataset_whose_samples_know_their_shards(tmp_path):
-    for name in "data/train-1.jsonl", "data/train-0.jsonl", ".cache/old.jsonl", "dataset_infos.json", "README.md":
+    for name in "data/train-1.jsonl", "data/train-0.jsonl", ".cache/old.jsonl", "dataset_infos.json", "LICENSE.txt":
         write(tmp_path / name, [{"prompt": name}])
     source = source_of(tmp_path)
     assert list(map(source.sample_id, range(len(source)))) == ["data/train-0.jsonl:1", "data/train-1.jsonl:1"]

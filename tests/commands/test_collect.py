@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from support import models
-from support.collecting import ANSWER, numbers, questions, rows_in, write
+from support.collecting import ANSWER, loaded, numbers, questions, rows_in, write
 from support.engine import Engine, Script, alternatives, breaking, expert_rows, logprob, mask
 from support.models import TOOLS
 from support.processes import COMMAND, background, eventually, free_port, run
@@ -332,7 +332,7 @@ def test_keep_copies_columns_and_never_replaces_ours(command, tmp_path):
 
 def test_every_column_has_its_values_through_all_turns(tokens, tmp_path):
     source, ids = write(tmp_path / "q.jsonl", [{"turns": ["one", "two"]}]), tokens(ANSWER)
-    flags = "--turns", "all", "--top-logprobs", 2, "--sampling-mask", "--routed-experts"
+    flags = "--turns", "all", "--top-logprobs", 2, "--sampling-mask", "--routed-experts", "--keep", "turns"
     with Engine(models.with_experts(models.byte_level(tmp_path / "moe"))) as engine:
         engine.play(Script(ids))
         result = run("collect", source, "--out", tmp_path / "out", "--backend", engine.url, *flags)
@@ -344,6 +344,7 @@ def test_every_column_has_its_values_through_all_turns(tokens, tmp_path):
     assert row["sampling_mask"] == [mask(*pair) for pair in sampled]
     assert row["sampling_logprobs"] == [logprob(*pair) / 2 for pair in sampled]
     assert row["routed_experts"] == [*expert_rows(row["input_ids"][:-1]), [[0, 0], [0, 0]]]
+    assert loaded(tmp_path / "out/q", tmp_path / "cache") == [row]
 
 
 @pytest.mark.parametrize("name", ["collect", "stats"])

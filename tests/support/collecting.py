@@ -1,6 +1,12 @@
 """Inputs for `collect`, and what it made of them."""
 
+import io
 import json
+from unittest.mock import patch
+
+from tokenkeep_frontend.collection.layouts.sample import Layout
+from tokenkeep_frontend.collection.reading.inputs import Input
+from tokenkeep_frontend.collection.reading.source import Source
 
 ANSWER = "<think>hm</think>tea<|im_end|>"
 
@@ -15,9 +21,25 @@ def questions(path, count):
     return write(path, ({"prompt": f"question {number}"} for number in range(count)))
 
 
+def source_of(given, most=None, **layout):
+    return Source(Input(str(given)), Layout(**layout), io.BytesIO(), most, 1, [])
+
+
+def rows_of(given, most=None, **layout):
+    source = source_of(given, most, **layout)
+    return [source.row(sample) for sample in range(len(source))]
+
+
 def rows_in(folder):
     path = folder / "raw_responses.jsonl"
     return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+
+
+def loaded(folder, cache, **options):
+    import datasets  # it takes a second, and few tests need it
+
+    with patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False):
+        return datasets.load_dataset(str(folder), split="train", cache_dir=cache, **options).to_list()
 
 
 def numbers(folder):

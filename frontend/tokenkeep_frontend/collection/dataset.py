@@ -10,10 +10,11 @@ import msgspec
 import numpy as np
 
 from ..errors import ApiError, CommandError
-from .files import OUTDATED, REFUSED, REPAIRS, ROWS, STATE, Refusal, State, format_of, has_rows, read_state
+from .files import CARD, OUTDATED, REFUSED, REPAIRS, ROWS, STATE, Refusal, State, format_of, has_rows, read_state
 from .lines import Appender, replace_file, whole_lines
-from .matching import Displaced, find_again, prompt_digest, rewrite, stored_rows
+from .matching import Displaced, find_again, prompt_digest, rewrite, rewrite_kept, stored_rows
 from .reading.source import Source
+from .schema import dataset_card
 from .task import Task
 
 _INPUT = "input"
@@ -41,6 +42,7 @@ class Dataset:
             input=source.input.identity,
             read=len(source),
             in_flight=self._earlier.in_flight if self._earlier else 0,
+            kept_as_json=source.kept.as_json(),
         )
         self._only_grew = False
         """Known only in format 1: the input still begins with the samples that it had."""
@@ -63,6 +65,7 @@ class Dataset:
             if outdated:
                 say(f"Rows whose samples were changed or removed ({outdated:,}) are moved to {self.folder / OUTDATED}")
             self._count_rows(digest_of)
+        self._settle_kept(say)
         self._count_refusals()
         to_make = sum(not self._settled[row] for sample in self._chosen for row in self.source.rows_to_make(sample))
         self.state.samples = self.rows + self.refused + to_make
@@ -164,6 +167,18 @@ class Dataset:
                 "Mend lines in place, and add new ones at the end."
             )
         return outdated
+
+    def _settle_kept(self, say: Callable[[str], None]) -> None:
+        """More of the input, or a mended line, can change a kept column's type. All rows must agree on it."""
+        as_json = self.state.kept_as_json
+        if as_json:
+            say(f"{self.name}: these kept columns have several types, and are written as JSON: {', '.join(as_json)}")
+        if self._earlier and self._earlier.kept_as_json != as_json:
+            rewrite_kept(self.folder, self.source)
+        if self._task.keep:
+            replace_file(self.folder / CARD, [dataset_card(self._task.request, self.source.kept.types())])
+        else:
+            (self.folder / CARD).unlink(missing_ok=True)
 
     def _count_refusals(self) -> None:
         """Those that stand: the sample was at fault, and has not changed."""

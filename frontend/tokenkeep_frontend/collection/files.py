@@ -13,6 +13,7 @@ ROWS = "raw_responses.jsonl"
 REFUSED = ".refused.log"
 OUTDATED = ".outdated.log"
 STATE = ".collect.state"
+CARD = ".huggingface.yaml"
 
 ENGINE_FLAGS = "engine's flags"
 """The setting that is null, or absent, for rows that were made without following any."""
@@ -49,6 +50,8 @@ class State(Struct, kw_only=True):
     """How many of the input's samples that run read."""
     in_flight: int | None = None
     """The most samples that the latest run can have left unfinished."""
+    kept_as_json: list[str] = []
+    """The kept columns that the rows have as JSON text."""
 
 
 def read_state(folder: Path) -> State | None:

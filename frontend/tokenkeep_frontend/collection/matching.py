@@ -87,3 +87,14 @@ def rewrite(folder: Path, source: Source, moves: dict[int, int | None]) -> None:
                     yield msgspec.json.encode({**row, "sample_id": source.sample_id(sample), "tokenkeep": tokenkeep})
 
     replace_file(folder / ROWS, kept())
+
+
+def rewrite_kept(folder: Path, source: Source) -> None:
+    """The kept columns are taken from the input again, so it does no harm to do this twice."""
+
+    def rows() -> Iterator[bytes]:
+        for _, row in whole_lines(folder / ROWS, dict[str, Raw]):
+            origin = msgspec.json.decode(msgspec.json.decode(row["tokenkeep"]), type=Origin)
+            yield msgspec.json.encode({**row, **source.kept_of(origin.sample)})
+
+    replace_file(folder / ROWS, rows())

@@ -49,7 +49,7 @@ def open_readers(task: Task, out: Path | None, say: Callable[[str], None]) -> It
                 folder = task.shard.folder(out, name)
                 layout, most = replace(layout, as_format_1=format_of(folder) == 1), _most_to_read(task, input, folder)
             try:
-                source = Source(input, layout, stack.enter_context(TemporaryFile()), most, task.n)
+                source = Source(input, layout, stack.enter_context(TemporaryFile()), most, task.n, task.keep)
             except OSError as error:
                 raise CommandError(
                     f"cannot copy {input.given} to {gettempdir()}: {error.strerror}. TMPDIR names another folder."

@@ -13,16 +13,13 @@ from ..turns.turn import Turn
 from .dialogue import Dialogue
 from .layouts.columns import as_text
 from .reading.source import Source
+from .schema import MESSAGE_KEYS
 
 NO_LOSS = -100
 """The label that PyTorch's loss skips."""
 
-_OPTIONAL = ("logprobs", "top_token_ids", "top_logprobs", "sampling_mask", "sampling_logprobs", "routed_experts")
 
-
-def row_of(
-    dialogue: Dialogue, source: Source, sample: int, choice: int, keep: list[str], format: int
-) -> dict[str, Any]:
+def row_of(dialogue: Dialogue, source: Source, sample: int, choice: int, format: int) -> dict[str, Any]:
     turns, last = dialogue.turns, dialogue.turns[-1]
     input_ids = last.prompt.ids + last.output.ids
     output_ids = [token for turn in turns for token in turn.output.ids]
@@ -56,8 +53,7 @@ def row_of(
         "end_reason": dialogue.end_reason,
         "tokenkeep": encode(ours).decode(),
     }
-    given = source.row(sample) if keep else {}
-    return row | {f"source_{name}" if name in row or name in _OPTIONAL else name: given.get(name) for name in keep}
+    return row | source.kept_of(sample)
 
 
 def _fetched(turns: list[Turn], fetch: Fetch) -> dict[str, Any]:
@@ -86,5 +82,4 @@ def _described(turn: Turn) -> dict[str, Any]:
 
 
 def _flat(message: Message) -> dict[str, str]:
-    keys = "role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name"
-    return {key: as_text(message.get(key, "")) for key in keys}
+    return {key: as_text(message.get(key, "")) for key in MESSAGE_KEYS}

@@ -144,7 +144,7 @@ class _Run:
         except ApiError:
             guard.skip(place)
             raise
-        row = row_of(dialogue, dataset.source, sample, choice, self._task.keep, dataset.state.format)
+        row = row_of(dialogue, dataset.source, sample, choice, dataset.state.format)
         dataset.add(sample, choice, row)
         lane.refusals.release()
         if dialogue.end_reason not in ("complete", "length"):

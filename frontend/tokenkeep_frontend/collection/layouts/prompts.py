@@ -14,6 +14,7 @@ _FIRST_CHOICES = ("messages", "conversations")
 _CONVERSATIONS = ("conversation", "chat", "dialog", "dialogue", "trajectory")
 _QUESTIONS = ("prompt", "instruction", "question", "problem", "problem_statement", "query")
 _LAST_RESORTS = ("input", "inputs", "turns", "context", "chosen", "text")
+PROMPT_COLUMNS = (*_FIRST_CHOICES, *_CONVERSATIONS, *_QUESTIONS, *_LAST_RESORTS)
 _USER_TURNS = ("turns", "prompt", "prompts", "questions")
 """In these, a list of texts is the user's alone. In any other, the two take turns."""
 _MATERIAL = ("input", "context", "passage")

@@ -1,5 +1,6 @@
 """What a row says beside its prompt: its ID, and fields of the request."""
 
+import re
 from typing import Any
 
 from ...api.chat import CHAT
@@ -45,6 +46,9 @@ def request_fields(columns: Columns, *, is_request: bool) -> dict[str, Any]:
             raise bad_request(name, "this is not supported by collect")
     left = {name.lower() for name in columns.unused()}  # a template may ask about a `temperature`
     fields = {name: maybe_json(columns.take(name)) for name in _FIELDS if name in left}
+    for name, value in fields.items():
+        if name.endswith("_tokens") and isinstance(value, str) and re.fullmatch(r"\d+\.000", value.strip()):
+            raise bad_request(name, f"the point in {value} may mark thousands: write the number without it")
     if choices_of(columns.row):
         columns.take("n")
     seed = _whole_number(columns.get("seed"))  # some datasets' `seed` is a text

@@ -1,5 +1,6 @@
 """A row as a conversation, its tools and its own request fields."""
 
+import re
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -7,7 +8,7 @@ from msgspec import Struct
 from ...errors import bad_request
 from ...model.messages import Message
 from .columns import Columns, as_text
-from .prompts import PromptTemplate, find_conversation, read_prompt
+from .prompts import PROMPT_COLUMNS, PromptTemplate, find_conversation, read_prompt
 from .request import batch_body, check_batch_route, choices_of, request_fields
 from .tools import tools_in, tools_of, with_tags_read, without_listing
 from .transcripts import is_transcript
@@ -30,6 +31,16 @@ class Layout(Struct, frozen=True, kw_only=True):
     @property
     def ids(self) -> tuple[str, ...]:
         return _IDS[:2] if self.as_format_1 else _IDS
+
+    def prompt_columns(self) -> set[str]:
+        """The names of those that may hold a prompt, in lower case."""
+        if self.template:
+            paths = self.template.fields
+        elif self.field:
+            paths = [self.field]
+        else:
+            return {*PROMPT_COLUMNS, "body"}
+        return {name.lower() for path in paths for name in (path, re.split(r"[.\[]", path)[0])}
 
     def own_id(self, row: dict[str, Any]) -> str | None:
         """Always a string, so that a column has one type."""

@@ -11,12 +11,19 @@ from typing import IO
 import msgspec
 
 from ...errors import CommandError
+from .opening import open_bytes
 from .records import Record
 
+_STRING_OR_NAN = re.compile(rb'("[^"\\\n]*(?:\\.[^"\\\n]*)*"?)|NaN|-?Infinity')
 _BETWEEN_ITEMS = re.compile(rb"[\s,]*")
 
 
-def json_records(file: IO[bytes], path: Path) -> Iterator[Record]:
+def json_records(path: Path) -> Iterator[Record]:
+    with open_bytes(path) as file:
+        yield from _records(file, path)
+
+
+def _records(file: IO[bytes], path: Path) -> Iterator[Record]:
     head = file.readline().removeprefix(BOM_UTF8)
     while head.isspace() and (line := file.readline()):
         head += line
@@ -24,6 +31,8 @@ def json_records(file: IO[bytes], path: Path) -> Iterator[Record]:
         raise CommandError(f"{path} is not UTF-8 text: save it as that, or give its name the ending of its format")
     if head.lstrip().startswith(b"["):
         head += file.read()
+        if b"NaN" in head or b"Infinity" in head:  # Python writes these, which JSON lacks
+            head = _STRING_OR_NAN.sub(lambda found: found[1] or b"null", head)
         if (items := _array_items(head, path)) is not None:
             yield from _array_records(head, items)
             return

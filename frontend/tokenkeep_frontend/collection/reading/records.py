@@ -17,7 +17,7 @@ class Record(NamedTuple):
     number: int
     """Its default ID, from 1."""
     line: int
-    """In a table, the number again."""
+    """In Parquet or Arrow, the number again."""
 
 
 def decode_row(data: bytes) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from ...errors import ApiError, CommandError
+from ..kept import Kept
 from ..layouts.sample import Layout
 from .inputs import Input, Part
 from .records import Record, decode_row
@@ -21,10 +22,13 @@ from .records import Record, decode_row
 class Source:
     """Samples are numbered from 0, blank lines aside."""
 
-    def __init__(self, input: Input, layout: Layout, copy: IO[bytes], most: int | None, n: int) -> None:
+    def __init__(
+        self, input: Input, layout: Layout, copy: IO[bytes], most: int | None, n: int, keep: list[str]
+    ) -> None:
         """Reads the first `most` samples. Each is to have `n` rows, unless it says otherwise."""
         self.input = input
         self.layout = layout
+        self.kept = Kept(keep)
         self.columns: set[str] = set()
         self.digests = array("Q")
         """Of each sample's values, however its line is spelled."""
@@ -32,7 +36,7 @@ class Source:
         """The rows to make are numbered too. Those of sample i are from `row_starts[i]` to `row_starts[i + 1]`."""
         self._copy = copy
         self._offsets, self._numbers, self._lines, self._id_hashes = array("Q", [0]), array("I"), array("I"), array("q")
-        self._parts = input.parts(only_the_start=most is not None)
+        self._parts = input.parts(layout.prompt_columns(), only_the_start=most is not None)
         self._part_starts: list[int] = []
         for part in self._parts:
             self._part_starts.append(len(self))
@@ -47,6 +51,9 @@ class Source:
     def row(self, sample: int) -> dict[str, Any]:
         """Raises `ApiError` for a bad line."""
         return decode_row(self._data(sample))
+
+    def kept_of(self, sample: int) -> dict[str, Any]:
+        return self.kept.of(self.row(sample)) if self.kept.keys else {}
 
     def rows_to_make(self, sample: int) -> range:
         return range(self.row_starts[sample], self.row_starts[sample + 1])
@@ -100,6 +107,7 @@ class Source:
             row = {}
         values = msgspec.json.encode(row, order="sorted") if row else record.data
         self.columns.update(row)
+        self.kept.add(row)
         self.digests.append(int.from_bytes(hashlib.blake2b(values, digest_size=8).digest()))
         self.row_starts.append(self.row_starts[-1] + (self.layout.own_n(row) or n))
         self._offsets.append(self._offsets[-1] + self._copy.write(record.data))
