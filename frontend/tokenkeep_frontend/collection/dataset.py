@@ -10,7 +10,20 @@ import msgspec
 import numpy as np
 
 from ..errors import ApiError, CommandError
-from .files import CARD, OUTDATED, REFUSED, REPAIRS, ROWS, STATE, Refusal, State, format_of, has_rows, read_state
+from .files import (
+    CARD,
+    ESCAPING,
+    OUTDATED,
+    REFUSED,
+    REPAIRS,
+    ROWS,
+    STATE,
+    Refusal,
+    State,
+    format_of,
+    has_rows,
+    read_state,
+)
 from .lines import Appender, replace_file, whole_lines
 from .matching import Displaced, find_again, prompt_digest, rewrite, rewrite_kept, stored_rows
 from .reading.source import Source
@@ -201,6 +214,8 @@ class Dataset:
                 raise CommandError(f"{self.folder} has rows but no {STATE}, so it cannot be resumed: use another --out")
             return False
         then = {REPAIRS: False} | earlier.settings
+        if isinstance(then.get(ESCAPING), bool):
+            then[ESCAPING] = "all" if then[ESCAPING] else "default"
         changed = [
             f"{key} (was {then.get(key)}, is {now.get(key)})"
             for key in now | then

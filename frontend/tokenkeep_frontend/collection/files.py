@@ -19,6 +19,8 @@ ENGINE_FLAGS = "engine's flags"
 """The setting that is null, or absent, for rows that were made without following any."""
 REPAIRS = "repairs"
 """The setting that is absent for rows that were made before there were any."""
+ESCAPING = "escape_special_tokens"
+"""The setting that was true or false before there was a default between the two."""
 
 
 class Refusal(Struct, omit_defaults=True):

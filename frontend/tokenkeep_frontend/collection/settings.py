@@ -13,7 +13,7 @@ from ..model.model import Model
 from ..model.template import SAMPLE_QUESTION
 from ..turns.planning import make_plan
 from .dialogue import fitting
-from .files import ENGINE_FLAGS, REPAIRS
+from .files import ENGINE_FLAGS, ESCAPING, REPAIRS
 from .task import Task
 
 
@@ -39,7 +39,7 @@ def settings_of(task: Task, model: Model) -> dict[str, Any]:
         **{name: getattr(options, name) for name in ("reasoning_parser", "tool_call_parser", "parser_path", "markers")},
         REPAIRS: options.repairs,
         ENGINE_FLAGS: _engine_flags(model),
-        "escape_special_tokens": model.settings.escape_special_tokens,
+        ESCAPING: {True: "all", None: "default", False: "none"}[model.settings.escape_special_tokens],
         **{f"sampling: {name}": value for name, value in (task.request | trial.sampling.distribution()).items()},
         **{name: value for name, value in flags.items() if value},
     }
