@@ -6,6 +6,8 @@ UNREACHABLE = "engine_unreachable"
 TOO_LONG = "context_length_exceeded"
 NO_ADAPTER = "adapter_not_found"
 
+_FINAL_CODES = ("engine_key", "engine_mismatch", "recording_ended", "recording_damaged")
+
 
 class CommandError(Exception):
     """A command cannot go on. The message says why, and what to do."""
@@ -26,6 +28,11 @@ class ApiError(Exception):
         self.message = message
         self.param = param
         self.retryable = retryable
+
+    @property
+    def is_final(self) -> bool:
+        """Whether the client's request is bound to fail again."""
+        return self.code in _FINAL_CODES or (self.status < 500 and self.status not in (408, 429))
 
     def adding(self, sentence: str) -> "ApiError":
         kind = EngineDown if isinstance(self, EngineDown) else ApiError

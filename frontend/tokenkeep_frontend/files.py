@@ -1,6 +1,7 @@
-"""Reading text files, and replies as people save them: one JSON document, or server-sent events."""
+"""Text files, private files, and replies as people save them: one JSON document, or server-sent events."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,17 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise CommandError(f"{path}, line {line}: this is not UTF-8 text, or is cut inside a character") from None
+
+
+def make_private(path: Path) -> None:
+    """Leaves the file, if there is one, to its owner alone."""
+    try:
+        with suppress(FileNotFoundError):
+            mode = path.stat().st_mode
+            if mode & 0o077:
+                path.chmod(mode & 0o700)
+    except OSError as error:
+        raise CommandError(f"others can read {path}, and that cannot be changed: {error.strerror}") from None
 
 
 def standard_json(text: str | bytes) -> bytes:

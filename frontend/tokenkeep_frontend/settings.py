@@ -53,6 +53,8 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     replay: str | None = None
     episodes: str | None = None
     trainer_key: str | None = None
+    trainer_key_file: str | None = None
+    """No flag: where the key came from, if none gave it."""
     episode_ttl: float | None = None
 
 

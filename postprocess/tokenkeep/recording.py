@@ -100,6 +100,7 @@ class PromptsLine(Struct, frozen=True, tag="prompts", omit_defaults=True):
     warnings: list[StoredNotice] = []
     experts_shape: tuple[int, int] | None = None
     """From version 2."""
+    cut_to_context: bool = False
 
 
 class StepLine(Struct, frozen=True, tag="step", omit_defaults=True):
@@ -134,6 +135,8 @@ class Recording:
     warnings: tuple[Notice, ...] = ()
     """About the request, known before any token."""
     experts_shape: tuple[int, int] | None = None
+    cut_to_context: bool = False
+    """The output had less room than `max_tokens` asked for."""
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
@@ -166,8 +169,8 @@ class Recording:
                 raise ValueError(f"{path}, line {number}: this line is out of place")
         vocabulary = Vocabulary(head.pieces, added=head.added, special=head.special, eos=head.eos)
         warnings = tuple(Notice(each.code, each.message) for each in head.warnings)
-        options = head.options.restore()
-        return cls(request, head.prompts, head.n, options, vocabulary, steps, end, warnings, head.experts_shape)
+        options, shape = head.options.restore(), head.experts_shape
+        return cls(request, head.prompts, head.n, options, vocabulary, steps, end, warnings, shape, head.cut_to_context)
 
     def steps_of(self, choice: int) -> list[Step]:
         return [step for index, step in self.steps if index == choice]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.episodes import HELLO, answering
+from support.episodes import HELLO, answering, as_in_format_1
 from support.histories import say
 from support.processes import run
 
@@ -45,7 +45,10 @@ def test_exported_rows_are_the_samples_with_rewarded_ones_first(path, tmp_path):
     samples = EPISODES["rewarded"]["samples"] + EPISODES["open"]["samples"]
     for row, sample in zip(rows, samples, strict=True):
         whole = row | json.loads(row["tokenkeep"])
-        assert {key: whole[key] for key in sample} == sample and row.keys() == rows[0].keys()
+        assert as_in_format_1({key: whole[key] for key in sample}) == sample and row.keys() == rows[0].keys()
+        assert row["labels"] == [
+            token if loss else -100 for token, loss in zip(row["input_ids"], row["loss_mask"], strict=True)
+        ]
     assert [row["reward"] for row in rows] == [0.5, 0.5, 0.5, None]
 
 
@@ -76,7 +79,7 @@ def test_inspect_marks_the_trained_lines_and_no_others(path):
 
 
 def test_inspect_prints_what_the_route_answers(path):
-    assert json.loads(run("inspect", path, "--episode", "open", "--json").stdout) == EPISODES["open"]
+    assert as_in_format_1(json.loads(run("inspect", path, "--episode", "open", "--json").stdout)) == EPISODES["open"]
 
 
 @pytest.mark.parametrize(("flags", "words"), [([], "--episode ID"), (["--episode", "other"], "no episode other")])

@@ -1,4 +1,4 @@
-"""What the harness gets: only what it asked for, and the first reply again if it retries."""
+"""What the harness gets: only what it asked for."""
 
 import re
 from collections import Counter
@@ -36,70 +36,10 @@ def test_tokens_that_come_one_by_one_bring_no_logprobs_either(rollout):
     assert (total["content"], total["ids"], total["entries"]) == ("one two three four word", [], [])
 
 
-@pytest.mark.parametrize("dialect", ROUTES)
-@pytest.mark.parametrize("fields", ASKED[::2])
-def test_a_marked_retry_gets_the_first_reply_and_generates_nothing(rollout, engine, dialect, fields):
-    history = rollout.turn(HELLO, calling("pwd"))
-    first = rollout.sample(history, OUTPUT, dialect, **fields)
-    engine.play(Script([1], "length"))
-    assert rollout.send(history, dialect, RETRY, **fields).text == first.text
-    assert engine.requests == [] and rollout.shape() == [(2,)]
-
-
-@pytest.mark.parametrize(("output", "fields"), [("one two END", {"stop": "o EN"}), ("one two", {"n": 2})])
-def test_a_retry_ends_as_the_first_reply_did(rollout, output, fields):
-    first = rollout.sample(HELLO, output, end="length", **fields)
-    assert rollout.send(HELLO, headers=RETRY, **fields).text == first.text
-
-
-def test_a_stream_is_retried_as_a_stream(rollout):
-    first = rollout.sample(HELLO, OUTPUT, "responses", stream=True)
-    assert (
-        events_of(rollout.send(HELLO, "responses", RETRY, stream=True).text)[-1]["response"]
-        == events_of(first.text)[-1]["response"]
-    )
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "samples"),
-    [
-        ({"Idempotency-Key": "a"}, {"Idempotency-Key": "a"}, 1),
-        ({"Idempotency-Key": "a"}, {"Idempotency-Key": "b"}, 2),
-        ({"Idempotency-Key": "a"}, {"Idempotency-Key": "b", **RETRY}, 2),
-        ({}, {"Idempotency-Key": "a"}, 2),
-        ({}, {"x-stainless-retry-count": "0"}, 2),
-        ({}, {}, 2),
-    ],
-)
-def test_only_a_marked_request_is_a_retry(rollout, first, second, samples):
-    for headers in first, second:
-        rollout.sample(HELLO, answering("Hi."), headers=headers)
-    assert len(rollout.samples()) == samples
-
-
-def test_a_retry_with_another_body_is_new(rollout):
-    rollout.sample(HELLO, answering("Hi."))
-    rollout.sample(HELLO, answering("Ho."), headers=RETRY, temperature=0)
-    assert len(rollout.samples()) == 2
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_turn_that_failed_is_in_no_sample_and_its_retry_generates(rollout, engine, tokens, stream):
-    engine.play(Script(tokens("one two"), "cut"))
-    assert '"error"' in rollout.send(HELLO, stream=stream).text
-    rollout.sample(HELLO, answering("Hi."), headers=RETRY, stream=stream)
-    assert rollout.shape() == [(1,)]
-
-
-def test_a_partial_reply_is_a_turn_but_no_answer_to_a_retry(rollout):
-    rollout.sample(HELLO, "one two", end="abort", allow_partial=True)
-    rollout.sample(HELLO, answering("Hi."), headers=RETRY, allow_partial=True)
-    assert [sample["turns"][0]["finish_reason"] for sample in rollout.samples()] == ["abort", "stop"]
-
-
-def test_a_recording_replays_as_the_harness_saw_it(engine, tokens, tmp_path):
+@pytest.mark.parametrize(("dialect", "output", "end"), [("chat", OUTPUT, "stop"), ("messages", "one two", "length")])
+def test_a_recording_replays_as_the_harness_saw_it(engine, tokens, tmp_path, dialect, output, end):
     with serving("--backend", engine.url, "--episodes", tmp_path / "store", "--record", tmp_path / "records") as server:
-        seen = Rollout(server.http, engine, tokens).sample(HELLO, OUTPUT, stream=True)
+        seen = Rollout(server.http, engine, tokens).sample(HELLO, output, dialect, end, stream=True)
     replayed = run("replay", *(tmp_path / "records").iterdir(), "--stream")
     assert events_of(replayed.stdout) == events_of(seen.text) != []
 
@@ -122,6 +62,13 @@ def test_a_limit_that_does_not_fit_is_lowered(rollout, engine):
     )
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("max_tokens", "reason"), [(2, "max_tokens"), (32000, "model_context_window_exceeded")])
+def test_messages_tell_which_limit_ended_the_reply(rollout, stream, max_tokens, reason):
+    response = rollout.sample(HELLO, "one two", "messages", "length", max_tokens=max_tokens, stream=stream)
+    assert f'"stop_reason":"{reason}"' in response.text
+
+
 def test_a_prompt_that_does_not_fit_is_still_an_error(rollout):
     assert "context length" in rollout.send([{"role": "user", "content": "é" * 9000}], max_tokens=9).text
 
@@ -132,7 +79,7 @@ def test_metrics_count_turns_by_how_they_follow_on(rollout):
         return Counter({outcome: float(count) for outcome, count in found})
 
     before, history = counts(), rollout.turn(HELLO, calling("a"))
-    for headers in None, None, RETRY:
+    for headers in None, RETRY, None:
         rollout.sample(history, answering("Done."), headers=headers)
     rollout.sample(history[1:], answering("Done."))
     assert counts() - before == dict.fromkeys(["started", "continued", "resampled", "repeated", "history_changed"], 1)

@@ -1,14 +1,17 @@
 """The trainer's routes."""
 
+import json
+import socket
+import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from contextlib import closing
 
 import pytest
 
 from support.engine import Script, alternatives
 from support.episodes import HELLO, ROUTES, answering, calling
-from support.processes import eventually, run, serving
+from support.processes import eventually, run
 
 
 def error_of(response):
@@ -27,6 +30,7 @@ def test_a_turns_ranges_count_in_its_sample(rollout):
     assert turn == {
         "tokens": [start, start + len(own["token_ids"])],
         "finish_reason": "tool_calls",
+        "sampling": turn["sampling"],
         "warnings": own["tokenkeep"]["warnings"],
         "spans": moved(own["tokenkeep"]["spans"]),
         "weight_versions": moved(own["tokenkeep"]["weight_versions"]),
@@ -45,22 +49,6 @@ def test_alternatives_are_aligned_with_the_tokens(rollout):
     assert sample["top_token_ids"] == [[each[1] for each in row] for row in wanted]
 
 
-@pytest.mark.parametrize("dialect", ROUTES)
-@pytest.mark.parametrize(("asked", "sent"), [(20, 20), (32000, 50)])
-def test_the_trainers_sampling_wins_and_its_max_tokens_is_a_ceiling(rollout, engine, dialect, asked, sent):
-    rollout.put(sampling={"temperature": 0.9, "seed": 7, "max_tokens": 50}).raise_for_status()
-    rollout.sample(HELLO, answering("Hi."), dialect, temperature=0, top_p=0.5, max_tokens=asked)
-    given = engine.requests[0]["sampling_params"]
-    assert [given[key] for key in ("temperature", "sampling_seed", "top_p", "max_new_tokens")] == [0.9, 7, 0.5, sent]
-
-
-@pytest.mark.parametrize("sampling", [{"reasoning_effort": "none"}, {"chat_template_kwargs": {"thinking": False}}])
-def test_the_trainer_switches_thinking_whatever_the_harness_says(rollout, tokens, sampling):
-    rollout.put(sampling=sampling).raise_for_status()
-    rollout.sample(HELLO, "Hi.<|im_end|>", enable_thinking=True, reasoning_effort="high")
-    assert tokens("</think>")[0] in rollout.generations[0][0]
-
-
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
@@ -73,6 +61,7 @@ def test_the_trainer_switches_thinking_whatever_the_harness_says(rollout, tokens
         ({"columns": {"top_logprobs": 1000}}, "columns.top_logprobs: "),
         ({"columns": {"hidden_states": True}}, "hidden_states"),
         ({"columns": {"routed_experts": True}}, "columns.routed_experts: "),
+        ({"columns": {"sampling_mask": True}, "sampling": {"temperature": 1}}, "needs a top_k"),
         ({"keep_reasoning": "maybe"}, "keep_reasoning: "),
         ({"temperature": 1}, "temperature"),
     ],
@@ -100,6 +89,7 @@ def test_finishing_can_be_repeated_and_keeps_what_it_does_not_give(rollout):
     rollout.put()
     rollout.sample(HELLO, answering("Hi."))
     wanted = {"id": rollout.id, "status": "finished", "reward": 0, "metadata": {"task": 7, "passed": False}}
+    wanted["settings"] = rollout.http.get(rollout.url).json()["settings"]
     assert rollout.finish(reward=0, metadata={"passed": False}).json() == wanted | {"samples": rollout.samples()}
     assert rollout.http.post(f"{rollout.url}/finish").json() == wanted | {"samples": rollout.samples()}
     assert rollout.finish(reward=2).json()["reward"] == 2
@@ -146,12 +136,51 @@ def test_requests_of_one_episode_run_side_by_side_and_samples_are_in_the_order_t
     assert rollout.samples()[0]["input_ids"][-len(slow.ids) :] == slow.ids
 
 
-def test_a_removed_episodes_id_starts_afresh(rollout):
+@pytest.mark.parametrize("is_finished", [False, True])
+def test_only_the_trainer_opens_a_removed_episodes_id_again(rollout, is_finished):
     history = rollout.turn(HELLO, calling("a"))
+    if is_finished:
+        rollout.finish()
     assert [rollout.http.delete(rollout.url).status_code for _ in range(2)] == [200, 404]
+    counted = rollout.http.post(f"{rollout.url}/v1/responses/input_tokens", json={"input": "Hello"})
+    assert [each.status_code for each in (rollout.send(history), counted, rollout.finish())] == [410, 410, 404]
+    rollout.put()
     rollout.generations = []
     rollout.turn(history, answering("Done."))
     assert rollout.shape() == [(1,)]
+
+
+def test_a_removed_episodes_id_is_free_after_a_day(rollout, store):
+    rollout.put()
+    rollout.http.delete(rollout.url)
+    with closing(sqlite3.connect(store)) as connection, connection:
+        connection.execute("UPDATE removed SET at = at - 24 * 3600 WHERE id = ?", [rollout.id])
+    rollout.turn(HELLO, answering("Hi."))
+    assert rollout.shape() == [(1,)]
+
+
+def test_a_call_that_was_still_arriving_does_not_land_in_the_next_episode_of_its_id(rollout, keeping, engine, tokens):
+    engine.play(Script(tokens(answering("Hi."))))
+    rollout.put()
+    body = json.dumps({"messages": HELLO}).encode()
+    head = f"POST {rollout.url}/v1/chat/completions HTTP/1.1\r\nhost: a\r\ncontent-length: {len(body)}\r\n"
+    with socket.create_connection(("127.0.0.1", keeping.http.base_url.port)) as late:
+        late.sendall(f"{head}expect: 100-continue\r\n\r\n".encode())
+        assert b" 100 " in late.recv(1000)
+        rollout.http.delete(rollout.url)
+        rollout.put()
+        late.sendall(body)
+        assert b" 410 " in late.recv(1000)
+    assert rollout.samples() == [] and engine.requests == []
+
+
+def test_an_episode_tells_its_settings_as_they_can_be_put(rollout):
+    rollout.put(sampling={"top_k": 3}, columns={"top_logprobs": 2})
+    rollout.turn(HELLO, answering("Hi."))
+    settings = rollout.http.get(rollout.url).json()["settings"]
+    columns = {"top_logprobs": 2, "routed_experts": False, "sampling_mask": False}
+    assert settings == {"sampling": {"top_k": 3}, "columns": columns, "keep_reasoning": True}
+    assert rollout.put(**settings).status_code == 200
 
 
 def test_a_reader_who_removes_each_page_misses_none(keeping):
@@ -178,31 +207,6 @@ def test_a_bad_id_is_refused(keeping, name):
         keeping.post(f"/episodes/{name}/v1/chat/completions", messages=HELLO),
     ]
     assert all(status == 400 and "ID" in message for status, message in map(error_of, responses))
-
-
-def test_each_key_opens_its_own_routes_alone(engine, tokens, tmp_path):
-    engine.play(Script(tokens(answering("Hi."))))
-    with serving(
-        "--backend", engine.url, "--episodes", tmp_path / "store", "--api-key", "h", "--trainer-key", "t"
-    ) as server:
-
-        def statuses(key):
-            routes = [
-                ("PUT", "/a"),
-                ("POST", "/a/v1/chat/completions"),
-                ("GET", "/a"),
-                ("GET", ""),
-                ("POST", "/a/finish"),
-                ("DELETE", "/a"),
-            ]
-            send = partial(server.http.request, headers={"authorization": f"Bearer {key}"})
-            return [
-                send(method, f"/episodes{path}", json={"messages": HELLO} if "v1" in path else {}).status_code
-                for method, path in routes
-            ]
-
-        assert statuses("h") == [401, 200, 401, 401, 401, 401]
-        assert statuses("t") == [200, 401, 200, 200, 200, 200]
 
 
 def test_a_server_without_a_store_names_the_flag(server):

@@ -51,6 +51,24 @@ def test_a_fixed_limit(server, engine, limit, fields):
     assert ("context length" in above.json()["error"]["message"]) == (limit == CONTEXT)
 
 
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/messages", "/v1/messages/count_tokens", "/tokenize"])
+def test_millions_of_arrays_are_skipped_if_nothing_reads_them_and_else_refused(server, engine, route):
+    def answer(start, end):
+        bulk = b"[]," * limits.JSON_CONTAINERS + b"[]"
+        return server.http.post(route, content=b'{"max_tokens":1,%b[%b]%b}' % (start, bulk, end))
+
+    engine.play(Script([1], "length"))
+    hello = b'"messages":[{"role":"user","content":"Hello"'
+    assert answer(hello + b'}],"unknown":', b"").status_code == 200
+    assert "documents" in answer(hello + b'}],"documents":', b"").json()["error"]["message"]
+    assert "arrays and objects" in answer(hello + b',"more":', b"}]").json()["error"]["message"]
+
+
+def test_brackets_in_text_are_no_arrays(server, engine):
+    engine.play(Script([1], "length"))
+    assert server.chat(messages=[HELLO[0] | {"note": ["\\", '"[{' * limits.JSON_CONTAINERS]}]).status_code == 200
+
+
 @pytest.mark.parametrize("chunked", [False, True])
 def test_the_size_of_a_body(small, chunked):
     bodies = [b'{"prompt": "a"}'.ljust(size) for size in (BODY, BODY + 1)]

@@ -249,3 +249,16 @@ def test_inspect_asks_this_route(server, engine, tokens):
     engine.play(Script(ids := tokens(" one<|im_end|>")))
     report = json.loads(run("inspect", "--json", "--url", server.url + ROUTE).stdout)
     assert [token["id"] for token in report["choices"][0]["tokens"]] == ids and "delta.stop_reason" in report["fields"]
+
+
+@pytest.mark.parametrize("depth", [120, 125, 200, 700])
+def test_a_call_comes_back_however_deep_its_arguments_are(server, engine, tokens, depth):
+    arguments = '{"cmd": ' + "[" * depth + "]" * depth + "}"
+    engine.play(
+        Script(tokens(f'<tool_call>{{"name": "run", "arguments": {arguments}}}</tool_call><|im_end|>'), step=999)
+    )
+    (call,) = server.post(ROUTE, **ASKED, tools=OWN_TOOLS).json()["content"]
+    result = {"type": "tool_result", "tool_use_id": call["id"], "content": "done"}
+    history = [*HELLO, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    response = server.post(ROUTE, messages=history, max_tokens=5, tools=OWN_TOOLS, return_token_ids=True)
+    assert arguments in server.post("/detokenize", tokens=response.json()["prompt_token_ids"]).json()["text"]

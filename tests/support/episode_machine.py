@@ -2,6 +2,7 @@
 
 import socket
 import threading
+from collections import Counter
 from contextlib import ExitStack, closing, contextmanager
 
 import httpx
@@ -43,7 +44,7 @@ def in_this_process(engine, store):
     async def serve(listener):
         service = Service.open(ModelSettings(), EngineSettings(backend=engine.url, resume_timeout=60))
         await service.start()
-        app = App(Live(service), ServerSettings(episodes=str(store)), None)
+        app = App(Live(service), ServerSettings(episodes=str(store), trainer_key="t"), None)
         config = uvicorn.Config(app, http=protocol_with_timeout(60), ws="none", lifespan="off", log_config=None)
         running.append((service.model, uvicorn.Server(config)))
         await running[0][1].serve([listener])
@@ -55,7 +56,9 @@ def in_this_process(engine, store):
         (thread := threading.Thread(target=lambda: uvloop.run(serve(listener)), daemon=True)).start()
         model, server = eventually(lambda: running)[0]
         try:
-            with httpx.Client(base_url=url, trust_env=False, timeout=300) as http:
+            with httpx.Client(
+                base_url=url, headers={"authorization": "Bearer t"}, trust_env=False, timeout=300
+            ) as http:
                 yield http, model
         finally:
             server.should_exit = True
@@ -83,6 +86,7 @@ class EpisodeMachine(RuleBasedStateMachine):
         self.histories = [(HELLO, 0)]
         """Each with the count of sampled turns that its next prompt must hold exactly."""
         self.last = None
+        self.attempts = Counter()
 
     @initialize(keep_reasoning=st.sampled_from([True, True, False]))
     def open(self, keep_reasoning):
@@ -104,9 +108,9 @@ class EpisodeMachine(RuleBasedStateMachine):
     @rule(output=outputs, at=any_index)
     def take_a_turn_that_the_limit_cuts(self, output, at):
         ids, (messages, depth) = self._ids(output), self.histories[-1]
-        reply = self.rollout.sample(messages, ids[: 1 + at % (len(ids) - 1)], end="length").json()["choices"][0][
-            "message"
-        ]
+        response = self.rollout.sample(messages, ids[: 1 + at % (len(ids) - 1)], end="length")
+        self.attempts[_request_of(response)] += 1
+        reply = response.json()["choices"][0]["message"]
         results = [say("tool", "Cut.", tool_call_id=each["id"]) for each in reply.get("tool_calls", [])]
         # Only chat can take back arguments that were cut, so the history goes on from the turn after.
         self._generate(
@@ -131,13 +135,18 @@ class EpisodeMachine(RuleBasedStateMachine):
         messages, manner, kept = self.last
         self.engine.play(Script([1], "length"))
         again = self.rollout.send(messages, headers={"x-stainless-retry-count": "1"}, **manner).raise_for_status()
-        assert self.engine.requests == [] and _words(kept_of(again, manner.get("dialect", "chat"))) == _words(kept)
+        if self.attempts[_request_of(again)] == 1:
+            assert self.engine.requests == [] and _words(kept_of(again, manner.get("dialect", "chat"))) == _words(kept)
+        else:
+            self.rollout.generations.append((self.engine.requests[0]["input_ids"], [1]))
+        self.attempts[_request_of(again)] += 1
 
     @rule(output=outputs, dialect=st.sampled_from(list(ROUTES)))
     def hang_up(self, output, dialect):
         self.engine.play(Script(self._ids(output)[:-1], "hang"))
         with self.rollout.stream(self.histories[-1][0], dialect) as response:
             assert response.status_code == 200
+        self.attempts[_request_of(response)] += 1
         eventually(lambda: self.engine.running == 0)
 
     @rule()
@@ -170,9 +179,14 @@ class EpisodeMachine(RuleBasedStateMachine):
         kept = kept_of(response, manner.get("dialect", "chat"))
         assert (kept[0]["content"], len(kept) - 1) == output[1:]
         self.last = messages, manner, kept
+        self.attempts[_request_of(response)] += 1
         if keeps:
             following = [] if kept[1:] else [say("user", "More")]
             self.histories.append(([*messages, *kept, *following], depth + 1))
+
+
+def _request_of(response):
+    return response.request.url.path, response.request.content
 
 
 def _words(messages):

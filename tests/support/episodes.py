@@ -151,3 +151,13 @@ def _blocks(message):
         for call_id, name, text in functions
     ]
     return say(message["role"], [{"type": "text", "text": message["content"]}, *calls])
+
+
+def as_in_format_1(value):
+    """Episodes, samples or rows, without the keys that were added since."""
+    if isinstance(value, list):
+        return list(map(as_in_format_1, value))
+    if not isinstance(value, dict):
+        return value
+    assert value.get("sampling") is None, "nothing is known of it"
+    return {key: as_in_format_1(each) for key, each in value.items() if key not in ("settings", "sampling", "labels")}

@@ -13,6 +13,7 @@ from ..pacing.pieces import Encoded
 from ..turns.ask import Ask
 from ..turns.plan import Plan
 from ..turns.turn import Report, Turn, Usage
+from .decoding import decode_request
 from .origins import Origins, own_names
 from .unsupported import refuse_unsupported
 
@@ -73,6 +74,8 @@ class Conventions:
     """The keys that these headers send. One of them must be right."""
     key_header: str
     """For telling a client how to send it."""
+    id_headers: tuple[bytes, ...] = (b"x-request-id",)
+    """Where a response has its request's ID."""
 
 
 class Counting(NamedTuple):
@@ -94,6 +97,11 @@ class Dialect:
     """Those that it honours only in an episode."""
     conventions: Conventions
     counting: Counting | None = None
+    flatten: Callable[[dict[str, Any]], None] | None = None
+    """Turns into text, in place, what a model may have nested deeper than a body can be."""
+
+    def decode(self, data: bytes) -> dict[str, Any]:
+        return decode_request(data, self.fields, self.flatten)
 
     def read(self, body: dict[str, Any]) -> Request:
         refuse_unsupported(body, self.fields)

@@ -14,11 +14,28 @@ from .fields import TurnFields
 
 Fields = TypeVar("Fields", bound=TurnFields)
 
+_NEUTRAL: dict[str, Any] = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+    "repetition_penalty": 1.0,
+    "logit_bias": {},
+}
+"""What shapes the distribution, and the values that leave it as the model made it."""
+
+_UNSET: dict[str, Any] = {"seed": None, "min_tokens": 0, "ignore_eos": False}
 _NAMES = (
-    *("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"),
-    *("max_tokens", "min_tokens", "seed", "logit_bias", "ignore_eos", "stop", "stop_token_ids"),
+    *(*_NEUTRAL, *_UNSET, "max_tokens", "stop", "stop_token_ids"),
     *("reasoning_effort", "chat_template_kwargs", "lora_path"),
 )
+
+
+def sets_all_sampling(overrides: dict[str, Any]) -> bool:
+    """A trainer that shapes the distribution at all does so alone, or its forward pass would give other logprobs."""
+    return not overrides.keys().isdisjoint(_NEUTRAL)
 
 
 def read_overrides(given: dict[str, Any], model: Model | None) -> dict[str, Any]:
@@ -41,6 +58,9 @@ def read_overrides(given: dict[str, Any], model: Model | None) -> dict[str, Any]
 
 def overridden(request: Fields, overrides: dict[str, Any]) -> Fields:
     fields = dict(overrides)
+    if sets_all_sampling(overrides):
+        _refuse_grammars(request)
+        fields = _NEUTRAL | _UNSET | overrides
     if "max_tokens" in fields and request.max_tokens is not None:
         fields["max_tokens"] = min(fields["max_tokens"], request.max_tokens)
     if "lora_path" in fields:  # an adapter in the harness's `model` would win over it
@@ -51,3 +71,16 @@ def overridden(request: Fields, overrides: dict[str, Any]) -> Fields:
     if "reasoning_effort" in overrides or not variables.keys().isdisjoint(SWITCHES):
         theirs = {name: value for name, value in theirs.items() if name not in (*SWITCHES, "reasoning_effort")}
     return replace(request, **fields | {"chat_template_kwargs": theirs | variables})
+
+
+def _refuse_grammars(request: TurnFields) -> None:
+    """All but a format for the answer, which a harness cannot work without."""
+    given = {
+        "regex": request.regex,
+        "ebnf": request.ebnf,
+        "structural_tag": request.structural_tag,
+        "response_format": (request.response_format or {}).get("type") == "structural_tag",
+    }
+    for name, value in given.items():
+        if value:
+            raise bad_request(name, "this episode's trainer sets the sampling, which such a grammar would change")

@@ -23,11 +23,9 @@ _FIELDS = {
     # vLLM
     *("chat_template", "documents", "truncate_prompt_tokens", "prompt_logprobs", "logprob_token_ids", "prompt_embeds"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "kv_transfer_params"),
-    *("bad_words", "allowed_token_ids", "logits_processors", "use_beam_search", "thinking_token_budget", "vllm_xargs"),
+    *("bad_words", "allowed_token_ids", "logits_processors", "use_beam_search", "vllm_xargs"),
     # Anthropic
     *("system", "stop_sequences"),
-    # Alibaba
-    "thinking_budget",
     # Ours, on a route that lacks them
     *("messages", "prompt", "input", "instructions", "text", "input_ids", "required_prefix_token_ids", "tools"),
     *("tool_choice", "top_logprobs", "echo", "best_of", "add_special_tokens", "continue_final_message"),
@@ -41,7 +39,7 @@ _FOR_IMAGES = {
 
 _FIELDS_INSIDE = {
     "thinking": ("budget_tokens", "clear_thinking", "keep"),
-    "reasoning": ("max_tokens", "context", "mode", "experimental"),
+    "reasoning": ("max_tokens", "budget_tokens", "context", "mode", "experimental"),
     "text": ("verbosity",),
     "output_config": ("task_budget",),
     "prompt_cache_options": ("prewarm",),
@@ -85,7 +83,8 @@ def refuse_unsupported(body: dict[str, Any], honoured: Collection[str]) -> None:
         asks_for_more = (
             name.startswith("return_") and bool(value) and as_bool(value) is not False and name != _ONLY_A_FORMAT
         )
-        if name not in honoured and (asks_for_more or (name in _FIELDS and _is_set(name, value))):
+        is_known = name in _FIELDS or _is_thinking_budget(name)
+        if name not in honoured and (asks_for_more or (is_known and _is_set(name, value))):
             raise bad_request(name, _ADVICE.get(name, "this is not supported on this route"))
         if name in _FOR_IMAGES and _is_set(name, value) and has_image_part(body.get("messages") or body.get("input")):
             raise bad_request(name, "this is not supported: the engine's own settings apply to every image")
@@ -96,6 +95,11 @@ def refuse_unsupported(body: dict[str, Any], honoured: Collection[str]) -> None:
     for where, value in thinking_switches(body).items():
         if as_bool(value) is None:
             raise bad_request(where, "this neither switches thinking on nor off")
+
+
+def _is_thinking_budget(name: str) -> bool:
+    """Each server has a name of its own for this, such as `thinking_token_budget` or `reasoning_budget_tokens`."""
+    return "budget" in name and ("think" in name or "reasoning" in name)
 
 
 def _is_set(name: str, value: Any) -> bool:

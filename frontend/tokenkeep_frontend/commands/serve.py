@@ -59,7 +59,7 @@ def serve(
     replay: Annotated[str | None, flag("--replay", "Server", "Answer from this folder's recordings alone.")] = None,
     episodes: Annotated[str | None, flag("--episodes", "Episodes", "Keep episodes in this SQLite file.")] = None,
     trainer_key: Annotated[
-        str | None, flag("--trainer-key", "Episodes", "The only key that opens, reads, finishes and removes them.")
+        str | None, flag("--trainer-key", "Episodes", "Opens, reads, finishes and removes them. Default: in PATH.key.")
     ] = None,
     episode_ttl: Annotated[
         float | None, flag("--episode-ttl", "Episodes", "Remove one after so many seconds without a change.", min=1)
@@ -77,7 +77,7 @@ def serve(
             raise CommandError(f"{name} is empty")
     if (trainer_key or episode_ttl) and not episodes:
         raise CommandError("--trainer-key and --episode-ttl need --episodes")
-    if trainer_key and trainer_key == api_key:
+    if trainer_key and api_key and trainer_key.strip() == api_key.strip():
         raise CommandError("--trainer-key must differ from --api-key, which the harness has")
     from ..server.run import serve as run
 

@@ -16,13 +16,18 @@ def describe(episode: Episode) -> dict[str, Any]:
     return {"id": episode.id, "status": episode.status, "reward": episode.reward, "metadata": episode.metadata}
 
 
+def describe_with_settings(episode: Episode) -> dict[str, Any]:
+    return describe(episode) | {"settings": episode.settings}
+
+
 def episode_as_json(tree: Tree) -> Encoded:
     columns = tree.episode.settings.columns
 
     def encode(sample: Sample) -> Encoded:
         return encode_document(columns_of(sample, columns) | {"turns": sample.turns(), "branch": sample.branch})
 
-    return encode_document(describe(tree.episode) | {"samples": LongArray(map(encode, samples_of(tree)))})
+    samples = LongArray(map(encode, samples_of(tree)))
+    return encode_document(describe_with_settings(tree.episode) | {"samples": samples})
 
 
 def columns_of(sample: Sample, columns: Columns) -> dict[str, Any]:
@@ -39,7 +44,7 @@ def columns_of(sample: Sample, columns: Columns) -> dict[str, Any]:
         rows = map(np.ndarray.tolist, chain.from_iterable(parts))
         fields["routed_experts"] = long_array(rows, parts[0].shape[1])
     if columns.sampling_mask:
-        widest = max(int(turn.arrays.mask_sizes.max(initial=0)) for _, turn in sample.trained())
+        widest = max(int(turn.arrays.mask_sizes.max(initial=0)) for turn in sample.own)
         fields["sampling_mask"] = long_array(sample.column(_masks, []), widest)
         fields["sampling_logprobs"] = long_array(sample.column(lambda turn: turn.arrays.mask_logprobs.tolist(), 0.0))
     if images := sample.images():

@@ -1,6 +1,7 @@
 """Some families write their calls' IDs themselves. A result must cite those, and not the ones that were issued."""
 
 import re
+from collections import deque
 
 from tokenkeep import Finish
 from tokenkeep.declarations import Calls
@@ -35,10 +36,10 @@ def as_sampled(messages: list[Message], index: int, ids: list[str]) -> list[Mess
     calls = [call for message in messages[start : index + 1] for call in message.get("tool_calls", ())]
     if not calls:
         return messages
-    renamed: dict[str | None, list[str]] = {}
+    renamed: dict[str | None, deque[str]] = {}
     for position, written in enumerate(ids if len(ids) == len(calls) else ()):
         if written:
-            renamed.setdefault(calls[position].get("id"), []).append(written)
+            renamed.setdefault(calls[position].get("id"), deque()).append(written)
             calls[position] = calls[position] | {"id": written}
     messages[start:index] = [{"role": "assistant", "content": each["content"]} for each in messages[start:index]]
     messages[index] = messages[index] | {"tool_calls": calls}
@@ -46,7 +47,7 @@ def as_sampled(messages: list[Message], index: int, ids: list[str]) -> list[Mess
         if messages[position]["role"] == "assistant":
             break
         if messages[position]["role"] == "tool" and (waiting := renamed.get(messages[position].get("tool_call_id"))):
-            messages[position] = messages[position] | {"tool_call_id": waiting.pop(0)}
+            messages[position] = messages[position] | {"tool_call_id": waiting.popleft()}
     return messages
 
 

@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 from msgspec.structs import replace
 
-from ..engines.base import Fetch
+from ..engines.base import Fetch, Sampling
 from ..errors import bad_request
 from ..model.conversation import Conversation, Past
 from ..model.image_prompt import PadsMismatch
@@ -21,13 +21,13 @@ from ..turns.plan import Plan
 from ..turns.planning import make_plan
 from ..turns.turn import Turn
 from .arrays import arrays_of
-from .branches import Siblings
 from .call_ids import as_sampled, written_ids
 from .digests import digest_of, signs_of, with_reasoning_apart
 from .images import with_image_references
 from .matching import Match, Matcher
-from .records import Branch, Columns, Episode, Node, Origin, Outcome, Place, StoredTurn, Tokens
+from .records import Answer, Branch, Columns, Episode, Origin, Outcome, Place, StoredPrompt, Tokens
 from .store import Store, check_vocabulary
+from .tree import NewTurn, NewTurns, compressed
 
 Result = TypeVar("Result")
 
@@ -74,12 +74,6 @@ def conversation_of(ask: Ask) -> Conversation:
     return conversation
 
 
-@dataclass(frozen=True)
-class _NewTurn:
-    turn: StoredTurn
-    messages: list[Message]
-
-
 class Continuation:
     def __init__(self, store: Store, episode: Episode | None, model: Model, ask: Ask, named: int | None) -> None:
         """Without an episode, nothing is continued. `named` is the key of a turn that the request names."""
@@ -101,13 +95,13 @@ class Continuation:
                 if self._columns.routed_experts:
                     self._experts_start = tree.expert_rows_through(self._parent_key)
         parent = self._match.parent
-        self._began = max(time.time_ns(), parent.place.began + 1 if parent else 0)  # clocks can be set back
+        self._began = max(time.time_ns(), parent.origin.began + 1 if parent else 0)  # clocks can be set back
 
     def made(self, make: Callable[[Conversation], Result]) -> Result:
         """What `make` gives for the conversation that extends the parent's tokens."""
         if not self._match.parent:
             return make(self._given)
-        messages = as_sampled(self._given.messages, self._match.message, self._match.parent.place.written_ids)
+        messages = as_sampled(self._given.messages, self._match.message, self._match.parent.answer.written_ids)
         try:
             return make(replace(self._given, messages=messages, past=Past(self._match.message, self._past)))
         except (NoEndOfTurn, PadsMismatch):  # a branch is still on policy
@@ -124,60 +118,55 @@ class Continuation:
         self._images = [span for span in plan.prompts[0].images if span.start >= len(self._past)]
         return plan
 
-    def store(
-        self, store: Store, episode: Episode, turns: list[Turn], origin: Origin, body: bytes, echo: Echo
-    ) -> list[str]:
-        """Returns for each turn `started`, `continued`, or the reason why it is a branch."""
-        new = [self._new_turn(turn, origin, echo) for turn in turns]
-        tokens = set(new[0].turn.tokens.added).union(*(turn.output.ids for turn in turns))
-        with store.adding(episode, self._model.vocabulary, tokens) as tree:
-            earlier = tree.children(self._parent_key)
-            for each in new:
-                tree.add(each.turn, body, each.messages, self._images)
-        siblings = Siblings()
-        for node in earlier:
-            siblings.add(node.place)
-        branches = [siblings.add(each.turn.node.place) for each in new]
-        return [branch.reason if branch else "continued" if self._past else "started" for branch in branches]
+    def new_turns(self, plan: Plan, turns: list[Turn], echo: Echo, has_instructions: bool) -> NewTurns:
+        packed, matcher, first = plan.prompts[0].packed, self._matcher, self._match.message + 1
+        if packed[: len(self._past)] != self._past:
+            raise AssertionError("a prompt does not extend its parent's tokens")
+        origin = Origin(
+            id=plan.id,
+            created=plan.created,
+            began=self._began,
+            variables=self._given.variables,
+            has_instructions=has_instructions,
+        )
+        parent, history = self._parent_key, matcher.history[first:]
+        added = np.asarray(packed[len(self._past) :])
+        return NewTurns(
+            origin=origin,
+            place=Place(parent=parent, tools=matcher.tools, first=first, history=history, cause=self._match.cause),
+            prompt=StoredPrompt(parent=parent, added=added, sampling=_as_sent(plan.sampling)),
+            messages=compressed(with_image_references(self._given)[first:]),
+            images=self._images,
+            turns=[self._new_turn(turn, plan.seeds[turn.choice], echo) for turn in turns],
+        )
 
     @property
     def _parent_key(self) -> int | None:
         return self._match.parent.key if self._match.parent else None
 
-    def _new_turn(self, turn: Turn, origin: Origin, echo: Echo) -> _NewTurn:
-        if turn.prompt.packed[: len(self._past)] != self._past:
-            raise AssertionError("a prompt does not extend its parent's tokens")
+    def _new_turn(self, turn: Turn, seed: int | None, echo: Echo) -> NewTurn:
         output, reply = turn.output, _reply(turn, echo)
         tokens = Tokens(
-            added=turn.prompt.packed[len(self._past) :].tolist(),
-            ids=output.ids,
-            logprobs=output.logprobs,
+            ids=np.array(output.ids, np.uint32),
+            logprobs=np.array(output.logprobs, np.float64),
             alternatives=list(map(list, output.alternatives)),
         )
-        stored = StoredTurn(
-            node=Node(0, self._parent_key, self._place(turn, with_reasoning_apart(reply, self._model))),
-            origin=replace(origin, choice=turn.choice),
-            outcome=_outcome(turn),
+        return NewTurn(
+            answer=self._answer(turn, with_reasoning_apart(reply, self._model)),
+            outcome=_outcome(turn, seed),
             tokens=tokens,
             arrays=arrays_of(turn, self._columns, self._experts_start),
+            message=compressed(reply),
         )
-        return _NewTurn(stored, [*with_image_references(self._given)[self._match.message + 1 :], reply])
 
-    def _place(self, turn: Turn, reply: Message) -> Place:
-        matcher, first = self._matcher, self._match.message + 1
+    def _answer(self, turn: Turn, reply: Message) -> Answer:
         raw = self._model.vocabulary.join(turn.output.ids) if turn.output.calls else b""
-        return Place(
-            began=self._began,
-            tools=matcher.tools,
-            variables=self._given.variables,
-            first=first,
-            history=matcher.history[first:],
-            answered=matcher.digest_with(reply),
-            signs=signs_of([*matcher.messages, reply]),
+        return Answer(
+            digest=self._matcher.digest_with(reply),
+            signs=signs_of([*self._matcher.messages, reply]),
             reasoned=bool(reply.get("reasoning_content", "").strip()),
             cut_texts=self._cut_texts(turn, reply["content"]),
             written_ids=written_ids(self._model.format.calls, raw, turn.output.finish),
-            cause=self._match.cause,
         )
 
     def _cut_texts(self, turn: Turn, text: str) -> list[bytes]:
@@ -199,7 +188,23 @@ def _reply(turn: Turn, echo: Echo) -> Message:
     return message
 
 
-def _outcome(turn: Turn) -> Outcome:
+def _as_sent(sampling: Sampling) -> dict[str, Any]:
+    """The values that the engine got. Each choice has a seed of its own."""
+    others = {
+        "logit_bias": sampling.logit_bias,
+        "min_tokens": sampling.min_tokens,
+        "ignore_eos": sampling.ignore_eos,
+        "stop_token_ids": sampling.stop_token_ids,
+    }
+    return {
+        **sampling.distribution(),
+        **{name: value for name, value in others.items() if value},
+        "max_tokens": sampling.max_tokens,
+        "grammar": sampling.grammar is not None,
+    }
+
+
+def _outcome(turn: Turn, seed: int | None) -> Outcome:
     finish = turn.output.finish
     spans = [(str(span.kind), *span.tokens, *span.bytes, span.index) for span in finish.spans or ()]
     return Outcome(
@@ -209,4 +214,5 @@ def _outcome(turn: Turn) -> Outcome:
         spans=None if finish.spans is None else spans,
         weight_versions=[(each.version, *each.tokens) for each in finish.weight_versions],
         cached_tokens=turn.report.cached_tokens,
+        seed=seed,
     )

@@ -1,65 +1,36 @@
-"""The SQLite file: its schema, its version, its transactions and its failures."""
+"""The SQLite file: opening it, its transactions and its failures.
 
+All of our processes take turns to write, by a lock on a file beside it. That does three things:
+
+- Writers sleep until their turn comes, where SQLite's own lock would have them poll, and let some starve.
+- If SQLite's lock is taken all the same, it is another program that has it.
+- No write overlaps a checkpoint, since those happen within a writer's turn. Before 3.51.3, SQLite can lose a
+  transaction that does.
+"""
+
+import fcntl
 import os
 import sqlite3
-import struct
+import tempfile
+import threading
+import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from ..errors import ApiError, CommandError
+from ..files import make_private
 from ..model.cancelling import stop_if_abandoned
-from . import arrays, images
+from .schema import APPLICATION, FORMAT, upgrade
 
-FORMAT = 1
 LOCK_SECONDS = 5
+LOG_BYTES = 64 << 20
 
-_APPLICATION = int.from_bytes(b"tkep")
 _MAGIC = b"SQLite format 3\0"
-_SCHEMA = (
-    """CREATE TABLE episodes (
-        key INTEGER PRIMARY KEY AUTOINCREMENT,
-        id TEXT NOT NULL UNIQUE,
-        created REAL NOT NULL,
-        updated REAL NOT NULL,
-        status TEXT NOT NULL,
-        reward REAL,
-        metadata TEXT NOT NULL,  -- JSON
-        settings TEXT NOT NULL,  -- JSON
-        vocabulary INTEGER
-    )""",
-    "CREATE INDEX episodes_by_age ON episodes (updated)",
-    "CREATE TABLE expired (id TEXT PRIMARY KEY, at REAL NOT NULL) WITHOUT ROWID",
-    # SQLite reads a row from its start, so the long columns come last.
-    """CREATE TABLE turns (
-        key INTEGER PRIMARY KEY,
-        episode INTEGER NOT NULL REFERENCES episodes ON DELETE CASCADE,
-        parent INTEGER,
-        answered BLOB NOT NULL,  -- the digest by which a later request finds it
-        body BLOB NOT NULL,  -- the digest by which a retry finds it
-        origin TEXT NOT NULL,  -- JSON
-        place TEXT NOT NULL,  -- JSON
-        outcome TEXT NOT NULL,  -- JSON
-        added BLOB NOT NULL,  -- little-endian uint32
-        ids BLOB NOT NULL,  -- little-endian uint32
-        logprobs BLOB NOT NULL,  -- little-endian float64
-        alternatives BLOB NOT NULL,  -- MessagePack
-        messages BLOB NOT NULL  -- JSON in zlib: the request's new messages, and the reply
-    )""",
-    "CREATE INDEX turns_by_digest ON turns (episode, answered)",
-    "CREATE INDEX turns_by_parent ON turns (episode, parent)",
-    # So that an episode can be read without its model.
-    """CREATE TABLE pieces (
-        vocabulary INTEGER, token INTEGER, bytes BLOB NOT NULL, PRIMARY KEY (vocabulary, token)
-    ) WITHOUT ROWID""",
-    *arrays.SCHEMA,
-    *images.SCHEMA,
-    f"PRAGMA application_id = {_APPLICATION}",
-    f"PRAGMA user_version = {FORMAT}",
-)
+_POLL_SECONDS = 0.02
 
 
 def is_database(path: Path) -> bool:
@@ -73,16 +44,18 @@ class Database:
     """Any thread may use it. Once it is open, its failures are `ApiError`s."""
 
     def __init__(self, path: Path, *, writable: bool) -> None:
-        self._uri = f"{path.resolve().as_uri()}?mode={'rwc' if writable else 'rw'}"
-        self._writable = writable
-        self._idle: list[sqlite3.Connection] = []
         if not writable and not path.exists():
             raise CommandError(f"{path} does not exist")
+        self._path = path.resolve()
+        self._readers: list[sqlite3.Connection] = []
+        self._resources = ExitStack()
+        self._resources.callback(self._close_readers)
         try:
-            self._check_or_create(path)
-        except ApiError as error:
+            self._open(path, writable)
+        except (ApiError, OSError) as error:
             self.close()
-            raise CommandError(f"cannot open {path}: {error.message}") from None
+            cause = error.message if isinstance(error, ApiError) else error.strerror
+            raise CommandError(f"cannot open {path}: {cause}") from None
         except CommandError:
             self.close()
             raise
@@ -90,77 +63,176 @@ class Database:
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
         """Sees one state throughout, and waits for no writer."""
-        with self._connection() as connection, connection:
-            connection.execute("BEGIN")
-            yield connection
+        with _as_api_errors():
+            try:
+                connection = self._readers.pop()
+            except IndexError:
+                connection = _connect(self._path)
+                connection.execute("PRAGMA query_only = ON")
+            try:
+                with connection:
+                    connection.execute("BEGIN")
+                    yield connection
+            finally:
+                self._readers.append(connection)
 
     @contextmanager
-    def writing(self) -> Iterator[sqlite3.Connection]:
-        """All or nothing."""
-        with self._connection() as connection, connection:
-            connection.execute("BEGIN IMMEDIATE")
-            stop_if_abandoned()  # the lock may have taken longer than the client would wait
+    def writing(self, *, durably: bool = False) -> Iterator[sqlite3.Connection]:
+        """All or nothing. A commit outlives its process, and if it is made `durably`, a loss of power too."""
+        with _as_api_errors(), self._writer.transaction(durably) as connection:
             yield connection
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        self._resources.close()
 
-    def _check_or_create(self, path: Path) -> None:
+    def _open(self, path: Path, writable: bool) -> None:
+        if writable:
+            with suppress(FileExistsError):
+                self._path.touch(0o600, exist_ok=False)
+        version = self._version(path, may_be_empty=writable)
+        if not writable and version == FORMAT:
+            return
+        if not writable:  # a reader changes nothing, and an earlier release may still be serving this file
+            self._move_to_copy()
+        for suffix in "", "-wal", "-shm":
+            make_private(Path(f"{self._path}{suffix}"))
+        with _as_api_errors():
+            self._writer = self._resources.enter_context(closing(_Writer(self._path)))
+            if version < FORMAT:
+                self._writer.upgrade()
+
+    def _version(self, path: Path, *, may_be_empty: bool) -> int:
         with self.reading() as connection:
-            is_new = self._is_empty(connection)
-        if is_new and self._writable:
-            with self._connection() as connection:
-                connection.execute("PRAGMA journal_mode = WAL")
-            with self.writing() as connection:
-                if self._is_empty(connection):  # another server may have been quicker
-                    for statement in _SCHEMA:
-                        connection.execute(statement)
-        with self.reading() as connection:
+            if may_be_empty and not connection.execute("SELECT 1 FROM sqlite_master").fetchone():
+                return 0
             (application,) = connection.execute("PRAGMA application_id").fetchone()
             (version,) = connection.execute("PRAGMA user_version").fetchone()
-        if application != _APPLICATION:
+        if application != APPLICATION:
             raise CommandError(f"{path} is not a store of episodes, as `serve --episodes` makes")
-        if version != FORMAT:
+        if version > FORMAT:
             raise CommandError(f"{path} is in format {version}, and this release reads {FORMAT}: upgrade tokenkeep")
+        return int(version)
 
-    @staticmethod
-    def _is_empty(connection: sqlite3.Connection) -> bool:
-        return connection.execute("SELECT 1 FROM sqlite_master").fetchone() is None
+    def _move_to_copy(self) -> None:
+        copy = Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="tokenkeep-")), "store")
+        with self.reading() as connection, closing(sqlite3.connect(copy)) as target:
+            connection.backup(target)
+        self._close_readers()
+        self._path = copy
+
+    def _close_readers(self) -> None:
+        while self._readers:
+            self._readers.pop().close()
+
+
+class _Writer:
+    """The one connection with which this process writes."""
+
+    def __init__(self, path: Path) -> None:
+        self._log = Path(f"{path}-wal")
+        self._log_limit = LOG_BYTES
+        self._thread_lock = threading.Lock()
+        self._process_lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        self._connection = _connect(path)
+        with self._turn():
+            self._connection.execute("PRAGMA journal_mode = WAL")
+        self._connection.execute("PRAGMA busy_timeout = 0")
+        self._connection.execute("PRAGMA foreign_keys = ON")
+        self._set_durable(False)
+        self._first_refusal = self._last_refusal = -float("inf")
+        """When the other program that holds the store, if one does, was first and last seen."""
+
+    def upgrade(self) -> None:
+        self._connection.execute("PRAGMA foreign_keys = OFF")
+        with self.transaction(durably=True) as connection:
+            upgrade(connection)
+        self._connection.execute("PRAGMA foreign_keys = ON")
 
     @contextmanager
-    def _connection(self) -> Iterator[sqlite3.Connection]:
-        try:
+    def transaction(self, durably: bool) -> Iterator[sqlite3.Connection]:
+        while True:
+            with self._turn():
+                stop_if_abandoned()  # the wait may have been longer than the client's
+                if durably != self._is_durable:
+                    self._set_durable(durably)
+                if self._begin():
+                    with self._connection:
+                        yield self._connection
+                    self._bound_log()
+                    return
+            time.sleep(_POLL_SECONDS)
+
+    def close(self) -> None:
+        with self._thread_lock:
+            self._connection.close()
+            os.close(self._process_lock)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._thread_lock:
+            fcntl.flock(self._process_lock, fcntl.LOCK_EX)
             try:
-                connection = self._idle.pop()
-            except IndexError:
-                connection = self._connect()
-            try:
-                yield connection
+                yield
             finally:
-                self._idle.append(connection)
-        except sqlite3.Error as error:
-            raise _failure(error) from None
-        except (msgspec.DecodeError, struct.error, zlib.error) as error:
-            raise ApiError(500, "store_failed", f"the store of episodes is damaged: {error}") from None
+                fcntl.flock(self._process_lock, fcntl.LOCK_UN)
 
-    def _connect(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(self._uri, LOCK_SECONDS, uri=True, isolation_level=None, check_same_thread=False)
-        connection.execute("PRAGMA foreign_keys = ON")
-        # A commit outlives its process. Only a loss of power can undo the latest ones, and it damages nothing.
-        connection.execute("PRAGMA synchronous = NORMAL")
-        connection.execute(f"PRAGMA query_only = {int(not self._writable)}")
-        return connection
+    def _set_durable(self, durable: bool) -> None:
+        self._connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+        self._is_durable = durable
+
+    def _begin(self) -> bool:
+        """False while another program holds the store. Once that has lasted too long, a whole queue fails at once."""
+        try:
+            self._connection.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError as error:
+            now = time.monotonic()
+            if now - self._last_refusal > LOCK_SECONDS:
+                self._first_refusal = now
+            self._last_refusal = now
+            if _kind(error) != sqlite3.SQLITE_BUSY or now - self._first_refusal > LOCK_SECONDS:
+                raise
+            return False
+        self._last_refusal = -float("inf")
+        return True
+
+    def _bound_log(self) -> None:
+        """SQLite starts its log afresh only at a moment without readers, which a busy server never has."""
+        with suppress(sqlite3.Error, OSError):  # the transaction stands, whatever happens here
+            if self._log.stat().st_size <= self._log_limit:
+                return
+            self._connection.execute("PRAGMA busy_timeout = 2000")
+            try:
+                self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # waits for the reads that have begun
+            finally:
+                self._connection.execute("PRAGMA busy_timeout = 0")
+                self._log_limit = (
+                    self._log.stat().st_size + LOG_BYTES
+                )  # a read that never ends must not slow each write
 
 
-def locked() -> ApiError:
-    return ApiError(503, "store_locked", f"the store of episodes stayed locked for {LOCK_SECONDS} s")
+def _connect(path: Path) -> sqlite3.Connection:
+    uri = f"{path.as_uri()}?mode=rw"
+    return sqlite3.connect(uri, LOCK_SECONDS, uri=True, isolation_level=None, check_same_thread=False)
+
+
+@contextmanager
+def _as_api_errors() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise _failure(error) from None
+    except (msgspec.DecodeError, zlib.error) as error:
+        raise ApiError(500, "store_failed", f"the store of episodes is damaged: {error}") from None
+
+
+def _kind(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
 def _failure(error: sqlite3.Error) -> ApiError:
-    kind = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    kind = _kind(error)
     if kind in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
-        return locked()
+        return ApiError(503, "store_locked", f"another program has held the store of episodes for {LOCK_SECONDS} s")
     if kind == sqlite3.SQLITE_FULL:
         return ApiError(507, "store_full", "the disk that holds the store of episodes is full")
     if kind == sqlite3.SQLITE_NOTADB:

@@ -24,7 +24,11 @@ _encode = msgspec.json.Encoder(order="sorted").encode
 
 
 def digest_of(value: Any) -> bytes:
-    return xxhash.xxh3_128_digest(_encode(value))[:_BYTES]
+    return digest_of_bytes(_encode(value))
+
+
+def digest_of_bytes(data: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(data)[:_BYTES]
 
 
 def with_reasoning_apart(message: Message, model: Model) -> Message:
@@ -40,12 +44,14 @@ class History:
     def __init__(self) -> None:
         self._digest = b""
         self._reply: _Reply | None = None
-        self._call_ids: list[str | None] = []
+        self._calls = 0
+        self._call_places: dict[str | None, int] = {}
+        """Of the last reply's calls, by their IDs."""
         self._results = 0
 
     def copy(self) -> Self:
         other = copy.copy(self)
-        other._call_ids = list(self._call_ids)
+        other._call_places = dict(self._call_places)
         other._reply = self._reply and self._reply.copy()
         return other
 
@@ -61,8 +67,10 @@ class History:
 
     def _add_reply(self, message: Message) -> bytes:
         if self._reply is None:
-            self._reply, self._call_ids, self._results = _Reply(self._digest), [], 0
-        self._call_ids += [call.get("id") for call in message.get("tool_calls", ())]
+            self._reply, self._calls, self._call_places, self._results = _Reply(self._digest), 0, {}, 0
+        for call in message.get("tool_calls", ()):
+            self._call_places.setdefault(call.get("id"), self._calls)
+            self._calls += 1
         return self._reply.add(message)
 
     def _call_answered(self, message: Message) -> int | None:
@@ -70,8 +78,7 @@ class History:
         if message["role"] != "tool":
             return None
         self._results += 1
-        call_id = message.get("tool_call_id", "")
-        return self._call_ids.index(call_id) if call_id in self._call_ids else self._results - 1
+        return self._call_places.get(message.get("tool_call_id", ""), self._results - 1)
 
 
 class _Reply:

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.json import encode
 
-from ..pacing.pieces import Encoded, encode_document
+from ..pacing.pieces import Encoded, encode_document, long_array
 from .as_json import columns_of
 from .records import Episode
 from .samples import Sample, samples_of
@@ -13,6 +13,8 @@ from .store import Store
 from .tree import Tree
 
 FORMAT = 1
+
+_NO_LABEL = -100  # what PyTorch's cross-entropy ignores
 
 
 def rows_of(store: Store, episodes: list[Episode]) -> Iterator[Encoded]:
@@ -22,8 +24,8 @@ def rows_of(store: Store, episodes: list[Episode]) -> Iterator[Encoded]:
     # `datasets` takes a column's type from the first rows, so those with nulls or empty lists go last.
     ordered = sorted(episodes, key=lambda each: (each.reward is None, -len(keys_by_episode.get(each.key, ()))))
     for episode, samples in store.read_each(ordered, lambda tree: (tree.episode, samples_of(tree))):
-        for number, sample in enumerate(samples):
-            row = _row(episode, number, sample)
+        for sample in samples:
+            row = _row(episode, sample)
             yield encode_document(row | {key: [] for key in all_keys if key not in row}, after=b"\n")
 
 
@@ -38,14 +40,15 @@ def _optional_keys(tree: Tree) -> list[str]:
     return [key for keys, is_kept in groups.items() if is_kept for key in keys]
 
 
-def _row(episode: Episode, number: int, sample: Sample) -> dict[str, Any]:
+def _row(episode: Episode, sample: Sample) -> dict[str, Any]:
     trained, turns = sample.trained_tokens(), sample.turns()
     return {
-        "sample_id": f"{episode.id}/{number}",
+        "sample_id": f"{episode.id}/{sample.number}",
         "episode_id": episode.id,
         "status": episode.status,
         "reward": episode.reward,
         **columns_of(sample, episode.settings.columns),
+        "labels": long_array(sample.column(lambda turn: turn.tokens.ids.tolist(), _NO_LABEL)),
         "prompt_tokens": len(sample) - trained,
         "completion_tokens": trained,
         "finish_reason": turns[-1]["finish_reason"],

@@ -17,7 +17,7 @@ from .records import StoredImage
 SCHEMA = (
     "CREATE TABLE images (digest TEXT PRIMARY KEY, media_type TEXT NOT NULL, bytes BLOB NOT NULL)",
     """CREATE TABLE turn_images (
-        turn INTEGER REFERENCES turns ON DELETE CASCADE,
+        turn INTEGER REFERENCES turns ON DELETE CASCADE,  -- the first choice of the prompt that added it
         start INTEGER,  -- in the turn's whole prompt, and so in any sample that has the turn
         tokens INTEGER NOT NULL,
         digest TEXT NOT NULL,
@@ -49,13 +49,13 @@ class Images:
     def exist(self) -> bool:
         return self._connection.execute(f"SELECT 1 {_OF_EPISODE}", [self._episode]).fetchone() is not None
 
-    def by_turn(self) -> dict[int, list[StoredImage]]:
-        """By the key of the turn that added them to the prompt."""
+    def by_prompt(self) -> dict[int, list[StoredImage]]:
+        """By the key of the prompt that added them."""
         images: dict[int, list[StoredImage]] = {}
         read = cache(self._read)
-        query = f"SELECT turn, digest, start, start + tokens {_OF_EPISODE} ORDER BY start"
-        for turn, digest, start, end in self._connection.execute(query, [self._episode]):
-            images.setdefault(turn, []).append(StoredImage(*read(digest), start, end))
+        query = f"SELECT prompt, turn_images.digest, start, start + tokens {_OF_EPISODE} ORDER BY start"
+        for prompt, digest, start, end in self._connection.execute(query, [self._episode]):
+            images.setdefault(prompt, []).append(StoredImage(*read(digest), start, end))
         return images
 
     def restored(self, message: Message) -> Message:

@@ -1,6 +1,7 @@
 """Which turn a request continues."""
 
 import secrets
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..model.conversation import Conversation
@@ -12,7 +13,7 @@ from .images import with_image_digests
 from .records import Branch, Node
 from .tree import Tree
 
-_SAMPLE_PAST = [SAMPLE_QUESTION, {"role": "assistant", "content": "An answer."}]
+_SAMPLE = [SAMPLE_QUESTION, {"role": "assistant", "content": "An answer."}, SAMPLE_QUESTION]
 
 
 class Match(NamedTuple):
@@ -44,13 +45,15 @@ class Matcher:
 
     def _deepest(self, tree: Tree) -> Match:
         cause = None
-        for index in reversed(range(len(self.messages))):
-            if self.messages[index]["role"] != "assistant":
-                continue
-            twins = [node for node in tree.answering(self.history[index]) if node.place.tools == self.tools]
+        replies = [index for index, message in enumerate(self.messages) if message["role"] == "assistant"][::-1]
+        candidates = tree.answering([self.history[index] for index in replies], self.tools)
+        for index, found in zip(replies, candidates, strict=True):
+            twins = found
             if self._conversation.continue_final_message and index == len(self.messages) - 1:
                 twins = [node for node in twins if self._asks_for_the_rest(node)]
-            fitting = [node for node in twins if self._renders_alike(node.place.variables)]
+            origins = {node.origin.id: node.origin for node in twins}
+            alike = {origin.id for origin in origins.values() if self._renders_alike(origin.variables)}
+            fitting = [node for node in twins if node.origin.id in alike]
             if fitting:
                 return Match(self._likeliest(fitting, index), index, cause)
             if twins:
@@ -61,8 +64,8 @@ class Matcher:
         """Whatever a harness added to a reply that was cut, even white space, is there to steer what follows."""
         last = self.messages[-1]
         reasoning = signs_of([last])[LAST_REASONING]
-        same_reasoning = reasoning in (b"", node.place.signs[LAST_REASONING])
-        return same_reasoning and digest_of(last["content"]) in node.place.cut_texts
+        same_reasoning = reasoning in (b"", node.answer.signs[LAST_REASONING])
+        return same_reasoning and digest_of(last["content"]) in node.answer.cut_texts
 
     def _likeliest(self, twins: list[Node], index: int) -> Node:
         if len(twins) == 1:
@@ -70,29 +73,29 @@ class Matcher:
         signs = signs_of(self.messages[: index + 1])
 
         def rank(node: Node) -> tuple[bool, list[bool], int]:
-            shared = [bool(own) and own == sign for own, sign in zip(node.place.signs, signs, strict=True)]
+            shared = [bool(own) and own == sign for own, sign in zip(node.answer.signs, signs, strict=True)]
             return node.key == self._named, shared, node.key
 
         return max(twins, key=rank)
 
     def _renders_alike(self, variables: dict[str, Any]) -> bool:
         """Some variables change only how the next turn opens. Others change the past, and must not be lost."""
-        conversation = self._conversation
-        if variables == conversation.variables:
-            return True
-        tools = [SAMPLE_TOOL] if conversation.tools else []
-        past, now = (
-            self._model.template.render([*_SAMPLE_PAST, SAMPLE_QUESTION], tools, each, add_generation_prompt=False)
-            for each in (variables, conversation.variables)
-        )
-        return past == now
+        return variables == self._conversation.variables or self._sample_under(variables) == self._sample_now
+
+    @cached_property
+    def _sample_now(self) -> str:
+        return self._sample_under(self._conversation.variables)
+
+    def _sample_under(self, variables: dict[str, Any]) -> str:
+        tools = [SAMPLE_TOOL] if self._conversation.tools else []
+        return self._model.template.render(_SAMPLE, tools, variables, add_generation_prompt=False)
 
     def _before_dropped_reasoning(self, lineage: list[Node]) -> Match | None:
         """The template is tried on this very conversation, with a word in place of each reasoning that we hold."""
         indexes = {digest: index for index, digest in enumerate(self.history)}
         # A prefill's reply is joined to the turn before it, which then has no message of its own.
-        turns = [(node, indexes[node.place.answered]) for node in lineage if node.place.answered in indexes]
-        words = {index: f"thought{secrets.token_hex(8)}" for node, index in turns if node.place.reasoned}
+        turns = [(node, indexes[node.answer.digest]) for node in lineage if node.answer.digest in indexes]
+        words = {index: f"thought{secrets.token_hex(8)}" for node, index in turns if node.answer.reasoned}
         if not words:
             return None
         messages = [_reasoning(message, words.get(index)) for index, message in enumerate(self.messages)]

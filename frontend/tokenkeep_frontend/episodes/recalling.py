@@ -1,7 +1,5 @@
 """Requests that refer to a stored turn: a retry, and a response that names the previous one."""
 
-from collections.abc import Mapping
-
 from msgspec.structs import replace
 
 from tokenkeep import Step
@@ -14,51 +12,37 @@ from ..model.model import Model
 from ..turns.ask import Ask
 from ..turns.plan import Plan
 from ..turns.planning import make_plan
+from .calls import Call
 from .continuing import conversation_of
-from .digests import digest_of
-from .records import Origin, StoredTurn
+from .records import StoredTurn
+from .store import already_answered
 from .tree import Tree
 
 
-class RetryMarks:
-    def __init__(self, headers: Mapping[bytes, bytes]) -> None:
-        key = headers.get(b"idempotency-key")
-        self.key = digest_of(key) if key else b""
-        count = headers.get(b"x-stainless-retry-count", b"")
-        self._is_counted = count.isdigit() and bool(count.strip(b"0"))
+def repeat(tree: Tree, model: Model, ask: Ask, call: Call, earlier: str) -> tuple[Plan, Engine] | None:
+    """The reply to the earlier request, unless this call is to generate its own.
 
-    def __bool__(self) -> bool:
-        return bool(self.key) or self._is_counted
-
-    def point_to(self, origin: Origin) -> bool:
-        if self.key and origin.idempotency_key:
-            return self.key == origin.idempotency_key
-        return self._is_counted
-
-
-def first_reply(tree: Tree, body: bytes, marks: RetryMarks) -> list[StoredTurn]:
-    """The choices of the request that this one retries, if its reply was complete."""
-    origins = {key: origin for key, origin in tree.origins(body).items() if marks.point_to(origin)}
-    latest = origins[max(origins)].id if origins else None
-    turns = [tree.turn(key) for key, origin in origins.items() if origin.id == latest]
-    return [] if any(turn.outcome.finish_reason == "abort" for turn in turns) else turns
-
-
-def repeat(tree: Tree, model: Model, ask: Ask, turns: list[StoredTurn]) -> tuple[Plan, Engine]:
-    """The same tokens under the same IDs give the same reply, since reading them is chunk-blind."""
-    first = turns[0]
-    prompt = tree.tokens_through(first.node.parent).tolist() + first.tokens.added
-    ask = replace(ask, source=replace(conversation_of(ask), prompt_ids=prompt))
-    plan = make_plan(model, ask, first.origin.id, first.origin.created)
-    return plan, StepsEngine(lambda choice: [_step(turns[choice])])
+    The same tokens under the same IDs give the same reply, since reading them is chunk-blind.
+    """
+    if ask.fetch.has_extras:  # the store may not have those
+        if call.idempotency_key:
+            raise already_answered("the experts, masks or scores that the request asks for are not kept for a retry")
+        return None
+    turns = [turn for _, turn in sorted(tree.turns(earlier).items())]
+    if not call.idempotency_key and any(turn.outcome.finish_reason == "abort" for turn in turns):
+        return None
+    origin, prompt = tree.replies_to(earlier)[0].origin, turns[0].prompt
+    ids = tree.tokens_through(prompt.parent).tolist() + prompt.added.tolist()
+    ask = replace(ask, source=replace(conversation_of(ask), prompt_ids=ids), allow_partial=True)
+    return make_plan(model, ask, origin.id, origin.created), StepsEngine(lambda choice: [_step(turns[choice])])
 
 
 def previous_messages(tree: Tree, response_id: str) -> tuple[int, list[Message]]:
     """That response's turn, and the messages through its reply, without its `instructions`."""
-    for key, origin in tree.origins().items():
-        if f"resp_{origin.id}" == response_id:
-            return key, tree.messages_through(key)[1 if origin.has_instructions else 0 :]
-    raise no_such_response()
+    turns = tree.replies_to(response_id.removeprefix("resp_")) if response_id.startswith("resp_") else []
+    if not turns:
+        raise no_such_response()
+    return turns[0].key, tree.messages_through(turns[0].key)[1 if turns[0].origin.has_instructions else 0 :]
 
 
 def no_such_response() -> ApiError:
@@ -68,11 +52,12 @@ def no_such_response() -> ApiError:
 
 def _step(turn: StoredTurn) -> Step:
     tokens, outcome = turn.tokens, turn.outcome
-    return Step(
-        tokens.ids,
-        tokens.logprobs,
+    step = Step(
+        tokens.ids.tolist(),
+        tokens.logprobs.tolist(),
         tokens.alternatives,
         finish="stop" if outcome.ends_on_token else "length",  # a stop string is found again
         weight_versions=[(start, version) for version, start, _ in outcome.weight_versions],
         meta={"cached_tokens": outcome.cached_tokens},
     )
+    return replace(step, finish="abort") if outcome.finish_reason == "abort" else step

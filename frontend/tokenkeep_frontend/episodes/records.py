@@ -1,4 +1,4 @@
-"""What a store holds. These are format 1: a field may be added with a default, and none may change."""
+"""What a store holds. A field may be added with a default. Any other change needs a new format, in `schema.py`."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, NamedTuple
@@ -19,13 +19,13 @@ class Branch(Struct, frozen=True):
     """The index of the first that differs."""
 
 
-class Columns(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+class Columns(Struct, frozen=True, forbid_unknown_fields=True):
     top_logprobs: Annotated[int, Meta(ge=0, le=limits.ALTERNATIVES)] = 0
     routed_experts: bool = False
     sampling_mask: bool = False
 
 
-class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Settings(Struct, frozen=True, kw_only=True):
     sampling: dict[str, Any] = {}
     columns: Columns = Columns()
     keep_reasoning: bool = True
@@ -45,30 +45,51 @@ class Episode(Struct, frozen=True):
     """The fingerprint of the one that its tokens are from."""
 
 
-class Place(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Where a turn stands among the others. The digests are those of `digests.py`."""
+class Origin(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The request that a prompt was made for."""
 
+    id: str
+    created: int
     began: int
-    """In nanoseconds, and always later than its parent."""
-    tools: bytes
+    """In nanoseconds, and always later than its parent's."""
     variables: dict[str, Any] = {}
+    has_instructions: bool = False
+    """Its first message came from `instructions`, which a later response does not inherit."""
+
+
+class Place(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Where a prompt stands among the others. The digests are those of `digests.py`."""
+
+    parent: int | None
+    """The key of the turn that it continues."""
+    tools: bytes
     first: int
     """The index of the first message after its parent's reply."""
     history: list[bytes]
     """Through each of the request's messages from `first` on."""
-    answered: bytes
-    """Through the reply."""
+    cause: Branch | None = None
+    """Why it does not continue a turn that its request repeats."""
+
+    @property
+    def asked(self) -> bytes:
+        """The digest of the whole request. Empty if that adds nothing to its parent."""
+        return b"".join(self.history[-1:])
+
+
+class Answer(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a later request knows a turn by."""
+
+    digest: bytes
+    """Of the history through the reply."""
     signs: list[bytes]
     reasoned: bool = False
     cut_texts: list[bytes] = []
     """If the token limit cut its answer, the texts with which a request can ask for the rest."""
     written_ids: list[str] = []
-    cause: Branch | None = None
-    """Why it does not continue a turn that its request repeats."""
 
 
 class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How a turn ended. Token ranges count from its first kept token."""
+    """How a turn went. Token ranges count from its first kept token."""
 
     finish_reason: str
     ends_on_token: bool = False
@@ -78,30 +99,20 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The kind, a range of tokens, a range of bytes, and a call's index."""
     weight_versions: list[tuple[str, int, int]] = []
     cached_tokens: int = 0
-
-
-class Origin(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The request that a turn answered."""
-
-    id: str
-    created: int
-    choice: int = 0
-    idempotency_key: bytes = b""
-    has_instructions: bool = False
-    """Its first message came from `instructions`, which a later response does not inherit."""
+    seed: int | None = None
 
 
 class Node(Struct, frozen=True):
+    """A turn, as matching needs it."""
+
     key: int
-    parent: int | None
-    place: Place
+    origin: Origin
+    answer: Answer
 
 
 class Tokens(Struct, frozen=True, kw_only=True):
-    added: list[int]
-    """What the prompt has beyond the parent's tokens."""
-    ids: list[int]
-    logprobs: list[float]
+    ids: NDArray[np.uint32]
+    logprobs: NDArray[np.float64]
     alternatives: list[list[tuple[float, int]]]
     """The harness may have asked for more than the trainer."""
 
@@ -129,11 +140,24 @@ class StoredImage(NamedTuple):
     end: int
 
 
+class StoredPrompt(Struct, frozen=True, kw_only=True):
+    """What the choices of one request share."""
+
+    parent: int | None
+    added: NDArray[np.uint32]
+    """The tokens that it has beyond its parent's."""
+    sampling: dict[str, Any] | None
+    """None for a turn from format 1, which did not keep this."""
+    images: list[StoredImage] = []
+    """Those among the added tokens."""
+
+
 class StoredTurn(Struct, frozen=True, kw_only=True):
-    node: Node
-    origin: Origin
+    prompt: StoredPrompt
     outcome: Outcome
     tokens: Tokens
     arrays: Arrays = field(default_factory=Arrays)
-    images: list[StoredImage] = []
-    """Those among the tokens that it added to the prompt."""
+
+    def __len__(self) -> int:
+        """How many tokens it adds to its parent's."""
+        return len(self.prompt.added) + len(self.tokens.ids)

@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from .branches import branches_of
 from .tree import Tree
 
 
@@ -21,7 +20,7 @@ class Summary(Struct, kw_only=True):
 
 
 def summary_of(tree: Tree) -> Summary:
-    episode, branches = tree.episode, branches_of(tree.nodes())
+    episode, branches = tree.episode, tree.branches()
     return Summary(
         id=episode.id,
         status=episode.status,

@@ -35,7 +35,7 @@ class EpisodeReport:
 def report_on_episode(tree: Tree) -> EpisodeReport:
     episode, pieces = tree.episode, tree.pieces()
     reward = "no reward" if episode.reward is None else f"reward {episode.reward:g}"
-    samples = [(_heading(n, each), list(_stretches(each, pieces))) for n, each in enumerate(samples_of(tree))]
+    samples = [(_heading(each), list(_stretches(each, pieces))) for each in samples_of(tree)]
     return EpisodeReport(f"Episode {episode.id}: {episode.status}, {reward}", samples)
 
 
@@ -55,8 +55,8 @@ def show_episode(report: EpisodeReport) -> None:
                 console.print(Text("  ┃ " if stretch.tokens else "    ") + line)
 
 
-def _heading(number: int, sample: Sample) -> str:
-    heading = f"Sample {number}: {len(sample):,} tokens, {sample.trained_tokens():,} trained"
+def _heading(sample: Sample) -> str:
+    heading = f"Sample {sample.number}: {len(sample):,} tokens, {sample.trained_tokens():,} trained"
     return f"{heading}; {sample.branch.reason} at message {sample.branch.message}" if sample.branch else heading
 
 
@@ -68,7 +68,7 @@ def _stretches(sample: Sample, pieces: dict[int, bytes]) -> Iterator[Stretch]:
         return Stretch(f"{label}, tokens {start:,} to {end:,}", text)
 
     position = 0
-    for number, (turn, stored) in enumerate(zip(sample.turns(), sample.path, strict=True), 1):
+    for number, (turn, stored) in enumerate(zip(sample.turns(), sample.path(), strict=True), 1):
         start, end = turn["tokens"]
         if position < start:
             yield given("given", position, start)
@@ -88,7 +88,7 @@ def _tokens(sampled: Tokens, turn: dict[str, Any], pieces: dict[int, bytes]) -> 
     parts = {position: span["kind"] for span in turn["spans"] or () for position in range(*span["tokens"])}
     positions = range(*turn["tokens"])
     tokens = []
-    for position, token, logprob in zip(positions, sampled.ids, sampled.logprobs, strict=True):
+    for position, token, logprob in zip(positions, sampled.ids.tolist(), sampled.logprobs.tolist(), strict=True):
         text = decoder.decode(pieces[token], final=position == positions[-1])
         tokens.append(Token(token, text, logprob, parts.get(position, "unknown")))
     return tuple(tokens)

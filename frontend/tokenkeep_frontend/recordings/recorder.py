@@ -68,7 +68,8 @@ class Recorder:
         options = StoredOptions.of(plan.options)
         warnings = [StoredNotice(each.code, each.message) for each in plan.warnings]
         eos, shape = sorted(vocabulary.eos), None if plan.ask.fetch.experts_start is None else plan.experts_shape
-        self._write(PromptsLine(prompts, plan.ask.n, options, added, special, eos, pieces, warnings, shape))
+        line = PromptsLine(prompts, plan.ask.n, options, added, special, eos, pieces, warnings, shape)
+        self._write(replace(line, cut_to_context=plan.is_cut_to_context))
 
     def step(self, choice: int, step: Step) -> None:
         if step.meta and "routed_experts" in step.meta:

@@ -14,10 +14,10 @@ from msgspec.json import encode
 
 from ..api import tokenizer
 from ..api.chat import CHAT
-from ..api.decoding import decode_body
+from ..api.decoding import decode_body, decode_request
 from ..api.dialect import Conventions, Dialect
 from ..api.dialects import DIALECTS
-from ..api.fields import ConversationFields
+from ..api.fields import ConversationFields, TurnFields
 from ..api.messages import MESSAGES
 from ..api.messages.conventions import ANTHROPIC
 from ..api.openai import OPENAI
@@ -61,8 +61,8 @@ class App:
         self._router = Router(
             [
                 *(route for dialect in DIALECTS.values() for route in self._routes_of(dialect)),
-                Route("POST", "/tokenize", partial(self._count, tokenizer.read_for_tokenizing, tokenizer.tokenize)),
-                Route("POST", "/detokenize", partial(self._ask_tokenizer, tokenizer.detokenize)),
+                Route("POST", "/tokenize", partial(self._count, _read_for_tokenizing, tokenizer.tokenize)),
+                Route("POST", "/detokenize", partial(self._ask_model, _decode_tokens, self._detokenize)),
                 Route("GET", "/tokenizer_info", self._tokenizer_info),
                 *self._model_routes(""),
                 Route("POST", "/abort_request", self._abort),
@@ -75,7 +75,7 @@ class App:
     async def close(self) -> None:
         await self._source.close()
         if self._episodes:
-            self._episodes.close()
+            await self._episodes.close()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         exchange, started, outcome = Exchange(scope, receive, send), time.monotonic(), "ok"
@@ -83,13 +83,16 @@ class App:
         # A path is the client's text, and may hold anything, so only its template is logged.
         template = matches[0][0].template if matches else "other"
         conventions = matches[0][0].conventions if matches else OPENAI
+        exchange.id_headers = conventions.id_headers
         self._in_flight += 1
         try:
             if exchange.head_size > limits.HEADER_BYTES:
                 raise headers_too_large()
             self._check_key(exchange, conventions, is_trainers=any(route.is_trainers for route, _ in matches))
             route, exchange.parameters = self._choose(exchange, matches)
-            await route.handle(exchange)
+            with route.around(exchange):
+                self._check_room(route, exchange)
+                await route.handle(exchange)
         except HungUp:
             outcome = "abandoned"
         except (Exception, asyncio.CancelledError) as failure:
@@ -97,7 +100,7 @@ class App:
             self._source.note(error)
             outcome = error.code
             if exchange.status is None:  # else the stream has told of it, or uvicorn breaks the body off
-                await exchange.respond(error.status, conventions.error_body(error))
+                await exchange.fail(error, conventions.error_body(error))
         finally:
             self._in_flight -= 1
             if template not in _PROBES:
@@ -110,8 +113,7 @@ class App:
     def _routes_of(self, dialect: Dialect) -> Iterator[Route]:
         yield Route("POST", dialect.route, partial(self._generate, dialect, self._source), dialect.conventions)
         if dialect.counting:
-            read = partial(tokenizer.read_for_counting, dialect)
-            count = partial(self._count, read, partial(tokenizer.count_tokens, dialect))
+            count = partial(self._count, partial(_read_for_counting, dialect), partial(tokenizer.count_tokens, dialect))
             yield Route("POST", dialect.counting.route, count, dialect.conventions)
 
     def _model_routes(self, prefix: str) -> Iterator[Route]:
@@ -122,16 +124,18 @@ class App:
         assert isinstance(self._source, Live)
         harness, prefix = Harness(episodes, self._source.service, self._metrics), "/episodes/{episode}"
         for dialect in map(with_state, (CHAT, RESPONSES, MESSAGES)):
-            yield Route("POST", prefix + dialect.route, partial(self._generate, dialect, harness), dialect.conventions)
+            generate = partial(self._generate, dialect, harness)
+            yield Route("POST", prefix + dialect.route, generate, dialect.conventions, around=episodes.following)
             if dialect.counting:
-                count = partial(self._ask_model, partial(harness.count, dialect))
+                count = partial(self._ask_model, dialect.decode, partial(harness.count, dialect))
                 yield Route("POST", prefix + dialect.counting.route, count, dialect.conventions)
         yield from self._model_routes(prefix)
         yield from Trainer(episodes, self._source.service, self._settings).routes()
 
     def _check_key(self, exchange: Exchange, conventions: Conventions, *, is_trainers: bool) -> None:
         key, whose = self._settings.api_key, "this server's key"
-        if is_trainers and self._settings.trainer_key:
+        if is_trainers:
+            assert self._settings.trainer_key
             key, whose = self._settings.trainer_key, "the trainer's key"
         if not key or exchange.path == "/health":
             return
@@ -149,39 +153,43 @@ class App:
             by_method["HEAD"] = by_method["GET"]
         if exchange.method not in by_method:
             raise ApiError(405, "wrong_method", f"this route takes {' or '.join(by_method)}")
-        route, parameters = by_method[exchange.method]
+        return by_method[exchange.method]
+
+    def _check_room(self, route: Route, exchange: Exchange) -> None:
         most = self._settings.max_requests
         is_exempt = route.is_trainers or exchange.path in (*_PROBES, "/abort_request")  # ending requests makes room
         if self._in_flight > most and not is_exempt:
             raise ApiError(429, "too_many_requests", f"{most} requests are in flight (--max-requests)")
-        return route, parameters
 
     async def _generate(self, dialect: Dialect, planner: Planner, exchange: Exchange) -> None:
         await GenerationHandler(exchange, dialect, planner, self._settings, self._metrics, self._aborts).handle()
 
-    async def _ask_tokenizer(self, answer: Callable[[Model, dict[str, Any]], Any], exchange: Exchange) -> None:
-        await self._ask_model(lambda _, model, body: exchange.offload(lambda: encode(answer(model, body))), exchange)
+    async def _detokenize(self, exchange: Exchange, model: Model, body: dict[str, Any]) -> bytes:
+        return await exchange.offload(lambda: encode(tokenizer.detokenize(model, body)))
 
     async def _count(
-        self, read: Callable[[dict[str, Any]], Counted], answer: Callable[[Model, Counted], Any], exchange: Exchange
+        self, read: Callable[[bytes], Counted], answer: Callable[[Model, Counted], Any], exchange: Exchange
     ) -> None:
         data = await exchange.body(self._settings.max_body_bytes, self._settings.client_timeout)
 
         async def work() -> bytes:
             model = await self._source.model()
-            request = await exchange.offload(lambda: read(decode_body(data)))
+            request = await exchange.offload(partial(read, data))
             await self._source.measure(request)
             return await exchange.offload(lambda: encode(answer(model, request)))
 
         await exchange.respond(200, await exchange.while_connected(work()))
 
     async def _ask_model(
-        self, answer: Callable[[Exchange, Model, dict[str, Any]], Awaitable[bytes]], exchange: Exchange
+        self,
+        decode: Callable[[bytes], dict[str, Any]],
+        answer: Callable[[Exchange, Model, dict[str, Any]], Awaitable[bytes]],
+        exchange: Exchange,
     ) -> None:
         data = await exchange.body(self._settings.max_body_bytes, self._settings.client_timeout)
 
         async def work() -> bytes:
-            body = await exchange.offload(partial(decode_body, data))
+            body = await exchange.offload(partial(decode, data))
             return await answer(exchange, await self._source.model(), body)
 
         await exchange.respond(200, await exchange.while_connected(work()))
@@ -223,3 +231,15 @@ class App:
 
     async def _render_metrics(self, exchange: Exchange) -> None:
         await exchange.respond(200, self._metrics.render(), CONTENT_TYPE)
+
+
+def _read_for_counting(dialect: Dialect, data: bytes) -> TurnFields:
+    return tokenizer.read_for_counting(dialect, dialect.decode(data))
+
+
+def _read_for_tokenizing(data: bytes) -> tokenizer.TokenizeRequest:
+    return tokenizer.read_for_tokenizing(decode_request(data, tokenizer.TokenizeRequest.__struct_fields__))
+
+
+def _decode_tokens(data: bytes) -> dict[str, Any]:
+    return decode_request(data, tokenizer.DetokenizeRequest.__struct_fields__)

@@ -34,6 +34,8 @@ def banner(source: Live | Replayed, settings: ServerSettings, port: int, absence
         rows["Recording"] = settings.record
     if settings.episodes:
         rows["Episodes"] = f"{url}/episodes/ID/v1, kept in {settings.episodes}"
+    if settings.trainer_key_file:
+        rows["Trainer key"] = f"in {settings.trainer_key_file}"
     rows["Serving"] = f"{url}/v1"
     lines = [f"{name:<11} {printable(value)}" for name, value in rows.items()]
     lines += [f"Warning: {printable(warning)}" for warning in warnings]

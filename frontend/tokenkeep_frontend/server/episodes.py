@@ -1,17 +1,23 @@
-"""The store, as one worker's event loop uses it."""
+"""The store, as one worker's event loop uses it, and that worker's calls in flight."""
 
 import asyncio
 import logging
 import re
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+import time
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from ..episodes.database import LOCK_SECONDS, locked
+from tokenkeep import Vocabulary
+
+from ..episodes.branches import Nearest
+from ..episodes.calls import LEASE_SECONDS, Call
 from ..episodes.records import Episode
 from ..episodes.store import Store, ended
+from ..episodes.tree import NewTurns
 from ..errors import ApiError, bad_request
 from ..turns.racing import racing
 from .http import Exchange, in_thread
@@ -22,6 +28,7 @@ Result = TypeVar("Result")
 
 _ID = re.compile(r"[A-Za-z0-9._-]{1,128}")
 _POLL_SECONDS = 0.1
+_RENEW_SECONDS = LEASE_SECONDS / 5
 _SWEEP_SECONDS = 60
 
 
@@ -35,66 +42,111 @@ def episode_id(exchange: Exchange) -> str:
 class Episodes:
     def __init__(self, path: Path, ttl: float | None) -> None:
         self.store = Store(path, writable=True)
-        self._writing = asyncio.Lock()
-        self._calls: dict[asyncio.Future[None], int] = {}
-        """For each call in flight, what ends it, and its episode's key."""
-        self._watching: asyncio.Task[None] | None = None
-        self._sweeping = asyncio.create_task(self._sweep(ttl)) if ttl else None
+        self._writer = ThreadPoolExecutor(1, "tokenkeep-store")
+        self._generating: dict[asyncio.Future[None], int] = {}
+        """For each call that is generating, what ends it, and its episode's key."""
+        self._begun: dict[str, bool] = {}
+        """For each call that the store has been told of, whether it is in flight there."""
+        self._ended: set[str] = set()
+        self._turned_away: set[str] = set()
+        """This and the last are what the store is still to be told: IDs of calls, and of episodes."""
+        self._tasks = [asyncio.create_task(self._watch()), asyncio.create_task(self._keep_reporting())]
+        if ttl:
+            self._tasks.append(asyncio.create_task(self._sweep(ttl)))
 
     async def write(self, work: Callable[[], Result]) -> Result:
-        """Writers queue here, since SQLite would have each hold a thread and sleep."""
-        try:
-            async with asyncio.timeout(LOCK_SECONDS):
-                await self._writing.acquire()
-        except TimeoutError:
-            raise locked() from None
-        try:
-            return await in_thread(work)
-        finally:
-            self._writing.release()
+        """Writes wait their turn, however many there are, and behind no other work."""
+        return await in_thread(work, self._writer)
 
-    async def open(self, episode_id: str) -> Episode:
-        episode = await asyncio.to_thread(self.store.find, episode_id)
-        episode = episode or await self.write(lambda: self.store.open(episode_id))
-        if episode.status != "open":
-            raise ended()
-        return episode
+    @contextmanager
+    def following(self, exchange: Exchange) -> Iterator[None]:
+        """Around a harness's request to generate, so that the store learns of it however it ends."""
+        wanted = episode_id(exchange)
+        try:
+            yield
+        except BaseException as failure:
+            may_be_retried = not isinstance(failure, ApiError) or not failure.is_final
+            if may_be_retried and exchange.id not in self._begun:
+                self._turned_away.add(wanted)
+            raise
+        finally:
+            if self._begun.pop(exchange.id, False):
+                self._ended.add(exchange.id)
+
+    async def begin(self, call: Call) -> tuple[Episode, str | None]:
+        """The call's episode, and the ID of the request whose reply it asks for again, if it does."""
+        if call.is_retry and call.episode_id in self._turned_away:
+            await self._report()
+        while True:
+            try:
+                episode, earlier = await self.write(partial(self.store.begin, call))
+            except asyncio.CancelledError:
+                self._ended.add(call.id)  # the write may have been under way
+                raise
+            if earlier is None or earlier.is_answered:
+                self._begun[call.id] = True
+                return episode, earlier.id if earlier else None
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def while_open(self, episode: Episode, work: Awaitable[Result]) -> Result:
         """Await `work`, or cancel it if the episode ends first."""
         over = asyncio.get_running_loop().create_future()
-        self._calls[over] = episode.key
-        if self._watching is None or self._watching.done():
-            self._watching = asyncio.create_task(self._watch())
+        self._generating[over] = episode.key
         try:
             async with racing(work, over) as working:
                 if working.done():
                     return working.result()
                 raise ended()
         finally:
-            del self._calls[over]
+            del self._generating[over]
 
-    def close(self) -> None:
-        for task in self._watching, self._sweeping:
-            if task:
-                task.cancel()
+    async def add(self, episode: Episode, call: Call, new: NewTurns, vocabulary: Vocabulary) -> Nearest:
+        nearest = await self.write(partial(self.store.add, episode, call, new, vocabulary))
+        self._begun[call.id] = False
+        return nearest
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if self._ended or self._turned_away:
+            with suppress(ApiError):
+                await self._report()
+        self._writer.shutdown(cancel_futures=True)
         self.store.close()
 
     async def _watch(self) -> None:
         """Any worker may finish an episode, and the store is all that they share."""
-        while self._calls:
+        while True:
             await asyncio.sleep(_POLL_SECONDS)
-            keys = set(self._calls.values())
+            keys = set(self._generating.values())
+            if not keys:
+                continue
             with suppress(ApiError):  # each call meets the same failure when it stores its turn
                 gone = keys - await asyncio.to_thread(self.store.still_open, keys)
-                for over, key in self._calls.items():
+                for over, key in self._generating.items():
                     if key in gone and not over.done():
                         over.set_result(None)
+
+    async def _keep_reporting(self) -> None:
+        renewed = time.monotonic()
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            in_flight = []
+            if time.monotonic() - renewed > _RENEW_SECONDS:
+                renewed, in_flight = time.monotonic(), list(self._begun)
+            if in_flight or self._ended or self._turned_away:
+                with suppress(ApiError):  # the news waits, and the calls themselves tell of the failure
+                    await self._report(in_flight)
+
+    async def _report(self, in_flight: Collection[str] = ()) -> None:
+        ended, turned_away = set(self._ended), set(self._turned_away)
+        await self.write(partial(self.store.report, in_flight, ended, turned_away))
+        self._ended -= ended
+        self._turned_away -= turned_away
 
     async def _sweep(self, ttl: float) -> None:
         while True:
             try:
-                await self.write(partial(self.store.touch, set(self._calls.values())))
                 while await self.write(partial(self.store.expire_oldest, ttl)):
                     pass
             except ApiError as error:

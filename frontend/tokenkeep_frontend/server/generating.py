@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from ..api.decoding import decode_body
 from ..api.dialect import Dialect, Reply
 from ..api.origins import own_names
 from ..api.streaming import EventStream
@@ -71,7 +70,7 @@ class GenerationHandler:
     async def _generate(self, data: bytes) -> Encoded:
         """Returns all of the reply that is not written yet."""
         exchange, recorder = self._exchange, self._recorder
-        body = await exchange.offload(partial(decode_body, data))
+        body = await exchange.offload(partial(self._dialect.decode, data))
         if recorder:
             recorder.body = body
         planned = await self._planner.plan(exchange, self._dialect, body, self._created)

@@ -4,8 +4,9 @@ import asyncio
 import contextvars
 import logging
 import threading
+import time
 import traceback
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
@@ -59,12 +60,17 @@ async def in_thread(work: Callable[[], Result], executor: ThreadPoolExecutor | N
 class Exchange:
     def __init__(self, scope: Message, receive: Receive, send: Send) -> None:
         self.id = new_id()
+        self.arrived = time.time()
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.head_size = len(scope["raw_path"]) + len(scope["query_string"]) + sum(map(len, chain(*scope["headers"])))
         self.parameters: dict[str, str] = {}
         """From the route's template."""
+        self.data = b""
+        """The body, once it is read."""
+        self.id_headers: Sequence[bytes] = ()
+        """The response has `id` in these."""
         self.status: int | None = None
         """None until the response has begun."""
         self.summary = ""
@@ -94,7 +100,8 @@ class Exchange:
             if self._size > limit:
                 raise too_large
             if not message.get("more_body"):
-                return b"".join(parts)
+                self.data = b"".join(parts)
+                return self.data
 
     def query(self) -> dict[str, str]:
         return dict(parse_qsl(self._query.decode("latin-1")))
@@ -116,14 +123,21 @@ class Exchange:
         if not isinstance(body, bytes):
             await self.end(self._output(partial(self._begin, status, content_type, [])), body)
             return
-        headers = [(b"content-length", b"%d" % len(body))]
-        if status in (429, 503):
-            headers.append((b"retry-after", b"1"))
-        await self._begin(status, content_type, headers)
+        await self._begin(status, content_type, [(b"content-length", b"%d" % len(body))])
         await self._send({"type": "http.response.body", "body": body, "more_body": True})
-        if status == 200:  # so that the log tells if the client never gets it
-            await wait_until_written(self._socket["transport"], self._socket["flow"])
+        await wait_until_written(
+            self._socket["transport"], self._socket["flow"]
+        )  # so that the log tells if it never is
         await self._send({"type": "http.response.body", "body": b""})
+
+    async def fail(self, error: ApiError, body: bytes) -> None:
+        headers = [(b"content-length", b"%d" % len(body))]
+        if error.is_final:  # the SDKs would try a 409 or a 502 again
+            headers.append((b"x-should-retry", b"false"))
+        elif error.status in (429, 503):
+            headers.append((b"retry-after", b"1"))
+        await self._begin(error.status, JSON, headers)
+        await self._send({"type": "http.response.body", "body": body})
 
     def event_stream(self, on_begin: Callable[[], None]) -> ChunkedOutput:
         """The response begins with the first thing that is written to it."""
@@ -143,6 +157,6 @@ class Exchange:
         return ChunkedOutput(self._socket["transport"], self._socket["flow"], begin)
 
     async def _begin(self, status: int, content_type: str, headers: Headers) -> None:
-        ours = [(b"content-type", content_type.encode()), (b"x-request-id", self.id.encode())]
+        ours = [(b"content-type", content_type.encode()), *((name, self.id.encode()) for name in self.id_headers)]
         await self._send({"type": "http.response.start", "status": status, "headers": ours + headers})
         self.status = status

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from ..api.dialect import Conventions
@@ -19,6 +20,8 @@ class Route:
     handle: Callable[[Exchange], Awaitable[None]]
     conventions: Conventions = OPENAI
     is_trainers: bool = False
+    around: Callable[[Exchange], AbstractContextManager[object]] = nullcontext
+    """Holds for a request that has the right key, even if the server is too busy to handle it."""
 
 
 class Router:

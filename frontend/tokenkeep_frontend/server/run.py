@@ -19,6 +19,7 @@ from pathlib import Path
 
 import uvicorn
 import uvloop
+from msgspec.structs import replace
 
 from ..engines.service import Service
 from ..episodes.store import Store, fingerprint
@@ -31,6 +32,7 @@ from .metrics import SHARED_FOLDER
 from .protocol import protocol_with_timeout
 from .sources import Live, Replayed
 from .supervisor import supervise
+from .trainer_key import with_trainer_key
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
 _BACKLOG = 4096
@@ -47,6 +49,7 @@ def serve(settings: Settings) -> None:
             raise CommandError(f"cannot create --record {settings.server.record}: {error.strerror}") from None
     if settings.server.episodes:  # made once, and found wrong before the model loads
         Store(Path(settings.server.episodes), writable=True).close()
+        settings = replace(settings, server=with_trainer_key(settings.server))
     with _bind(settings.server) as listener:
         if settings.server.workers == 1:
             uvloop.run(_work(settings, listener, None))

@@ -1,31 +1,36 @@
 """The trainer's routes: open, read, finish, list and remove episodes."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
 from msgspec.json import encode
 
-from ..api.decoding import convert, decode_body
+from ..api.decoding import convert, decode_request
 from ..api.origins import own_names
-from ..api.overrides import read_overrides
+from ..api.overrides import read_overrides, sets_all_sampling
 from ..engines.base import Fetch
 from ..engines.service import Service
 from ..episodes.as_json import describe, episode_as_json
 from ..episodes.as_safetensors import episode_as_safetensors
 from ..episodes.continuing import with_columns
 from ..episodes.records import Columns, Settings
+from ..errors import bad_request
 from ..model.messages import without_nulls
 from ..pacing.pieces import Encoded
 from ..settings import ServerSettings
 from ..turns.planning import check_fetch
 from .episodes import Episodes, episode_id
-from .http import JSON, Exchange
+from .http import JSON, Exchange, in_thread
 from .routing import Route
 
 Body = TypeVar("Body", bound=Struct)
 
 _COLUMNS = {"top_logprobs": "columns.top_logprobs", "return_routed_experts": "columns.routed_experts"}
+_FOR_SAMPLES = ThreadPoolExecutor(1, "tokenkeep-samples")
+"""A whole batch may finish at once, and the turns of other episodes must not queue behind it."""
 
 
 class _Opening(Struct, forbid_unknown_fields=True):
@@ -80,6 +85,9 @@ class Trainer:
             with own_names(_COLUMNS):
                 check_fetch(model, with_columns(Fetch(alternatives=body.columns.top_logprobs), body.columns))
         sampling = read_overrides(body.sampling, model) if body.sampling else {}
+        has_no_cut = sets_all_sampling(sampling) and sampling.get("top_k", -1) < 1 and sampling.get("temperature") != 0
+        if body.columns.sampling_mask and has_no_cut:
+            raise bad_request("columns.sampling_mask", "a mask needs a top_k: put one in sampling")
         settings = Settings(sampling=sampling, columns=body.columns, keep_reasoning=body.keep_reasoning)
         await self._episodes.write(lambda: self._store.put(wanted, settings, body.metadata))
         await self._respond(exchange, reading)
@@ -105,8 +113,10 @@ class Trainer:
             with self._store.reading(wanted) as tree:
                 return episode_as_json(tree) if is_json else episode_as_safetensors(tree)
 
-        await exchange.respond(200, await asyncio.to_thread(read), JSON if is_json else "application/octet-stream")
+        body = await in_thread(read, _FOR_SAMPLES)
+        await exchange.respond(200, body, JSON if is_json else "application/octet-stream")
 
     async def _body(self, exchange: Exchange, kind: type[Body]) -> Body:
         data = await exchange.body(self._settings.max_body_bytes, self._settings.client_timeout)
-        return await exchange.offload(lambda: convert(without_nulls(decode_body(data or b"{}")), kind))
+        body = await exchange.offload(partial(decode_request, data or b"{}", kind.__struct_fields__))
+        return convert(without_nulls(body), kind)

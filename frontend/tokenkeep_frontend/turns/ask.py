@@ -38,6 +38,8 @@ class Ask(Struct, frozen=True, kw_only=True):
     """Reasoning cannot be cut at a count without putting tokens in the model's mouth, so more is only warned of."""
     lowers_max_tokens: bool = False
     """To what fits the context, where more would be an error."""
+    constrains_free_calls: bool = True
+    """Whether `strict` tools, `allowed_tools` and a limit of one call bring a grammar. A forced call always does."""
     stream: bool = False
     allow_partial: bool = False
     resume_ids: list[int] = []

@@ -1,6 +1,7 @@
 """The limits that no flag changes. docs/deployment.md lists them."""
 
 JSON_DEPTH = 128
+JSON_CONTAINERS = 2_000_000
 CHOICES = 1024
 STOPS = 64
 STOP_BYTES = 1024

@@ -31,6 +31,8 @@ class Plan:
     capacity: int | None = None
     """For a prompt and its output together."""
     longest_prompt: int | None = None
+    is_cut_to_context: bool = False
+    """The output has less room than `max_tokens` asked for."""
     experts_shape: tuple[int, int] | None = None
     warnings: tuple[Notice, ...] = ()
     """About the request. Each choice's finish has them."""
@@ -79,7 +81,7 @@ class Plan:
         return Job(
             choice=choice,
             prompt=self.prompt(choice),
-            sampling=replace(self.sampling, seed=self._seed(choice)),
+            sampling=replace(self.sampling, seed=self.seeds[choice]),
             fetch=self._fetch(choice),
             experts_shape=self.experts_shape,
             routing=self.routing(choice),
@@ -108,6 +110,10 @@ class Plan:
         if fetch.experts_start is None or not resumed:
             return fetch
         return replace(fetch, experts_start=max(fetch.experts_start, self.prompt(choice).length + resumed - 1))
+
+    @cached_property
+    def seeds(self) -> list[int | None]:
+        return list(map(self._seed, self.choices))
 
     def _seed(self, choice: int) -> int | None:
         """Each choice has its own, or an engine in deterministic mode would give them all the same tokens."""

@@ -11,7 +11,7 @@ from tokenkeep.parsing import ends_in_call
 
 from ..engines.base import Fetch, Prompt, Sampling, new_id
 from ..errors import ApiError, TooLong, bad_request
-from ..model.conversation import Conversation
+from ..model.conversation import Conversation, Grammar, ToolChoice
 from ..model.grammars.constraints import chat_grammar
 from ..model.images import ImageSpan
 from ..model.model import Model
@@ -29,6 +29,7 @@ def make_plan(model: Model, ask: Ask, plan_id: str | None = None, created: int |
     sampling = _with_defaults(model, ask.sampling)
     warnings: list[Notice] = []
     images: tuple[ImageSpan, ...] = ()
+    is_cut_to_context = False
     if isinstance(ask.source, RawPrompts):
         prompts, options = _encode(model, ask, ask.source), ask.reading
     else:
@@ -36,13 +37,14 @@ def make_plan(model: Model, ask: Ask, plan_id: str | None = None, created: int |
         prompt, warnings, images = build_prompt(model, ask.source, model.capacity)
         warnings += [*ask.source.warnings, *_unknown_formats(model, ask.source)]
         if ask.lowers_max_tokens and sampling.max_tokens and model.capacity:
+            is_cut_to_context = len(prompt) + sampling.max_tokens > model.capacity
             sampling = replace(sampling, max_tokens=max(1, min(sampling.max_tokens, model.capacity - len(prompt))))
         _check_prompt(model, sampling, prompt, "messages" if ask.source.messages else "input_ids")
         if not ask.source.messages and ends_in_call(model.vocabulary, options, prompt):
             problem = "these end inside a tool call: send the prompt alone, and the output so far as resume_token_ids"
             raise bad_request("input_ids", problem)
         try:
-            grammar = chat_grammar(model, sampling.grammar, ask.tool_choice, options, prompt)
+            grammar = _grammar(model, ask, options, prompt)
         except ValueError as error:
             raise _unreadable(options, error) from None
         prompts, sampling = [prompt], replace(sampling, grammar=grammar)
@@ -63,6 +65,7 @@ def make_plan(model: Model, ask: Ask, plan_id: str | None = None, created: int |
         sampling=sampling,
         capacity=model.capacity,
         longest_prompt=model.longest_prompt,
+        is_cut_to_context=is_cut_to_context,
         experts_shape=model.experts_shape,
         warnings=tuple(warnings),
         id=plan_id or new_id(),
@@ -138,6 +141,16 @@ def _chat_options(model: Model, ask: Ask, conversation: Conversation) -> Options
         skip_special_tokens=ask.reading.skip_special_tokens and not shows_special_tokens,
         continue_final_message=conversation.continue_final_message and has_words,
     )
+
+
+def _grammar(model: Model, ask: Ask, options: Options, prompt: Sequence[int]) -> Grammar | None:
+    choice = ask.tool_choice
+    if not ask.constrains_free_calls:
+        is_forced = choice.mode == "required"
+        if not is_forced and not ask.sampling.grammar:
+            return None
+        choice = ToolChoice(mode=choice.mode, names=choice.names if is_forced else [])
+    return chat_grammar(model, ask.sampling.grammar, choice, options, prompt)
 
 
 def _unknown_formats(model: Model, conversation: Conversation) -> list[Notice]:

@@ -2,6 +2,7 @@
 
 from ..dialect import Counting, Dialect
 from .conventions import ANTHROPIC
+from .history import flatten_inputs
 from .request import FIELDS, parse_messages
 
 MESSAGES = Dialect(
@@ -9,5 +10,6 @@ MESSAGES = Dialect(
     parse=parse_messages,
     fields=FIELDS,
     conventions=ANTHROPIC,
+    flatten=flatten_inputs,
     counting=Counting("/v1/messages/count_tokens", {}),
 )

@@ -43,4 +43,6 @@ def _keys(headers: Mapping[bytes, bytes]) -> list[bytes]:
     return [headers.get(b"x-api-key", b""), *OPENAI.keys_in(headers)]
 
 
-ANTHROPIC = Conventions(error_body=_error_body, keys_in=_keys, key_header="x-api-key: KEY")
+ANTHROPIC = Conventions(
+    error_body=_error_body, keys_in=_keys, key_header="x-api-key: KEY", id_headers=(b"x-request-id", b"request-id")
+)

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from ...errors import bad_request
 from ...model.images import Image
 from ...model.messages import TOKEN_KEYS, Message
+from ...turns import limits
+from ..decoding import is_deeper
 from ..image_parts import messages_image
 from ..shapes import Fields, object_in, objects_in, string_in
 
@@ -13,6 +15,7 @@ INVALID_JSON = "INVALID_JSON"
 """A call's `input` is always an object, so arguments that are not one stand under this key, as text."""
 
 _BILLING = "x-anthropic-billing-header:"
+_INPUT_DEPTH = limits.JSON_DEPTH - 5  # it lies within the body, its messages, one of those, its content and a block
 
 
 class History:
@@ -77,6 +80,18 @@ class History:
     def _append(self, message: Message, where: str) -> None:
         self.origins[f"messages[{len(self.messages)}]"] = where
         self.messages.append(message)
+
+
+def flatten_inputs(body: Fields) -> None:
+    """A model can nest its arguments to any depth, and they must come back. Chat has them as text, and so can we."""
+    for message, where in objects_in(body, "messages"):
+        for block in message["content"] if isinstance(message.get("content"), list) else ():
+            is_call = isinstance(block, dict) and block.get("type") == "tool_use"
+            if is_call and isinstance(block.get("input"), dict) and is_deeper(block["input"], _INPUT_DEPTH):
+                try:
+                    block["input"] = {INVALID_JSON: json.dumps(block["input"], ensure_ascii=False)}
+                except RecursionError:
+                    raise bad_request(where, "a call's input is nested too deep") from None
 
 
 def _call(block: Fields, where: str) -> Fields:

@@ -4,11 +4,12 @@ from typing import Any
 
 from msgspec import Raw
 
-from tokenkeep import CallPart, Delta, Finish, Text
+from tokenkeep import CallPart, Delta, Text
 
 from ...errors import ApiError
 from ...model.history.spelling import parse_arguments
 from ...pacing.pieces import Encoded, encode_document, joined, named_event
+from ...turns.plan import Plan
 from ...turns.turn import Turn
 from ..dialect import Progress, Reply
 from ..tokenkeep_object import token_fields
@@ -44,7 +45,7 @@ class MessagesReply(Reply):
             else:
                 block["text"] = event.text
             blocks.append(block)
-        return encode_document(self._message(blocks) | _stop_fields(turn.output.finish) | self._tokens(turn))
+        return encode_document(self._message(blocks) | _stop_fields(self._plan, turn) | self._tokens(turn))
 
     def opening(self) -> Encoded:
         message = self._message([])
@@ -69,7 +70,7 @@ class MessagesReply(Reply):
 
     def closing(self, turns: list[Turn]) -> Encoded:
         (turn,) = turns
-        stop = _stop_fields(turn.output.finish)
+        stop = _stop_fields(self._plan, turn)
         last = named_event("message_delta", delta=stop, usage=self._usage(), **self._tokens(turn))
         return joined([*self._close_block(), last, named_event("message_stop")])
 
@@ -131,10 +132,13 @@ def _input(arguments: str) -> Raw | dict[str, str]:
     return {INVALID_JSON: arguments} if parse_arguments(arguments) is None else Raw(arguments)
 
 
-def _stop_fields(finish: Finish) -> dict[str, Any]:
+def _stop_fields(plan: Plan, turn: Turn) -> dict[str, Any]:
+    finish = turn.output.finish
     # The SDKs read unfinished arguments as far as they go. Only `max_tokens` tells a client not to run those.
-    if any(warning.code == "truncated_call" for warning in finish.warnings) and finish.reason == "tool_calls":
+    if any(warning.code == "truncated_call" for warning in finish.warnings) and finish.reason != "abort":
         return {"stop_reason": "max_tokens", "stop_sequence": None}
+    if finish.reason == "length" and plan.is_cut_to_context:
+        return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
     if finish.reason == "stop" and isinstance(finish.matched, str):
         return {"stop_reason": "stop_sequence", "stop_sequence": finish.matched}
     return {"stop_reason": _STOP_REASONS[finish.reason], "stop_sequence": None}

@@ -34,7 +34,7 @@ class MessagesRequest(SingleTurnFields, kw_only=True):
         return MessagesReply(progress, View.of(self, prompt_ids=self.return_prompt_token_ids))
 
 
-FIELDS = frozenset(MessagesRequest.__struct_fields__) | {
+FIELDS = frozenset(MessagesRequest.__struct_fields__) - {"reasoning_budget"} | {
     *("system", "stop_sequences", "thinking.budget_tokens", "context_management")
 }
 

@@ -1,0 +1,106 @@
+"""What an episode costs grows no faster than its requests do. The work is counted, and not timed."""
+
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+from safetensors import safe_open
+
+from support.engine import Engine, Script
+from support.episode_machine import in_this_process
+from support.episodes import HELLO, Rollout, answering, calling
+from support.histories import TOOLS, say
+from support.processes import serving
+
+
+def test_two_hundred_turns_take_about_as_much_disk_as_their_sample(folder, tokens, tmp_path):
+    with Engine(folder) as engine:
+        engine.context = 10**6
+        with serving("--backend", engine.url, "--episodes", tmp_path / "store") as server:
+            rollout, history = Rollout(server.http, engine, tokens), HELLO
+            for number in range(200):
+                history = rollout.turn(history, calling(number))
+                history[-1]["content"] = " ".join(map(str, range(number, number + 40)))
+            sample = server.http.get(rollout.url)
+            server.process.terminate()
+            server.process.wait()
+    assert len(sample.json()["samples"][0]["turns"]) == 200
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 1.5 * len(sample.content)
+
+
+def test_choices_share_their_prompt_on_the_disk(rollout, store):
+    def size():
+        with closing(sqlite3.connect(store)) as connection:
+            (pages,), (free,) = (connection.execute(f"PRAGMA {name}_count").fetchone() for name in ("page", "freelist"))
+            return (pages - free) * connection.execute("PRAGMA page_size").fetchone()[0]
+
+    before, variables = size(), {"notes": "x" * 100_000}
+    bias = dict.fromkeys(map(str, range(200)), 0.123456789)
+    rollout.sample([say("user", "é" * 300)], answering("Hi."), n=100, chat_template_kwargs=variables, logit_bias=bias)
+    assert len(rollout.samples()) == 100 and size() - before < 300_000
+
+
+@pytest.fixture
+def watched(engine, tokens, tmp_path, monkeypatch):
+    """A rollout, the queries that its server has made, and the sizes of what they read."""
+    queries, sizes, connect = [], [], sqlite3.connect
+
+    def watching(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connection.set_trace_callback(queries.append)
+        connection.row_factory = lambda _, row: sizes.append(len(repr(row))) or row
+        return connection
+
+    monkeypatch.setattr(sqlite3, "connect", watching)
+    with in_this_process(engine, tmp_path / "store") as (http, _):
+        yield Rollout(http, engine, tokens), queries, sizes
+
+
+def test_no_query_of_a_turn_walks_a_table(watched, tmp_path):
+    """So a turn's cost cannot grow with the store."""
+    rollout, queries, _ = watched
+    rollout.put(keep_reasoning=False)
+    queries.clear()
+    history = rollout.turn(HELLO, calling("a"), headers={"idempotency-key": "a"})
+    for count in "0", "1":
+        response = rollout.sample(history, calling("b"), "responses", headers={"x-stainless-retry-count": count})
+    rollout.sample(HELLO, answering("Done."), "responses", previous_response_id=response.json()["id"])
+    rollout.finish()
+    rollout.http.delete(rollout.url)
+    with closing(sqlite3.connect(tmp_path / "store")) as connection:
+        plans = [
+            connection.execute(f"EXPLAIN QUERY PLAN {query}").fetchall() for query in set(queries) if "WHERE" in query
+        ]
+    walked = {step[-1].split()[1] for plan in plans for step in plan if step[-1].startswith("SCAN")}
+    assert len(plans) > 30 and walked <= {"CONSTANT", "lineage", "json_each"}
+
+
+@pytest.mark.parametrize("clock", ["system", "tools"])
+def test_an_episode_that_branches_on_every_turn_reads_none_of_its_earlier_turns(watched, clock):
+    (rollout, queries, sizes), history, costs = watched, HELLO, []
+    for number in range(10, 40):
+        system = say("system", str(number) if clock == "system" else "Go.")
+        tools = [{"type": "function", "function": TOOLS[0]["function"] | {"description": str(number)}}]
+        queries.clear(), sizes.clear()
+        history = rollout.turn([system, *history], answering("a"), tools=tools if clock == "tools" else [])[1:]
+        costs.append((sum("FROM turns" in query for query in queries), sum(sizes)))
+        history.append(say("user", "b"))
+    assert len(rollout.samples()) == 30 and costs[-1][0] <= 3 and costs[-1][1] < 1.2 * costs[2][1]
+
+
+def test_tensors_describe_each_turn_once(rollout, engine, tokens, tmp_path):
+    history = HELLO
+    for number in range(6):
+        engine.play(Script(tokens(answering("a"))), Script(tokens(answering("b"))))
+        choices = rollout.send(history, n=2).json()["choices"]
+        history = [*history, choices[number // 2 % 2]["message"], say("user", "More")]
+    (tmp_path / "file").write_bytes(rollout.http.get(rollout.url, params={"format": "safetensors"}).content)
+    with safe_open(tmp_path / "file", "np") as file:
+        described = json.loads(file.metadata()["episode"])["samples"]
+    whole = []
+    for sample in described:
+        shared = sample["shared"]
+        whole.append((whole[shared["sample"]][: shared["turns"]] if shared else []) + sample["turns"])
+    assert whole == [sample["turns"] for sample in rollout.http.get(rollout.url).json()["samples"]]
+    assert sum(len(sample["turns"]) for sample in described) == 12
