@@ -9,13 +9,15 @@ Result = TypeVar("Result")
 
 
 @asynccontextmanager
-async def racing(work: Awaitable[Result], interruption: Awaitable[object]) -> AsyncIterator[asyncio.Future[Result]]:
-    """Gives the work's future once either is done. On leaving, both are cancelled, and the work has wound up."""
-    working, interrupting = asyncio.ensure_future(work), asyncio.ensure_future(interruption)
+async def racing(work: Awaitable[Result], *interruptions: Awaitable[object]) -> AsyncIterator[asyncio.Future[Result]]:
+    """Gives the work's future once any is done. On leaving, all are cancelled, and the work has wound up."""
+    working = asyncio.ensure_future(work)
+    interrupting = [asyncio.ensure_future(each) for each in interruptions]
     try:
-        await asyncio.wait([working, interrupting], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([working, *interrupting], return_when=asyncio.FIRST_COMPLETED)
         yield working
     finally:
-        interrupting.cancel()
+        for each in interrupting:
+            each.cancel()
         if working.cancel():
             await asyncio.wait([working])
