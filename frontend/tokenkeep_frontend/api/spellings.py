@@ -112,6 +112,8 @@ def meta_info(turn: Turn) -> dict[str, Any]:
             {"version": each.version, "start": each.tokens[0], "end": each.tokens[1]} for each in finish.weight_versions
         ],
     }
+    if finish.weight_versions:
+        info["weight_version"] = finish.weight_versions[-1].version
     if len(output.logprobs) == count:
         pairs = zip(output.logprobs, output.ids, strict=True)
         info["output_token_logprobs"] = long_array((*pair, None) for pair in pairs)
