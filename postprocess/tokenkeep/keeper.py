@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Self
 
 from .cursor import Cursor
-from .events import Delta, Finish, FinishReason, Notice, Step, Stop, TextKind, TokenError
+from .events import Delta, Finish, FinishReason, Notice, Step, Stop, TextKind, TokenError, WeightVersion
 from .jail import Jail
 from .ledger import Ledger
 from .marks import Ending, Mark, Run
@@ -97,6 +97,11 @@ class Keeper:
             raise ValueError("these tokens hold a stop string, so the output has ended")
         self._ledger.count_as_resumed()
         self._cursor.reopen_call()
+
+    def revise_versions(self, versions: Sequence[tuple[int, str]]) -> list[WeightVersion]:
+        """The finish's `weight_versions`, given those of a step that came after a stop string had ended the output."""
+        self._ledger.note_versions(versions)
+        return self._ledger.weight_versions()
 
     def _too_late(self, what: str) -> TokenError:
         error = TokenError(f"{what} came after " + (f"a failure: {self._failure!r}" if self._failure else "the finish"))

@@ -2,6 +2,7 @@
 
 from array import array
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from itertools import groupby
 from operator import itemgetter
 
@@ -48,8 +49,7 @@ class Ledger:
         if not (self._only_logprobs and len(columns) == 2 and len(step.logprobs) == len(ids) > 0):
             self._check(columns)
         if step.weight_versions:
-            versions = [(self.resumed + start, version) for start, version in step.weight_versions]
-            self._versions = updated_versions(self._versions, versions)
+            self.note_versions(step.weight_versions)
         if self._waiting is None:
             self._waiting = columns
         else:
@@ -61,6 +61,10 @@ class Ledger:
                 self.last_added_end = len(raw) + len(self._pieces[token])
             raw += self._pieces[token]
             self.offsets.append(len(raw))
+
+    def note_versions(self, versions: Sequence[tuple[int, str]]) -> None:
+        shifted = [(self.resumed + start, version) for start, version in versions]
+        self._versions = updated_versions(self._versions, shifted)
 
     def count_as_resumed(self) -> None:
         """The tokens so far never leave, even if their bytes are not settled, and say nothing of later columns."""

@@ -73,7 +73,7 @@ def test_a_stop_string_cuts_them_and_asks_the_engine_for_its_experts(moe, moe_en
 
 
 def test_an_abort_that_the_engine_misses_is_sent_again(moe, moe_engine, output):
-    moe_engine.play(Script(output[:5] + output[5:6] * 60, "length", pause=0.05))
+    moe_engine.play(Script(output[:5] + output[5:6] * 60, "length", pause=0.05, ignores_aborts=True))
     assert extras_of(moe.chat(**ASKED, stop="END")) == expected(prompt_of(moe_engine), output[:5])
     assert moe_engine.aborted.count(moe_engine.requests[0]["rid"]) > 1
 

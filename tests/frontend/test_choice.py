@@ -1,6 +1,8 @@
 """A choice and a generation, with no socket."""
 
 import asyncio
+import json
+import tracemalloc
 
 import pytest
 
@@ -8,6 +10,8 @@ from support.models import TOOLS
 from support.plans import StepsEngine, chat_plan
 from support.processes import HELLO
 from tokenkeep import CallPart, Step
+from tokenkeep_frontend.engines.sglang.info import ServerInfo
+from tokenkeep_frontend.engines.sglang.request import request_for
 from tokenkeep_frontend.errors import ApiError
 from tokenkeep_frontend.turns.choice import Choice
 from tokenkeep_frontend.turns.generation import Generation
@@ -40,6 +44,20 @@ def test_what_remains_counts_tokens_that_still_wait(model, tokens):
     job = choice.remaining()
     assert job.prompt.ids == plan.prompts[0].ids + received
     assert (job.sampling.max_tokens, job.sampling.min_tokens) == (10 - len(received), 0)
+
+
+def test_choices_that_resume_share_their_prompt(model):
+    plan = chat_plan(model, input_ids=[300] * 1000, n=100)
+    choices = [Choice(plan, index) for index in plan.choices]
+    for choice in choices:
+        choice.feed(Step([5, 6]))
+    tracemalloc.start()
+    requests = [request_for(choice.remaining(), ServerInfo(), None) for choice in choices]
+    bodies = [request.body() for request in requests]
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert json.loads(b"".join(bodies[-1]))["input_ids"] == [300] * 1000 + [5, 6]
+    assert held < len(choices) * len(b"300,") * 1000
 
 
 def test_a_lost_logprob_is_the_engines_fault_and_the_choice_stays_failed(model, tokens):

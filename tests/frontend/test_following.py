@@ -73,6 +73,8 @@ def test_the_engines_revision_is_loaded(folder, monkeypatch):
         ({"chat_template": "chatml"}, "pass --chat-template"),
         ({"default_chat_template_kwargs": {"chat_template": "x"}}, "is not followed"),
         ({"version": "0.5.9.post1"}, "the oldest that works"),
+        ({"version": "0.5.18"}, "weight_versions may be wrong"),
+        ({"admin_api_key": "<redacted>"}, "--backend-admin-key"),
         ({"incremental_streaming_output": False}, "--incremental-streaming-output"),
     ],
 )
@@ -80,7 +82,7 @@ def test_what_cannot_be_followed_is_said_at_start(folder, settings, words):
     assert words in meet(engine_with(folder, **settings))[1]
 
 
-@pytest.mark.parametrize("version", ["1.0.1", "0.5.23", "0.0.0.dev1+g1234"])
+@pytest.mark.parametrize("version", ["1.0.1", "0.5.19", "0.0.0.dev1+g1234"])
 def test_a_recent_engine_gets_no_warning(folder, version):
     assert meet(engine_with(folder, version=version))[1] == ""
 
@@ -94,6 +96,25 @@ def test_what_the_engine_would_refuse_as_too_long_is_refused_here(folder):
     for fields in {"input_ids": [1] * 59, "max_tokens": 32}, {"input_ids": [1] * 60}:
         with pytest.raises(ApiError, match="context length"):
             chat_plan(model, **fields)
+
+
+@pytest.mark.parametrize(
+    ("settings", "capacity"),
+    [
+        ({"max_req_len": 80}, 80),
+        ({"max_req_len": 120}, 100),
+        ({"speculative_num_draft_tokens": 4}, 100),
+        ({"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 12}, 88),
+        ({"speculative_algorithm": "STANDALONE", "speculative_num_draft_tokens": 4, "max_req_len": 80}, 76),
+    ],
+)
+def test_the_limit_is_the_engines_own_less_its_drafts(folder, settings, capacity):
+    engine = engine_with(folder, **settings)
+    engine.context = 100
+    model, _ = meet(engine)
+    assert chat_plan(model, input_ids=[1] * 10, max_tokens=capacity - 10).job(0).room == capacity - 10
+    with pytest.raises(ApiError, match="context length"):
+        chat_plan(model, input_ids=[1] * 10, max_tokens=capacity - 9)
 
 
 def test_a_shorter_context_by_flag_bounds_a_reply_without_a_limit(folder):

@@ -165,7 +165,7 @@ def test_health_answers_from_what_is_known_while_the_engine_hangs(folder, model,
     monkeypatch.setattr("tokenkeep_frontend.engines.sglang.control._TIMEOUT", 3600)
 
     async def use(service):
-        engine.hanging = {"/model_info", "/health"}
+        engine.hanging = {"/model_info"}
         await asyncio.wait_for(service.check_health(briefly=True), 60)
         await until(lambda: engine.hung == 2)
 

@@ -9,7 +9,7 @@ from support.engine import Engine, Script, breaking
 from support.episodes import HELLO, ROUTES, Rollout
 from support.fields import BODIES
 from support.models import CONTEXT
-from support.processes import KEEP_ALL, add_up, run, serving
+from support.processes import KEEP_ALL, add_up, eventually, run, serving
 
 BASE = "s3://bucket/model"
 
@@ -56,8 +56,8 @@ def test_every_route_takes_an_adapter_and_its_reply_names_it(front, lora_engine,
     ("fields", "adapter"),
     [
         ({"model": BASE}, None),
-        ({"model": "any"}, None),
-        ({"model": "any: "}, None),
+        ({"model": f"{BASE}: "}, None),
+        ({"model": "any", "lora_path": "a"}, "a"),
         ({"lora_path": ""}, None),
         ({"lora_path": [None]}, None),
         ({"lora_path": ["a"]}, "a"),
@@ -99,10 +99,30 @@ def test_an_adapter_is_listed_as_soon_as_it_is_loaded(front, lora_engine):
 
 def test_a_bare_name_means_the_adapter_from_the_moment_that_it_is_loaded(front, lora_engine):
     name = uuid4().hex
-    front.choice(model=name)
+    assert front.chat(model=name).status_code == 404
     lora_engine.adapters.append(name)
     front.choice(model=name)
-    assert adapters_sent(lora_engine) == [None, name]
+    assert adapters_sent(lora_engine) == [name]
+
+
+@pytest.mark.parametrize("dialect", BODIES, ids=lambda dialect: dialect.route)
+@pytest.mark.parametrize("name", ["any", "A", "any: "])
+def test_a_model_that_nothing_serves_is_a_404_that_lists_the_names(front, lora_engine, dialect, name):
+    response = front.post(dialect.route, **BODIES[dialect], model=name)
+    assert (response.status_code, lora_engine.requests) == (404, [])
+    assert all(repr(each) in response.json()["error"]["message"] for each in (name, BASE, "a", "b", "step:7"))
+
+
+def test_any_name_is_the_base_models_until_there_is_an_adapter_and_its_own_names_stay_so(folder, ids):
+    with Engine(folder) as engine:
+        engine.settings["enable_lora"] = True
+        engine.play(Script(ids))
+        with serving("--backend", engine.url) as server:
+            assert server.chat(model="any").status_code == 200
+            engine.name, engine.adapters = "/checkpoints/2", ["a"]  # as after a weight update
+            eventually(lambda: server.http.get("/health") and server.chat().json()["model"] == engine.name)
+            assert [server.chat(model=name).status_code for name in ("scripted", "any")] == [200, 404]
+    assert set(adapters_sent(engine)) == {None}
 
 
 def test_a_name_that_was_listed_never_comes_to_mean_the_base_model(front, lora_engine):
@@ -166,6 +186,12 @@ def test_a_trainers_adapter_wins_over_the_harnesss(rollout, lora_engine, dialect
 def test_a_harness_chooses_if_its_trainer_does_not(rollout, lora_engine):
     rollout.send(HELLO, model="b").raise_for_status()
     assert adapters_sent(lora_engine) == ["b"]
+
+
+@pytest.mark.parametrize(("sampling", "status"), [({}, 404), ({"lora_path": "a"}, 200)])
+def test_a_harnesss_own_name_for_the_model_needs_a_trainer_that_chooses(rollout, sampling, status):
+    rollout.put(sampling=sampling).raise_for_status()
+    assert rollout.send(HELLO, model="gpt-5").status_code == status
 
 
 @pytest.mark.parametrize("value", [1, ["a"]])

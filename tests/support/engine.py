@@ -43,7 +43,7 @@ def expert_rows(ids, start=0):
 class Script:
     ids: list[int]
     end: str = "stop"
-    """stop, length or abort; cut, which drops the connection; hang; or an HTTP status."""
+    """stop, length or abort; cut, which drops the connection; hang; paused, as on the Rust server; or an HTTP status."""
     step: int = 1
     cumulative: bool = False
     pause: float = 0
@@ -51,7 +51,11 @@ class Script:
     """After the first event, wait for this. With one, an abort that is not streamed waits to be asked for."""
     awaits_abort: bool = False
     """A stream's last event, an abort, waits to be asked for."""
+    ignores_aborts: bool = False
+    """Otherwise an abort ends a stream while that waits: in a pause, at the gate, or hanging."""
     version: str = "v1"
+    spans: tuple[tuple[int, str], ...] = ()
+    """The scheduler's versions, each with its first token, if they are not just the `version` of every event."""
     cached_tokens: int = 0
     first_position: int = 0
     """Of its first token in the whole output, which a logprob depends on."""
@@ -84,6 +88,8 @@ def event(request, script, start, end, last):
     finish = {"type": script.end, "matched": script.ids[-1] if script.end == "stop" else None} if last else None
     info = {"prompt_tokens": len(request["input_ids"]), "completion_tokens": end, "finish_reason": finish}
     info |= {"weight_version": script.version, "cached_tokens": script.cached_tokens, "id": request.get("rid")}
+    if last:
+        info["weight_versions"] = [{"version": name, "start": at} for at, name in script.spans or [(0, script.version)]]
     if request.get("return_logprob"):
         count = request["top_logprobs_num"]
         info["output_token_logprobs"] = [[logprob(*pair), pair[1], None] for pair in tokens]
@@ -110,29 +116,17 @@ def event(request, script, start, end, last):
     return {"text": "\u2028", "output_ids": [token for _, token in tokens], "meta_info": info}
 
 
-class Engine:
-    """Each request takes the next script, and the last repeats. A script may be a function of the request."""
+class Loopback:
+    """A server on a thread of its own. `_handle` answers its requests."""
 
-    def __init__(self, model, port=0, key=None, tokenize=None):
-        self.model, self.port, self.key, self.tokenize = str(model), port, key, tokenize
-        self.name = "scripted"
-        self.context, self.chat_ids, self.aborted = CONTEXT, None, []
-        self.settings = {"incremental_streaming_output": True}
-        self.adapters, self.evicted, self.listings = [], [], 0
-        """LoRA adapters that it lists; those that it does not, but would load again; and how often it was asked."""
-        self.running = self.hung = 0
-        self.hanging = set()
-        """The paths that never answer."""
-        self.play()
+    def __init__(self, port=0):
+        self.port, self.paths = port, []
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     @property
     def url(self):
         return f"http://127.0.0.1:{self.port}"
-
-    def play(self, *scripts):
-        self.scripts, self.requests, self.headers, self.events_sent = list(scripts), [], [], 0
 
     def start(self):
         async def listen():
@@ -153,8 +147,31 @@ class Engine:
     def __exit__(self, *_):
         self.stop()
 
+
+class Engine(Loopback):
+    """Each request takes the next script, and the last repeats. A script may be a function of the request."""
+
+    def __init__(self, model, port=0, key=None, tokenize=None):
+        super().__init__(port)
+        self.model, self.key, self.tokenize = str(model), key, tokenize
+        self.name = "scripted"
+        self.context, self.chat_ids, self.aborted = CONTEXT, None, []
+        self.admin_key = None
+        self.settings = {"incremental_streaming_output": True}
+        self.adapters, self.evicted, self.listings = [], [], 0
+        """LoRA adapters that it lists; those that it does not, but would load again; and how often it was asked."""
+        self.running = self.hung = 0
+        self.hanging = set()
+        """The paths that never answer."""
+        self.play()
+
+    def play(self, *scripts):
+        self.scripts, self.requests, self.headers, self.events_sent = list(scripts), [], [], 0
+
     async def _handle(self, request):
-        if self.key and request.headers.get("authorization") != f"Bearer {self.key}":
+        self.paths.append(request.path)
+        key = (request.path == "/abort_request" and self.admin_key) or self.key
+        if key and request.headers.get("authorization") != f"Bearer {key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
         if request.path in self.hanging:
             self.hung += 1
@@ -197,22 +214,14 @@ class Engine:
         script = self.scripts.pop(0) if len(self.scripts) > 1 else self.scripts[0]
         script = script(body) if callable(script) else script
         total = len(script.ids)
+        if script.end == "paused" and not body.get("stream"):
+            script = replace(script, end="499")
         if script.end.isdigit():
             return web.json_response({"error": {"message": "scripted refusal"}}, status=int(script.end))
         if body.get("stream") and (script.ids or script.end not in ("cut", "hang")):
             response = web.StreamResponse(headers={"content-type": "text/event-stream"})
             await response.prepare(request)
-            for start in range(0, total or 1, script.step):
-                end = min(total, start + script.step)
-                last = end == total and script.end not in ("cut", "hang")
-                while last and script.end == "abort" and script.awaits_abort and body["rid"] not in self.aborted:  # noqa: ASYNC110
-                    await asyncio.sleep(0.01)
-                data = json.dumps(event(body, script, 0 if script.cumulative else start, end, last), ensure_ascii=False)
-                await response.write(f"data: {data}\n\n".encode())
-                self.events_sent += 1
-                await asyncio.sleep(script.pause)
-                while script.gate and not script.gate.is_set():  # noqa: ASYNC110
-                    await asyncio.sleep(0.01)
+            script = await self._stream(response, body, script)
         else:
             await asyncio.sleep(script.pause * total)
             while script.end == "abort" and script.gate and body["rid"] not in self.aborted:  # noqa: ASYNC110
@@ -225,3 +234,33 @@ class Engine:
         elif response.prepared:
             await response.write_eof(b"data: [DONE]\n\n")
         return response
+
+    async def _stream(self, response, body, script):
+        """Returns the script as it turned out."""
+
+        async def send(script, start, end, last):
+            data = json.dumps(event(body, script, 0 if script.cumulative else start, end, last), ensure_ascii=False)
+            await response.write(f"data: {data}\n\n".encode())
+            self.events_sent += 1
+
+        def is_aborted():
+            return not (script.ignores_aborts or script.awaits_abort) and body.get("rid") in self.aborted
+
+        total = len(script.ids)
+        for start in range(0, total or 1, script.step):
+            end = min(total, start + script.step)
+            last = end == total and script.end not in ("cut", "hang", "paused")
+            while last and script.end == "abort" and script.awaits_abort and body["rid"] not in self.aborted:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            await send(script, start, end, last)
+            await asyncio.sleep(script.pause)
+            hangs = end == total and script.end == "hang"
+            while (hangs or (script.gate and not script.gate.is_set())) and not is_aborted():  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            if not last and (hangs or script.gate or script.pause) and is_aborted():
+                script = replace(script, end="abort")
+                await send(script, end, end, last=True)
+                break
+        if script.end == "paused":
+            await response.write(b'data: {"error": {"message": "request aborted", "code": 499}}\n\n')
+        return script

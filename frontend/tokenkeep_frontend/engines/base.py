@@ -20,6 +20,9 @@ from ..model.packed import Packed, as_json, pack
 NOT_FINITE = -9999.0
 """Stands for a logprob that JSON cannot hold."""
 
+UNKNOWN_VERSION = "unknown"
+"""The weight version of tokens for which the engine never gave one that can be trusted."""
+
 # The names of a step's further columns. Recordings hold them.
 MASK, MASK_LOGPROBS, TOKEN_SCORES = "sampling_mask", "sampling_logprobs", "token_scores"
 
@@ -105,6 +108,11 @@ class Routing(Struct, frozen=True, kw_only=True):
     headers: dict[bytes, bytes] = {}
     """All of the client's. An engine's client picks out the few that it passes on."""
 
+    @property
+    def affinity(self) -> str | None:
+        """Requests with the same one share a prefix, so they should reach the same cache."""
+        return self.routing_key or self.session_id
+
 
 class Adapter(Struct, frozen=True):
     """A LoRA adapter, by the name under which the engine loaded it."""
@@ -144,9 +152,10 @@ class Prompt:
         return self.packed.tolist()
 
     @cached_property
-    def json(self) -> bytes:
-        """Encoded once, since a prompt may have a million tokens and a hundred choices."""
-        return encode(self._with_single_pads()) if self.images else as_json(self.packed)
+    def json(self) -> list[bytes | memoryview]:
+        """The IDs without the brackets, in parts. Encoded once, since a million tokens may have a hundred choices."""
+        whole = encode(self._with_single_pads()) if self.images else as_json(self.packed)
+        return [memoryview(whole)[1:-1]]
 
     @cached_property
     def images_json(self) -> bytes:
@@ -154,7 +163,7 @@ class Prompt:
 
     def has_pad_in(self, ids: Iterable[int]) -> bool:
         """After this prompt, the engine would take such a token for one more image."""
-        return bool(self.images) and self.ids[self.images[0].start] in ids
+        return bool(self.images) and self.packed[self.images[0].start] in ids
 
     def _with_single_pads(self) -> list[int]:
         """The engine repeats each image's pad itself."""
@@ -163,6 +172,30 @@ class Prompt:
             ids += self.ids[position : span.start + 1]
             position = span.end
         return ids + self.ids[position:]
+
+
+class ExtendedPrompt(Prompt):
+    """A prompt and some of its output. It shares the prompt's memory, since one break resumes every choice at once."""
+
+    def __init__(self, prompt: Prompt, output: Sequence[int]) -> None:
+        self._prompt = prompt
+        self._output = pack(output)
+        self.length = prompt.length + len(output)
+        self.images = prompt.images
+
+    @cached_property
+    def packed(self) -> Packed:  # type: ignore[override]
+        return self._prompt.packed + self._output
+
+    @cached_property
+    def json(self) -> list[bytes | memoryview]:
+        if not self._output:
+            return self._prompt.json
+        return [*self._prompt.json, b"," + as_json(self._output)[1:-1]]
+
+    @property
+    def images_json(self) -> bytes:
+        return self._prompt.images_json
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -219,8 +252,8 @@ class Engine(Protocol):
     async def generate(self, job: Job, sink: Sink) -> None:
         """Push steps until the sink is finished. However this ends, cancelled too, the engine stops generating."""
 
-    def abort(self, job: Job) -> bool:
-        """Ask for the tokens or experts that a job has not pushed yet. Returns whether they may follow."""
+    async def abort(self, job: Job) -> bool:
+        """Ask for a running job's last step now. Returns whether the engine took the request."""
 
     async def facts(self) -> EngineFacts: ...
 
@@ -230,10 +263,10 @@ class Engine(Protocol):
     async def adapters(self) -> list[str]:
         """The names of the LoRA adapters that it has loaded now."""
 
-    async def is_adapter(self, name: str) -> bool:
-        """Whether it lists an adapter of this name, or ever did."""
+    async def adapters_seen(self, wanted: str) -> list[str]:
+        """The names that it lists, or ever did. It is asked again unless `wanted` is among them."""
 
     async def health(self) -> None:
-        """Raises if the engine cannot generate now."""
+        """Raises if the engine is gone. It generates nothing, since the engine may be paused or asleep."""
 
     async def close(self) -> None: ...

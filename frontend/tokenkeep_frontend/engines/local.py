@@ -64,7 +64,7 @@ class LocalEngine:
                 if step:
                     sink.push(step)
 
-    def abort(self, job: Job) -> bool:
+    async def abort(self, job: Job) -> bool:
         return False
 
     async def facts(self) -> EngineFacts:
@@ -76,8 +76,8 @@ class LocalEngine:
     async def adapters(self) -> list[str]:
         return []
 
-    async def is_adapter(self, name: str) -> bool:
-        return False
+    async def adapters_seen(self, wanted: str) -> list[str]:
+        return []
 
     async def health(self) -> None:
         """It is as well as this process is."""

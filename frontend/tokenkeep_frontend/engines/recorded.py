@@ -42,7 +42,7 @@ class StepsEngine:
             await asyncio.sleep(0)  # choices take turns
         raise self._failure
 
-    def abort(self, job: Job) -> bool:
+    async def abort(self, job: Job) -> bool:
         return False
 
     async def facts(self) -> EngineFacts:
@@ -54,8 +54,8 @@ class StepsEngine:
     async def adapters(self) -> list[str]:
         return []
 
-    async def is_adapter(self, name: str) -> bool:
-        return False
+    async def adapters_seen(self, wanted: str) -> list[str]:
+        return []
 
     async def health(self) -> None:
         """The steps are always there."""

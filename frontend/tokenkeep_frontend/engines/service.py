@@ -35,6 +35,8 @@ class Service:
         """None while the engine is not known to have our tokenizer. Nothing is generated then."""
         self.warnings: list[str] = []
         """About the engine as it was last met. Those that arise after `start` are also logged."""
+        self.base_names: set[str] = set()
+        """All that the base model has been called. A weight update renames it, and clients keep the earlier name."""
         self.new_retries: Callable[[], Retries] | None = None
         """None if a job that breaks is not to be sent again."""
         if resume_timeout:
@@ -94,8 +96,8 @@ class Service:
         if images:
             await self._through_breaks(measure)
 
-    async def is_adapter(self, name: str) -> bool:
-        return await self._through_breaks(partial(self.engine.is_adapter, name))
+    async def adapters_seen(self, wanted: str) -> list[str]:
+        return await self._through_breaks(partial(self.engine.adapters_seen, wanted))
 
     async def _through_breaks(self, ask: Callable[[], Awaitable[Result]]) -> Result:
         """A question waits for an absent engine as long as a job would."""
@@ -176,9 +178,10 @@ class Service:
         if facts.tokenizer:
             warnings += await compare_tokenizers(model, self.engine, facts.tokenizer)
         model.name = self._settings.served_model_name or facts.name or model.name
+        self.base_names.update(filter(None, (model.name, facts.name)))
         if facts.context_length:  # the engine refuses more than its own, whatever the flag says
             model.context_length = min(facts.context_length, self._settings.max_model_len or facts.context_length)
-            model.reserved_tokens, model.longest_prompt = facts.reserved_tokens, facts.longest_prompt
+        model.reserved_tokens, model.longest_prompt = facts.reserved_tokens, facts.longest_prompt
         for warning in warnings:
             if self._rechecks and warning not in self.warnings:
                 log.warning("%s", printable(warning))

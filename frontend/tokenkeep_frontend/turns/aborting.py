@@ -1,27 +1,41 @@
-"""Ending a choice early because its client asks, with the tokens so far."""
+"""Ending a job early: at a stop string, or because its client asks.
+
+Hanging up would stop the engine too, but only its last step has the true weight versions, the routed experts and, if
+the reply is not streamed, the tokens. So the engine is asked to abort, and we hang up only if that step does not come.
+"""
 
 import asyncio
 from collections.abc import Awaitable
+from contextlib import suppress
 
-from tokenkeep import Step
-
-from ..engines.base import Engine, Job, Sink
+from ..engines.base import Engine, Job
 from .racing import racing
 
-_GRACE_SECONDS = 2
-_GRACE_SECONDS_FOR_EXPERTS = 30  # they may have hundreds of megabytes, and the reply fails without them
+_SECONDS_BETWEEN_ABORTS = 2  # one may be lost, or overtake its job
+_SECONDS_AFTER_STOP = 10  # a busy engine may read long prompts before its next step
+_SECONDS_AFTER_REFUSAL = 0.5  # the output may be about to end by itself
+_SECONDS_FOR_CLIENT = 2
+_SECONDS_FOR_CLIENTS_EXPERTS = 30  # they may have hundreds of megabytes
 
 
-async def generate_until_asked(engine: Engine, job: Job, sink: Sink, asked: asyncio.Event) -> None:
-    """As `engine.generate`, but once `asked` is set the sink gets an abort, whatever the engine does."""
-    async with racing(engine.generate(job, sink), asked.wait()) as generating:
-        if not generating.done() and engine.abort(job):
-            grace = _GRACE_SECONDS if job.fetch.experts_start is None else _GRACE_SECONDS_FOR_EXPERTS
-            await asyncio.wait([generating], timeout=grace)
-        if generating.done():
-            generating.result()
-    if not sink.finished:
-        sink.push(Step([], finish="abort"))
+async def abort_at_stop(engine: Engine, job: Job, stopped: asyncio.Event) -> None:
+    """Returns when it is time to hang up. That is never so with experts, since the reply fails without them."""
+    await stopped.wait()
+    if job.fetch.experts_start is not None:
+        await _abort_until_cancelled(engine, job)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_SECONDS_AFTER_STOP):
+            await _abort_until_refused(engine, job)
+            await asyncio.sleep(_SECONDS_AFTER_REFUSAL)
+
+
+async def abort_when_asked(engine: Engine, job: Job, asked: asyncio.Event) -> None:
+    """Returns when it is time to hang up."""
+    await asked.wait()
+    seconds = _SECONDS_FOR_CLIENT if job.fetch.experts_start is None else _SECONDS_FOR_CLIENTS_EXPERTS
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await _abort_until_refused(engine, job)
 
 
 async def unless_asked(work: Awaitable[None], asked: asyncio.Event | None) -> bool:
@@ -33,3 +47,14 @@ async def unless_asked(work: Awaitable[None], asked: asyncio.Event | None) -> bo
         if working.done():
             working.result()
     return not asked.is_set()
+
+
+async def _abort_until_refused(engine: Engine, job: Job) -> None:
+    while await engine.abort(job):  # noqa: ASYNC110
+        await asyncio.sleep(_SECONDS_BETWEEN_ABORTS)
+
+
+async def _abort_until_cancelled(engine: Engine, job: Job) -> None:
+    while True:
+        await engine.abort(job)
+        await asyncio.sleep(_SECONDS_BETWEEN_ABORTS)

@@ -2,7 +2,7 @@
 
 from ..engines.base import Adapter
 from ..engines.service import Service
-from ..errors import bad_request
+from ..errors import ApiError, bad_request
 from ..model.model import Model
 from .ask import Ask, LoraPath, RawPrompts
 
@@ -29,13 +29,22 @@ def name_in_reply(model: Model, adapters: list[Adapter | None]) -> str:
 async def full_name(service: Service, model: Model, name: str | None, lora_path: LoraPath) -> str | None:
     """A request's `model`, with an adapter's bare name spelled as `base:adapter`.
 
-    `/v1/models` lists bare names. SGLang takes one for the base model, which is not what its client chose.
+    `/v1/models` lists bare names. SGLang takes one for the base model, which is not what its client chose. Nor is a
+    misspelled one, so beside adapters the base model answers only to its own names.
     """
     if not name or name in (model.name, model.source) or name.startswith(f"{model.name}:"):
         return name
     if lora_path and ":" not in name:
         return name
-    return f"{model.name}:{name}" if await service.is_adapter(name) else name
+    if name in service.base_names:
+        return model.name
+    adapters = await service.adapters_seen(name)
+    if name in adapters:
+        return f"{model.name}:{name}"
+    if adapters and not lora_path and not _after_colon(model, name):
+        served = ", ".join(map(repr, [model.name, *adapters]))
+        raise ApiError(404, "model_not_found", f"model: nothing serves {name!r:.200}. The names are {served}", "model")
+    return name
 
 
 def _after_colon(model: Model, name: str) -> str:

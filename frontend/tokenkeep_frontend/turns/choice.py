@@ -13,7 +13,7 @@ from tokenkeep.events import Notice
 from tokenkeep.keeper import plain_run
 from tokenkeep.plain import PlainRun
 
-from ..engines.base import Fetch, Job, Prompt, Sampling, new_id
+from ..engines.base import ExtendedPrompt, Fetch, Job, Sampling, new_id
 from ..engines.experts import Experts
 from ..errors import ABORTED, FAULT, ApiError, engine_aborted, engine_fault
 from .penalties import forgotten
@@ -42,11 +42,12 @@ class Choice:
         self._received = array("I")
         self._tally = Tally()
         self._held: Delta | None = None
-        """The last delta, while its experts have not come."""
+        """The last delta, while its experts or its weight versions have not come."""
+        self.awaits_experts = False
 
     @property
-    def awaits_experts(self) -> bool:
-        """A stop string has ended the output, and the engine sends the experts only when it ends too."""
+    def is_held(self) -> bool:
+        """A stop string has ended the output, and the rest of its finish comes only with the engine's last step."""
         return self._held is not None
 
     @property
@@ -85,7 +86,7 @@ class Choice:
             return "the engine sent a token that ends the output, but not the end"
         if job := self.job_for_experts():
             is_too_long = job.prompt.length > (self._plan.longest_prompt or job.prompt.length)
-            has_pad = self._job.prompt.has_pad_in(job.prompt.ids[self._job.prompt.length :])
+            has_pad = self._job.prompt.has_pad_in(self._output_read())
             return "the engine cannot read it again for its routed experts" if is_too_long or has_pad else None
         if self._job.sampling.grammar and not self.is_at_limit:
             return "a grammar cannot start in mid-output"
@@ -106,19 +107,19 @@ class Choice:
         if step.meta:
             self._note(step.meta)
         if self._held:
-            return self._finish_with_experts(self._held, step)
+            assert self._held.finish
+            if step.weight_versions:
+                self._held.finish.weight_versions[:] = self._keeper.revise_versions(step.weight_versions)
+            return self._finish_or_hold(self._held, step)
         try:
             self._end_plain_run()
             delta = self._pause(step) if step.finish == "abort" else self._keep(step)
         except TokenError as error:
             self._has_failed = True
             raise engine_fault(f"sent tokens that cannot be kept whole: {error}") from None
-        if delta.finish and self._job.fetch.experts_start is not None:
-            return self._finish_with_experts(delta, step)
         if delta.finish:
-            self._finish(delta.finish)
-        else:
-            self.plain = plain_run(self._keeper)
+            return self._finish_or_hold(delta, step)
+        self.plain = plain_run(self._keeper)
         return delta
 
     def remaining(self) -> Job:
@@ -142,7 +143,7 @@ class Choice:
             fetch = replace(fetch, experts_start=experts.before(job.prompt.length + count - 1).end)
         return replace(
             job,
-            prompt=Prompt(job.prompt.ids + so_far, job.prompt.images),
+            prompt=ExtendedPrompt(job.prompt, so_far),
             sampling=sampling,
             fetch=fetch,
             room=job.room and job.room - count,
@@ -153,19 +154,23 @@ class Choice:
         job, experts = self._job, self.report.routed_experts
         if job.fetch.experts_start is None or not (self._held or self.is_at_limit):
             return None
-        self._end_plain_run()
-        read = [*job.prompt.ids, *self._plan.ask.resume_ids, *(self._tally.ids if self._held else self._received)][:-1]
+        read = ExtendedPrompt(job.prompt, self._output_read())
         start = experts.end if experts else job.fetch.experts_start
-        if start >= len(read):
+        if start >= read.length:
             return None
         return replace(
             job,
             id=new_id(),
-            prompt=Prompt(read, job.prompt.images),
+            prompt=read,
             sampling=Sampling(max_tokens=1),
             fetch=Fetch(experts_start=start),
             stream=False,
         )
+
+    def _output_read(self) -> list[int]:
+        """The tokens of an output that has ended, but for the last, which the model never reads."""
+        self._end_plain_run()
+        return [*self._plan.ask.resume_ids, *(self._tally.ids if self._held else self._received)][:-1]
 
     def _note(self, meta: dict[str, Any]) -> None:
         known = {key: meta[key] for key in meta.keys() & Report.__struct_fields__}
@@ -195,25 +200,32 @@ class Choice:
         if run and run.ids:
             run.confirm(self._keep(run.as_step()))
 
-    def _finish_with_experts(self, last: Delta, step: Step) -> Delta:
-        """Returns the last delta if the experts are there, and else holds it."""
+    def _finish_or_hold(self, last: Delta, step: Step) -> Delta:
+        """Returns the last delta if nothing that belongs in it is still to come, and else holds it."""
         assert last.finish
         self._check_abort(last.finish)
-        start, experts = self._job.fetch.experts_start or 0, self.report.routed_experts
-        end = self._job.prompt.length + last.finish.tokens - 1
-        if experts is None and (end <= start or not self._tally.ids) and self._plan.experts_shape:
-            experts, end = Experts.empty(start, self._plan.experts_shape), start  # the model may never have run
-        if experts is None or experts.end < end:
-            self._held, self.plain = last, None
-            if step.finish == "abort":  # in the engine's queue, during a break, or without the engine's answer
-                raise ApiError(503, ABORTED, "the request was aborted, and its tokens' routed experts are lost")
-            if step.finish:
-                raise ApiError(502, FAULT, "the engine omitted routed experts: has it --enable-return-routed-experts?")
+        self._held, self.plain = last, None
+        self.awaits_experts = self._job.fetch.experts_start is not None and not self._keep_experts(last.finish)
+        if self.awaits_experts and step.finish == "abort":  # in the engine's queue, in a break, or with no answer
+            raise ApiError(503, ABORTED, "the request was aborted, and its tokens' routed experts are lost")
+        if self.awaits_experts and step.finish:
+            raise ApiError(502, FAULT, "the engine omitted routed experts: has it --enable-return-routed-experts?")
+        if self.awaits_experts or (self.report.versions_pending and not step.finish):
             return Delta([], [], [], [])
-        self.report = replace(self.report, routed_experts=experts.before(end))
         self._held = None
         self._finish(last.finish)
         return last
+
+    def _keep_experts(self, finish: Finish) -> bool:
+        """Cut them to the kept tokens. Returns whether they are all there."""
+        start, experts = self._job.fetch.experts_start or 0, self.report.routed_experts
+        end = self._job.prompt.length + finish.tokens - 1
+        if experts is None and (end <= start or not self._tally.ids) and self._plan.experts_shape:
+            experts, end = Experts.empty(start, self._plan.experts_shape), start  # the model may never have run
+        if experts is None or experts.end < end:
+            return False
+        self.report = replace(self.report, routed_experts=experts.before(end))
+        return True
 
     def _check_abort(self, finish: Finish) -> None:
         if finish.reason == "abort" and not (self._plan.ask.allow_partial or self.report.aborted_by_client):
@@ -221,7 +233,6 @@ class Choice:
 
     def _finish(self, finish: Finish) -> None:
         ask = self._plan.ask
-        self._check_abort(finish)
         scored = self._job.prompt.length - ask.fetch.scores_start - 1
         if ask.fetch.prompt_scores and len(self.report.prompt_logprobs) < scored:
             raise ApiError(503, ABORTED, "the request was aborted before its prompt was scored")

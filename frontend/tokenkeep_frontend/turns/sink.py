@@ -2,22 +2,20 @@
 
 import asyncio
 from collections.abc import Callable
-from functools import partial
-from time import monotonic
 from typing import Protocol
 
 from tokenkeep import Delta, Step
 from tokenkeep.plain import PlainRun
 
-from ..engines.base import Engine
-from .aborting import generate_until_asked
+from ..engines.base import UNKNOWN_VERSION, Engine, Job
+from ..errors import ApiError
+from .aborting import abort_at_stop, abort_when_asked
 from .choice import Choice
 from .plan import Plan
+from .racing import racing
 
 Watch = Callable[[int, Step], None]
 """Sees each choice's steps: as they come from the engine, or as they would have without a break."""
-
-_SECONDS_BETWEEN_ABORTS = 2
 
 
 class Listener(Protocol):
@@ -42,8 +40,8 @@ class ChoiceSink:
         self._choice = choice
         self._listener = listener
         self._watch = watch
-        self._end_job: Callable[[], object] | None = None
-        self._next_abort = 0.0
+        self._stopped = asyncio.Event()
+        """A stop string has ended the output, and the engine is still generating."""
 
     async def fill(self, engine: Engine) -> None:
         """Generate the rest of the choice."""
@@ -51,12 +49,13 @@ class ChoiceSink:
             self.push(Step([], finish="length"))
             return
         job = self._choice.remaining()
-        if job.fetch.experts_start is not None:
-            self._end_job = partial(engine.abort, job)
-        if self._abort:
-            await generate_until_asked(engine, job, self, self._abort)
-        else:
-            await engine.generate(job, self)
+        try:
+            await self._generate(engine, job)
+        except ApiError:
+            if not self._choice.is_held or self._choice.awaits_experts:
+                raise  # otherwise the output is whole, and lacks only its versions
+        if not self.finished:
+            self._do_without_last_step()
 
     def push(self, step: Step) -> bool:
         choice = self._choice
@@ -67,14 +66,13 @@ class ChoiceSink:
         if self._watch:
             self._watch(choice.index, step)
         delta = choice.feed(step)
+        if choice.is_held:
+            self._stopped.set()
+            return True
         ready = self._listener is None or self._listener.deliver(choice.index, delta)
         if delta.finish:
             self.finished = True
             return False
-        # Hanging up would lose the experts. An abort may be lost too, and the engine then runs to the token limit.
-        if self._end_job and choice.awaits_experts and monotonic() >= self._next_abort:
-            self._end_job()
-            self._next_abort = monotonic() + _SECONDS_BETWEEN_ABORTS
         return ready
 
     def push_token(self, token: int, logprob: float | None) -> bool:
@@ -87,8 +85,29 @@ class ChoiceSink:
         if self._listener:
             await self._listener.drain()
 
+    async def _generate(self, engine: Engine, job: Job) -> None:
+        """Returns when the choice has finished, or when we have hung up."""
+        if self._is_asked():
+            return
+        self._stopped.clear()
+        hang_ups = []
+        if self._plan.options.stop:
+            hang_ups.append(abort_at_stop(engine, job, self._stopped))
+        if self._abort:
+            hang_ups.append(abort_when_asked(engine, job, self._abort))
+        if not hang_ups:
+            await engine.generate(job, self)
+            return
+        async with racing(engine.generate(job, self), *hang_ups) as generating:
+            if generating.done():
+                generating.result()
+
+    def _do_without_last_step(self) -> None:
+        versions = [(0, UNKNOWN_VERSION)] if self._choice.report.versions_pending else []
+        self.push(Step([], finish="abort", weight_versions=versions))
+
     def _ends_at_abort(self) -> bool:
-        return self._is_asked() or self._choice.awaits_experts or self._plan.ask.allow_partial
+        return self._is_asked() or self._choice.is_held or self._plan.ask.allow_partial
 
     def _is_asked(self) -> bool:
         return bool(self._abort and self._abort.is_set())

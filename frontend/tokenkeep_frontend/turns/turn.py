@@ -25,6 +25,8 @@ class Report(Struct, frozen=True, kw_only=True):
     recomputed_experts: bool = False
     """A break took some rows with it, and those are of the engine that went on."""
     meta_info: dict[str, Any] = {}
+    versions_pending: bool = False
+    """The weight versions so far may be stale. The engine's last step will have the true ones."""
     aborted_by_client: bool = False
     forgotten_penalties: Sequence[str] = ()
     """Those that started afresh when the choice was resumed."""

@@ -14,7 +14,7 @@ def default_tls() -> ssl.SSLContext:
 
 
 class Address:
-    def __init__(self, url: str, key: str | None) -> None:
+    def __init__(self, url: str, key: str | None, key_flag: str = "--backend-api-key") -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
         port = None
         with suppress(ValueError):
@@ -30,7 +30,7 @@ class Address:
             raise CommandError("--backend takes a URL such as http://127.0.0.1:30000; a key goes in --backend-api-key")
         key = (key or "").strip()
         if not key.isprintable():
-            raise CommandError("--backend-api-key holds a control character")
+            raise CommandError(f"{key_flag} holds a control character")
         self.host, self.port, self.authority = parts.hostname, port, parts.netloc
         self.path = quote(parts.path, safe="/%")
         self.tls = default_tls() if parts.scheme == "https" else None

@@ -1,4 +1,4 @@
-"""One HTTP/1.1 connection for `/generate`, straight over `httptools`.
+"""One HTTP/1.1 connection for `/generate` or `/abort_request`, straight over `httptools`.
 
 A general client costs more for each event than all of the parsing does.
 """
@@ -9,6 +9,9 @@ from enum import Enum, auto
 from time import monotonic
 
 import httptools
+
+Parts = list[bytes | memoryview]
+"""Of a request. They are written one after another, and never joined."""
 
 READ_SIZE = 1 << 15
 """The most that is handed over at once."""
@@ -55,7 +58,7 @@ class Connection(asyncio.Protocol):
         self._failure: Exception | None = None
         self._last_heard = 0.0
 
-    async def send(self, request: list[bytes], timeout: float) -> None:  # noqa: ASYNC109
+    async def send(self, request: Parts, timeout: float) -> None:  # noqa: ASYNC109
         """Returns when the `status` has come. From now on, `timeout` is the longest silence allowed."""
         if self.state is State.CLOSED:
             raise ConnectionResetError("the connection closed before the request")
@@ -106,6 +109,13 @@ class Connection(asyncio.Protocol):
             await self._wait()
         finally:
             self._gathering = False
+
+    async def read_short(self) -> bytes:
+        """The whole of a body that should be short, or its start if it is not."""
+        body = b""
+        while len(body) < READ_SIZE and (data := await self.read()):
+            body += data
+        return body
 
     def release(self, *, reusable: bool) -> None:
         """If `reusable`, the body's end is at most moments away. Otherwise closing tells the engine to stop."""

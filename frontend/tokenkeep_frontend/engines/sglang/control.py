@@ -1,19 +1,17 @@
-"""The client for all that is asked of engines and routers, but for generating."""
+"""The client for all that is asked of engines and routers, but for generating and aborting."""
 
-import asyncio
 from contextlib import suppress
 from typing import Any
 
 import httpx
 import msgspec
 
-from ...errors import ApiError, engine_fault, engine_timeout, engine_unreachable
+from ...errors import engine_fault, engine_timeout, engine_unreachable
 from ...settings import EngineSettings
 from .address import Address, default_tls
 from .refusals import refusal_in_body
 
-_TIMEOUT = 25  # SGLang's own health check gives up after 20 s
-_ABORTS_AT_ONCE = 16
+_TIMEOUT = 25
 
 
 class Control:
@@ -26,8 +24,6 @@ class Control:
             timeout=httpx.Timeout(_TIMEOUT, connect=settings.connect_timeout),
             limits=httpx.Limits(max_keepalive_connections=0),  # they are rare, and a kept connection may be dead
         )
-        self._aborts: set[asyncio.Task[None]] = set()
-        self._abort_slots = asyncio.Semaphore(_ABORTS_AT_ONCE)
 
     async def ask(self, url: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         """The answer of a route that an engine may not have; empty if it has not."""
@@ -54,19 +50,5 @@ class Control:
                 raise
             raise engine_unreachable("it reset the connection") from None
 
-    def abort_soon(self, address: Address, rid: str) -> None:
-        task = asyncio.create_task(self._abort(address, rid))
-        self._aborts.add(task)
-        task.add_done_callback(self._aborts.discard)
-
     async def close(self) -> None:
-        if self._aborts:
-            await asyncio.wait(self._aborts, timeout=2)
-        for task in self._aborts:
-            task.cancel()
         await self._client.aclose()
-
-    async def _abort(self, address: Address, rid: str) -> None:
-        async with self._abort_slots:
-            with suppress(ApiError):  # the closed connection will do it too, later
-                await self.request(f"{address.url}/abort_request", {"rid": rid})

@@ -6,26 +6,27 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-from ...errors import ApiError, EngineDown, engine_fault, engine_timeout, engine_unavailable
+from tokenkeep import Step
+
+from ...errors import UNREACHABLE, ApiError, EngineDown, engine_fault, engine_timeout, engine_unavailable
 from ...settings import EngineSettings
 from ..base import EngineFacts, Job, Sink
+from .aborts import WITHOUT_ABORTS
 from .adapters import AdapterLists, adapter_refusal
 from .address import Address
-from .connection import READ_SIZE, Connection
 from .control import Control
 from .events import EventReader
 from .gathering import Gatherer
 from .info import ServerInfo
-from .refusals import refusal_in_body
+from .miles import MilesRouter, is_miles_router
+from .refusals import ABORTED_STATUS, refusal_in_body
 from .relay import Relay
-from .request import Request, request_for
+from .request import Request, pinned_rank, request_for
 from .router import Router
 from .server import Server
 
 _BUSY_STREAM_INTERVAL = 4
 _CHECKS_BETWEEN_INFOS = 6
-_CIRCUIT_SECONDS = 3  # the router tries for half a second before it says that no circuit is closed
-_ONE_TOKEN = {"input_ids": [0], "sampling_params": {"max_new_tokens": 1}}
 
 
 class SglangEngine:
@@ -39,16 +40,22 @@ class SglangEngine:
         self._info = ServerInfo()
         self._adapters = AdapterLists()
         self._checks_until_info = 0
-        self._abortable: dict[str, Server] = {}
-        """Where each job was sent whose last event has what its others lack."""
+        self._running: dict[str, Server] = {}
+        """Where each job was sent, by its ID."""
+        self._aborts: set[asyncio.Task[bool]] = set()
 
     def __str__(self) -> str:
         if self._router:
-            return f"SGLang's router at {self._front.address.url}, engines: {len(self._router.engines)}"
+            return f"{self._router.name} at {self._front.address.url}, engines: {len(self._router.engines)}"
         return f"SGLang at {self._front.address.url}"
 
     async def generate(self, job: Job, sink: Sink) -> None:
         request = request_for(job, self._info, self._stream_interval(job))
+        if job.sampling.max_tokens is None and (self._router or self._info.reserved_tokens):
+            # SGLang's router would make it 128, and an engine would go on until its drafts have no room.
+            request.sampling["max_new_tokens"] = job.room
+        if job.routing.rid and any(engine.refuses_aborts for engine in self._engines):
+            request.fields["stream"] = True  # its client may abort it, and hanging up then keeps the tokens so far
         if self._router and job.adapter and job.adapter.name not in self._adapters.seen:
             with suppress(ApiError):  # the lists only say where to go first
                 await self.adapters()
@@ -57,8 +64,10 @@ class SglangEngine:
         for server in servers:
             try:
                 return await self._generate_on(server, job, request, sink)
-            except EngineDown:  # nothing was sent
+            except EngineDown as error:  # nothing was sent
                 if server is self._front:
+                    if self._router and error.code != UNREACHABLE:
+                        self._router.note_refusal()
                     raise
                 server.failed_at = monotonic()
                 if job.adapter and job.adapter.name in server.adapters:
@@ -71,18 +80,15 @@ class SglangEngine:
             raise engine_unavailable(f"no engine that has the LoRA adapter {job.adapter.name!r} can be reached")
         if refused:
             raise refused
-        problem = "the router would drop part of this request, and none of the engines that it lists can be reached"
+        problem = "this request has to go round the router, and none of the engines that it lists can be reached"
         raise ApiError(502, "engine_unavailable", f"{problem} from here", retryable=True)
 
-    def abort(self, job: Job) -> bool:
-        server = self._abortable.get(job.id)
+    async def abort(self, job: Job) -> bool:
+        server = self._running.get(job.id)
         if server is None:
             return False
-        # The router has no such route, and does not say which engine it chose. The others do not know the ID.
-        servers = self._router.engines if self._router and server is self._front else [server]
-        for each in servers:
-            each.abort_soon(job.id)
-        return bool(servers)
+        # The job often ends before the answer comes, and cancelling would cost the connection.
+        return await asyncio.shield(self._abort_soon(server, job))
 
     async def facts(self) -> EngineFacts:
         try:
@@ -91,17 +97,19 @@ class SglangEngine:
             self._checks_until_info = 0  # it may come back with other flags
             raise
         tokenizer = model.get("tokenizer_path") or model.get("model_path")
-        engines = self._router.engines if self._router else [self._front]
+        engines = self._engines
         if self._router:
             with suppress(ApiError):  # which way a request goes depends on every engine's list
                 await self.adapters()
         self._adapters.note(engines)
         infos = [engine.info for engine in engines if engine.info]
         self._info = infos[0] if infos else ServerInfo()
+        cards = [engine.card for engine in engines]
+        lengths = [card.get("max_model_len") for card in cards] + [info.max_req_len for info in infos]
         return EngineFacts(
             tokenizer=tokenizer,
             name=model.get("served_model_name") or self._front.card.get("id"),
-            context_length=_least(engine.card.get("max_model_len") for engine in engines),
+            context_length=_least(lengths),
             reserved_tokens=max((info.reserved_tokens for info in infos), default=0),
             longest_prompt=_least(info.max_req_input_len - 1 for info in infos if info.max_req_input_len),
             defaults=self._info.defaults if infos else None,
@@ -115,43 +123,60 @@ class SglangEngine:
         return None
 
     async def adapters(self) -> list[str]:
-        return await self._adapters.read(self._router.engines if self._router else [self._front])
+        return await self._adapters.read(self._engines)
 
-    async def is_adapter(self, name: str) -> bool:
-        return name in self._adapters.seen or name in await self.adapters()
+    async def adapters_seen(self, wanted: str) -> list[str]:
+        if wanted not in self._adapters.seen:
+            await self.adapters()
+        return sorted(self._adapters.seen)
 
     async def health(self) -> None:
-        status = await self._front.status_of("readiness" if self._router else "health")
-        if status != 200:
-            raise engine_unavailable(f"the engine's health check answers {status}")
-        if self._router:  # it calls itself ready while its circuits are open, which only a generation shows
-            with suppress(TimeoutError):  # the request was let through, and waits in a busy engine's queue
-                await asyncio.wait_for(self._front.ask("generate", _ONE_TOKEN), _CIRCUIT_SECONDS)
+        """SGLang's own `/health` generates a token."""
+        if self._router:
+            await self._router.health()
+        else:
+            await self._front.ask("model_info")
 
     async def close(self) -> None:
+        if self._aborts:
+            await asyncio.wait(self._aborts, timeout=2)
+        for task in self._aborts:
+            task.cancel()
         await self._control.close()
-        self._front.pool.close()
+        self._front.close()
         if self._router:
             self._router.close()
 
+    @property
+    def _engines(self) -> list[Server]:
+        return self._router.engines if self._router else [self._front]
+
     async def _read_model_info(self) -> dict[str, Any]:
-        front = self._front
+        front, is_due = self._front, self._checks_until_info <= 0
+        self._checks_until_info = _CHECKS_BETWEEN_INFOS if is_due else self._checks_until_info
+        self._checks_until_info -= 1
+        if (is_due or isinstance(self._router, MilesRouter)) and await is_miles_router(front):
+            return await self._read_through(MilesRouter)
         model = await front.ask("model_info")
         await front.read_card()
-        if not model and await front.status_of("readiness") in (200, 503):  # only a router has this route
-            router = self._router or Router(front, self._settings, self._control)
-            await router.refresh()
-            self._router = router
-            model = await router.model_info()
-            if not model and not router.engines:
-                raise engine_unavailable("the router has no engine yet")
-            return model
+        if not model and await front.status_of("readiness") in (200, 503):  # only SGLang's router has this route
+            front.info = None
+            return await self._read_through(Router)
         self._router = None
         model = model or await front.ask("get_model_info")
-        if self._checks_until_info <= 0 or front.info is None:
+        if is_due or front.info is None:
             await front.read_info()
-            self._checks_until_info = _CHECKS_BETWEEN_INFOS
-        self._checks_until_info -= 1
+        return model
+
+    async def _read_through(self, kind: type[Router]) -> dict[str, Any]:
+        router = self._router
+        if router is None or type(router) is not kind:
+            router = kind(self._front, self._settings, self._control)
+        await router.refresh()
+        self._router = router
+        model = await router.model_info()
+        if not model and not router.engines:
+            raise engine_unavailable("the router has no engine yet")
         return model
 
     def _warnings(self, infos: list[ServerInfo]) -> list[str]:
@@ -163,10 +188,20 @@ class SglangEngine:
             )
         if any(info.defaults != infos[0].defaults for info in infos):
             warnings.append("the engines differ in template, revision or sampling defaults; the first one's are used.")
+        if any(engine.wants_admin_key for engine in self._engines):
+            warnings.append(
+                f"the engine takes aborts only with its admin key: give --backend-admin-key. {WITHOUT_ABORTS}"
+            )
+        if self._router and self._router.engines == [self._front]:
+            warnings.append(
+                "the router lists no engine that can be reached from here, so streams come only at their end, "
+                "and a hang-up or a stop string does not stop the engine."
+            )
         if self._router and not infos:
             warnings.append(
                 "the router lists no engine that can be reached from here. Give their context length as "
-                "--max-model-len. Requests that the router would change, such as forced calls, will fail."
+                "--max-model-len. Requests that the router would change, such as forced calls, will fail. "
+                + WITHOUT_ABORTS
             )
         if self._router and self._router.has_several_models:
             warnings.append("the router's engines name several models, and any of them may answer a request.")
@@ -183,8 +218,7 @@ class SglangEngine:
 
     async def _generate_on(self, server: Server, job: Job, request: Request, sink: Sink) -> None:
         server.in_flight += 1
-        if not request.is_streamed or job.fetch.experts_start is not None:
-            self._abortable[job.id] = server
+        self._running[job.id] = server
         try:
             await self._exchange(server, job, request, sink)
         except TimeoutError:
@@ -193,19 +227,24 @@ class SglangEngine:
             raise engine_fault(f"broke off: {error}") from None
         except asyncio.CancelledError:
             # SGLang takes seconds to notice that an unstreamed request was hung up on.
-            if not request.is_streamed and not (self._router and server is self._front):
-                server.abort_soon(job.id)
+            is_passed_on = self._router and server is self._front and self._router.passes_hang_ups
+            if not request.is_streamed and not is_passed_on:
+                self._abort_soon(server, job)
             raise
         finally:
             server.in_flight -= 1
-            self._abortable.pop(job.id, None)
+            del self._running[job.id]
 
     async def _exchange(self, server: Server, job: Job, request: Request, sink: Sink) -> None:
-        reader = EventReader(job, job.id)
-        connection = await server.pool.post(request.body(), request.headers, streamed=request.is_streamed)
+        reader = EventReader(job, job.id, server.info or self._info)
+        body = request.body(pinned_rank(job.routing, server.info))
+        connection = await server.pool.post(body, request.headers, answers_at_once=request.is_streamed)
         try:
+            if connection.status == ABORTED_STATUS:
+                sink.push(Step([], finish="abort"))
+                return
             if connection.status != 200:
-                raise refusal_in_body(connection.status, await _read_error(connection))
+                raise refusal_in_body(connection.status, await connection.read_short())
             relay = Relay(job, connection, reader, sink, self.gatherer)
             if request.is_streamed:
                 with self.gatherer.counting_stream():
@@ -215,13 +254,18 @@ class SglangEngine:
         finally:
             connection.release(reusable=reader.finished)
 
+    def _abort_soon(self, server: Server, job: Job) -> asyncio.Task[bool]:
+        # A router does not say which engine it chose. The others do not know the ID.
+        engines = self._router.reachable if self._router and server is self._front else [server]
+        task = asyncio.create_task(_abort_on(engines, job.id))
+        self._aborts.add(task)
+        task.add_done_callback(self._aborts.discard)
+        return task
+
+
+async def _abort_on(engines: list[Server], rid: str) -> bool:
+    return any(await asyncio.gather(*(engine.aborter.abort(rid) for engine in engines)))
+
 
 def _least(values: Iterable[int | None]) -> int | None:
     return min(filter(None, values), default=None)
-
-
-async def _read_error(connection: Connection) -> bytes:
-    body = b""
-    while len(body) < READ_SIZE and (data := await connection.read()):
-        body += data
-    return body

@@ -10,10 +10,11 @@ from tokenkeep import Step
 from tokenkeep.steps import merge
 
 from ...errors import ApiError, TooLong, engine_fault, images_miscounted
-from ..base import NOT_FINITE, Job
+from ..base import NOT_FINITE, UNKNOWN_VERSION, Job
 from .buffer import EXPERTS, EventBuffer, Lists
 from .columns import output_columns, prompt_scores, routed_experts
-from .refusals import refusal
+from .info import ServerInfo
+from .refusals import ABORTED_STATUS, refusal
 from .scores import Row
 from .wire import FinishReason, MetaInfo, decode_event, decode_token
 
@@ -29,7 +30,8 @@ _NEWLINE = ord("\n")
 class EventReader:
     """Reads one reply, and checks that it is the one to request `rid`, and that its tokens are all there, each once."""
 
-    def __init__(self, job: Job, rid: str | None = None) -> None:
+    def __init__(self, job: Job, rid: str | None = None, engine: ServerInfo | None = None) -> None:
+        """`engine` is None for a capture, which has no engine to wait for."""
         self.finished = False
         self.unfinished_event: EventBuffer | None = None
         self._job = job
@@ -39,6 +41,8 @@ class EventReader:
         self._last_id = -1
         self._cumulative_ids: list[int] | None = []  # None once the events have shown that they are deltas
         self._version: str | None = None
+        self._versions_come_last = engine is not None and engine.knows("weight_versions")
+        self._distrusts_version = engine is not None and engine.misses_weight_updates
         self._first = True
         self._expects_token = False
         self._has_columns = job.fetch.has_columns
@@ -109,6 +113,9 @@ class EventReader:
             info = event.meta_info
             if info is None:
                 error = event.error if isinstance(event.error, dict) else {"message": event.error}
+                if error.get("code") == ABORTED_STATUS:
+                    self.finished = True
+                    return Step([], finish="abort")
                 raise refusal(error.get("code", 400 if event.error else None), error.get("message"))
             if info.id != self._rid:
                 self._check_other_id(info.id)
@@ -116,8 +123,8 @@ class EventReader:
                 info.output_token_logprobs = lists.get("output_token_logprobs", info.output_token_logprobs)
                 info.output_top_logprobs = lists.get("output_top_logprobs", info.output_top_logprobs)
             finish = info.finish_reason
-            if finish and finish.type == "abort" and finish.status_code:  # its token was never sampled
-                raise refusal(finish.status_code, finish.message)
+            if finish and finish.type == "abort" and finish.status_code not in (None, 0, ABORTED_STATUS):
+                raise refusal(finish.status_code, finish.message)  # its token was never sampled
             ids = event.output_ids
             if self._cumulative_ids is not None or len(ids) != info.completion_tokens - self._count:
                 ids = self._new_ids(ids, info)
@@ -134,6 +141,9 @@ class EventReader:
                 self._note_versions(step, info)
             if self._first or self._fetch.meta_info:
                 step.meta = self._meta(info, payload, lists or {})
+            # Only the last event's versions are the scheduler's. A reply of one event has nothing to wait for.
+            if self._versions_come_last and self._first != self.finished:
+                step.meta = (step.meta or {}) | {"versions_pending": not self.finished}
             if finish and (experts := routed_experts(self._job, info, lists or {})):
                 step.meta = (step.meta or {}) | {"routed_experts": experts}
         except msgspec.DecodeError as error:
@@ -240,6 +250,8 @@ class EventReader:
         self._version = info.weight_version
         if info.weight_versions:
             step.weight_versions = [(span.start, span.version) for span in info.weight_versions]
+        elif self._distrusts_version:
+            step.weight_versions = [(self._count, UNKNOWN_VERSION)]
         elif info.weight_version is not None:
             step.weight_versions = [(self._count, info.weight_version)]
 

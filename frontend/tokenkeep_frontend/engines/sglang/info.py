@@ -10,8 +10,7 @@ from ...model.defaults import EngineDefaults
 OLDEST = "0.5.13"
 """Before it, speculative decoding can send tokens after EOS, and 0.5.9's XGrammar refuses our grammars."""
 
-_FIRST_WITH = {"session_id": "0.5.15", "cache_salt": "0.5.18"}
-_RESERVING = ("EAGLE", "EAGLE3", "NEXTN", "FROZEN_KV_MTP")
+_FIRST_WITH = {"session_id": "0.5.15", "cache_salt": "0.5.18", "weight_versions": "0.5.19"}
 
 
 class ServerInfo(Struct, frozen=True):
@@ -22,7 +21,15 @@ class ServerInfo(Struct, frozen=True):
     stream_interval: int | None = None
     enable_return_routed_experts: bool | None = None
     enable_lora: bool | None = None
+    max_req_len: int | None = None
+    """The lesser of the context and the KV pool. An engine that tells it refuses a longer request."""
     max_req_input_len: int | None = None
+    admin_api_key: str | None = None
+    frontend: str | None = None
+    tokenizer_worker_num: int | None = None
+    dp_size: int | None = None
+    attn_dp_size: int | None = None
+    elastic_ep_backend: str | None = None
     revision: str | None = None
     chat_template: str | None = None
     default_chat_template_kwargs: dict[str, Any] | None = None
@@ -36,14 +43,26 @@ class ServerInfo(Struct, frozen=True):
 
     @property
     def reserved_tokens(self) -> int:
-        """EAGLE keeps its drafts in the context, and the engine refuses a limit that leaves them no room."""
-        if (self.speculative_algorithm or "").upper() not in _RESERVING:
+        """Drafts are kept in the context. EAGLE refuses a limit that leaves them no room, and NGRAM dies of it."""
+        if not self.speculative_algorithm:
             return 0
         tree = (self.speculative_eagle_topk or 0) * (self.speculative_num_steps or 0)
         return max(tree, self.speculative_num_draft_tokens or 0)
 
+    @property
+    def fixed_ranks(self) -> int:
+        """How many data-parallel ranks a request can be pinned to. Elastic ones come and go, so they do not count."""
+        if self.elastic_ep_backend:
+            return 1
+        return max(self.dp_size or 1, self.attn_dp_size or 1)
+
+    @property
+    def misses_weight_updates(self) -> bool:
+        """Whether the process that writes `weight_version` into each event may never hear of an update."""
+        return self.frontend == "rust" or (self.tokenizer_worker_num or 1) > 1
+
     def knows(self, field: str) -> bool:
-        """An older `/generate` would ignore the field."""
+        """An older `/generate` would ignore the field, or not send it."""
         return not self._is_older_than(_FIRST_WITH[field])
 
     @property
@@ -62,6 +81,11 @@ class ServerInfo(Struct, frozen=True):
             warnings.append(
                 f"the engine is SGLang {self.version}, and the oldest that works is {OLDEST}: "
                 "it may refuse forced calls, and send tokens after EOS."
+            )
+        if not self.knows("weight_versions"):
+            warnings.append(
+                f"the engine is SGLang {self.version}, and only from {_FIRST_WITH['weight_versions']} does it tell "
+                "which weights sampled a token: around an update, weight_versions may be wrong."
             )
         if self.incremental_streaming_output is False:
             warnings.append(

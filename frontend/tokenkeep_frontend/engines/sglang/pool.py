@@ -1,4 +1,4 @@
-"""Requests to one engine's `/generate`, over pooled connections."""
+"""Requests to one route of an engine, over pooled connections."""
 
 import asyncio
 from collections import deque
@@ -7,21 +7,21 @@ from time import monotonic
 from ...errors import EngineDown, engine_unreachable
 from ...settings import EngineSettings
 from .address import Address
-from .connection import Connection, State
+from .connection import Connection, Parts, State
 
 _ROUND_TRIP = 0.25  # seconds within which a dead connection fails
 
 
 class Pool:
-    def __init__(self, address: Address, settings: EngineSettings) -> None:
+    def __init__(self, address: Address, route: str, settings: EngineSettings) -> None:
         self._address = address
         self._settings = settings
         headers = {"host": address.authority, "content-type": "application/json", **address.headers}
-        lines = [f"POST {address.path}/generate HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+        lines = [f"POST {address.path}/{route} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
         self._head = "\r\n".join(lines).encode()
         self._idle: deque[Connection] = deque()
 
-    async def post(self, body: list[bytes], headers: dict[bytes, bytes], *, streamed: bool) -> Connection:
+    async def post(self, body: Parts, headers: dict[bytes, bytes], *, answers_at_once: bool) -> Connection:
         """A connection whose reply has begun, for the caller to release.
 
         The request is sent once more if a pooled connection turns out to be dead before anything was generated.
@@ -34,7 +34,7 @@ class Pool:
                 return await self._send(connection, request)
             except ConnectionResetError:
                 # A stream's status comes before its first token. Other replies' comes after their last.
-                if not streamed and monotonic() - sent > _ROUND_TRIP:
+                if not answers_at_once and monotonic() - sent > _ROUND_TRIP:
                     raise
         return await self._send(await self._connect(), request)
 
@@ -42,7 +42,7 @@ class Pool:
         while self._idle:
             self._idle.pop().close()
 
-    async def _send(self, connection: Connection, request: list[bytes]) -> Connection:
+    async def _send(self, connection: Connection, request: Parts) -> Connection:
         try:
             await connection.send(request, self._settings.idle_timeout)
         except BaseException:

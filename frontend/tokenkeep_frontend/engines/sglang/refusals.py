@@ -8,8 +8,13 @@ import msgspec
 
 from ...errors import TOO_LONG, ApiError, EngineDown, TooLong, engine_fault, engine_timeout, engine_unavailable
 
+ABORTED_STATUS = 499
+"""How the Rust server ends a request at a pause, in place of a last event."""
+
 _OVERFLOWS = (
-    re.compile(r"length of (?P<limit>\d+) tokens.*: (?P<prompt>\d+) tokens from the input.* (?P<output>\d+) tokens"),
+    re.compile(
+        r"length (?:of|is) (?P<limit>\d+) tokens.*: (?P<prompt>\d+) tokens from the input.* (?P<output>\d+) tokens"
+    ),
     re.compile(r"\((?P<prompt>\d+) tokens\).* length \((?P<limit>\d+) tokens\)"),
 )
 

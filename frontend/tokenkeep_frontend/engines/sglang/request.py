@@ -1,5 +1,6 @@
 """A job as a request to `/generate`."""
 
+import hashlib
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +10,7 @@ from msgspec.json import encode
 
 from ...errors import bad_request
 from ..base import Fetch, Job, Prompt, Routing, Sampling
+from .connection import Parts
 from .info import ServerInfo
 
 _PASSED_FIELDS = (
@@ -33,11 +35,13 @@ class Request(Struct):
     def is_streamed(self) -> bool:
         return bool(self.fields["stream"])
 
-    def body(self) -> list[bytes]:
+    def body(self, rank: int | None = None) -> Parts:
         """In parts, so that choices share one copy of their prompt."""
-        rest = encode({**self.fields, "sampling_params": self.sampling})
+        fields = {**self.fields, "sampling_params": self.sampling}
+        if rank is not None:
+            fields["routed_dp_rank"] = rank
         images = [b',"image_data":', self.prompt.images_json] if self.prompt.images else []
-        return [b'{"input_ids":', self.prompt.json, *images, b"," + rest[1:]]
+        return [b'{"input_ids":[', *self.prompt.json, b"]", *images, b"," + encode(fields)[1:]]
 
     def fold_salt(self) -> None:
         """Move `cache_salt` into `extra_key`, which keeps caches apart just as well, and is known more widely."""
@@ -66,6 +70,15 @@ def request_for(job: Job, info: ServerInfo, stream_interval: int | None) -> Requ
     if not info.knows("cache_salt"):
         request.fold_salt()
     return request
+
+
+def pinned_rank(routing: Routing, info: ServerInfo | None) -> int | None:
+    """The data-parallel rank that has this conversation's cache, unless the engine or the client is to choose."""
+    is_placed = routing.routed_dp_rank is not None or routing.bootstrap_room is not None
+    if is_placed or not routing.affinity or info is None or info.fixed_ranks == 1:
+        return None
+    digest = hashlib.sha256(routing.affinity.encode()).digest()  # the same in every process
+    return int.from_bytes(digest) % info.fixed_ranks
 
 
 def _fetch_fields(fetch: Fetch, info: ServerInfo) -> dict[str, Any]:

@@ -2,8 +2,10 @@
 
 import asyncio
 import hashlib
+import math
 import random
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 from ...errors import ApiError, CommandError, bad_request, engine_unavailable
@@ -12,15 +14,21 @@ from ..base import Job
 from .address import Address
 from .carrying import dropped
 from .control import Control
-from .request import Request
+from .request import Request, pinned_rank
 from .server import Server
 
 _ASKED_AT_ONCE = 16
 _ASKED_FOR_MODEL = 3
 _ASKING_TIMEOUT = 5
+_MOST_ASKED_TO_ABORT = 8
+_REFUSAL_SECONDS = 10
 
 
 class Router:
+    name = "SGLang's router"
+    passes_hang_ups = True
+    """Whether the engine stops generating when we close our connection to the router."""
+
     def __init__(self, front: Server, settings: EngineSettings, control: Control) -> None:
         self.engines: list[Server] = []
         """The healthy ones that speak HTTP."""
@@ -32,6 +40,12 @@ class Router:
         self._control = control
         self._known: dict[str, Server] = {}
         self._refreshes = 0
+        self._refused_at = -math.inf
+
+    @property
+    def reachable(self) -> list[Server]:
+        """The engines that have ever answered us."""
+        return [engine for engine in self.engines if engine.card]
 
     async def refresh(self) -> None:
         """Read the list, and ask the engines that are new. Of the others one is asked again, in turn."""
@@ -47,7 +61,7 @@ class Router:
         engines = list(self._known.values())
         new = [server for url, server in self._known.items() if url not in before]
         self._refreshes += 1
-        await _ask_all(new or engines[self._refreshes % max(1, len(engines)) :][:1])
+        await ask_all(new or engines[self._refreshes % max(1, len(engines)) :][:1])
         self.engines = engines
 
     async def model_info(self) -> dict[str, Any]:
@@ -58,6 +72,23 @@ class Router:
                     return model
         return {} if self._is_dp_aware else await self._front.ask("get_model_info")
 
+    async def health(self) -> None:
+        """The router's own word is not enough: it is minutes late to see an engine die."""
+        await self._check_readiness()
+        failure = None
+        for engine in sorted(self.reachable, key=lambda engine: engine.failed_at):
+            try:
+                await engine.ask("model_info")
+                return
+            except ApiError as error:
+                engine.failed_at, failure = monotonic(), error
+        if failure:
+            raise engine_unavailable(f"none of the router's engines answers: {failure.message}")
+
+    def note_refusal(self) -> None:
+        """It had no engine for a request. It calls itself ready while its circuits are open, so only this shows it."""
+        self._refused_at = monotonic()
+
     def choose(self, job: Job, request: Request) -> list[Server]:
         """The servers to try, in order. The request is put in the form that they need."""
         request.fold_salt()  # on both ways, so that they share the cache
@@ -67,16 +98,16 @@ class Router:
                 raise bad_request(
                     "logprobs", "with prefill and decode apart, the prompt's alternatives do not come back"
                 )
-        if request.sampling["max_new_tokens"] is None:
-            request.sampling["max_new_tokens"] = job.room
         lost = dropped(request)
+        if not lost and self._is_better_direct(job):
+            return self._reachable_for(job)
         if not lost and job.adapter:
             request.fields["stream"] = True  # an engine may have lost the adapter; see below
             return self._ways_to_adapter(job.adapter.name, job)
         if not lost:
             # Ten refusals in a row open the router's circuit for all. Only the engine can judge a grammar, images,
             # or a length if we do not know its context; and in a stream its refusal has the status 200.
-            if job.sampling.grammar or job.prompt.images or not any(engine.card for engine in self.engines):
+            if job.sampling.grammar or job.prompt.images or not self.reachable:
                 request.fields["stream"] = True
             return [self._front]
         problem = f"SGLang's router drops {'; '.join(lost)}"
@@ -88,7 +119,25 @@ class Router:
 
     def close(self) -> None:
         for server in self._known.values():
-            server.pool.close()
+            server.close()
+
+    async def _check_readiness(self) -> None:
+        status = await self._front.status_of("readiness")
+        if status != 200:
+            raise engine_unavailable(f"the router has no healthy engine: its /readiness answers {status}")
+        if monotonic() - self._refused_at < _REFUSAL_SECONDS:
+            raise engine_unavailable("the router has just had no engine for a request: its circuits may be open")
+
+    def _is_better_direct(self, job: Job) -> bool:
+        if self.is_disaggregated:
+            return False
+        # The router does not say which engine it chose, so the abort at a stop string would go to them all.
+        if job.urgent and len(self.reachable) > _MOST_ASKED_TO_ABORT:
+            return True
+        return any(pinned_rank(job.routing, engine.info) is not None for engine in self.engines)  # it drops the rank
+
+    def _reachable_for(self, job: Job) -> list[Server]:
+        return [engine for engine in self._engines_for(job) if engine.card]
 
     async def _list(self) -> list[dict[str, Any]]:
         try:
@@ -103,13 +152,13 @@ class Router:
 
     def _ways_to_adapter(self, name: str, job: Job) -> list[Server]:
         """The router does not know which engine has which adapter, so it may choose only if all have this one."""
-        engines = [engine for engine in self._engines_for(job) if engine.card]
+        engines = self._reachable_for(job)
         if self.is_disaggregated:
             return [self._front]
         return [self._front, *engines] if all(name in engine.adapters for engine in engines) else engines
 
     def _engines_for(self, job: Job) -> list[Server]:
-        engines = self._by_preference(job.routing.routing_key or job.routing.session_id)
+        engines = self._by_preference(job.routing.affinity)
         if adapter := job.adapter:
             engines.sort(key=lambda engine: (engine.is_suspect, adapter.name not in engine.adapters))
         return engines
@@ -124,7 +173,7 @@ class Router:
         return sorted(ranked, key=lambda server: server.is_suspect)
 
 
-async def _ask_all(engines: list[Server]) -> None:
+async def ask_all(engines: list[Server]) -> None:
     """One that does not answer in time is left unknown, and its turn comes again."""
     slots = asyncio.Semaphore(_ASKED_AT_ONCE)
 

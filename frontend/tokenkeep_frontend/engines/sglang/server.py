@@ -10,6 +10,7 @@ import msgspec
 
 from ...errors import ApiError
 from ...settings import EngineSettings
+from .aborts import Aborter
 from .address import Address
 from .control import Control
 from .info import ServerInfo
@@ -22,7 +23,8 @@ _SUSPECT_SECONDS = 30
 class Server:
     def __init__(self, address: Address, settings: EngineSettings, control: Control) -> None:
         self.address = address
-        self.pool = Pool(address, settings)
+        self.pool = Pool(address, "generate", settings)
+        self.aborter = Aborter(address, settings)
         self.in_flight = 0
         self.failed_at = -math.inf
         self.card: dict[str, Any] = {}
@@ -32,6 +34,16 @@ class Server:
         self.info: ServerInfo | None = None
         """None until it has told."""
         self._control = control
+        self._has_admin_key = bool(settings.backend_admin_key)
+
+    @property
+    def wants_admin_key(self) -> bool:
+        """It has one, and we were given none."""
+        return bool(self.info and self.info.admin_api_key) and not self._has_admin_key
+
+    @property
+    def refuses_aborts(self) -> bool:
+        return self.wants_admin_key or self.aborter.was_refused
 
     @property
     def is_suspect(self) -> bool:
@@ -63,5 +75,6 @@ class Server:
             if told:
                 self.info = msgspec.convert(told, ServerInfo)
 
-    def abort_soon(self, rid: str) -> None:
-        self._control.abort_soon(self.address, rid)
+    def close(self) -> None:
+        self.pool.close()
+        self.aborter.close()
