@@ -9,7 +9,21 @@ from pathlib import Path
 from tokenkeep_frontend.model.imports import prepare_imports
 from tokenkeep_frontend.settings import ModelSettings
 
-from . import bisecting, duel, experts, holding, large, library, overheads, prompts, real_engine, report, serving
+from . import (
+    bisecting,
+    bursts,
+    duel,
+    experts,
+    growth,
+    holding,
+    large,
+    library,
+    overheads,
+    prompts,
+    real_engine,
+    report,
+    serving,
+)
 from .bench import Bench
 from .plot import plot
 from .replies import Incomplete
@@ -27,6 +41,8 @@ PARTS = {
     "sglang": real_engine.measure,
     "large": large.measure,
     "experts": experts.measure,
+    "bursts": bursts.measure,
+    "growth": growth.measure,
     "overheads": overheads.measure,
 }
 

@@ -17,7 +17,7 @@ from . import load, processes
 from .bench import Bench
 from .engine import Script
 from .large import OTHER_RATE, OTHER_SECONDS, STALL
-from .processes import Server
+from .processes import AS_TRAINER, Server
 from .replies import Incomplete
 from .workloads import EXPERTS_SHAPE, expert_row
 
@@ -34,7 +34,7 @@ def measure(bench: Bench) -> None:
     bench.results.note(TABLE, f"About {length:,} tokens in {turns} turns, with {EXPERTS_SHAPE} experts for each.")
     with tempfile.TemporaryDirectory() as scratch, processes.engine() as engine:
         folder, store = _with_experts(bench.folder, Path(scratch, "model")), Path(scratch, "store")
-        with processes.tokenkeep(folder, engine, "--episodes", str(store)) as server:
+        with processes.tokenkeep(folder, engine, *processes.keeping(store)) as server:
             steps: dict[str, Step] = {
                 "storing its turns": partial(_play, server, length, turns),
                 "fetching safetensors": partial(_fetch, server, "safetensors"),
@@ -74,7 +74,7 @@ async def _drive(
 
 async def _play(server: Server, length: int, turns: int, http: aiohttp.ClientSession) -> list[bytes]:
     url, messages = server.url("/episodes/long"), []
-    async with http.put(url, json={"columns": {"routed_experts": True}}, raise_for_status=True):
+    async with http.put(url, json={"columns": {"routed_experts": True}}, headers=AS_TRAINER, raise_for_status=True):
         pass
     for _ in range(turns):
         messages.append({"role": "user", "content": " word" * (length // turns)})
@@ -84,7 +84,9 @@ async def _play(server: Server, length: int, turns: int, http: aiohttp.ClientSes
 
 
 async def _fetch(server: Server, kind: str, http: aiohttp.ClientSession) -> list[bytes]:
-    async with http.get(server.url(f"/episodes/long?format={kind}"), raise_for_status=True) as response:
+    async with http.get(
+        server.url(f"/episodes/long?format={kind}"), headers=AS_TRAINER, raise_for_status=True
+    ) as response:
         return [data async for data in response.content.iter_any()]
 
 

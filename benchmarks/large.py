@@ -1,7 +1,5 @@
 """What one very large reply costs a worker: its memory, and how long another stream has to wait."""
 
-import re
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -45,9 +43,9 @@ def measure(bench: Bench) -> None:
     for row, (route, workload, body) in cases.items():
         with processes.engine() as engine, processes.tokenkeep(bench.folder, engine, "--parser-path", "jail") as server:
             scripts = [Script(workload.ids), Script(other_ids, OTHER_RATE, timed=True)]
-            before = _reset_peak(server)
+            before = server.reset_peak()
             reply, stall = uvloop.run(_drive(server, engine, scripts, route, body, other.request(0)))
-            taken = _peak(server) - before
+            taken = server.peak() - before
         _check(reply, route, workload, body)
         for column, value in (SIZE, len(reply) / 1e6), (MEMORY, taken / 1e6), (RATIO, taken / len(reply)):
             bench.results.add(TABLE, row, column, value)
@@ -97,13 +95,3 @@ def _check(reply: bytes, route: str, workload: Workload, body: dict[str, Any]) -
         ids, entries = read.choices[0].token_ids, read.choices[0].logprobs.top_logprobs
     if ids != workload.ids or len(entries) != len(ids):
         raise Incomplete(f"{route} lacks IDs or logprobs")
-
-
-def _reset_peak(server: Server) -> int:
-    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
-    return _peak(server)
-
-
-def _peak(server: Server) -> int:
-    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())
-    return int(kilobytes) * 1024

@@ -1,6 +1,7 @@
 """Starts the servers, on loopback, and ends them."""
 
 import os
+import re
 import resource
 import socket
 import subprocess
@@ -19,6 +20,7 @@ import psutil
 from .environments import ROOT, foreign_variables, variables
 
 HOST = "127.0.0.1"
+AS_TRAINER = {"authorization": "Bearer trainer"}
 _START_SECONDS = 180
 
 
@@ -39,6 +41,15 @@ class Server:
 
     def megabytes(self) -> float:
         return self.process.memory_info().rss / 1e6
+
+    def peak(self) -> int:
+        """In bytes, since `reset_peak`."""
+        (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())
+        return int(kilobytes) * 1024
+
+    def reset_peak(self) -> int:
+        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
+        return self.peak()
 
 
 @contextmanager
@@ -64,6 +75,11 @@ def tokenkeep(folder: Path, backend: Server, *flags: str, under: Sequence[str] =
     command += ["--backend", backend.url(""), "--host", HOST, "--port", str(port), *flags]
     with _running(command, port, variables()) as server:
         yield server
+
+
+def keeping(store: Path) -> list[str]:
+    """The flags for episodes."""
+    return ["--episodes", str(store), "--trainer-key", "trainer"]
 
 
 @contextmanager

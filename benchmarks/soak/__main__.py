@@ -58,7 +58,7 @@ def soak_and_report(folder: Path, size: Size) -> Tally:
         playbook = scratch / "playbook.json"
         playbook.write_bytes(msgspec.json.encode(kinds.playbook()))
         backend = stack.enter_context(closing(Backend(playbook, tally)))
-        flags = ["--workers", "2", "--episodes", str(scratch / "episodes.db"), "--resume-timeout", str(RESUME_SECONDS)]
+        flags = ["--workers", "2", *processes.keeping(scratch / "episodes.db"), "--resume-timeout", str(RESUME_SECONDS)]
         flags += ["--client-timeout", str(size.client_timeout), "--drain-timeout", "1"]
         server = stack.enter_context(processes.tokenkeep(folder, backend.server, *flags))
         workers = Workers(server, tally)

@@ -11,14 +11,13 @@ import aiohttp
 import msgspec
 
 from .. import load
-from ..processes import Server
+from ..processes import AS_TRAINER, Server
 from .kinds import Habit, Kind, Kinds, Outcome
 from .outages import Outages
 from .reply import Reply, Wrong
 from .tally import Tally
 
 RESUME_SECONDS = 5
-LOCKED = "store_locked"
 
 _STALL_SECONDS = 120
 _HANG_UP_SECONDS = 0.3
@@ -75,15 +74,13 @@ class Client:
         return outcome, reply
 
     async def post(self, path: str, body: dict[str, Any]) -> bytes | None:
-        """To a route that does not generate. Returns None if it is to be sent again."""
+        """To a route of the trainer's. Returns None if it is to be sent again."""
         started = time.monotonic()
         try:
-            async with self._http.post(self._server.url(path), json=body) as response:
+            async with self._http.post(self._server.url(path), json=body, headers=AS_TRAINER) as response:
                 data = await response.read()
         except _BREAKS as error:
             self._excuse_break(error, started)
-            return None
-        if response.status == 503 and LOCKED.encode() in data:
             return None
         if response.status != 200:
             raise Wrong(f"status {response.status}: {data[:200]!r}")
@@ -114,8 +111,6 @@ class Client:
             raise Wrong(f"the connection broke, and no worker was killed: {type(error).__name__}")
 
     def _excuse_error(self, kind: Kind, code: str, started: float) -> None:
-        if code == LOCKED:  # a busy machine can keep a writer waiting that long
-            return
         if code not in ("engine_fault", "engine_unreachable", "engine_unavailable", "engine_aborted"):
             raise Wrong(f"the error {code}")
         if not kind.script.always_drops and not self._engine_outages.any_since(started):
