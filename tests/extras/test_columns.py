@@ -96,7 +96,11 @@ def test_safetensors_hold_what_json_does(branched, tmp_path):
     (tmp_path / "file").write_bytes(response.content)
     episode = branched.http.get(branched.url).json()
     with safe_open(tmp_path / "file", "numpy") as file:
-        rest = [{"turns": each["turns"], "branch": each["branch"]} for each in episode["samples"]]
+        first, second = episode["samples"]
+        rest = [
+            {"turns": first["turns"], "branch": None, "shared": None},
+            {"turns": second["turns"][1:], "branch": second["branch"], "shared": {"sample": 0, "turns": 1}},
+        ]
         assert json.loads(file.metadata()["episode"]) == episode | {"samples": rest}
         for number, sample in enumerate(episode["samples"]):
             for key in "input_ids", "loss_mask", "logprobs", "routed_experts", "sampling_logprobs":

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from live.conftest import INCREMENTAL, sglang, sglang_process
 from support import models
-from support.docs import example
+from support.docs import run_example
 from support.extras import ALL_EXTRAS, decode_experts, extras_of
 from support.processes import HELLO, serving
 
@@ -211,7 +211,7 @@ def test_an_episodes_experts_are_those_of_an_independent_forward_pass(front, net
 def test_the_documented_examples_run(front):
     names = {}
     for section in "## Routing replay", "## A teacher's scores":
-        exec(example("training.md", section).replace("http://127.0.0.1:8000", front.url), names)
+        run_example(front, "training.md", section, names)
     assert names["experts"].shape == (len(names["ids"]), 2, 2)
     assert len(names["teacher"]) == names["tensors"]["0.loss_mask"].sum() > 0
 

@@ -1,9 +1,11 @@
-"""Real conversations from `collect`, given to real trainers, which must supervise the sampled tokens and no others."""
+"""Real rows from `collect` and from episodes, given to real trainers, which must supervise the sampled tokens and no others."""
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -64,13 +66,26 @@ def supervised(rows):
     )
 
 
-def test_trl_as_the_manual_has_it(python, sampled):
+def trained_by_trl(python, folder):
     script = example("collecting.md", "### TRL").replace("Qwen/Qwen3-8B", DEFAULT_MODEL)
+    script = script.replace("data/ultrachat_200k-train_sft", str(folder))
     script = script.replace("max_length=", "use_cpu=True, bf16=False, max_length=").replace("trainer.train()", "")
     script += (
         "print([row[row != -100].tolist() for batch in trainer.get_train_dataloader() for row in batch['labels']])"
     )
-    assert sorted(json.loads(python("-c", script))) == sampled
+    return sorted(json.loads(python("-c", script)))
+
+
+def test_trl_as_the_manual_has_it(python, dataset, sampled):
+    assert trained_by_trl(python, dataset) == sampled
+
+
+def test_trl_trains_only_what_an_episode_sampled(python, tmp_path):
+    data = Path(__file__).parents[1] / "data/episodes"
+    (tmp_path / "rows").mkdir()
+    run("episodes", shutil.copy(data / "format-2.db", tmp_path), "--export", tmp_path / "rows/train.jsonl")
+    samples = [sample for episode in json.loads((data / "format-2.json").read_text()) for sample in episode["samples"]]
+    assert trained_by_trl(python, tmp_path / "rows") == supervised(samples)
 
 
 def test_speculators(python, dataset, sampled):

@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from support import models
-from support.docs import example
+from support.docs import run_example
 from support.extras import extras_of
 from support.models import TOOLS
 from support.processes import KEEP_ALL, add_up, serving
@@ -59,8 +59,13 @@ def test_an_episodes_sample_matches_an_independent_forward_pass(local, forward):
 
 
 def test_the_documented_episode_runs(local):
-    exec(example("training.md", "An episode").replace("http://127.0.0.1:8000", local.url), names := {})
+    run_example(local, "training.md", "An episode", names := {})
     assert len(names["sample"]["turns"]) == 2
+
+
+def test_the_readmes_episode_runs(local):
+    run_example(local, "../README.md", "To train an agent", names := {})
+    assert 1 in names["sample"]["loss_mask"]
 
 
 @pytest.mark.parametrize("length", [1, 256, 257, 600])

@@ -96,8 +96,8 @@ def serving(*flags, **options):
         port = wait_until_up(process, lambda: re.search(r"Serving +http://\S+:(\d+)/v1", process.log()))[1]
         server = Server(process, f"http://127.0.0.1:{port}")
         if named := re.search(r"Trainer key in (.+)", process.log()):
-            server.trainer_key = Path(named[1]).read_text(encoding="utf-8-sig").strip()
-            server.http.headers["authorization"] = f"Bearer {server.trainer_key}"
+            server.key_file = Path(named[1])
+            server.http.headers["authorization"] = f"Bearer {server.key_file.read_text(encoding='utf-8-sig').strip()}"
         with server.http, server.openai:
             yield server
 
