@@ -1,8 +1,10 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import HealthCheck, settings
 from tokenizers import Tokenizer
 
-from support import models
+from support import models, processes
 from support.engine import Engine
 from support.processes import serving
 
@@ -11,6 +13,23 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=3000)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fresh-processes", action="store_true", help="Start a new interpreter for every command.")
+
+
+def pytest_configure(config):
+    if config.getoption("fresh_processes"):
+        processes.forks = False
+
+
+def pytest_xdist_auto_num_workers(config):
+    """A file is one worker's, so a run of one file needs none."""
+    files = {Path(argument.partition("::")[0]) for argument in config.args}
+    if len(files) == 1 and files.pop().is_file():
+        return 0
+    return None
 
 
 @pytest.fixture(scope="session")
@@ -33,5 +52,5 @@ def engine(folder):
 
 @pytest.fixture(scope="session")
 def server(engine):
-    with serving("--backend", engine.url) as server:
+    with serving("--backend", engine.url, fresh=True) as server:
         yield server

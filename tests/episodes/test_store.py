@@ -27,7 +27,7 @@ def test_a_turn_whose_end_the_client_has_survives_a_kill(engine, tokens, tmp_pat
         rollout = Rollout(server.http, engine, tokens)
         history = rollout.turn(HELLO, calling("a"), stream=True)
         server.process.kill()
-    with serving(*flags) as server:
+    with serving(*flags, fresh=True) as server:  # which hashes strings otherwise
         rollout.http = server.http
         rollout.turn(history, answering("Done."))
         assert rollout.shape() == [(2,)]

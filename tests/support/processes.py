@@ -5,25 +5,55 @@ import os
 import re
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 import httpx
-import openai
+
+from .forking import Forked
 
 COMMAND = [sys.executable, "-m", "tokenkeep_frontend"]
 HELLO = [{"role": "user", "content": "Hello"}]
 KEEP_ALL = {"logprobs": True, "return_token_ids": True}
+# Left to itself, each client of httpx first reads the system's certificates.
+LOOPBACK = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
+forks = sys.platform == "linux"
+"""Whether commands may be forked. `pytest --fresh-processes` turns it off."""
+
+
+def _start(command, stdout, stderr, *, fresh=False, **options):
+    """Our own command is forked, unless it is to be `fresh`, has options for `Popen`, or may need PyTorch."""
+    command = list(map(str, command))
+    if forks and not (fresh or options) and command[: len(COMMAND)] == COMMAND:
+        arguments = command[len(COMMAND) :]
+        runs_locally = arguments[:1] in (["serve"], ["collect"]) and not {"--backend", "--replay"} & {*arguments}
+        if not runs_locally and "sglang" not in arguments:
+            return Forked(arguments, stdout, stderr)
+    return subprocess.Popen(command, stdout=stdout, stderr=stderr, start_new_session=True, **options)
+
+
+def _end(process):
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 def run(*arguments, **options):
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, check=False, timeout=300, **options
-    )
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        process = _start([*COMMAND, *arguments], stdout, stderr, **options)
+        try:
+            process.wait(300)
+        finally:
+            _end(process)
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(arguments, process.returncode, stdout.read(), stderr.read())
 
 
 def eventually(condition, seconds=60):
@@ -42,7 +72,7 @@ def free_port():
 
 def status_of(url):
     with suppress(httpx.TransportError):
-        return httpx.get(url, trust_env=False, timeout=30).status_code
+        return httpx.get(url, timeout=30, **LOOPBACK).status_code
     return None
 
 
@@ -54,14 +84,12 @@ def events_of(text):
 def background(command, **options):
     """Yields the process, with a `log()` of its output. Ends it and its children afterwards."""
     with tempfile.NamedTemporaryFile() as file:
-        process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, start_new_session=True, **options)
+        process = _start(command, file, file, **options)
         process.log = lambda: Path(file.name).read_text(errors="replace")
         try:
             yield process
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            _end(process)
 
 
 def wait_until_up(process, condition, seconds=600):
@@ -75,8 +103,13 @@ def wait_until_up(process, condition, seconds=600):
 class Server:
     def __init__(self, process, url):
         self.process, self.url, self.log = process, url, process.log
-        self.http = httpx.Client(base_url=url, trust_env=False, timeout=300)
-        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+        self.http = httpx.Client(base_url=url, timeout=300, **LOOPBACK)
+
+    @cached_property
+    def openai(self):
+        from openai import OpenAI
+
+        return OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def post(self, route, **body):
         return self.http.post(route, json=body)
@@ -98,8 +131,10 @@ def serving(*flags, **options):
         if named := re.search(r"Trainer key in (.+)", process.log()):
             server.key_file = Path(named[1])
             server.http.headers["authorization"] = f"Bearer {server.key_file.read_text(encoding='utf-8-sig').strip()}"
-        with server.http, server.openai:
+        with server.http:
             yield server
+        if "openai" in vars(server):
+            server.openai.close()
 
 
 def add_up(text, index=0):
