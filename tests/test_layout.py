@@ -18,6 +18,7 @@ LAYERS = [
     {"engines"},
     {"model"},
     {"pacing", "files", "settings", "terminal"},
+    {"core"},
     {"errors"},
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}

@@ -13,7 +13,8 @@ from tokenkeep_frontend.inspection.rows import read_row
 DATA = Path(__file__).parents[1] / "data"
 COLLECTED = DATA / "collected/questions/raw_responses.jsonl"
 FIRST = json.loads(COLLECTED.read_text().splitlines()[0])
-TWO_TURNS = {"input_ids": [1, 2, 3, 4, 5], "loss_mask": [0, 1, 1, 0, 1], "content": "", "finish_reason": "stop"}
+WHOLE = {"input_ids": [1, 2, 3, 4, 5], "loss_mask": [0, 1, 1, 0, 1], "content": "", "finish_reason": "stop"}
+TWO_TURNS = WHOLE | {"output_ids": [2, 3, 5]}
 
 
 def inspected(*arguments):
@@ -51,9 +52,9 @@ def test_a_row_reads_the_same_however_it_was_saved(tmp_path, text):
     assert inspected(path)["choices"] == inspected(COLLECTED)["choices"]
 
 
-@pytest.mark.parametrize("logprobs", [[-1, -2, -3], [0, -1, -2, 0, -3]])
-def test_each_turn_has_its_own_tokens(logprobs):
-    shown = report(TWO_TURNS | {"logprobs": logprobs})
+@pytest.mark.parametrize("row", [TWO_TURNS | {"logprobs": [-1, -2, -3]}, WHOLE | {"logprobs": [0, -1, -2, 0, -3]}])
+def test_each_turn_has_its_own_tokens(row):
+    shown = report(row)
     turns = [[(token.id, token.logprob) for token in choice.tokens] for choice in shown.choices]
     assert turns == [[(2, -1), (3, -2)], [(5, -3)]] and [prompt.ids for prompt in shown.prompts] == [[1], [4]]
     assert shown.findings == []
@@ -64,6 +65,7 @@ def test_each_turn_has_its_own_tokens(logprobs):
     [
         (TWO_TURNS | {"logprobs": [-1, -2]}, "missing_logprobs"),
         (TWO_TURNS | {"logprobs": [-1, None, -3]}, "null_logprobs"),
+        (TWO_TURNS | {"logprobs": [-1] * 5}, "missing_ids"),  # as many as input_ids, but these go by output_ids
         (FIRST | {"logprobs": [-1] * 9}, "extra_logprobs"),
         (FIRST | {"content": " one"}, "text_dropped"),
     ],
@@ -74,7 +76,12 @@ def test_a_rows_findings(row, code):
 
 @pytest.mark.parametrize(
     ("change", "words"),
-    [({"loss_mask": [1]}, "1 values for 5"), ({"loss_mask": [0] * 5}, "no token"), ({"input_ids": "1"}, "input_ids")],
+    [
+        ({"loss_mask": [1]}, "1 values for 5"),
+        ({"loss_mask": [0] * 5}, "no token"),
+        ({"input_ids": "1"}, "input_ids"),
+        ({"output_ids": None, "logprobs": [-1, -2, -3]}, "3 logprobs for 5 input_ids"),
+    ],
 )
 def test_a_row_that_cannot_be_read(change, words):
     with pytest.raises(CommandError, match=words):

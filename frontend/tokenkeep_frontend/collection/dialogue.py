@@ -17,7 +17,7 @@ from ..turns.plan import Plan
 from ..turns.planning import make_plan
 from ..turns.turn import Turn
 from .layouts.prompts import NO_ANSWER
-from .layouts.sample import Sample
+from .layouts.sample import Example
 from .results import redirected, with_call_ids
 from .task import Task, Turns
 
@@ -30,7 +30,7 @@ class _Exchange(NamedTuple):
 
 
 class Dialogue:
-    def __init__(self, model: Model, task: Task, sample: Sample, key: str, choice: int) -> None:
+    def __init__(self, model: Model, task: Task, sample: Example, key: str, choice: int) -> None:
         """`key` names the sample within the run. Raises `ApiError` if the first turn cannot be asked for."""
         self.turns: list[Turn] = []
         self.end_reason: EndReason | None = None
@@ -94,7 +94,7 @@ def fitting(ask: Ask) -> Ask:
     return replace(ask, lowers_max_tokens=True)
 
 
-def _body(request: dict[str, Any], sample: Sample) -> dict[str, Any]:
+def _body(request: dict[str, Any], sample: Example) -> dict[str, Any]:
     """The sample's own fields come before the run's."""
     messages = list(sample.messages)
     while messages[-1]["role"] == "assistant":  # never shown, so it cannot be at fault

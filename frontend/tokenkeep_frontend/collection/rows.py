@@ -3,82 +3,96 @@
 from typing import Any
 
 import numpy as np
+from msgspec import to_builtins
 from msgspec.json import encode
 
+from tokenkeep import Completion
+
 from ..api.chat import tool_calls
-from ..api.tokenkeep_object import tokenkeep_object
+from ..core.sample import Sample, SampleTurn, with_ranges
 from ..engines.base import MASK, MASK_LOGPROBS, Fetch
 from ..model.messages import Message
-from ..turns.turn import Turn
 from .dialogue import Dialogue
 from .layouts.columns import as_text
 from .reading.source import Source
 from .schema import MESSAGE_KEYS
 
-NO_LOSS = -100
-"""The label that PyTorch's loss skips."""
 
-
-def row_of(dialogue: Dialogue, source: Source, sample: int, choice: int, format: int) -> dict[str, Any]:
-    turns, last = dialogue.turns, dialogue.turns[-1]
-    input_ids = last.prompt.ids + last.output.ids
-    output_ids = [token for turn in turns for token in turn.output.ids]
-    loss_mask: list[int] = []
-    for turn in turns:
-        loss_mask += [0] * (turn.prompt.length - len(loss_mask)) + [1] * len(turn.output.ids)
-    ours = {"format": format, "sample": sample, **tokenkeep_object(last.output.finish)}
+def row_of(dialogue: Dialogue, source: Source, number: int, choice: int, format: int) -> dict[str, Any]:
+    sample, last = _sample(dialogue), dialogue.turns[-1]
+    ours = {"format": format, "sample": number, **_notes(sample.own[-1])}
     row = {
-        "sample_id": source.sample_id(sample),
-        "input_ids": input_ids,
-        "loss_mask": loss_mask,
-        "output_ids": output_ids,
-        "prompt_tokens": len(input_ids) - len(output_ids),
-        "completion_tokens": len(output_ids),
+        "sample_id": source.sample_id(number),
+        "input_ids": sample.input_ids().tolist(),
+        "loss_mask": list(sample.loss_mask()),
+        "output_ids": [token for turn in sample.own for token in turn.sampled.tolist()],
+        "prompt_tokens": len(sample) - sample.trained_tokens(),
+        "completion_tokens": sample.trained_tokens(),
         "finish_reason": last.output.finish.reason,
         "reasoning": last.output.reasoning,
         "content": last.output.content,
-        **_fetched(turns, dialogue.plan.ask.fetch),
-        "tool_calls": encode(tool_calls(last)).decode(),
     }
+    for name in sample.own[0].columns:  # in this format they cover `output_ids` alone
+        row[name] = [value for turn in sample.own for value in turn.column(name)]
+    if dialogue.plan.ask.fetch.experts_start is not None:
+        row["routed_experts"] = np.concatenate(sample.experts()).tolist()
+    row["tool_calls"] = as_text(tool_calls(last))
     if format == 1:
-        return row | {"tokenkeep": encode(ours).decode()}
-    ours |= {"digest": source.digest(sample), "turns": list(map(_described, turns))}
+        return row | {"tokenkeep": as_text(ours)}
+    turns = [
+        {"tokens": [start, end], "finish_reason": turn.finish_reason, **_notes(turn)}
+        for turn, start, end in with_ranges(sample.own)
+    ]
+    ours |= {"digest": source.digest(number), "turns": turns}
     if dialogue.end_message:
         ours["end_message"] = dialogue.end_message
     row |= {
-        "labels": [token if has_loss else NO_LOSS for token, has_loss in zip(input_ids, loss_mask, strict=True)],
+        "labels": list(sample.labels()),
         "conversations": list(map(_flat, dialogue.messages)),
         "tools": encode(dialogue.tools).decode(),
         "choice": choice,
         "end_reason": dialogue.end_reason,
-        "tokenkeep": encode(ours).decode(),
+        "tokenkeep": as_text(ours),
     }
-    return row | source.kept_of(sample)
+    return row | source.kept_of(number)
 
 
-def _fetched(turns: list[Turn], fetch: Fetch) -> dict[str, Any]:
-    outputs = [turn.output for turn in turns]
+def _sample(dialogue: Dialogue) -> Sample:
+    sample = Sample()
+    for turn in dialogue.turns:
+        finish, experts = turn.output.finish, turn.report.routed_experts
+        sampled = SampleTurn(
+            given=np.array(turn.prompt.ids[len(sample) :], np.uint32),
+            sampled=np.array(turn.output.ids, np.uint32),
+            columns=_columns(turn.output, dialogue.plan.ask.fetch),
+            experts=experts.rows if experts else None,
+            finish_reason=finish.reason,
+            stop=finish.stop,
+            spans=finish.spans,
+            weight_versions=finish.weight_versions,
+            warnings=to_builtins(finish.warnings),
+        )
+        sample.own.append(sampled)
+    return sample
+
+
+def _columns(output: Completion, fetch: Fetch) -> dict[str, Any]:
     columns: dict[str, Any] = {}
     if fetch.logprobs:
-        columns["logprobs"] = [logprob for output in outputs for logprob in output.logprobs]
+        columns["logprobs"] = output.logprobs
     if fetch.alternatives:
-        positions = [pairs for output in outputs for pairs in output.alternatives]
-        columns["top_token_ids"] = [[token for _, token in pairs] for pairs in positions]
-        columns["top_logprobs"] = [[logprob for logprob, _ in pairs] for pairs in positions]
+        columns["top_token_ids"] = [[token for _, token in pairs] for pairs in output.alternatives]
+        columns["top_logprobs"] = [[logprob for logprob, _ in pairs] for pairs in output.alternatives]
     if fetch.mask:
-        columns["sampling_mask"] = [list(mask) for output in outputs for mask in output.columns.get(MASK, ())]
-        columns["sampling_logprobs"] = [each for output in outputs for each in output.columns.get(MASK_LOGPROBS, ())]
-    if fetch.experts_start is not None:
-        parts = [turn.report.routed_experts.rows for turn in turns if turn.report.routed_experts]
-        # The last token went through no experts, and its row is zeros.
-        missing = turns[-1].prompt.length + len(outputs[-1].ids) - sum(map(len, parts))
-        columns["routed_experts"] = np.concatenate([*parts, np.zeros((missing, *parts[0].shape[1:]), int)]).tolist()
+        columns["sampling_mask"] = list(map(list, output.columns.get(MASK, ())))
+        columns["sampling_logprobs"] = output.columns.get(MASK_LOGPROBS, ())
     return columns
 
 
-def _described(turn: Turn) -> dict[str, Any]:
-    start, finish = turn.prompt.length, turn.output.finish
-    return {"tokens": [start, start + len(turn.output.ids)], "finish_reason": finish.reason, **tokenkeep_object(finish)}
+def _notes(turn: SampleTurn) -> dict[str, Any]:
+    """A reply's `tokenkeep` object."""
+    spans = {} if turn.spans is None else {"spans": turn.spans}
+    return spans | {"stop": turn.stop, "weight_versions": turn.weight_versions, "warnings": turn.warnings}
 
 
 def _flat(message: Message) -> dict[str, str]:

@@ -1,14 +1,14 @@
 """An episode and its samples in JSON. The store is read at once, and the rest is done as the pieces are taken."""
 
-from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from ..core.sample import Sample, SampleTurn, shifted, with_ranges
 from ..pacing.pieces import Base64, Encoded, LongArray, encode_document, long_array
-from .records import Columns, Episode, StoredTurn
-from .samples import Sample, samples_of
+from .records import Columns, Episode
+from .samples import samples_of
 from .tree import Tree
 
 
@@ -20,11 +20,30 @@ def describe_with_settings(episode: Episode) -> dict[str, Any]:
     return describe(episode) | {"settings": episode.settings}
 
 
+def describe_turns(turns: list[SampleTurn], first_token: int = 0) -> list[dict[str, Any]]:
+    """Token ranges count in the sample, in which the turns begin at `first_token`."""
+    return [
+        {
+            "tokens": [start, end],
+            "finish_reason": turn.finish_reason,
+            "sampling": turn.sampling,
+            "warnings": turn.warnings,
+            "spans": turn.spans and shifted(turn.spans, start),
+            "weight_versions": [
+                {"version": each.version, "tokens": [start + position for position in each.tokens]}
+                for each in turn.weight_versions
+            ],
+        }
+        for turn, start, end in with_ranges(turns, first_token)
+    ]
+
+
 def episode_as_json(tree: Tree) -> Encoded:
     columns = tree.episode.settings.columns
 
     def encode(sample: Sample) -> Encoded:
-        return encode_document(columns_of(sample, columns) | {"turns": sample.turns(), "branch": sample.branch})
+        turns = describe_turns(sample.turns())
+        return encode_document(columns_of(sample, columns) | {"turns": turns, "branch": sample.branch})
 
     samples = LongArray(map(encode, samples_of(tree)))
     return encode_document(describe_with_settings(tree.episode) | {"samples": samples})
@@ -32,29 +51,22 @@ def episode_as_json(tree: Tree) -> Encoded:
 
 def columns_of(sample: Sample, columns: Columns) -> dict[str, Any]:
     fields: dict[str, Any] = {
-        "input_ids": long_array(sample.input_ids()),
+        "input_ids": long_array(sample.input_ids().data),
         "loss_mask": long_array(sample.loss_mask()),
-        "logprobs": long_array(sample.logprobs()),
+        "logprobs": long_array(sample.column("logprobs")),
     }
-    if width := columns.top_logprobs:
-        fields["top_token_ids"] = long_array(sample.column(lambda turn: turn.tokens.top_ids(width), []), width)
-        fields["top_logprobs"] = long_array(sample.column(lambda turn: turn.tokens.top_logprobs(width), []), width)
+    if columns.top_logprobs:
+        for name in "top_token_ids", "top_logprobs":
+            fields[name] = long_array(sample.column(name), columns.top_logprobs)
     if columns.routed_experts:
         parts = sample.experts()
         rows = map(np.ndarray.tolist, chain.from_iterable(parts))
         fields["routed_experts"] = long_array(rows, parts[0].shape[1])
     if columns.sampling_mask:
-        widest = max(int(turn.arrays.mask_sizes.max(initial=0)) for turn in sample.own)
-        fields["sampling_mask"] = long_array(sample.column(_masks, []), widest)
-        fields["sampling_logprobs"] = long_array(sample.column(lambda turn: turn.arrays.mask_logprobs.tolist(), 0.0))
+        widest = max(int(turn.columns["sampling_mask"].sizes.max(initial=0)) for turn in sample.own)
+        fields["sampling_mask"] = long_array(sample.column("sampling_mask"), widest)
+        fields["sampling_logprobs"] = long_array(sample.column("sampling_logprobs"))
     if images := sample.images():
         fields["images"] = [Base64([each.data], prefix=f"data:{each.media_type};base64,") for each in images]
         fields["image_tokens"] = [(each.start, each.end) for each in images]
     return fields
-
-
-def _masks(turn: StoredTurn) -> Iterator[list[int]]:
-    start = 0
-    for size in turn.arrays.mask_sizes.tolist():
-        yield turn.arrays.masks[start : start + size].tolist()
-        start += size

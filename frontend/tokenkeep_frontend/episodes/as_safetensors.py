@@ -9,10 +9,11 @@ import numpy as np
 from msgspec.json import encode
 from numpy.typing import DTypeLike, NDArray
 
+from ..core.sample import Sample, SampleTurn
 from ..errors import bad_request
-from .as_json import describe_with_settings
-from .records import Columns, StoredTurn
-from .samples import Sample, samples_of
+from .as_json import describe_turns, describe_with_settings
+from .records import Columns
+from .samples import samples_of
 from .tree import Tree
 
 Part = Sequence[Any] | NDArray[Any]
@@ -50,7 +51,7 @@ def episode_as_safetensors(tree: Tree) -> Iterator[bytes]:
 def _describe(sample: Sample) -> dict[str, Any]:
     """A turn is described once, or the header would grow with the square of their number."""
     shared = None if sample.base is None else {"sample": sample.base.number, "turns": sample.shared}
-    return {"turns": sample.own_turns(), "branch": sample.branch, "shared": shared}
+    return {"turns": describe_turns(sample.own, sample.start), "branch": sample.branch, "shared": shared}
 
 
 def _file(header: bytes, tensors: list[_Tensor]) -> Iterator[bytes]:
@@ -77,7 +78,7 @@ def _header(tensors: dict[str, _Tensor], episode: dict[str, Any]) -> bytes:
 def _columns_of(sample: Sample, columns: Columns) -> dict[str, _Tensor]:
     length = len(sample)
 
-    def column(dtype: DTypeLike, of_turn: Callable[[StoredTurn], Part], row: tuple[int, ...] = ()) -> _Tensor:
+    def column(dtype: DTypeLike, of_turn: Callable[[SampleTurn], Part], row: tuple[int, ...] = ()) -> _Tensor:
         def parts() -> Iterator[Part]:
             for gap, turn in sample.trained():
                 yield np.broadcast_to(0, (gap, *row))
@@ -86,21 +87,21 @@ def _columns_of(sample: Sample, columns: Columns) -> dict[str, _Tensor]:
         return _Tensor(np.dtype(dtype), (length, *row), parts)
 
     tensors = {
-        "input_ids": _Tensor(np.dtype(np.int64), (length,), lambda: [sample.packed_ids()]),
-        "loss_mask": column(np.uint8, lambda turn: np.ones(len(turn.tokens.ids), np.uint8)),
-        "logprobs": column(np.float64, lambda turn: turn.tokens.logprobs),
+        "input_ids": _Tensor(np.dtype(np.int64), (length,), lambda: [sample.input_ids()]),
+        "loss_mask": column(np.uint8, lambda turn: np.ones(len(turn.sampled), np.uint8)),
+        "logprobs": column(np.float64, lambda turn: turn.columns["logprobs"]),
     }
     if width := columns.top_logprobs:
-        tensors["top_token_ids"] = column(np.int32, lambda turn: list(turn.tokens.top_ids(width)), (width,))
-        tensors["top_logprobs"] = column(np.float64, lambda turn: list(turn.tokens.top_logprobs(width)), (width,))
+        tensors["top_token_ids"] = column(np.int32, lambda turn: list(turn.column("top_token_ids")), (width,))
+        tensors["top_logprobs"] = column(np.float64, lambda turn: list(turn.column("top_logprobs")), (width,))
     if columns.routed_experts:
         experts = sample.experts()
         dtype = np.result_type(*{part.dtype for part in experts})
         tensors["routed_experts"] = _Tensor(dtype, (length, *experts[0].shape[1:]), sample.experts)
     if columns.sampling_mask:
-        tensors["sampling_mask"] = _joined(np.int32, [turn.arrays.masks for turn in sample.own])
-        tensors["sampling_mask_sizes"] = column(np.int32, lambda turn: turn.arrays.mask_sizes)
-        tensors["sampling_logprobs"] = column(np.float64, lambda turn: turn.arrays.mask_logprobs)
+        tensors["sampling_mask"] = _joined(np.int32, [turn.columns["sampling_mask"].values for turn in sample.own])
+        tensors["sampling_mask_sizes"] = column(np.int32, lambda turn: turn.columns["sampling_mask"].sizes)
+        tensors["sampling_logprobs"] = column(np.float64, lambda turn: turn.columns["sampling_logprobs"])
     return tensors
 
 

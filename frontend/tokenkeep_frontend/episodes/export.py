@@ -5,16 +5,15 @@ from typing import Any
 
 from msgspec.json import encode
 
+from ..core.sample import Sample
 from ..pacing.pieces import Encoded, encode_document, long_array
-from .as_json import columns_of
+from .as_json import columns_of, describe_turns
 from .records import Episode
-from .samples import Sample, samples_of
+from .samples import samples_of
 from .store import Store
 from .tree import Tree
 
 FORMAT = 1
-
-_NO_LABEL = -100  # what PyTorch's cross-entropy ignores
 
 
 def rows_of(store: Store, episodes: list[Episode]) -> Iterator[Encoded]:
@@ -41,14 +40,14 @@ def _optional_keys(tree: Tree) -> list[str]:
 
 
 def _row(episode: Episode, sample: Sample) -> dict[str, Any]:
-    trained, turns = sample.trained_tokens(), sample.turns()
+    trained, turns = sample.trained_tokens(), describe_turns(sample.turns())
     return {
         "sample_id": f"{episode.id}/{sample.number}",
         "episode_id": episode.id,
         "status": episode.status,
         "reward": episode.reward,
         **columns_of(sample, episode.settings.columns),
-        "labels": long_array(sample.column(lambda turn: turn.tokens.ids.tolist(), _NO_LABEL)),
+        "labels": long_array(sample.labels()),
         "prompt_tokens": len(sample) - trained,
         "completion_tokens": trained,
         "finish_reason": turns[-1]["finish_reason"],

@@ -1,22 +1,16 @@
 """What a store holds. A field may be added with a default. Any other change needs a new format, in `schema.py`."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from msgspec import Meta, Struct, field
 from numpy.typing import NDArray
 
+from ..core.sample import Branch as Branch
+from ..core.sample import Reason as Reason
+from ..core.sample import StoredImage as StoredImage
 from ..engines.experts import Integers
 from ..turns import limits
-
-Reason = Literal["resampled", "history_changed", "tools_changed", "reasoning_dropped"]
-
-
-class Branch(Struct, frozen=True):
-    reason: Reason
-    message: int
-    """The index of the first that differs."""
 
 
 class Columns(Struct, frozen=True, forbid_unknown_fields=True):
@@ -116,12 +110,6 @@ class Tokens(Struct, frozen=True, kw_only=True):
     alternatives: list[list[tuple[float, int]]]
     """The harness may have asked for more than the trainer."""
 
-    def top_ids(self, width: int) -> Iterator[list[int]]:
-        return ([token for _, token in row[:width]] for row in self.alternatives)
-
-    def top_logprobs(self, width: int) -> Iterator[list[float]]:
-        return ([logprob for logprob, _ in row[:width]] for row in self.alternatives)
-
 
 class Arrays(Struct, kw_only=True):
     experts: Integers | None = None
@@ -130,14 +118,6 @@ class Arrays(Struct, kw_only=True):
     """Those of all its tokens, one after the other."""
     mask_sizes: Integers = np.zeros(0, np.uint8)
     mask_logprobs: NDArray[np.float64] = np.zeros(0)
-
-
-class StoredImage(NamedTuple):
-    media_type: str
-    data: bytes
-    start: int
-    """Of its pad tokens, in any sample that has its turn."""
-    end: int
 
 
 class StoredPrompt(Struct, frozen=True, kw_only=True):

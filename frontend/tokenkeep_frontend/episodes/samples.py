@@ -1,90 +1,21 @@
 """An episode's tree, as the sequences that a trainer reads."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import chain, repeat
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
+from tokenkeep.events import Span, WeightVersion
 
-from ..engines.experts import Integers
-from .records import Branch, StoredImage, StoredTurn
+from ..core.sample import Ragged, Sample, SampleTurn
+from .records import Columns, StoredTurn
 from .tree import Tree
-
-Value = TypeVar("Value")
 
 _CONSTRAINED = ("constrained", "a grammar masked the model's choices, so a forward pass gives other logprobs")
 
 
-@dataclass
-class Sample:
-    """From a root to a leaf. Its columns are made when they are read: together they may be far larger than the tree."""
-
-    number: int
-    branch: Branch | None
-    base: "Sample | None" = None
-    """The earlier sample that has the turn from which this one branches."""
-    shared: int = 0
-    """How many turns it shares with `base`. They are trained in earlier samples."""
-    start: int = 0
-    """How many tokens those have."""
-    own: list[StoredTurn] = field(default_factory=list)
-
-    def __len__(self) -> int:
-        return self.start + sum(map(len, self.own))
-
-    def path(self) -> list[StoredTurn]:
-        parts, sample = [self.own], self
-        while sample.base is not None:
-            parts.append(sample.base.own[: sample.shared - sample.base.shared])
-            sample = sample.base
-        return list(chain.from_iterable(reversed(parts)))
-
-    def trained(self) -> Iterator[tuple[int, StoredTurn]]:
-        """Each turn that has loss 1 here, after the count of tokens with loss 0 that come just before its own."""
-        untrained = self.start
-        for turn in self.own:
-            yield untrained + len(turn.prompt.added), turn
-            untrained = 0
-
-    def trained_tokens(self) -> int:
-        return sum(len(turn.tokens.ids) for turn in self.own)
-
-    def column(self, of_turn: Callable[[StoredTurn], Iterable[Value]], blank: Value) -> Iterator[Value]:
-        """A value for each token, which is `blank` where the loss is 0."""
-        return chain.from_iterable(chain(repeat(blank, gap), of_turn(turn)) for gap, turn in self.trained())
-
-    def packed_ids(self) -> Integers:
-        return np.concatenate([part for turn in self.path() for part in (turn.prompt.added, turn.tokens.ids)])
-
-    def input_ids(self) -> Iterator[int]:
-        return iter(self.packed_ids().data)
-
-    def loss_mask(self) -> Iterator[int]:
-        return self.column(lambda turn: repeat(1, len(turn.tokens.ids)), 0)
-
-    def logprobs(self) -> Iterator[float]:
-        return self.column(lambda turn: turn.tokens.logprobs.tolist(), 0.0)
-
-    def experts(self) -> list[Integers]:
-        """In parts, with a row for each token. The last token went through no experts, and its row is zeros."""
-        parts = [turn.arrays.experts for turn in self.path() if turn.arrays.experts is not None]
-        missing = len(self) - sum(map(len, parts))
-        return [*parts, np.zeros((missing, *parts[0].shape[1:]), np.uint8)]
-
-    def images(self) -> list[StoredImage]:
-        return [image for turn in self.path() for image in turn.prompt.images]
-
-    def turns(self) -> list[dict[str, Any]]:
-        return _describe_all(self.path(), 0)
-
-    def own_turns(self) -> list[dict[str, Any]]:
-        return _describe_all(self.own, self.start)
-
-
 def samples_of(tree: Tree) -> list[Sample]:
-    """They need the store no more."""
-    turns = tree.turns()
+    """One for each leaf. They need the store no more."""
+    turns, columns = tree.turns(), tree.episode.settings.columns
     samples: list[Sample] = []
     # For each turn: the first sample that has it, and that sample's turns and tokens through it.
     homes: dict[int | None, tuple[Sample | None, int, int]] = {None: (None, 0, 0)}
@@ -92,40 +23,52 @@ def samples_of(tree: Tree) -> list[Sample]:
         turn = turns[key]
         home, depth, length = homes[turn.prompt.parent]
         if branch or home is None:
-            home = Sample(len(samples), branch, home, depth, length)
+            home = Sample(number=len(samples), branch=branch, base=home, shared=depth, start=length)
             samples.append(home)
-        home.own.append(turn)
+        home.own.append(_sample_turn(turn, columns))
         homes[key] = home, depth + 1, length + len(turn)
     return samples
 
 
-def _describe_all(turns: list[StoredTurn], end: int) -> list[dict[str, Any]]:
-    described = []
-    for turn in turns:
-        end += len(turn)
-        described.append(_describe(turn, end - len(turn.tokens.ids), end))
-    return described
+@dataclass
+class _Top:
+    """The logprobs or the IDs of each token's alternatives. The harness may have asked for more than the trainer."""
+
+    alternatives: list[list[tuple[float, int]]]
+    width: int
+    side: int
+
+    def __iter__(self) -> Iterator[list[float]]:
+        return ([pair[self.side] for pair in row[: self.width]] for row in self.alternatives)
 
 
-def _describe(turn: StoredTurn, start: int, end: int) -> dict[str, Any]:
-    outcome, sampling = turn.outcome, turn.prompt.sampling
-    spans = []
-    for kind, first, last, first_byte, last_byte, index in outcome.spans or ():
-        span = {"kind": kind, "tokens": [start + first, start + last], "bytes": [first_byte, last_byte]}
-        spans.append(span if index is None else span | {"index": index})
+def _sample_turn(turn: StoredTurn, kept: Columns) -> SampleTurn:
+    outcome, arrays, sampling = turn.outcome, turn.arrays, turn.prompt.sampling
+    columns: dict[str, Any] = {"logprobs": turn.tokens.logprobs}
+    if kept.top_logprobs:
+        columns["top_token_ids"] = _Top(turn.tokens.alternatives, kept.top_logprobs, 1)
+        columns["top_logprobs"] = _Top(turn.tokens.alternatives, kept.top_logprobs, 0)
+    if kept.sampling_mask:
+        columns["sampling_mask"] = Ragged(arrays.masks, arrays.mask_sizes)
+        columns["sampling_logprobs"] = arrays.mask_logprobs
     warnings = outcome.warnings
     if sampling and sampling["grammar"]:
         warnings = [*warnings, _CONSTRAINED]
     if sampling and outcome.seed is not None:
         sampling = sampling | {"seed": outcome.seed}
-    return {
-        "tokens": [start, end],
-        "finish_reason": outcome.finish_reason,
-        "sampling": sampling,
-        "warnings": [{"code": code, "message": message} for code, message in warnings],
-        "spans": None if outcome.spans is None else spans,
-        "weight_versions": [
-            {"version": version, "tokens": [start + first, start + last]}
-            for version, first, last in outcome.weight_versions
-        ],
-    }
+    return SampleTurn(
+        given=turn.prompt.added,
+        sampled=turn.tokens.ids,
+        columns=columns,
+        experts=arrays.experts,
+        images=turn.prompt.images,
+        finish_reason=outcome.finish_reason,
+        spans=None if outcome.spans is None else [_span(*each) for each in outcome.spans],
+        weight_versions=[WeightVersion(version, (first, last)) for version, first, last in outcome.weight_versions],
+        warnings=[{"code": code, "message": message} for code, message in warnings],
+        sampling=sampling,
+    )
+
+
+def _span(kind: Any, first: int, last: int, first_byte: int, last_byte: int, index: int | None) -> Span:
+    return Span(kind, (first, last), (first_byte, last_byte), index)

@@ -3,13 +3,12 @@
 import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
-from ..episodes.records import Tokens
-from ..episodes.samples import Sample, samples_of
+from ..core.sample import Sample, SampleTurn, with_ranges
+from ..episodes.samples import samples_of
 from ..episodes.tree import Tree
 from ..terminal import printable
 from .report import Token
@@ -61,34 +60,26 @@ def _heading(sample: Sample) -> str:
 
 
 def _stretches(sample: Sample, pieces: dict[int, bytes]) -> Iterator[Stretch]:
-    ids = list(sample.input_ids())
+    def given(label: str, ids: list[int], end: int) -> Stretch:
+        text = b"".join(pieces[token] for token in ids).decode(errors="backslashreplace")
+        return Stretch(f"{label}, tokens {end - len(ids):,} to {end:,}", text)
 
-    def given(label: str, start: int, end: int) -> Stretch:
-        text = b"".join(pieces[token] for token in ids[start:end]).decode(errors="backslashreplace")
-        return Stretch(f"{label}, tokens {start:,} to {end:,}", text)
-
-    position = 0
-    for number, (turn, stored) in enumerate(zip(sample.turns(), sample.path(), strict=True), 1):
-        start, end = turn["tokens"]
-        if position < start:
-            yield given("given", position, start)
-        position = end
+    for number, (turn, start, end) in enumerate(with_ranges(sample.turns()), 1):
+        if len(turn.given):
+            yield given("given", turn.given.tolist(), start)
         if start < end and number <= sample.shared:
-            yield given(f"turn {number}, trained in an earlier sample", start, end)
+            yield given(f"turn {number}, trained in an earlier sample", turn.sampled.tolist(), end)
             continue
-        facts = [f"turn {number}, trained, tokens {start:,} to {end:,}", turn["finish_reason"]]
-        facts += [f"weights {each['version']}" for each in turn["weight_versions"]]
-        facts += [f"warning {each['code']}" for each in turn["warnings"]]
-        yield Stretch(", ".join(facts), tokens=_tokens(stored.tokens, turn, pieces))
+        facts = [f"turn {number}, trained, tokens {start:,} to {end:,}, {turn.finish_reason}"]
+        facts += [f"weights {each.version}" for each in turn.weight_versions]
+        facts += [f"warning {each['code']}" for each in turn.warnings]
+        yield Stretch(", ".join(facts), tokens=tuple(_tokens(turn, pieces)))
 
 
-def _tokens(sampled: Tokens, turn: dict[str, Any], pieces: dict[int, bytes]) -> tuple[Token, ...]:
+def _tokens(turn: SampleTurn, pieces: dict[int, bytes]) -> Iterator[Token]:
     """A character of several tokens is shown with the last of them."""
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-    parts = {position: span["kind"] for span in turn["spans"] or () for position in range(*span["tokens"])}
-    positions = range(*turn["tokens"])
-    tokens = []
-    for position, token, logprob in zip(positions, sampled.ids.tolist(), sampled.logprobs.tolist(), strict=True):
-        text = decoder.decode(pieces[token], final=position == positions[-1])
-        tokens.append(Token(token, text, logprob, parts.get(position, "unknown")))
-    return tuple(tokens)
+    parts = {position: span.kind for span in turn.spans or () for position in range(*span.tokens)}
+    for position, (token, logprob) in enumerate(zip(turn.sampled.tolist(), turn.column("logprobs"), strict=True)):
+        text = decoder.decode(pieces[token], final=position == len(turn.sampled) - 1)
+        yield Token(token, text, logprob, parts.get(position, "unknown"))

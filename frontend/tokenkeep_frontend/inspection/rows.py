@@ -1,30 +1,33 @@
-"""A row of `collect` or of an episode's export, as a reply with a choice for each stretch that is trained."""
+"""A row of `collect` or of an episode's export, as a reply with a choice for each turn that is trained.
+
+A row of `collect` has `output_ids`: its logprobs are for those alone, and its spans count from their turn's start.
+In any other row, both go by `input_ids`.
+"""
 
 from codecs import BOM_UTF8
 from collections.abc import Iterator
-from itertools import groupby, zip_longest
+from itertools import compress, pairwise, zip_longest
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
-from tokenkeep.events import Span
-
+from ..core.sample import Sample, SampleTurn, shifted
 from ..errors import CommandError
 from . import wire
 from .received import Received
 
-Value = TypeVar("Value")
 
-
-class _Key(Struct):
+class _RowId(Struct):
     sample_id: str | int | None = None
 
 
-class _Row(_Key, kw_only=True):
+class _Row(_RowId, kw_only=True):
     input_ids: list[int]
     loss_mask: list[Literal[0, 1]]
+    output_ids: list[int] | None = None
     logprobs: list[float | None] | None = None
     top_token_ids: list[list[int]] | None = None
     top_logprobs: list[list[float | None]] | None = None
@@ -35,13 +38,13 @@ class _Row(_Key, kw_only=True):
     tokenkeep: str = "{}"
 
 
-class _Turn(wire.Ours):
+class _TurnNotes(wire.Ours):
     tokens: tuple[int, int] | None = None
     finish_reason: str | None = None
 
 
 class _Notes(wire.Ours):
-    turns: list[_Turn] = msgspec.field(default_factory=list)
+    turns: list[_TurnNotes] = msgspec.field(default_factory=list)
 
 
 def is_row(document: dict[str, Any]) -> bool:
@@ -62,7 +65,7 @@ def find_row(path: Path, sample_id: str | None) -> tuple[dict[str, Any], str]:
     """The first row, or the first with this ID, and where it is."""
     for number, line in _lines(path):
         try:
-            if sample_id is None or str(msgspec.json.decode(line, type=_Key).sample_id) == sample_id:
+            if sample_id is None or str(msgspec.json.decode(line, type=_RowId).sample_id) == sample_id:
                 return msgspec.json.decode(line, type=dict[str, Any]), f"{path}, line {number}"
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise CommandError(f"{path}, line {number}: this is not a whole row: {error}") from None
@@ -84,12 +87,10 @@ def read_row(document: dict[str, Any], source: str) -> Received:
         row = msgspec.convert(document, _Row)
         notes = msgspec.json.decode(row.tokenkeep, type=_Notes)
         calls = msgspec.json.decode(row.tool_calls, type=list[wire.ToolCall])
-    except msgspec.DecodeError as error:
+        sample = _sample(row, notes)
+    except (msgspec.DecodeError, ValueError) as error:
         raise CommandError(f"{source}: this row cannot be read: {error}") from None
-    if len(row.loss_mask) != len(row.input_ids):
-        raise CommandError(f"{source}: loss_mask has {len(row.loss_mask)} values for {len(row.input_ids)} input_ids")
-    if not (choices := list(_choices(row, notes.turns))):
-        raise CommandError(f"{source}: no token of this row has loss 1")
+    choices = [_choice(index, turn) for index, turn in enumerate(sample.own)]
     last = choices[-1]
     last.finish_reason = row.finish_reason or last.finish_reason
     if row.content is not None:
@@ -97,60 +98,61 @@ def read_row(document: dict[str, Any], source: str) -> Received:
         last.tokenkeep = notes
     received = Received([document], streamed=False)
     received.sample_id = "" if row.sample_id is None else str(row.sample_id)
-    received.add(wire.Chunk(choices, wire.Usage(sum(row.loss_mask))))
+    received.add(wire.Chunk(choices, wire.Usage(sample.trained_tokens())))
     for choice in choices:
         received.choices[choice.index].has_message = choice.message is not None
     return received
 
 
-def _choices(row: _Row, turns: list[_Turn]) -> Iterator[wire.Choice]:
-    """The prompt of each is what was given since the one before."""
-    stretches = list(_trained_stretches(row.loss_mask))
-    entries, given = _entries(row), 0
-    for index, stretch in enumerate(stretches):
-        # Any logprobs too many go to the last, to be found there.
-        count = len(entries) if stretch is stretches[-1] else len(stretch)
-        own = [turn for turn in turns if turn.tokens and turn.tokens[0] in stretch]
-        stop = own[0].stop if len(own) == 1 else None
-        warnings = [warning for turn in own for warning in turn.warnings]
-        yield wire.Choice(
-            index,
-            prompt_token_ids=row.input_ids[given : stretch.start],
-            token_ids=row.input_ids[stretch.start : stretch.stop],
-            logprobs=wire.Logprobs(entries[:count]) if row.logprobs else None,
-            finish_reason=own[-1].finish_reason if own else None,
-            tokenkeep=wire.Ours(_spans(own) or None, stop, warnings),
+def _sample(row: _Row, notes: _Notes) -> Sample:
+    """The loss mask says what is trained, and the notes where one turn ends and the next begins."""
+    ids, mask = np.array(row.input_ids), row.loss_mask
+    if len(mask) != len(ids):
+        raise ValueError(f"loss_mask has {len(mask)} values for {len(ids)} input_ids")
+    if 1 not in mask:
+        raise ValueError("no token has loss 1")
+    columns = _sampled_columns(row)
+    described = {turn.tokens[0]: turn for turn in notes.turns if turn.tokens}
+    edges = [at for at in range(1, len(mask)) if mask[at] != mask[at - 1] or at in described]
+    ranges = [(start, end) for start, end in pairwise([0, *edges, len(mask)]) if mask[start]]
+    sample, position, taken = Sample(), 0, 0
+    for start, end in ranges:
+        own, count = described.get(start, _TurnNotes()), end - start
+        # Any values too many go to the last turn, to be found there.
+        part = slice(taken, None if end == ranges[-1][1] else taken + count)
+        turn = SampleTurn(
+            given=ids[position:start],
+            sampled=ids[start:end],
+            columns={name: values[part] for name, values in columns.items()},
+            finish_reason=own.finish_reason,
+            stop=own.stop,
+            spans=own.spans and shifted(own.spans, -start if row.output_ids is None else 0),
+            warnings=own.warnings,
         )
-        entries, given = entries[count:], stretch.stop
+        sample.own.append(turn)
+        position, taken = end, taken + count
+    return sample
 
 
-def _trained_stretches(loss_mask: list[Literal[0, 1]]) -> Iterator[range]:
-    start = 0
-    for loss, run in groupby(loss_mask):
-        end = start + len(list(run))
-        if loss:
-            yield range(start, end)
-        start = end
+def _sampled_columns(row: _Row) -> dict[str, list[Any]]:
+    columns = {name: getattr(row, name) for name in ("logprobs", "top_token_ids", "top_logprobs") if getattr(row, name)}
+    if row.output_ids is None:
+        for name, values in columns.items():
+            if len(values) != len(row.input_ids):
+                raise ValueError(f"it has no output_ids, and {len(values)} {name} for {len(row.input_ids)} input_ids")
+            columns[name] = list(compress(values, row.loss_mask))
+    return columns
 
 
-def _entries(row: _Row) -> list[wire.Entry | None]:
-    def trained(column: list[Value] | None) -> list[Value]:
-        """An episode's columns have a value for every token, and those of `collect` for each with loss 1."""
-        if column and len(column) == len(row.loss_mask):
-            return [value for value, loss in zip(column, row.loss_mask, strict=True) if loss]
-        return column or []
-
-    entries = [wire.Entry(logprob=logprob) for logprob in trained(row.logprobs)]
-    for entry, ids, logprobs in zip(entries, trained(row.top_token_ids), trained(row.top_logprobs), strict=False):
+def _choice(index: int, turn: SampleTurn) -> wire.Choice:
+    entries = [wire.Entry(logprob=logprob) for logprob in turn.column("logprobs")]
+    for entry, ids, logprobs in zip(entries, turn.column("top_token_ids"), turn.column("top_logprobs"), strict=False):
         entry.top_logprobs = [wire.Entry(None, token, logprob) for token, logprob in zip_longest(ids, logprobs)]
-    return list(entries)
-
-
-def _spans(turns: list[_Turn]) -> list[Span]:
-    """Those of turns that follow one another, counted from the start of the first."""
-    spans, tokens, size = [], 0, 0
-    for span in (span for turn in turns for span in turn.spans or ()):
-        ends = tokens + span.tokens[1] - span.tokens[0], size + span.bytes[1] - span.bytes[0]
-        spans.append(Span(span.kind, (tokens, ends[0]), (size, ends[1]), span.index))
-        tokens, size = ends
-    return spans
+    return wire.Choice(
+        index,
+        prompt_token_ids=turn.given.tolist(),
+        token_ids=turn.sampled.tolist(),
+        logprobs=wire.Logprobs(list(entries)) if "logprobs" in turn.columns else None,
+        finish_reason=turn.finish_reason,
+        tokenkeep=wire.Ours(turn.spans or None, turn.stop, turn.warnings),
+    )

@@ -53,7 +53,7 @@ class Layout(Struct, frozen=True, kw_only=True):
         return None if is_in_prompt or self.as_format_1 else choices_of(row)
 
 
-class Sample(NamedTuple):
+class Example(NamedTuple):
     messages: list[Message]
     """All of them, the old answers too."""
     fields: dict[str, Any]
@@ -64,7 +64,7 @@ class Sample(NamedTuple):
     """What else the user should know of how it was read."""
 
 
-def read_sample(row: dict[str, Any], layout: Layout) -> Sample:
+def read_sample(row: dict[str, Any], layout: Layout) -> Example:
     if layout.as_format_1 and (name := next((name for name in _FORMAT_1_PROMPTS if row.get(name)), None)):
         return _read_as_format_1(row, name)
     if layout.field or layout.template or not (body := batch_body(row)):
@@ -73,7 +73,7 @@ def read_sample(row: dict[str, Any], layout: Layout) -> Sample:
     return _read(Columns(body), layout, is_request=True)
 
 
-def _read(columns: Columns, layout: Layout, *, is_request: bool) -> Sample:
+def _read(columns: Columns, layout: Layout, *, is_request: bool) -> Example:
     if layout.template:
         messages = layout.template.fill(columns)
     elif layout.field:
@@ -97,18 +97,18 @@ def _read(columns: Columns, layout: Layout, *, is_request: bool) -> Sample:
     fields = request_fields(columns, is_request=is_request)
     own = [*fields, "n"] if layout.own_n(columns.row) else list(fields)
     notes += [f"a row's own {name} is used" for name in own]
-    return Sample(
+    return Example(
         messages, fields | {"tools": tools}, [name for name in columns.unused() if name.lower() not in _IDS], notes
     )
 
 
-def _read_as_format_1(row: dict[str, Any], name: str) -> Sample:
+def _read_as_format_1(row: dict[str, Any], name: str) -> Example:
     columns = Columns({key: row.get(key) for key in (name, "system", "tools")})
     is_text = name == "prompt" and isinstance(row[name], str)
     messages = [{"role": "user", "content": row[name]}] if is_text else find_conversation(columns)
     _add_system(messages, columns)
     unused = [key for key in row if key not in (*columns.row, *_IDS[:2])]
-    return Sample(messages, {"tools": tools_of(row.get("tools"))}, unused, [])
+    return Example(messages, {"tools": tools_of(row.get("tools"))}, unused, [])
 
 
 def _add_system(messages: list[Message], columns: Columns) -> None:

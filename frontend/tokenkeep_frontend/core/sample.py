@@ -1,0 +1,158 @@
+"""A sample: one sequence of tokens for a trainer, made of turns.
+
+Each turn holds only its own tokens, and samples share the turns that they have in common. A column for the whole
+sequence is made when it is read, since all samples together may be far larger than their turns.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, repeat
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from tokenkeep.events import Span, Stop, WeightVersion
+
+Reason = Literal["resampled", "history_changed", "tools_changed", "reasoning_dropped"]
+
+NO_LABEL = -100
+"""What PyTorch's cross-entropy ignores."""
+
+BLANKS: dict[str, Any] = {
+    "logprobs": 0.0,
+    "top_token_ids": [],
+    "top_logprobs": [],
+    "sampling_mask": [],
+    "sampling_logprobs": 0.0,
+}
+"""The columns that only sampled tokens have, and what stands in each where the loss is 0."""
+
+
+class Branch(Struct, frozen=True):
+    reason: Reason
+    message: int
+    """The index of the first message that differs."""
+
+
+class StoredImage(NamedTuple):
+    media_type: str
+    data: bytes
+    start: int
+    """The position of its first pad token, in any sample that has its turn."""
+    end: int
+
+
+@dataclass
+class Ragged:
+    """Lists of different lengths, one after the other in an array."""
+
+    values: NDArray[Any]
+    sizes: NDArray[Any]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        start = 0
+        for size in self.sizes.tolist():
+            yield self.values[start : start + size].tolist()
+            start += size
+
+
+class SampleTurn(Struct, frozen=True, kw_only=True):
+    """The tokens that the model was given since the turn before, and those that it then sampled.
+
+    Token positions in `stop`, `spans` and `weight_versions` count from the first sampled token.
+    """
+
+    given: NDArray[Any]
+    sampled: NDArray[Any]
+    columns: Mapping[str, Any] = {}
+    """By the names in `BLANKS`. Each is an array or another iterable, with a value for each sampled token."""
+    experts: NDArray[Any] | None = None
+    """These rows go on from those of the turn before, up to this turn's last token."""
+    images: Sequence[StoredImage] = ()
+    finish_reason: str | None = None
+    stop: Stop | None = None
+    spans: list[Span] | None = None
+    weight_versions: list[WeightVersion] = []
+    warnings: list[dict[str, str]] = []
+    sampling: dict[str, Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self.given) + len(self.sampled)
+
+    def column(self, name: str) -> Iterable[Any]:
+        values: Iterable[Any] = self.columns.get(name, ())
+        return values.tolist() if isinstance(values, np.ndarray) else values
+
+
+@dataclass
+class Sample:
+    own: list[SampleTurn] = field(default_factory=list)
+    """The turns that have loss 1 here."""
+    number: int = 0
+    branch: Branch | None = None
+    base: "Sample | None" = None
+    """The earlier sample that has the turn from which this one branches."""
+    shared: int = 0
+    """How many turns come before its own. They are trained in earlier samples."""
+    start: int = 0
+    """How many tokens those turns have."""
+
+    def __len__(self) -> int:
+        return self.start + sum(map(len, self.own))
+
+    def turns(self) -> list[SampleTurn]:
+        parts, sample = [self.own], self
+        while sample.base is not None:
+            parts.append(sample.base.own[: sample.shared - sample.base.shared])
+            sample = sample.base
+        return list(chain.from_iterable(reversed(parts)))
+
+    def trained(self) -> Iterator[tuple[int, SampleTurn]]:
+        """Each of its own turns, after the count of tokens with loss 0 that come just before the sampled ones."""
+        untrained = self.start
+        for turn in self.own:
+            yield untrained + len(turn.given), turn
+            untrained = 0
+
+    def trained_tokens(self) -> int:
+        return sum(len(turn.sampled) for turn in self.own)
+
+    def input_ids(self) -> NDArray[Any]:
+        return np.concatenate([part for turn in self.turns() for part in (turn.given, turn.sampled)])
+
+    def loss_mask(self) -> Iterator[int]:
+        return self._spread((repeat(1, len(turn.sampled)) for turn in self.own), 0)
+
+    def labels(self) -> Iterator[int]:
+        return self._spread((turn.sampled.tolist() for turn in self.own), NO_LABEL)
+
+    def column(self, name: str) -> Iterator[Any]:
+        """A value for each of `input_ids`."""
+        return self._spread((turn.column(name) for turn in self.own), BLANKS[name])
+
+    def experts(self) -> list[NDArray[Any]]:
+        """In parts, with a row for each token. The last token went through no experts, and its row is zeros."""
+        parts = [turn.experts for turn in self.turns() if turn.experts is not None]
+        missing = len(self) - sum(map(len, parts))
+        return [*parts, np.zeros((missing, *parts[0].shape[1:]), np.uint8)]
+
+    def images(self) -> list[StoredImage]:
+        return [image for turn in self.turns() for image in turn.images]
+
+    def _spread(self, by_turn: Iterable[Iterable[Any]], blank: Any) -> Iterator[Any]:
+        pairs = zip(self.trained(), by_turn, strict=True)
+        return chain.from_iterable(chain(repeat(blank, gap), values) for (gap, _), values in pairs)
+
+
+def with_ranges(turns: Iterable[SampleTurn], start: int = 0) -> Iterator[tuple[SampleTurn, int, int]]:
+    """Each turn with the range of its sampled tokens, if the turns begin at `start`."""
+    end = start
+    for turn in turns:
+        end += len(turn)
+        yield turn, end - len(turn.sampled), end
+
+
+def shifted(spans: Iterable[Span], by: int) -> list[Span]:
+    return [Span(span.kind, (span.tokens[0] + by, span.tokens[1] + by), span.bytes, span.index) for span in spans]
