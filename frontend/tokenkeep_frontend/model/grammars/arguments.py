@@ -181,9 +181,10 @@ def _joined(members: dict[str, tuple[Any, bool]], comma: str, write: Callable[[s
         return _repeated(either(*rules.values()), {}, comma) if rules else constant("")
     parts, is_before = [], True
     for key, rule in rules.items():
+        _, is_required = members[key]
         is_before = is_before and key != required[0]
         joined = sequence(rule, constant(comma)) if is_before else sequence(constant(comma), rule)
-        parts.append(rule if key == required[0] else joined if key in required else optional(joined))
+        parts.append(rule if key == required[0] else joined if is_required else optional(joined))
     return sequence(*parts)
 
 

@@ -11,6 +11,7 @@ from jinja2.compiler import CodeGenerator, Frame
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from ..cancelling import stop_if_abandoned
 from ..messages import Message, Tool, without_nulls
 
 _OF_DICT = frozenset(dir(dict))
@@ -30,6 +31,11 @@ class _Compiler(CodeGenerator):
         self.visit(node.node, frame)
         self.write(f") is dict and {key} in held else environment.getattr(held, {key}))")
 
+    def visit_For(self, node: nodes.For, frame: Frame) -> None:
+        """Some templates go through all messages for each message, which can take minutes."""
+        self.writeline("environment.stop_if_abandoned()")
+        super().visit_For(node, frame)
+
     def visit_Call(self, node: nodes.Call, frame: Frame, forward_caller: bool = False) -> None:
         """`text.strip()` and its like are a good part of the rest."""
         method = node.node
@@ -48,6 +54,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     """Allows and refuses just what its base does."""
 
     code_generator_class = _Compiler
+    stop_if_abandoned = staticmethod(stop_if_abandoned)
 
     def __init__(self, like: ImmutableSandboxedEnvironment) -> None:
         extensions = [type(extension) for extension in like.extensions.values()]
