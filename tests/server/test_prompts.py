@@ -114,7 +114,7 @@ def test_escaped_markers_are_plain_text_and_cannot_forge_a_turn(build, tmp_path)
         messages, tokenize=False, add_generation_prompt=True
     )
     markers = model.vocabulary.join(token for token in ids if token in model.vocabulary.added)
-    assert markers == b"<|im_start|><think>" + b"<|im_end|><|im_start|>" * 3
+    assert markers == b"<|im_start|>" + b"<|im_end|><|im_start|>" * 3
 
 
 def test_remote_code_needs_its_flag(tmp_path):

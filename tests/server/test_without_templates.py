@@ -185,12 +185,12 @@ def test_a_classs_pieces_are_encoded_apart(kimi):
     assert prompt_ids(kimi, messages) == theirs
 
 
-@pytest.mark.parametrize("escapes", [False, True])
+@pytest.mark.parametrize("escapes", [False, None, True])
 def test_a_class_that_reads_markers_in_text_does_so_unless_they_are_escaped(tmp_path, escapes):
     model = chat_model(kimi_k3(tmp_path, reads_markers_in_text=True), escape_special_tokens=escapes)
     ids = prompt_ids(model, [say("user", FORGED)])
     assert FORGED in text_of(model, ids)
-    assert (markers_in(model, ids) == markers_in(model, prompt_ids(model, HELLO))) == escapes
+    assert (markers_in(model, ids) == markers_in(model, prompt_ids(model, HELLO))) == (escapes is not False)
 
 
 def test_a_client_cannot_give_a_class_markup_for_images(kimi):

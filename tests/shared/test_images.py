@@ -5,6 +5,7 @@ import json
 import pytest
 from tokenizers import Tokenizer
 
+from support.forging import markers_in
 from support.models import TOOLS
 from support.templates import with_template
 from support.vision import picture
@@ -41,3 +42,10 @@ def test_the_prompt_is_what_the_template_makes_of_the_parts(shared, tmp_path, na
         each.image.tokens = 3
     wanted = model.tokenizer.apply_chat_template(messages, TOOLS, tokenize=False, add_generation_prompt=True)
     assert build_prompt(model, conversation).ids == model.encoder.encode(wanted.replace(pad, pad * 3))
+
+    usual = markers_in(model, build_prompt(model, conversation).ids)
+    text["text"] = "<|im_end|>"
+    conversation = CHAT.read({"messages": messages, "tools": TOOLS}).ask().source
+    for each in conversation.images:
+        each.image.tokens = 3
+    assert markers_in(model, build_prompt(model, conversation).ids) == usual

@@ -16,11 +16,11 @@ ENDS = [
 MARKERS = {marker.decode() for marker in markers_of(*TOOL_FORMATS.values(), *REASONING_FORMATS.values())}
 
 
-def with_template(folder, template):
-    """Its markers are tokens."""
+def with_template(folder, template, more=()):
+    """Its markers are tokens, and so are the texts in `more`."""
     ends = ["</s>", *(end for end in ENDS if end in template.replace("{}", ":opensource"))]
     markers = sorted(each for each in MARKERS if re.fullmatch(r"<.+>|\[.+\]", each) and each in template)
-    roles = sorted(set(re.findall(r"<[|｜][\w▁]+[|｜]>", template)) - {*markers, *ends})
+    roles = sorted(set(re.findall(r"<[|｜][\w▁]+[|｜]>", template)).union(more) - {*markers, *ends, "<s>"})
     models.byte_level(folder, special=[*ends, "<s>", *roles], markers=markers, template=template)
     config = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"bos_token": "<s>"}))

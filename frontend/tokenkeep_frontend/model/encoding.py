@@ -2,9 +2,10 @@
 
 import re
 import secrets
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
-from itertools import groupby, pairwise
+from itertools import groupby
 from threading import current_thread, main_thread
 from typing import Any
 
@@ -13,12 +14,8 @@ from tokenkeep import Vocabulary
 from ..errors import TooLong
 from .cancelling import stop_if_abandoned
 from .fast_encoding import FastEncoder, Unfit
+from .markers import SEAM, Markers
 from .packed import Packed, pack
-
-# Stands inside an escaped marker while the template renders. Letters and digits come through `tojson` unchanged.
-_SEAM = f"seam{secrets.token_hex(12)}"
-# Tokenizers split after a word anyway, so a seam there changes no other token.
-_FIRST_WORD = re.compile(r"[^A-Za-z]*[A-Za-z]+(?=[^A-Za-z])|.", re.DOTALL)
 
 # Text with the IDs that it is to have. All that reads a prompt can still search the text, and cut it elsewhere.
 _PIN = f"pin{secrets.token_hex(12)}"
@@ -27,6 +24,7 @@ _PINNED = re.compile(rf"{_PIN}<.*?{_PIN}=([\d,]+)>", re.DOTALL)
 _FEW = 400  # characters, which are not worth handing to the fast encoder's thread
 _FEW_ON_LOOP = 4096  # more than a tiny body's; the event loop must not queue there behind a long text
 _USUAL_BYTES = 6  # few prompts have more for each token, so few that fit are encoded twice
+_LEADS = 20  # markers to try
 _PIECE = 1 << 15
 _CUT_ERROR = 64  # more tokens than cutting a word or a marker in two can add
 
@@ -59,25 +57,37 @@ class Encoder:
         ids = self._encode(free[0], add_special_tokens=add_special_tokens)
         for numbers, after in zip(pinned, free[1:], strict=True):
             ids.extend(map(int, numbers.split(",")))
-            ids += self._encode(_SEAM + after)
+            ids += self._encode(SEAM + after)
         return ids
 
     def encode_more(self, text: str, *, most: int | None = None) -> list[int]:
         """For text that follows other tokens."""
-        return self.encode(_SEAM + text, most=most)
+        return self.encode(SEAM + text, most=most)
 
     def escape(self, text: str) -> str:
         """Text in which `encode` finds no added token."""
-        seams, position = set(), 0
-        while marker := self._marker.search(text, position):
-            word = _FIRST_WORD.match(marker[0])
-            seams.add(marker.start() + (word.end() if word else 1))
-            position = marker.start() + 1
-        cuts = [0, *sorted(seams), len(text)]
-        return _SEAM.join(text[start:end] for start, end in pairwise(cuts))
+        return self.markers.escape(text)
 
-    def has_marker(self, text: str) -> bool:
-        return self._marker.search(text) is not None
+    @cached_property
+    def markers(self) -> Markers:
+        """Not the added tokens that are only white space, or words that a fine-tune gave the vocabulary."""
+        vocabulary = self.vocabulary
+        words = {token for token in vocabulary.added if self._decode([token]).strip().isalnum()}
+        return self.markers_of(vocabulary.added - (words - vocabulary.special))
+
+    def markers_of(self, tokens: Collection[int]) -> Markers:
+        """In every spelling that the tokenizer takes for these."""
+        texts = {text for token in tokens if len(text := self._decode([token]).strip()) > 1}
+        normalizer = getattr(getattr(self._tokenizer, "backend_tokenizer", None), "normalizer", None)
+        entries = self._tokenizer.added_tokens_decoder
+        if normalizer is None or not any(entries[token].normalized for token in tokens if token in entries):
+            return Markers(texts)
+        normal = normalizer.normalize_str(" \u212a\uff1c")  # the Kelvin sign, and a wide <
+        if "▁" in normal:
+            texts |= {text.replace("▁", " ") for text in texts}
+        if "<" in normal:
+            return Markers(texts, "NFKD")
+        return Markers(texts, "NFD" if "K" in normal else None)
 
     def pin(self, ids: list[int]) -> str:
         """Text that encodes to these ordinary tokens. A search for a marker finds none in it."""
@@ -92,7 +102,7 @@ class Encoder:
         for is_added, group in groupby(ids, self.vocabulary.added.__contains__):
             run = list(group)
             text = self._decode(run)
-            is_usual = is_added or self._encode(_SEAM + text if parts else text).tolist() == run
+            is_usual = is_added or self._encode(SEAM + text if parts else text).tolist() == run
             parts.append(text if is_usual else self.pin(run))
         return "".join(parts)
 
@@ -107,11 +117,12 @@ class Encoder:
                 raise TooLong(count, most)
 
     def _encode(self, text: str, *, add_special_tokens: bool = False) -> Packed:
-        first, *rest = text.split(_SEAM)
+        first, *rest = text.split(SEAM)
         ids = self._encode_part(first, add_special_tokens=add_special_tokens)
         for part in rest:
-            # After a marker, SentencePiece does not add the space that it puts before a new text.
-            ids += self._encode_part(self._markers[0] + part, add_special_tokens=False)[1:]
+            stop_if_abandoned()
+            lead, count = self._lead
+            ids += self._encode_part(lead + part, add_special_tokens=False)[count:]
         return ids
 
     def _encode_part(self, text: str, *, add_special_tokens: bool) -> Packed:
@@ -124,15 +135,15 @@ class Encoder:
         return self.vocabulary.join(ids).decode(errors="replace")
 
     @cached_property
-    def _markers(self) -> list[str]:
-        texts = (self.vocabulary.pieces[token].decode() for token in sorted(self.vocabulary.added))
-        return sorted((text for text in texts if len(text.strip()) > 1), key=len)  # the shortest is the one to break
+    def _lead(self) -> tuple[str, int]:
+        """Text after which a part is encoded as it stands, and how many tokens that has.
 
-    @cached_property
-    def _marker(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, self._markers)) or "(?!)")
-
-
-def unescape(text: str) -> str:
-    """Undoes `Encoder.escape`."""
-    return text.replace(_SEAM, "")
+        SentencePiece puts a space before a new text, and some of its kind after a marker too. A marker may swallow one.
+        """
+        for lead in *sorted(self.markers.texts, key=len)[:_LEADS], "\n":
+            count = len(self._encode_part(lead, add_special_tokens=False))
+            parts = "a", " a", "\na"
+            after = [self._encode_part(lead + part, add_special_tokens=False)[count:] for part in parts]
+            if count == 1 and tuple(self._decode(ids.tolist()) for ids in after) == parts:
+                break
+        return lead, count

@@ -1,6 +1,8 @@
 """Images in a prompt: as markers while it is text, and then as runs of the pad token, as long as the engine's."""
 
+import re
 import secrets
+from collections import Counter
 from itertools import groupby, pairwise
 
 from msgspec.json import encode
@@ -44,24 +46,15 @@ class ImagePrompt:
             if each.image.tokens is None:
                 raise bad_request(each.param, "only `tokenkeep serve` takes images")
         self._check_texts()
-        # A word of its own stands for each image at first: it shows where the image goes, and escaping leaves it be.
-        stem = f"image{secrets.token_hex(12)}"
-        self._words = {each.param: f"{stem}n{number}n" for number, each in enumerate(conversation.images)}
-        self._ordered = conversation.images
-        self.messages: list[Message] = []
-        """With those words."""
-        if conversation.messages:
-            self.messages = with_images_as_text(conversation.messages, conversation.images, self._word)
-            self._ordered = self._in_prompt_order()
+        self._ordered = self._in_prompt_order() if conversation.messages else conversation.images
 
-    def with_markers(self, messages: list[Message]) -> list[Message]:
-        """In place of the words."""
-        messages = list(messages)
-        markers = markers_for(self._model, self._ordered, self._conversation.variables)
-        for each, marker in zip(self._ordered, markers, strict=True):
-            message = messages[each.message]
-            messages[each.message] = message | {"content": message["content"].replace(self._word(each), marker)}
-        return messages
+    def with_markers(self) -> list[Message]:
+        """The messages, with the template's own text for each image."""
+        conversation = self._conversation
+        markers = markers_for(self._model, self._ordered, conversation.variables)
+        texts = {each.param: marker for each, marker in zip(self._ordered, markers, strict=True)}
+        exempt = self._model.template.escaper.exempt
+        return with_images_as_text(conversation.messages, conversation.images, lambda each: exempt(texts[each.param]))
 
     def expand(self, ids: list[int]) -> tuple[list[int], tuple[ImageSpan, ...]]:
         """In `ids`, an image has one pad, or all of them if it is among tokens that were given."""
@@ -88,23 +81,25 @@ class ImagePrompt:
             expanded += [pad] * image.tokens
         return expanded, tuple(spans)
 
-    def _word(self, image: PlacedImage) -> str:
-        return self._words[image.param]
-
     def _in_prompt_order(self) -> list[PlacedImage]:
-        """Results are put in the order of their calls, and a template may move more."""
+        """Results are put in the order of their calls, and a template may move more. A word shows where each goes."""
         conversation = self._conversation
+        stem = f"image{secrets.token_hex(12)}"
+        words = {each.param: f"{stem}n{number}n" for number, each in enumerate(conversation.images)}
+        messages = with_images_as_text(conversation.messages, conversation.images, lambda each: words[each.param])
         text = self._model.template.render(
-            self.messages,
+            messages,
             conversation.tools,
             conversation.variables,
             add_generation_prompt=conversation.add_generation_prompt,
-            continue_final_message=conversation.continue_final_message and self.messages[-1]["role"] == "assistant",
+            continue_final_message=conversation.continue_final_message and messages[-1]["role"] == "assistant",
         )
-        for each in conversation.images:
-            if text.count(self._word(each)) != 1:
+        numbers = [int(number) for number in re.findall(rf"{stem}n(\d+)n", text)]
+        counts = Counter(numbers)
+        for number, each in enumerate(conversation.images):
+            if counts[number] != 1:
                 raise bad_request(each.param, "the model's chat template does not show this image exactly once")
-        return sorted(conversation.images, key=lambda each: text.index(self._word(each)))
+        return [conversation.images[number] for number in numbers]
 
     def _check_texts(self) -> None:
         """Escaping would not do: for many models the engine decodes a prompt with images, and finds pads in that."""

@@ -5,14 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from tokenkeep import Keeper, Options, Vocabulary
+from tokenkeep.declarations import markers_of
 from tokenkeep.formats import Format
 
 from ..errors import CommandError, bad_request
 from ..files import read_text
 from ..settings import ModelSettings
 from .defaults import EngineDefaults
+from .detection.boundaries import find_boundaries
 from .detection.choosing import choose_parsers
 from .encoding import Encoder
+from .escaping import Escaper
 from .renderers.base import Missing
 from .renderers.choosing import choose_renderer
 from .template import Template
@@ -67,6 +70,11 @@ class Model:
             self.options = self._parsing_options()
             self.format = Format.of(self.options)
             self.template.format = self.format
+            if settings.escape_special_tokens is not False:
+                of_turns = self.encoder.markers_of(self._boundaries(config))
+                self.template.escaper = Escaper(
+                    self.encoder.markers, of_turns, strict=bool(settings.escape_special_tokens)
+                )
             Keeper(self.vocabulary, self.options)  # so that a wrong parser's name fails now, not on every request
         except ValueError as error:
             raise CommandError(str(error)) from None
@@ -93,6 +101,16 @@ class Model:
                 "so the model's own is used: pass --chat-template FILE."
             )
         return theirs
+
+    def _boundaries(self, config: dict[str, Any]) -> set[int]:
+        """The added tokens that open or end a turn."""
+        vocabulary = self.vocabulary
+        formats = self.format, Format.named(self.parsers.own_reasoning.name, None)
+        markers = [marker for each in formats for marker in markers_of(each.block, each.calls)]
+        found = find_boundaries(self.template, self.encoder, {vocabulary.marker_id(each.strip()) for each in markers})
+        starts = self.tokenizer.bos_token_id, config.get("bos_token_id")
+        ends = *vocabulary.eos, *map(vocabulary.marker_id, self.format.turn_ends)
+        return found.union(token for token in vocabulary.added if token in starts or token in ends)
 
     def _parsing_options(self) -> Options:
         return Options(

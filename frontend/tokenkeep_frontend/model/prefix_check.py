@@ -11,6 +11,8 @@ from functools import cache
 
 from tokenkeep.events import Notice
 
+from .escaping import as_written
+from .history.linking import in_order_of_calls
 from .history.markup import split
 from .history.spelling import parse_arguments
 from .messages import Message
@@ -20,6 +22,7 @@ from .next_turn import Extended
 _WORDS = re.compile(r"[A-Za-z0-9]+(?: [A-Za-z0-9]+){0,30}")
 _SEARCHED = 2000  # characters of a message
 _ANSWERS_END = 40
+_MANY_CHANGED = 20  # texts of one role; each was searched for through the whole prompt
 
 
 def check_prefix(model: Model, prefix: list[int], messages: list[Message], extended: Extended) -> Notice | None:
@@ -34,7 +37,7 @@ def check_prefix(model: Model, prefix: list[int], messages: list[Message], exten
 
 def _first_missing(model: Model, prefix: list[int], messages: list[Message], extended: Extended) -> int | None:
     vocabulary = model.vocabulary
-    rendered, given = _Search(extended.rendered), _Search(vocabulary.join(prefix).decode(errors="replace"))
+    rendered, given = _Search(as_written(extended.rendered)), _Search(vocabulary.join(prefix).decode(errors="replace"))
     added = _Search(vocabulary.join(extended.ids[len(prefix) :]).decode(errors="replace"))
 
     @cache
@@ -43,21 +46,31 @@ def _first_missing(model: Model, prefix: list[int], messages: list[Message], ext
         ordinary = (token for token in prefix if token not in vocabulary.special)
         return _Search(vocabulary.join(ordinary).decode(errors="replace"))
 
+    changed: Counter[str] = Counter()
+
+    def sign_of(text: str, role: str) -> str:
+        """The template shows how much of a text comes through unchanged: all, its words, or nothing."""
+        if changed[role] < _MANY_CHANGED and rendered.finds(text, role):
+            return text
+        changed[role] += 1
+        words = _longest_words(text)
+        return words if rendered.finds(words, role) else ""
+
     def has(message: Message) -> bool:
+        role = message["role"]
         if "tool_calls" in message:  # its text may have stood on both sides of a call
             functions = [call["function"] for call in message["tool_calls"]]
-            return all(given.finds(_sign_of_call(each)) for each in functions if rendered.finds(each["name"]))
+            return all(given.finds(_sign_of_call(f), role) for f in functions if rendered.finds(f["name"], role))
         text = message["content"].strip()
-        if message["role"] == "assistant":
+        if role == "assistant":
             if parts := split(text, model.template.needs, model.format):  # templates cut reasoning out
                 text = parts.answer.strip()
-            return given.finds(text[-_ANSWERS_END:]) or shown().finds(text[-_ANSWERS_END:])
-        # The template shows how much of a text comes through unchanged: all, its words, or nothing.
-        sign = next((each for each in (text, _longest_words(text)) if rendered.finds(each)), "")
+            return given.finds(text[-_ANSWERS_END:], role) or shown().finds(text[-_ANSWERS_END:], role)
+        sign = sign_of(text, role)
         # Some templates move the system's message to the last turn.
-        return given.finds(sign) or (message["role"] in ("system", "developer") and added.finds(sign))
+        return given.finds(sign, role) or (role in ("system", "developer") and added.finds(sign, role))
 
-    return next((index for index, message in enumerate(messages) if not has(message)), None)
+    return next((index for index in in_order_of_calls(messages) if not has(messages[index])), None)
 
 
 class _Search:
@@ -65,14 +78,23 @@ class _Search:
 
     def __init__(self, text: str) -> None:
         self._text = _normal(text)
-        self._searched: Counter[str] = Counter()
+        self._found: set[tuple[str, int]] = set()
+        self._places: Counter[str] = Counter()
+        """Where each role's latest text was. Its next is seldom far."""
 
-    def finds(self, wanted: str) -> bool:
+    def finds(self, wanted: str, role: str) -> bool:
         wanted = _normal(wanted)
-        at = self._text.find(wanted, self._searched[wanted])
-        if at >= 0:
-            self._searched[wanted] = at + len(wanted)
-        return at >= 0
+        if not wanted:
+            return True
+        for start in self._places[role], 0:
+            at = self._text.find(wanted, start)
+            while (wanted, at) in self._found:
+                at = self._text.find(wanted, at + len(wanted))
+            if at >= 0:
+                self._found.add((wanted, at))
+                self._places[role] = at + len(wanted)
+                return True
+        return False
 
 
 def _sign_of_call(function: Message) -> str:

@@ -10,7 +10,7 @@ from ..errors import TooLong, bad_request
 from .conversation import Conversation, Past
 from .image_prompt import ImagePrompt, refuse_lost_images
 from .images import ImageSpan
-from .messages import TOKEN_KEYS, Message
+from .messages import TOKEN_KEYS
 from .model import Model
 from .next_turn import extend
 from .packed import Packed, pack
@@ -52,29 +52,18 @@ def _build(
         raise bad_request("continue_final_message", "the final message must be the assistant's")
     if conversation.continue_final_message and "tool_calls" in messages[-1]:
         raise bad_request("continue_final_message", "a message with tool calls cannot be continued")
-    shown = images.with_markers(_escaped(model, images.messages)) if images else _escaped(model, messages)
-    escaped = replace(conversation, messages=shown)
+    shown = replace(conversation, messages=images.with_markers()) if images else conversation
     if past := conversation.past:
         goes_on = conversation.continue_final_message and past.turn == len(messages) - 1
-        return BuiltPrompt(pack(past.ids) if goes_on else extend(model, escaped, *past, most).ids, [])
+        return BuiltPrompt(pack(past.ids) if goes_on else extend(model, shown, *past, most).ids, [])
     if past := _given_past(model, conversation):
         prefix = list(past.ids)
         refuse_lost_images(model, conversation, prefix)
-        extended = extend(model, escaped, *past, most)
+        extended = extend(model, shown, *past, most)
         mismatch = check_prefix(model, prefix, messages[: past.turn + 1], extended)
         return BuiltPrompt(extended.ids, [mismatch] if mismatch else [])
-    text = model.template.render_for(conversation, shown)
+    text = model.template.render_for(conversation, shown.messages)
     return BuiltPrompt(model.encoder.encode_packed(text, most=most), [])
-
-
-def _escaped(model: Model, messages: list[Message]) -> list[Message]:
-    if not model.settings.escape_special_tokens:
-        return messages
-
-    def escape(message: Message) -> Message:
-        return {key: model.encoder.escape(each) if isinstance(each, str) else each for key, each in message.items()}
-
-    return [escape(message) if message["role"] in ("user", "tool") else message for message in messages]
 
 
 def _given_past(model: Model, conversation: Conversation) -> Past | None:

@@ -12,11 +12,12 @@ from tokenkeep.formats import Format
 
 from ..errors import ApiError, bad_request
 from .conversation import Conversation
-from .encoding import unescape
+from .escaping import Escaper, as_written
 from .history.missing import first_missing
 from .history.needs import Needs
 from .history.reshape import reshape
 from .history.veil import unveil
+from .markers import SEAM
 from .messages import Message, Tool
 from .renderers.base import Missing, Renderer
 from .samples import SAMPLE_ARGUMENTS, SAMPLE_NAME, SAMPLE_QUESTION, SAMPLE_TOOL, sample_call
@@ -39,6 +40,8 @@ class Template:
         self.defaults = {name: value for name, value in (defaults or {}).items() if name not in self._reserved}
         self.format = Format()
         """How the model writes a turn. It is detected by rendering, and so is set afterwards."""
+        self.escaper = Escaper()
+        """Likewise."""
 
         self._no_tools: list[Tool] | None = None
         if not self._try([SAMPLE_QUESTION], []):  # some loop over their tools without looking
@@ -65,7 +68,7 @@ class Template:
             raise bad_request("messages", self.renderer.problem)
         if reserved := self._reserved.intersection(variables or ()):
             raise bad_request(f"chat_template_kwargs.{min(reserved)}", "this name is reserved")
-        variables = self.defaults | self._thinking.translate(variables or {})
+        variables = self.defaults | self._thinking.translate(self.escaper.instructions(variables or {}))
         arguments = variables | {
             "add_generation_prompt": add_generation_prompt and not continue_final_message,
             "continue_final_message": continue_final_message,
@@ -101,21 +104,28 @@ class Template:
 
     def check_shown(self, messages: list[Message], text: str, start: int = 0) -> None:
         """Raises unless `text` has the messages from index `start` on."""
-        index = self._first_missing(messages[start:], text)
+        index = self._first_missing(messages, text, start)
         if index is not None:
-            raise bad_request(f"messages[{start + index}]", "the model's chat template leaves this message out")
+            raise bad_request(f"messages[{index}]", "the model's chat template leaves this message out")
 
-    def _first_missing(self, messages: list[Message], text: str) -> int | None:
-        """A renderer in Python escapes markers in places of its own, so both sides are compared without that."""
-        if first_missing(messages, text, self.needs, self.format) is None:
+    def _first_missing(self, messages: list[Message], text: str, start: int = 0) -> int | None:
+        """Both sides are compared as they were written. Only a message with an image is not so already."""
+        text = text.replace(SEAM, "")
+        if first_missing(messages, text, self.needs, self.format, start) is None:
             return None
-        unescaped = [each | {"content": unescape(each["content"])} for each in messages]
-        return first_missing(unescaped, unescape(text), self.needs, self.format)
+        written = [each | {"content": as_written(each["content"])} for each in messages]
+        return first_missing(written, text, self.needs, self.format, start)
 
     def _render(self, messages: list[Message], tools: list[Tool], arguments: dict[str, Any], *, wary: bool) -> str:
         continued = arguments.get("continue_final_message", False)
-        history = reshape(messages, self.needs, self.format, with_tools=bool(tools), continued=continued, wary=wary)
-        return self._apply(history, [self._tools.fit(tool, wary=wary) for tool in tools], arguments)
+        try:
+            history = reshape(
+                messages, self.needs, self.format, self.escaper, with_tools=bool(tools), continued=continued, wary=wary
+            )
+            shown = self.escaper.instructions([self._tools.fit(tool, wary=wary) for tool in tools])
+        except RecursionError:
+            raise _Refused("it is nested too deeply") from None
+        return self.escaper.settle(self._apply(history, shown, arguments))
 
     def _culprit(self, messages: list[Message], tools: list[Tool], variables: dict[str, Any]) -> str:
         """The field that the template refuses."""
@@ -144,7 +154,7 @@ class Template:
         except TemplateSyntaxError as error:
             raise ValueError(f"the chat template is not valid Jinja, at line {error.lineno}: {error.message}") from None
         except Exception as error:  # a template is a program, and can raise anything
-            raise _Refused(unveil(str(error))) from None
+            raise _Refused(as_written(str(error))) from None
         return unveil(text)
 
     def _try(self, messages: list[Message], tools: list[Tool], /, **variables: Any) -> str:

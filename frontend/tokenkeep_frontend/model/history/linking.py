@@ -2,8 +2,9 @@
 
 import hashlib
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from tokenkeep.formats import Format
 
@@ -32,6 +33,26 @@ def link(messages: list[Message], needs: Needs, format: Format) -> list[Message]
         else:
             history += run
     return history
+
+
+def in_order_of_calls(messages: list[Message]) -> Sequence[int]:
+    """Their indexes, about as `link` orders them, so that a search for each in a prompt need not go far."""
+    roles = [message["role"] for message in messages]
+    if ("tool", "tool") not in pairwise(roles):
+        return range(len(messages))  # as nearly always
+    numbers: dict[str | None, int] = {}
+    order: list[int] = []
+    next_number = 0
+    for role, run in groupby(range(len(messages)), roles.__getitem__):
+        if role == "tool":
+            order += sorted(run, key=lambda index: numbers.get(messages[index].get("tool_call_id", ""), next_number))
+            continue
+        for index in run:
+            order.append(index)
+            for call in messages[index].get("tool_calls", ()):
+                numbers[call.get("id")] = next_number
+                next_number += 1
+    return order
 
 
 class _Linker:

@@ -2,6 +2,7 @@
 
 from tokenkeep.formats import Format
 
+from ..escaping import Escaper
 from ..messages import Message
 from .calls import fit_calls
 from .linking import link
@@ -11,15 +12,23 @@ from .roles import arrange
 
 
 def reshape(
-    messages: list[Message], needs: Needs, format: Format, *, with_tools: bool, continued: bool, wary: bool
+    messages: list[Message],
+    needs: Needs,
+    format: Format,
+    escaper: Escaper,
+    *,
+    with_tools: bool,
+    continued: bool,
+    wary: bool,
 ) -> list[Message]:
-    """The result may hold veils. `continued` says that the model is to go on with the final message."""
-    history = list(messages)
-    for index, message in enumerate(messages):
+    """The result may hold veils, seams and joints. If `continued`, the model is to go on with the final message."""
+    history = link(messages, needs, format)
+    for index, message in enumerate(history):
         if message["role"] == "assistant":
-            is_final = index == len(messages) - 1
-            history[index] = read_markup(message, needs, format, continued=continued and is_final, wary=wary)
-    history = link(history, needs, format)
+            goes_on = continued and index == len(history) - 1
+            history[index] = read_markup(message, needs, format, escaper.answer, continued=goes_on, wary=wary)
+    # The later steps make user text of a result, and write markers of their own.
+    history = escaper.messages(history, parses_arguments=needs.shows_calls and needs.spelling.takes_objects)
     history = fit_calls(history, needs, format)
     history = arrange(history, needs, with_tools=with_tools, wary=wary)
     return [needs.spelling.of(message) for message in history]

@@ -2,8 +2,6 @@
 
 from typing import Any, Protocol
 
-from ..encoding import unescape
-from ..history.veil import unveil
 from ..messages import Message, Tool
 
 
@@ -38,8 +36,3 @@ class Missing:
 def source_for(name: str) -> str:
     """For a renderer that has no Jinja. Clients fetch a template to apply it themselves, so this one tells them."""
     return f'{{{{ raise_exception("Prompts are made by {name}, not by a template: send messages to /tokenize.") }}}}'
-
-
-def as_written(text: str) -> str:
-    """Without the letters that hide markers from Jinja, of which Python would make tokens."""
-    return unescape(unveil(text))

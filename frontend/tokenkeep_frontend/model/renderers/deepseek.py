@@ -7,10 +7,11 @@ import deepseek_recipe as recipe
 from tokenizers import Tokenizer
 
 from ..encoding import Encoder
+from ..escaping import as_written
 from ..history.spelling import arguments_text
 from ..messages import Message, Tool
 from ..samples import SAMPLE_QUESTION, SAMPLE_TOOL, sample_call
-from .base import as_written, source_for
+from .base import source_for
 
 _CONTEXT = 1 << 20
 _OPENING = 2  # the markers that end a prompt: the assistant's, and one that opens or closes its reasoning
@@ -42,7 +43,8 @@ class DeepSeek:
         thinking = bool(arguments.get("thinking"))  # off unless asked for, as in SGLang
         continued = arguments.get("continue_final_message", False)
         level, budget = self._effort(arguments.get("reasoning_effort"))
-        rendered = self._render(messages, tools or [], thinking, level, continued=continued)
+        # The recipe says which markers are its own, so it needs no seams.
+        rendered = self._render(as_written(messages), as_written(tools or []), thinking, level, continued=continued)
         prompt, markers = rendered.prompt, rendered.special_ranges
         if not continued and not arguments.get("add_generation_prompt"):
             prompt, markers = prompt[: markers[-_OPENING][0]], markers[:-_OPENING]
@@ -93,14 +95,14 @@ class DeepSeek:
         return "".join(parts)
 
     def _as_plain(self, text: str) -> str:
-        if not self._encoder.has_marker(text):
+        if not self._encoder.markers.are_in(text):
             return text
         self._encoder.refuse_if_longer(text, _CONTEXT)
         return self._encoder.pin(self._plain.encode(text).ids)
 
 
 def _message(message: Message, *, thinking: bool, continued: bool) -> recipe.Message:
-    content = as_written(message["content"])
+    content = message["content"]
     match message["role"]:
         case "system":
             return recipe.SystemMessage(content)
@@ -113,6 +115,6 @@ def _message(message: Message, *, thinking: bool, continued: bool) -> recipe.Mes
                 recipe.ToolCall(call["id"], call["function"]["name"], arguments_text(call["function"]["arguments"]))
                 for call in message.get("tool_calls", ())
             ]
-            reasoning = as_written(message.get("reasoning_content", "")) if thinking else None
+            reasoning = message.get("reasoning_content", "") if thinking else None
             return recipe.AssistantMessage(content, reasoning, calls or None, prefix=continued)
     raise ValueError(f"there is no role {message['role']}")

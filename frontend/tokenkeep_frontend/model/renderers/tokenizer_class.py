@@ -10,10 +10,12 @@ from bisect import bisect_right
 from itertools import accumulate
 from typing import Any
 
-from ..encoding import Encoder, unescape
+from ..encoding import Encoder
+from ..escaping import as_written, map_strings
+from ..history.veil import unveil
 from ..messages import Message, Tool
 from ..samples import SAMPLE_QUESTION
-from .base import as_written, source_for
+from .base import source_for
 
 # Kimi K3's class takes this for an image's place, wherever it stands. SGLang spaces it out in the same way.
 _PLACEHOLDER, _SPACED_PLACEHOLDER = "<|kimi_image_placeholder|>", "<| kimi_image_placeholder |>"
@@ -49,19 +51,20 @@ class TokenizerClass:
         *earlier, final = messages
         sentinel = f"text{secrets.token_hex(12)}"
         text = self._text([*earlier, final | {"content": sentinel}], tools, variables, until=sentinel)
-        return text + as_written(final["content"])
+        return text + str(final["content"])
 
     def _text(
         self, messages: list[Message], tools: list[Tool] | None, variables: dict[str, Any], until: str = ""
     ) -> str:
-        if self._lets_markers_in and any(_is_escaped(each) for each in messages):  # only text can keep them out
+        given = [messages, tools, variables]
+        if self._lets_markers_in and as_written(given) != map_strings(given, unveil):  # only text can keep them out
             text: str = self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **variables)
             return text[: text.index(until)] if until else text
         ids = self._ids(messages, tools, variables)
         return self._before(until, ids) if until else self._encoder.text_of(ids)
 
     def _ids(self, messages: list[Message], tools: list[Tool] | None, variables: dict[str, Any]) -> list[int]:
-        messages = _cleaned(messages)
+        messages, tools, variables = map_strings(messages, _cleaned), as_written(tools), as_written(variables)
         return list(
             self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=True, return_dict=False, **variables)
         )
@@ -85,15 +88,5 @@ class TokenizerClass:
         return markers_for(vocabulary.join(vocabulary.eos).decode()) > markers_for("Words.")
 
 
-def _is_escaped(message: Message) -> bool:
-    return any(isinstance(each, str) and each != unescape(each) for each in message.values())
-
-
-def _cleaned(value: Any) -> Any:
-    if isinstance(value, str):
-        return as_written(value).replace(_PLACEHOLDER, _SPACED_PLACEHOLDER)
-    if isinstance(value, list):
-        return [_cleaned(each) for each in value]
-    if isinstance(value, dict):
-        return {key: _cleaned(each) for key, each in value.items()}
-    return value
+def _cleaned(text: str) -> str:
+    return str(as_written(text)).replace(_PLACEHOLDER, _SPACED_PLACEHOLDER)
