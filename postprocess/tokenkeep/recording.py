@@ -18,9 +18,7 @@ from .events import Notice, Step, WarningCode
 from .options import MarkerMode, Options, ParserPath
 from .vocabulary import Vocabulary
 
-VERSION = 1
-VERSION_WITH_COLUMNS = 2
-"""Only for a recording that needs it, so that earlier releases go on reading the others."""
+VERSION = 2
 
 Row = list[tuple[float, int]]
 
@@ -194,8 +192,8 @@ def _lines(path: str | PathLike[str]) -> Iterator[tuple[int, Line]]:
             continue
         try:
             fields = msgspec.json.decode(line, type=dict[str, Any])
-            if (version := fields.get("tokenkeep_recording", VERSION)) not in (VERSION, VERSION_WITH_COLUMNS):
-                problem = f"this tokenkeep reads up to version {VERSION_WITH_COLUMNS}, not {version!r}"
+            if (version := fields.get("tokenkeep_recording", VERSION)) not in (1, VERSION):
+                problem = f"this tokenkeep reads up to version {VERSION}, not {version!r}"
                 raise ValueError(f"{path}, line {number}: {problem}")
             yield number, msgspec.convert(fields, Line, str_keys=True)
         except (msgspec.DecodeError, UnicodeError) as error:

@@ -316,10 +316,10 @@ def test_a_released_recording_of_version_2_gives_its_reply():
     assert read.columns["sampling_mask"] == [mask(*pair) for pair in enumerate(read.ids)]
 
 
-def test_a_recording_without_them_stays_version_1(moe, moe_engine, home, output):
+def test_a_recording_without_them_is_version_2_too(moe, moe_engine, home, output):
     moe_engine.play(Script(output))
     path = recording_of(home, moe.post("/v1/completions", prompt="one two", echo=True, logprobs=2))
-    assert json.loads(path.read_text().split("\n")[0])["tokenkeep_recording"] == 1
+    assert json.loads(path.read_text().split("\n")[0])["tokenkeep_recording"] == 2
 
 
 @pytest.mark.parametrize("given", ["generate", "chat", None])

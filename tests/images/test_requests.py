@@ -312,6 +312,6 @@ def test_a_recording_replays(seeing, tmp_path):
     with serving("--backend", seeing.url, "--record", tmp_path) as server:
         first = server.chat(**body).raise_for_status().json()
     (path,) = tmp_path.iterdir()
-    assert '"tokenkeep_recording":1' in path.read_text() and run("inspect", path).returncode == 0
+    assert '"tokenkeep_recording":2' in path.read_text() and run("inspect", path).returncode == 0
     with serving("--replay", tmp_path) as server:
         assert server.chat(**body).json() == first

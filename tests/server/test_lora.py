@@ -162,10 +162,10 @@ def test_the_adapter_holds_over_breaks(front, lora_engine, ids):
 
 
 @pytest.mark.parametrize("fields", [{"lora_path": "a"}, {"model": "a"}])
-def test_a_recording_is_version_1_and_replays(front, shelf, fields):
+def test_a_recording_is_version_2_and_replays(front, shelf, fields):
     response = front.chat(**fields, **KEEP_ALL)
     (path,) = shelf.glob(f"*-{response.headers['x-request-id']}.jsonl")
-    assert json.loads(path.read_text().splitlines()[0])["tokenkeep_recording"] == 1
+    assert json.loads(path.read_text().splitlines()[0])["tokenkeep_recording"] == 2
     assert json.loads(run("replay", path).stdout) == response.json()
 
 

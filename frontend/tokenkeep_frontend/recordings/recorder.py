@@ -17,7 +17,6 @@ from tokenkeep.families import REASONING_FORMATS, TOOL_FORMATS
 from tokenkeep.formats import Format
 from tokenkeep.recording import (
     VERSION,
-    VERSION_WITH_COLUMNS,
     EndLine,
     Line,
     PromptsLine,
@@ -30,7 +29,6 @@ from tokenkeep.recording import (
 )
 
 from ..api.openai import error_fields
-from ..engines.base import Fetch
 from ..errors import ApiError
 from ..turns.plan import Plan
 
@@ -58,8 +56,6 @@ class Recorder:
 
     def begin(self, plan: Plan) -> None:
         self._request = replace(self._request, model=plan.model)
-        if _needs_columns(plan.ask.fetch, self.body or {}):
-            self._request = replace(self._request, tokenkeep_recording=VERSION_WITH_COLUMNS)
         prompts = [prompt.ids for prompt in plan.prompts]
         self._vocabulary = vocabulary = plan.vocabulary
         markers = _marker_tokens(vocabulary, plan.options.reasoning_parser, plan.options.tool_call_parser)
@@ -109,12 +105,6 @@ class Recorder:
             with suppress(OSError):
                 if self._file:
                     self._file.close()
-
-
-def _needs_columns(fetch: Fetch, body: dict[str, Any]) -> bool:
-    """Version 1 has a prompt's scores only as `echo` shows them."""
-    has_scores = body.get("prompt_logprobs") is not None or body.get("logprob_start_len") not in (None, -1)
-    return has_scores or fetch.has_columns or fetch.experts_start is not None
 
 
 @lru_cache(maxsize=4)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tokenkeep.recording import VERSION, Recording
+from tokenkeep.recording import Recording
 
 from ..api.dialect import Conventions, Progress, Reply, Request
 from ..api.dialects import DIALECTS
@@ -40,7 +40,7 @@ def recorded_plan(recording: Recording, body: dict[str, Any]) -> tuple[Request, 
     # Routing changes nothing here, and a release that ignored a field may have recorded any value.
     routing = {*RoutingFields.__struct_fields__, "data_parallel_rank", "request_id"}
     routing.add("lora_path")  # nor does the adapter, whose tokens are recorded
-    ignored = routing | EXTRA_FIELDS if head.tokenkeep_recording == VERSION else routing
+    ignored = routing | EXTRA_FIELDS if head.tokenkeep_recording == 1 else routing
     request = DIALECTS[head.route].parse({name: value for name, value in body.items() if name not in ignored})
     plan = Plan(
         ask=request.ask(),
