@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tokenkeep_frontend.collection.layouts.prompts import PromptTemplate
-from tokenkeep_frontend.collection.layouts.sample import Layout, read_sample
+from tokenkeep_frontend.collection.layouts.sample import Layout, read_example
 from tokenkeep_frontend.errors import ApiError
 
 CHAT = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
@@ -11,7 +11,7 @@ ADD = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "
 
 
 def read(row, **layout):
-    return read_sample(row, Layout(**layout))
+    return read_example(row, Layout(**layout))
 
 
 def said(row, **layout):

@@ -1,15 +1,11 @@
 import json
-import shutil
-from pathlib import Path
 
 import pytest
 
 from support.collecting import ANSWER, numbers, questions, rows_in, write
-from support.engine import Engine, Script
+from support.engine import Script
 from tokenkeep_frontend.collection.task import Shard
 from tokenkeep_frontend.errors import CommandError
-
-DATA = Path(__file__).parent.parent / "data"
 
 
 def prompts(path, texts):
@@ -86,39 +82,3 @@ def test_a_dataset_keeps_its_folder_when_a_namesake_joins(collect, out, tmp_path
     collect(first)
     collect(first, second)
     assert sorted(path.name for path in out.glob("[!.]*")) == ["b-train-jsonl", "train"]
-
-
-@pytest.fixture
-def resume_stored(collect, out, tmp_path):
-    """Never make the stored files again: they stand for what users have."""
-
-    def resume(name, source, **options):
-        shutil.copytree(DATA / name, out)
-        model, state = shutil.copytree(DATA / "model", tmp_path / "model"), out / "questions/.collect.state"
-        state.write_text(state.read_text().replace('"model": "MODEL"', f'"model": "{model}"'))
-        with Engine(model) as engine:
-            engine.play(Script([5, 6], "length"))
-            collect(source, backend=engine.url, request={"max_tokens": 8, "logprobs": True}, **options)
-        return rows_in(out / "questions"), len(engine.requests)
-
-    return resume
-
-
-@pytest.mark.parametrize(
-    ("new", "ids"),
-    [('{"prompt": "mended", "n": 2}\n', ["1", "2", "3", "tea"]), ("", ["1", "2", "tea"])],
-    ids=["mended", "removed"],
-)
-def test_format_1_resumes_in_format_1_after_its_bad_line_is_dealt_with(resume_stored, tmp_path, new, ids):
-    source = tmp_path / "questions.jsonl"
-    source.write_text((DATA / source.name).read_text().replace('{"text": "not a sample"}\n', new))
-    rows, generated = resume_stored("collected", source)
-    assert (sorted(row["sample_id"] for row in rows), generated) == (ids, len(ids) - 2)
-    assert {tuple(row) for row in rows} == {tuple(rows_in(DATA / "collected/questions")[0])}
-
-
-def test_a_format_2_dataset_still_resumes_and_rows_keep_their_shape(resume_stored):
-    old = rows_in(DATA / "collected-2/questions")
-    rows, generated = resume_stored("collected-2", DATA / "questions.jsonl", turns="all")
-    assert (rows[:2], generated) == (old, 1)
-    assert len({tuple((key, type(value)) for key, value in row.items()) for row in rows}) == 1

@@ -221,10 +221,10 @@ def test_a_reasoning_model_without_reasoning_stops_the_run(command, engine, toke
 
 
 @pytest.mark.parametrize("flags", [{}, {"sampling_defaults": "openai", "default_chat_template_kwargs": {"a": 1}}])
-def test_a_format_1_dataset_still_resumes_and_rows_keep_their_shape(tmp_path, flags):
+def test_a_dataset_that_began_without_the_engines_flags_goes_on_without(tmp_path, flags):
     """Never make these files again: they stand for what users have stored."""
     shutil.copytree(DATA / "collected", tmp_path / "out")
-    state, old = tmp_path / "out/questions/.collect.state", rows_in(DATA / "collected/questions")
+    state, old = tmp_path / "out/questions/.collect.state", rows_in(DATA / "collected-2/questions")
     model = shutil.copytree(DATA / "model", tmp_path / "model")
     state.write_text(state.read_text().replace('"model": "MODEL"', f'"model": "{model}"'))
     with Engine(model) as engine:

@@ -96,7 +96,7 @@ def test_rows_as_python_and_pandas_write_them_in_any_locale(tmp_path):
 
 
 def test_rate_and_time_left():
-    state = State(settings={}, samples=100, cap=None, started=1000, rows_before=10, tokens_before=1000)
+    state = State(settings={}, samples=100, cap=None, started=1000, tokens_before=1000)
     assert rate_and_time_left(state, 20, 5, 2000, now=1010) == (100, 75)
     state.cap = 2500
     assert rate_and_time_left(state, 20, 5, 2000, now=1010) == (100, 5)

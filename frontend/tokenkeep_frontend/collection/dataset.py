@@ -10,9 +10,11 @@ import msgspec
 import numpy as np
 
 from ..errors import ApiError, CommandError
+from ..model.model import Model
 from .files import (
     CARD,
     ESCAPING,
+    FORMAT,
     OUTDATED,
     REFUSED,
     REPAIRS,
@@ -20,18 +22,15 @@ from .files import (
     STATE,
     Refusal,
     State,
-    format_of,
     has_rows,
     read_state,
 )
 from .lines import Appender, replace_file, whole_lines
-from .matching import Displaced, find_again, prompt_digest, rewrite, rewrite_kept, stored_rows
+from .matching import Change, Displaced, Moves, find_again, rewrite, stored_rows
+from .migration import INPUT_DIGEST, Migration
 from .reading.source import Source
 from .schema import dataset_card
 from .task import Task
-
-_INPUT = "input"
-"""Format 1's setting with a digest of the whole input. From format 2 on, each row has its own sample's."""
 
 
 class Dataset:
@@ -48,8 +47,7 @@ class Dataset:
         self._keeps_refusals = self._check_unchanged(earlier, settings) and not task.retry_refused
         self._earlier = earlier if has_rows(folder) else None
         self.state = State(
-            format=format_of(folder),
-            settings=dict(settings),
+            settings=settings,
             samples=0,
             cap=task.cap,
             input=source.input.identity,
@@ -57,27 +55,18 @@ class Dataset:
             in_flight=self._earlier.in_flight if self._earlier else 0,
             kept_as_json=source.kept.as_json(),
         )
-        self._only_grew = False
-        """Known only in format 1: the input still begins with the samples that it had."""
-        if self._earlier and self._earlier.format == 1:
-            before = self._earlier.read or self._earlier.samples
-            self._only_grew = source.format_1_digest(before) == self._earlier.settings.get(_INPUT)
-            self.state.settings[_INPUT] = source.format_1_digest(len(source))
 
-    def resume(self, prompt_of: Callable[[int], list[int] | None], say: Callable[[str], None]) -> None:
+    def resume(self, model: Model, say: Callable[[str], None]) -> None:
         """Count what earlier runs left, and cut off a line that one of them tore."""
-
-        def digest_of(sample: int) -> str:
-            return self.source.digest(sample) if self.state.format > 1 else prompt_digest(prompt_of(sample))
-
         self.folder.mkdir(exist_ok=True)
-        if displaced := self._count_rows(digest_of):
-            moves = find_again(displaced, map(digest_of, range(len(self.source))), self._is_free)
-            outdated = self._check_moves(moves)
-            rewrite(self.folder, self.source, moves)
-            if outdated:
-                say(f"Rows whose samples were changed or removed ({outdated:,}) are moved to {self.folder / OUTDATED}")
-            self._count_rows(digest_of)
+        if self._earlier and self._earlier.format == 1:
+            migration = Migration(self.source, self._task, model)
+            self._move(migration.moves(self.folder, self._earlier), migration.upgraded, say)
+            say(f"{self.name}: its rows were in format 1, and are now in format {FORMAT}")
+        if displaced := self._count_rows():
+            digests = map(self.source.digest, range(len(self.source)))
+            self._move(find_again(displaced, digests, self._is_free), self._renumbered, say)
+            self._count_rows()
         self._settle_kept(say)
         self._count_refusals()
         to_make = sum(not self._settled[row] for sample in self._chosen for row in self.source.rows_to_make(sample))
@@ -94,7 +83,7 @@ class Dataset:
         # Samples in flight at a kill are mostly long ones. Leaving them out at the cap would skew the dataset.
         ahead = self.rows + self.refused
         owed = len(self._settled) if self.state.in_flight is None else self.state.in_flight
-        self.state.started, self.state.rows_before, self.state.tokens_before = time.time(), self.rows, self.tokens
+        self.state.started, self.state.tokens_before = time.time(), self.tokens
         self.state.in_flight = max(self.state.in_flight or 0, self._task.concurrency)
         self._save_state()
         for sample in map(int, order):
@@ -115,8 +104,7 @@ class Dataset:
     def refuse(self, sample: int, choice: int, error: ApiError) -> None:
         source = self.source
         where = sample, source.sample_id(sample), source.line(sample)
-        digest = source.digest(sample) if self.state.format > 1 else ""
-        self._refusals.append(Refusal(*where, error.status, error.message, choice, digest))
+        self._refusals.append(Refusal(*where, error.status, error.message, choice, source.digest(sample)))
         self.refused += 1
 
     def sync(self) -> None:
@@ -148,24 +136,23 @@ class Dataset:
         self.rows_with_reasoning += bool(reasoning.strip())
         self.truncated += finish_reason == "length"
 
-    def _count_rows(self, digest_of: Callable[[int], str]) -> list[Displaced]:
+    def _count_rows(self) -> list[Displaced]:
         self.rows = self.tokens = self.rows_with_reasoning = self.truncated = 0
         self._settled = bytearray(len(self._settled))
         displaced = []
         for line, row, origin in stored_rows(self.folder):
-            sample, is_there = origin.sample, self._exists(origin.sample, row.choice)
-            if not (is_there and self._only_grew):
-                digest = origin.digest or prompt_digest(row.prompt())
-                if not (is_there and self.source.has_id(sample, row.sample_id) and digest == digest_of(sample)):
-                    displaced.append(Displaced(line, digest, row.choice))
-                    continue
+            sample = origin.sample
+            is_in_place = self._exists(sample, row.choice) and self.source.has_id(sample, row.sample_id)
+            if not is_in_place or origin.digest != self.source.digest(sample):
+                displaced.append(Displaced(line, origin.digest, row.choice))
+                continue
             if not self._is_free(sample, row.choice):
                 raise CommandError(f"{self.folder / ROWS}, line {line}: this row is repeated")
             self._count(sample, row.choice, row.completion_tokens, row.reasoning, row.finish_reason)
         return displaced
 
-    def _check_moves(self, moves: dict[int, int | None]) -> int:
-        """Returns how many rows have no sample any more."""
+    def _move(self, moves: Moves, change: Change, say: Callable[[str], None]) -> None:
+        """A refusal leaves the file as it was."""
         outdated, rows = list(moves.values()).count(None), self.rows + len(moves)
         is_elsewhere = self._earlier and self._earlier.input != self.state.input
         if outdated > rows / 2 and (outdated > 1 or is_elsewhere):
@@ -179,7 +166,13 @@ class Dataset:
                 f"cannot resume {self.folder}: lines were inserted or removed, which moves samples to other shards. "
                 "Mend lines in place, and add new ones at the end."
             )
-        return outdated
+        rewrite(self.folder, moves, change)
+        if outdated:
+            say(f"Rows whose samples were changed or removed ({outdated:,}) are moved to {self.folder / OUTDATED}")
+
+    def _renumbered(self, row: dict[str, Any], sample: int) -> dict[str, Any]:
+        ours = msgspec.json.decode(msgspec.json.decode(row["tokenkeep"])) | {"sample": sample}
+        return row | {"sample_id": self.source.sample_id(sample), "tokenkeep": msgspec.json.encode(ours).decode()}
 
     def _settle_kept(self, say: Callable[[str], None]) -> None:
         """More of the input, or a mended line, can change a kept column's type. All rows must agree on it."""
@@ -187,7 +180,9 @@ class Dataset:
         if as_json:
             say(f"{self.name}: these kept columns have several types, and are written as JSON: {', '.join(as_json)}")
         if self._earlier and self._earlier.kept_as_json != as_json:
-            rewrite_kept(self.folder, self.source)
+            # They are taken from the input again, so it does no harm to do this twice.
+            places: Moves = {line: origin.sample for line, _, origin in stored_rows(self.folder)}
+            rewrite(self.folder, places, lambda row, sample: row | self.source.kept_of(sample))
         if self._task.keep:
             replace_file(self.folder / CARD, [dataset_card(self._task.request, self.source.kept.types())])
         else:
@@ -200,7 +195,7 @@ class Dataset:
             sample, choice = refusal.sample, refusal.choice
             if not self._keeps_refusals or refusal.status >= 500 or not self._is_free(sample, choice):
                 continue
-            if self._only_grew or refusal.digest == self.source.digest(sample):
+            if refusal.digest == self.source.digest(sample):
                 self._settled[self._index(sample, choice)] = True
                 final.append(refusal)
         self.refused = len(final)
@@ -219,7 +214,7 @@ class Dataset:
         changed = [
             f"{key} (was {then.get(key)}, is {now.get(key)})"
             for key in now | then
-            if key != _INPUT and now.get(key) != then.get(key)
+            if key != INPUT_DIGEST and now.get(key) != then.get(key)
         ]
         if changed and has_rows(self.folder):
             raise CommandError(

@@ -43,8 +43,7 @@ class State(Struct, kw_only=True):
     """The rows to make."""
     cap: int | None
     started: float | None = None
-    """When the latest run reached this dataset, and how far that had got by then."""
-    rows_before: int = 0
+    """When the latest run reached this dataset, and how many tokens that had by then."""
     tokens_before: int = 0
     input: str | None = None
     """Where it was last read from."""
@@ -71,9 +70,3 @@ def read_state(folder: Path) -> State | None:
 
 def has_rows(folder: Path) -> bool:
     return (folder / ROWS).exists() and (folder / ROWS).stat().st_size > 0
-
-
-def format_of(folder: Path) -> int:
-    """A dataset that has rows goes on in their format."""
-    state = read_state(folder)
-    return state.format if state and has_rows(folder) else FORMAT

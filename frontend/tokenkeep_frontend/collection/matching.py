@@ -1,6 +1,5 @@
 """Finds each stored row's sample in an input that may have been mended, and puts the file of rows right."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
@@ -12,10 +11,14 @@ from msgspec import Raw, Struct
 from ..errors import CommandError
 from .files import OUTDATED, ROWS
 from .lines import Appender, replace_file, whole_lines
-from .reading.source import Source
+
+Moves = dict[int, int | None]
+"""For a row's line, the sample that it is of, if the input has that."""
+Change = Callable[[dict[str, Any], int], dict[str, Any]]
+"""Fits a row, whose values are `Raw`, to its sample."""
 
 
-class Origin(Struct):
+class RowOrigin(Struct):
     sample: int
     digest: str = ""
 
@@ -30,9 +33,6 @@ class StoredRow(Struct):
     tokenkeep: str
     choice: int = 0
 
-    def prompt(self) -> list[int]:
-        return msgspec.json.decode(self.input_ids, type=list[int])[: self.prompt_tokens]
-
 
 class Displaced(NamedTuple):
     """A row whose sample is not where it was, or not as it was."""
@@ -42,17 +42,15 @@ class Displaced(NamedTuple):
     choice: int
 
 
-def stored_rows(folder: Path) -> Iterator[tuple[int, StoredRow, Origin]]:
+def stored_rows(folder: Path) -> Iterator[tuple[int, StoredRow, RowOrigin]]:
     for line, row in whole_lines(folder / ROWS, StoredRow):
         try:
-            yield line, row, msgspec.json.decode(row.tokenkeep, type=Origin)
+            yield line, row, msgspec.json.decode(row.tokenkeep, type=RowOrigin)
         except msgspec.DecodeError:
             raise CommandError(f"{folder / ROWS}, line {line}: this row is not one that collect wrote") from None
 
 
-def find_again(
-    rows: list[Displaced], digests: Iterable[str], is_free: Callable[[int, int], bool]
-) -> dict[int, int | None]:
+def find_again(rows: list[Displaced], digests: Iterable[str], is_free: Callable[[int, int], bool]) -> Moves:
     """For each row's line, a sample with the same digest that still lacks that choice."""
     samples: dict[str, list[int]] = {row.digest: [] for row in rows}
     for sample, digest in enumerate(digests):
@@ -66,13 +64,8 @@ def find_again(
     return found
 
 
-def prompt_digest(ids: list[int] | None) -> str:
-    """A row of format 1 has only its prompt to be known by."""
-    return hashlib.blake2b(msgspec.json.encode(ids), digest_size=8).hexdigest()
-
-
-def rewrite(folder: Path, source: Source, moves: dict[int, int | None]) -> None:
-    """A row that has a new sample takes its number and ID. One that has none is set aside, and not destroyed."""
+def rewrite(folder: Path, moves: Moves, change: Change) -> None:
+    """A row that has no sample is set aside, and not destroyed."""
 
     def kept() -> Iterator[bytes]:
         with closing(Appender(folder / OUTDATED)) as outdated:
@@ -82,19 +75,6 @@ def rewrite(folder: Path, source: Source, moves: dict[int, int | None]) -> None:
                 elif (sample := moves[line]) is None:
                     outdated.append(row)
                 else:
-                    ours: dict[str, Any] = msgspec.json.decode(msgspec.json.decode(row["tokenkeep"]))
-                    tokenkeep = msgspec.json.encode(ours | {"sample": sample}).decode()
-                    yield msgspec.json.encode({**row, "sample_id": source.sample_id(sample), "tokenkeep": tokenkeep})
+                    yield msgspec.json.encode(change(row, sample))
 
     replace_file(folder / ROWS, kept())
-
-
-def rewrite_kept(folder: Path, source: Source) -> None:
-    """The kept columns are taken from the input again, so it does no harm to do this twice."""
-
-    def rows() -> Iterator[bytes]:
-        for _, row in whole_lines(folder / ROWS, dict[str, Raw]):
-            origin = msgspec.json.decode(msgspec.json.decode(row["tokenkeep"]), type=Origin)
-            yield msgspec.json.encode({**row, **source.kept_of(origin.sample)})
-
-    replace_file(folder / ROWS, rows())

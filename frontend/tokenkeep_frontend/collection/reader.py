@@ -5,13 +5,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile, gettempdir
 
-from msgspec.structs import replace
-
 from ..errors import CommandError
 from ..model.model import Model
 from .dialogue import Dialogue
-from .files import format_of, read_state
-from .layouts.sample import read_sample
+from .files import read_state
+from .layouts.sample import read_example
 from .naming import names_of
 from .reading.inputs import Input
 from .reading.source import Source
@@ -28,7 +26,7 @@ class Reader:
 
     def dialogue(self, model: Model, sample: int, choice: int = 0) -> Dialogue:
         """Raises `ApiError` for a bad sample."""
-        read = read_sample(self.source.row(sample), self.source.layout)
+        read = read_example(self.source.row(sample), self.source.layout)
         if unused := [column for column in read.unused if column not in self._told]:
             self._say(f"{self.name}: these columns are not used: {', '.join(unused)}")
         for note in read.notes:
@@ -44,12 +42,9 @@ def open_readers(task: Task, out: Path | None, say: Callable[[str], None]) -> It
     with ExitStack() as stack:
         readers = []
         for input, name in zip(inputs, names_of(inputs, out, task.shard), strict=True):
-            layout, most = task.layout, task.limit
-            if out:
-                folder = task.shard.folder(out, name)
-                layout, most = replace(layout, as_format_1=format_of(folder) == 1), _most_to_read(task, input, folder)
+            most = _most_to_read(task, input, task.shard.folder(out, name)) if out else task.limit
             try:
-                source = Source(input, layout, stack.enter_context(TemporaryFile()), most, task.n, task.keep)
+                source = Source(input, task.layout, stack.enter_context(TemporaryFile()), most, task.n, task.keep)
             except OSError as error:
                 raise CommandError(
                     f"cannot copy {input.given} to {gettempdir()}: {error.strerror}. TMPDIR names another folder."

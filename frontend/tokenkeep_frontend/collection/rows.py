@@ -13,14 +13,15 @@ from ..core.sample import Sample, SampleTurn, with_ranges
 from ..engines.base import MASK, MASK_LOGPROBS, Fetch
 from ..model.messages import Message
 from .dialogue import Dialogue
+from .files import FORMAT
 from .layouts.columns import as_text
 from .reading.source import Source
 from .schema import MESSAGE_KEYS
 
 
-def row_of(dialogue: Dialogue, source: Source, number: int, choice: int, format: int) -> dict[str, Any]:
+def row_of(dialogue: Dialogue, source: Source, number: int, choice: int) -> dict[str, Any]:
     sample, last = _sample(dialogue), dialogue.turns[-1]
-    ours = {"format": format, "sample": number, **_notes(sample.own[-1])}
+    ours = {"format": FORMAT, "sample": number, **_notes(sample.own[-1])}
     row = {
         "sample_id": source.sample_id(number),
         "input_ids": sample.input_ids().tolist(),
@@ -37,8 +38,6 @@ def row_of(dialogue: Dialogue, source: Source, number: int, choice: int, format:
     if dialogue.plan.ask.fetch.experts_start is not None:
         row["routed_experts"] = np.concatenate(sample.experts()).tolist()
     row["tool_calls"] = as_text(tool_calls(last))
-    if format == 1:
-        return row | {"tokenkeep": as_text(ours)}
     turns = [
         {"tokens": [start, end], "finish_reason": turn.finish_reason, **_notes(turn)}
         for turn, start, end in with_ranges(sample.own)
@@ -48,13 +47,16 @@ def row_of(dialogue: Dialogue, source: Source, number: int, choice: int, format:
         ours["end_message"] = dialogue.end_message
     row |= {
         "labels": list(sample.labels()),
-        "conversations": list(map(_flat, dialogue.messages)),
-        "tools": encode(dialogue.tools).decode(),
+        **conversation_columns(dialogue),
         "choice": choice,
         "end_reason": dialogue.end_reason,
         "tokenkeep": as_text(ours),
     }
     return row | source.kept_of(number)
+
+
+def conversation_columns(dialogue: Dialogue) -> dict[str, Any]:
+    return {"conversations": list(map(_flat, dialogue.messages)), "tools": encode(dialogue.tools).decode()}
 
 
 def _sample(dialogue: Dialogue) -> Sample:

@@ -6,7 +6,6 @@ import signal
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -105,7 +104,7 @@ class _Run:
         pairs = zip(self._readers, self._folders, strict=True)
         datasets = [Dataset(reader.source, folder, task, settings) for reader, folder in pairs]
         for reader, dataset in zip(self._readers, datasets, strict=True):
-            self._stack.enter_context(closing(dataset)).resume(partial(_prompt, reader, model), self._say)
+            self._stack.enter_context(closing(dataset)).resume(model, self._say)
             self._lanes.append(_Lane(reader, dataset, Refusals(dataset, self._say, may_stop=not task.retry_refused)))
 
     async def _work(self, sampler: Sampler) -> None:
@@ -144,7 +143,7 @@ class _Run:
         except ApiError:
             guard.skip(place)
             raise
-        row = row_of(dialogue, dataset.source, sample, choice, dataset.state.format)
+        row = row_of(dialogue, dataset.source, sample, choice)
         dataset.add(sample, choice, row)
         lane.refusals.release()
         if dialogue.end_reason not in ("complete", "length"):
@@ -169,13 +168,6 @@ class _Run:
             reasons = ", ".join(f"{reason} {count:,}" for reason, count in self._early_ends.most_common())
             self._say(f"Conversations of this run that ended early, by their end_reason: {reasons}")
         return 1 if any(lane.dataset.refused for lane in self._lanes) else 0
-
-
-def _prompt(reader: Reader, model: Model, sample: int) -> list[int] | None:
-    try:
-        return reader.dialogue(model, sample).plan.prompts[0].ids
-    except ApiError:
-        return None
 
 
 def _began_without(setting: str, folder: Path) -> bool:

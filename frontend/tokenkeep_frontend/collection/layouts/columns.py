@@ -7,8 +7,11 @@ import msgspec
 
 from ...errors import bad_request
 
+ChatMessage = dict[str, Any]
+"""A message as the body of a chat request has it, not yet checked."""
 
-class Columns:
+
+class RowColumns:
     """Names are matched in any case. An empty value is no value: a table has a cell for every column."""
 
     def __init__(self, row: dict[str, Any]) -> None:

@@ -5,8 +5,8 @@ from string import Formatter
 from typing import Any
 
 from ...errors import ApiError, bad_request
-from ...model.messages import Message, join_texts
-from .columns import Columns, as_text, maybe_json
+from ...model.messages import join_texts
+from .columns import ChatMessage, RowColumns, as_text, maybe_json
 from .transcripts import is_transcript, transcript_messages
 from .turns import is_conversation, messages_of
 
@@ -21,11 +21,11 @@ _MATERIAL = ("input", "context", "passage")
 """What a question is about."""
 _OPTIONS = ("choices", "options")
 
-NO_ANSWER: Message = {"role": "assistant", "content": "", "is_missing": True}
+NO_ANSWER: ChatMessage = {"role": "assistant", "content": "", "is_missing": True}
 """Stands between two of the user's turns in a dataset that has no answers."""
 
 
-def find_conversation(columns: Columns) -> list[Message]:
+def find_conversation(columns: RowColumns) -> list[ChatMessage]:
     for name in columns.among(*_FIRST_CHOICES):
         return _conversation(columns.take(name), name)
     questions = columns.among(*_QUESTIONS)
@@ -46,7 +46,7 @@ def find_conversation(columns: Columns) -> list[Message]:
     raise _unclear(columns, "no column is known to hold a prompt, or it is empty")
 
 
-def read_prompt(value: Any, column: str) -> list[Message]:
+def read_prompt(value: Any, column: str) -> list[ChatMessage]:
     """The user's text, a list of the user's texts, or a conversation."""
     if value in (None, "", []):
         raise bad_request(column, "this is empty")
@@ -74,7 +74,7 @@ class PromptTemplate(Formatter):
             raise ValueError("braces hold a column's name alone. Write {{ and }} for the braces themselves")
         self.fields = [field for field, _ in fields]
 
-    def fill(self, columns: Columns) -> list[Message]:
+    def fill(self, columns: RowColumns) -> list[ChatMessage]:
         return [{"role": "user", "content": self.format(self.text, columns)}]
 
     def get_field(self, field_name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, int]:
@@ -86,11 +86,11 @@ def _has_turns(value: Any) -> bool:
     return not isinstance(maybe_json(value), str) or is_conversation(value) or is_transcript(value)
 
 
-def _conversation(value: Any, column: str) -> list[Message]:
+def _conversation(value: Any, column: str) -> list[ChatMessage]:
     return transcript_messages(value, column) if is_transcript(value) else messages_of(value, column)
 
 
-def _fullest(columns: Columns, names: list[str]) -> str:
+def _fullest(columns: RowColumns, names: list[str]) -> str:
     """Datasets often have both the bare question and the prompt that was made from it."""
     texts = {name: as_text(columns.get(name)) for name in names}
     chosen = "prompt" if "prompt" in names else max(names, key=lambda name: len(texts[name]))
@@ -102,7 +102,7 @@ def _fullest(columns: Columns, names: list[str]) -> str:
     return chosen
 
 
-def _history(columns: Columns) -> list[Message]:
+def _history(columns: RowColumns) -> list[ChatMessage]:
     """Alpaca's layout can have earlier turns, as pairs of texts."""
     history = maybe_json(columns.get("history"))
     if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
@@ -113,7 +113,7 @@ def _history(columns: Columns) -> list[Message]:
     return messages_of(history, "history")
 
 
-def _question(columns: Columns, name: str) -> list[Message]:
+def _question(columns: RowColumns, name: str) -> list[ChatMessage]:
     messages = read_prompt(columns.take(name), name)
     if len(messages) > 1 or not isinstance(columns.get(name), str) or is_conversation(columns.get(name)):
         return messages
@@ -132,5 +132,5 @@ def _question(columns: Columns, name: str) -> list[Message]:
     return messages
 
 
-def _unclear(columns: Columns, problem: str) -> ApiError:
+def _unclear(columns: RowColumns, problem: str) -> ApiError:
     return bad_request(None, f"{problem}; {columns.listed()}. Choose with --prompt-field or --prompt-template")

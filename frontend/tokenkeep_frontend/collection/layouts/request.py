@@ -6,7 +6,7 @@ from typing import Any
 from ...api.chat import CHAT
 from ...errors import bad_request
 from ...turns import limits
-from .columns import Columns, maybe_json
+from .columns import RowColumns, maybe_json
 
 _FIELDS = (
     *("max_tokens", "max_completion_tokens", "max_new_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p"),
@@ -39,7 +39,7 @@ def check_batch_route(row: dict[str, Any]) -> None:
         raise bad_request("url", f"only requests to {CHAT.route} are collected, not to {row['url']}")
 
 
-def request_fields(columns: Columns, *, is_request: bool) -> dict[str, Any]:
+def request_fields(columns: RowColumns, *, is_request: bool) -> dict[str, Any]:
     """Call this last: whatever is left of a real request is one of its fields."""
     for name in columns.among(*_NOT_A_NEW_TURN):
         if columns.take(name):

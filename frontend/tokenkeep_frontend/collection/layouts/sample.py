@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from ...errors import bad_request
-from ...model.messages import Message
-from .columns import Columns, as_text
+from .columns import ChatMessage, RowColumns, as_text
 from .prompts import PROMPT_COLUMNS, PromptTemplate, find_conversation, read_prompt
 from .request import batch_body, check_batch_route, choices_of, request_fields
 from .tools import tools_in, tools_of, with_tags_read, without_listing
@@ -17,7 +16,6 @@ _IDS = ("sample_id", "id", "custom_id")
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
 _TOOLS = ("tools", "functions")
 _MEDIA = ("image", "images", "audio", "video", "videos")
-_FORMAT_1_PROMPTS = ("messages", "conversations", "prompt")
 
 
 class Layout(Struct, frozen=True, kw_only=True):
@@ -25,12 +23,6 @@ class Layout(Struct, frozen=True, kw_only=True):
 
     field: str | None = None
     template: PromptTemplate | None = None
-    as_format_1: bool = False
-    """Such a dataset goes on as it began, from the few columns that were read then."""
-
-    @property
-    def ids(self) -> tuple[str, ...]:
-        return _IDS[:2] if self.as_format_1 else _IDS
 
     def prompt_columns(self) -> set[str]:
         """The names of those that may hold a prompt, in lower case."""
@@ -44,36 +36,33 @@ class Layout(Struct, frozen=True, kw_only=True):
 
     def own_id(self, row: dict[str, Any]) -> str | None:
         """Always a string, so that a column has one type."""
-        if not self.as_format_1:
-            row = {name.lower(): value for name, value in row.items()} | row
-        return next((as_text(row[key]) for key in self.ids if row.get(key) not in (None, "")), None)
+        row = {name.lower(): value for name, value in row.items()} | row
+        return next((as_text(row[key]) for key in _IDS if row.get(key) not in (None, "")), None)
 
     def own_n(self, row: dict[str, Any]) -> int | None:
         is_in_prompt = "n" in (self.template.fields if self.template else [self.field])
-        return None if is_in_prompt or self.as_format_1 else choices_of(row)
+        return None if is_in_prompt else choices_of(row)
 
 
 class Example(NamedTuple):
-    messages: list[Message]
+    messages: list[ChatMessage]
     """All of them, the old answers too."""
     fields: dict[str, Any]
     """The rest of a chat request."""
     unused: list[str]
-    """Columns that have a value, and had no effect."""
+    """RowColumns that have a value, and had no effect."""
     notes: list[str]
     """What else the user should know of how it was read."""
 
 
-def read_sample(row: dict[str, Any], layout: Layout) -> Example:
-    if layout.as_format_1 and (name := next((name for name in _FORMAT_1_PROMPTS if row.get(name)), None)):
-        return _read_as_format_1(row, name)
+def read_example(row: dict[str, Any], layout: Layout) -> Example:
     if layout.field or layout.template or not (body := batch_body(row)):
-        return _read(Columns(row), layout, is_request=False)
+        return _read(RowColumns(row), layout, is_request=False)
     check_batch_route(row)
-    return _read(Columns(body), layout, is_request=True)
+    return _read(RowColumns(body), layout, is_request=True)
 
 
-def _read(columns: Columns, layout: Layout, *, is_request: bool) -> Example:
+def _read(columns: RowColumns, layout: Layout, *, is_request: bool) -> Example:
     if layout.template:
         messages = layout.template.fill(columns)
     elif layout.field:
@@ -82,7 +71,7 @@ def _read(columns: Columns, layout: Layout, *, is_request: bool) -> Example:
         messages = find_conversation(columns)
         for name in columns.among(*_MEDIA):
             raise bad_request(name, "collect takes text alone. To ask without this, name the text with --prompt-field")
-    _add_system(messages, columns)
+    add_system(messages, columns)
     tools: Any = next((tools_of(columns.take(name)) for name in columns.among(*_TOOLS)), [])
     system = messages[0]["content"] if messages[0]["role"] == "system" else None
     if isinstance(system, str) and is_transcript(columns.get("chat")):  # Glaive's tools are in this text alone
@@ -102,16 +91,7 @@ def _read(columns: Columns, layout: Layout, *, is_request: bool) -> Example:
     )
 
 
-def _read_as_format_1(row: dict[str, Any], name: str) -> Example:
-    columns = Columns({key: row.get(key) for key in (name, "system", "tools")})
-    is_text = name == "prompt" and isinstance(row[name], str)
-    messages = [{"role": "user", "content": row[name]}] if is_text else find_conversation(columns)
-    _add_system(messages, columns)
-    unused = [key for key in row if key not in (*columns.row, *_IDS[:2])]
-    return Example(messages, {"tools": tools_of(row.get("tools"))}, unused, [])
-
-
-def _add_system(messages: list[Message], columns: Columns) -> None:
+def add_system(messages: list[ChatMessage], columns: RowColumns) -> None:
     if all(message["role"] in ("system", "developer", "assistant") for message in messages):
         raise bad_request(None, "there is nothing for the assistant to answer")
     for name in columns.among(*_SYSTEM):

@@ -8,8 +8,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from ...model.messages import Message
-from .columns import from_json, maybe_json
+from .columns import ChatMessage, from_json, maybe_json
 from .turns import assistant_calls, with_function
 
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"')
@@ -40,9 +39,9 @@ def without_listing(text: str, tools: list[Any]) -> str:
     return text
 
 
-def with_tags_read(messages: list[Message]) -> list[Message]:
+def with_tags_read(messages: list[ChatMessage]) -> list[ChatMessage]:
     """Hermes' tags become calls and results."""
-    read: list[Message] = []
+    read: list[ChatMessage] = []
     for index, message in enumerate(messages):
         text = message["content"] if isinstance(message["content"], str) else ""
         functions = [maybe_json(call) for call in _CALL.findall(text)]

@@ -3,8 +3,7 @@
 import re
 from typing import Any
 
-from ...model.messages import Message
-from .columns import from_json
+from .columns import ChatMessage, from_json
 from .turns import assistant_calls
 
 _LABELS = (
@@ -21,7 +20,7 @@ def is_transcript(value: Any) -> bool:
     return isinstance(value, str) and any(labels.match(value) for labels in _LABELS)
 
 
-def transcript_messages(text: str, column: str) -> list[Message]:
+def transcript_messages(text: str, column: str) -> list[ChatMessage]:
     _, *pieces = next(labels for labels in _LABELS if labels.match(text)).split(text)
     messages = []
     for index, (label, said) in enumerate(zip(pieces[::2], pieces[1::2], strict=True)):

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from ...errors import bad_request
-from ...model.messages import Message, without_nulls
-from .columns import as_text, from_json, maybe_json
+from ...model.messages import without_nulls
+from .columns import ChatMessage, as_text, from_json, maybe_json
 
 _ROLES = {
     **dict.fromkeys(["human", "prompter"], "user"),
@@ -28,7 +28,7 @@ def is_conversation(value: Any) -> bool:
     return isinstance(first, dict) and _has_any(first, _SPEAKER_KEYS) and _has_any(first, _TEXT_KEYS)
 
 
-def messages_of(value: Any, column: str) -> list[Message]:
+def messages_of(value: Any, column: str) -> list[ChatMessage]:
     turns = from_json(value, column)
     if isinstance(turns, dict):
         turns = _transposed(turns, column)
@@ -38,7 +38,7 @@ def messages_of(value: Any, column: str) -> list[Message]:
         turns = [maybe_json(turn) for turn in turns]
     if all(isinstance(turn, str) for turn in turns):
         return [{"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns)]
-    messages: list[Message] = []
+    messages: list[ChatMessage] = []
     for index, turn in enumerate(turns):
         if not isinstance(turn, dict):
             raise bad_request(f"{column}[{index}]", "expected an object")
@@ -46,13 +46,13 @@ def messages_of(value: Any, column: str) -> list[Message]:
     return messages
 
 
-def assistant_calls(functions: list[Any], index: int, content: str = "") -> Message:
+def assistant_calls(functions: list[Any], index: int, content: str = "") -> ChatMessage:
     """The IDs have the nine characters that Mistral's templates want."""
     calls = [{"id": f"c{index:04}{n:04}", "type": "function", "function": each} for n, each in enumerate(functions)]
     return {"role": "assistant", "content": content, "tool_calls": calls}
 
 
-def _read_turn(turn: dict[str, Any], index: int, where: str) -> list[Message]:
+def _read_turn(turn: dict[str, Any], index: int, where: str) -> list[ChatMessage]:
     speaker = next((str(turn.pop(key)).lower() for key in _SPEAKER_KEYS if key in turn), None)
     if speaker is None:
         for question, answer in _PAIRS:

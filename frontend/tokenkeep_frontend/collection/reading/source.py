@@ -48,9 +48,13 @@ class Source:
     def __len__(self) -> int:
         return len(self.digests)
 
+    def data(self, sample: int) -> bytes:
+        self._copy.seek(self._offsets[sample])
+        return self._copy.read(self._offsets[sample + 1] - self._offsets[sample])
+
     def row(self, sample: int) -> dict[str, Any]:
         """Raises `ApiError` for a bad line."""
-        return decode_row(self._data(sample))
+        return decode_row(self.data(sample))
 
     def kept_of(self, sample: int) -> dict[str, Any]:
         return self.kept.of(self.row(sample)) if self.kept.keys else {}
@@ -93,13 +97,6 @@ class Source:
             f"{self.where(first)} and {self.where(second)}. Each gets its own row."
         )
 
-    def format_1_digest(self, samples: int) -> str:
-        """Of the first samples and their default IDs, as format 1 has it in its settings."""
-        digest = hashlib.sha256()
-        for sample in range(min(samples, len(self))):
-            digest.update(b"%s %s\n" % (self.default_id(sample).encode(), self._data(sample).replace(b"\r", b"")))
-        return digest.hexdigest()
-
     def _add(self, part: Part, record: Record, n: int) -> None:
         try:
             row = decode_row(record.data)
@@ -114,10 +111,6 @@ class Source:
         self._numbers.append(record.number)
         self._lines.append(record.line)
         self._id_hashes.append(hash(self.layout.own_id(row) or f"{part.id_prefix}{record.number}"))
-
-    def _data(self, sample: int) -> bytes:
-        self._copy.seek(self._offsets[sample])
-        return self._copy.read(self._offsets[sample + 1] - self._offsets[sample])
 
     def _part(self, sample: int) -> Part:
         return self._parts[bisect_right(self._part_starts, sample) - 1]

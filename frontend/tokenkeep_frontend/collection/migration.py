@@ -1,0 +1,111 @@
+"""Brings the rows of a format-1 dataset to format 2.
+
+All rows are replaced in one rename, and the state says format 2 only afterwards. So a kill leaves either the old rows,
+or the new ones under the old state, and then there is nothing left to migrate.
+"""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec.json import decode, encode
+
+from ..core.sample import NO_LABEL
+from ..errors import ApiError
+from ..model.model import Model
+from .dialogue import Dialogue
+from .files import FORMAT, State
+from .layouts.columns import RowColumns, as_text
+from .layouts.prompts import find_conversation
+from .layouts.sample import Example, add_system, read_example
+from .layouts.tools import tools_of
+from .matching import Displaced, Moves, find_again, stored_rows
+from .reading.source import Source
+from .rows import conversation_columns
+from .schema import MESSAGE_KEYS
+from .task import Task
+
+INPUT_DIGEST = "input"
+"""The setting in which format 1 has a digest of its whole input. In format 2, each row has its own sample's."""
+
+
+class Migration:
+    def __init__(self, source: Source, task: Task, model: Model) -> None:
+        self._source = source
+        self._task = task
+        self._model = model
+
+    def moves(self, folder: Path, state: State) -> Moves:
+        """The sample of each row in format 1. If the input was edited, a row has only its prompt to be known by."""
+        only_grew = self._input_digest(state.read or state.samples) == state.settings.get(INPUT_DIGEST)
+        moves: Moves = {}
+        displaced = []
+        for line, row, origin in stored_rows(folder):
+            if origin.digest:
+                continue
+            then = _digest(decode(row.input_ids)[: row.prompt_tokens])
+            now = self._prompt_digest(origin.sample)
+            if now == then or (now and only_grew):
+                moves[line] = origin.sample
+            else:
+                displaced.append(Displaced(line, then, 0))
+        if displaced:
+            digests, taken = map(self._prompt_digest, range(len(self._source))), set(moves.values())
+            moves |= find_again(displaced, digests, lambda sample, _: sample not in taken)
+        return moves
+
+    def upgraded(self, row: dict[str, Any], sample: int) -> dict[str, Any]:
+        """The row's values come as `Raw`, and all that it has is kept as it is."""
+        row = dict(row)
+        ours = decode(decode(row.pop("tokenkeep")))
+        names = "input_ids", "prompt_tokens", "finish_reason", "content", "reasoning", "tool_calls"
+        ids, start, finish, content, reasoning, calls = (decode(row[name]) for name in names)
+        answer = {"role": "assistant", "content": content, "reasoning_content": reasoning}
+        if calls != "[]":
+            answer["tool_calls"] = calls
+        row["labels"] = [NO_LABEL] * start + ids[start:]
+        row |= conversation_columns(self._dialogue(sample))
+        row["conversations"].append(dict.fromkeys(MESSAGE_KEYS, "") | answer)
+        turn = {"tokens": [start, len(ids)], "finish_reason": finish}
+        turn |= {key: value for key, value in ours.items() if key not in ("format", "sample")}
+        ours |= {"format": FORMAT, "sample": sample, "digest": self._source.digest(sample), "turns": [turn]}
+        return row | {
+            "sample_id": self._source.sample_id(sample),
+            "choice": 0,
+            "end_reason": "length" if finish == "length" else "complete",
+            "tokenkeep": as_text(ours),
+        }
+
+    def _input_digest(self, samples: int) -> str:
+        source, digest = self._source, hashlib.sha256()
+        for sample in range(min(samples, len(source))):
+            digest.update(b"%s %s\n" % (source.default_id(sample).encode(), source.data(sample).replace(b"\r", b"")))
+        return digest.hexdigest()
+
+    def _prompt_digest(self, sample: int) -> str:
+        """Empty for a sample that is missing or bad."""
+        if 0 <= sample < len(self._source):
+            with suppress(ApiError):
+                return _digest(self._dialogue(sample).plan.prompts[0].ids)
+        return ""
+
+    def _dialogue(self, sample: int) -> Dialogue:
+        """From the few columns that format 1 read, so that it is the conversation that the row's tokens spell."""
+        row = self._source.row(sample)
+        name = next((name for name in ("messages", "conversations", "prompt") if row.get(name)), None)
+        if name is None:
+            return Dialogue(self._model, self._task, read_example(row, self._task.layout), "", 0)
+        columns = RowColumns({key: row.get(key) for key in (name, "system")})
+        if name == "prompt" and isinstance(row[name], str):
+            messages = [{"role": "user", "content": row[name]}]
+        else:
+            messages = find_conversation(columns)
+        add_system(messages, columns)
+        return Dialogue(
+            self._model, self._task, Example(messages, {"tools": tools_of(row.get("tools"))}, [], []), "", 0
+        )
+
+
+def _digest(ids: list[int]) -> str:
+    return hashlib.blake2b(encode(ids), digest_size=8).hexdigest()
