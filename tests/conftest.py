@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from tokenizers import Tokenizer
 
-from support import models, processes
+from support import frontend, models, processes
 from support.engine import Engine
 from support.processes import serving
 
@@ -35,6 +35,11 @@ def pytest_xdist_auto_num_workers(config):
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     return models.byte_level(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def model(folder):
+    return frontend.load(folder)
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from support.collecting import rows_of, source_of
-from tokenkeep_frontend.errors import CommandError
+from support.frontend import CommandError
 
 HARD = ['"Two" is from which play?', '"To be"', "a, b; c", "Dear Ann\nwell, no", "def f():\n\treturn g(a,b)", '"', "x"]
 

@@ -9,7 +9,7 @@ import pytest
 
 from support.collecting import rows_in
 from support.engine import Engine, Script
-from tokenkeep_frontend.errors import CommandError
+from support.frontend import CommandError
 
 DATA = Path(__file__).parent.parent / "data"
 QUESTIONS = (DATA / "questions.jsonl").read_text()

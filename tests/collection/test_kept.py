@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 
 from support.collecting import loaded, rows_in, write
-from tokenkeep_frontend.errors import CommandError
+from support.frontend import CommandError
 
 LOGPROBS = {"logprobs": True, "top_logprobs": 2}
 ONE_TYPE = {

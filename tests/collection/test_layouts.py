@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from support.frontend import ApiError
 from tokenkeep_frontend.collection.layouts.prompts import PromptTemplate
 from tokenkeep_frontend.collection.layouts.sample import Layout, read_example
-from tokenkeep_frontend.errors import ApiError
 
 CHAT = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
 ADD = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {"x": {"type": "number"}}}}

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from support.collecting import rows_of, source_of, write
+from support.frontend import CommandError
 from tokenkeep_frontend.collection.reading.inputs import Input
-from tokenkeep_frontend.errors import CommandError
 
 ROWS = [{"id": "007", "prompt": 'é, "one"\ntwo'}, {"id": "8", "prompt": "NA"}]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS).encode()

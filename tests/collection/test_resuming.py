@@ -4,8 +4,8 @@ import pytest
 
 from support.collecting import ANSWER, numbers, questions, rows_in, write
 from support.engine import Script
+from support.frontend import CommandError
 from tokenkeep_frontend.collection.task import Shard
-from tokenkeep_frontend.errors import CommandError
 
 
 def prompts(path, texts):

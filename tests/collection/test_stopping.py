@@ -2,7 +2,7 @@ import pytest
 
 from support.collecting import ANSWER, questions, rows_in, write
 from support.engine import Script
-from tokenkeep_frontend.errors import CommandError
+from support.frontend import CommandError
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import pytest
 from safetensors import safe_open
 
 from support.engine import Engine, Script
-from support.episode_machine import in_this_process
 from support.episodes import HELLO, Rollout, answering, calling
+from support.frontend import in_this_process
 from support.histories import TOOLS, say
 from support.processes import serving
 

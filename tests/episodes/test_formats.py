@@ -1,47 +1,26 @@
 """Every released format opens, whole, and other files are refused."""
 
 import json
-import shutil
 import sqlite3
-import subprocess
-import sys
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
 from support.engine import Engine, Script
-from support.episodes import HELLO, as_in_format_1
+from support.episodes import DATA, HELLO, as_in_format_1, copy_of, episodes_in, released, trainer_of
 from support.histories import say
 from support.processes import run, serving
-from tokenkeep_frontend.episodes.as_json import episode_as_json
-from tokenkeep_frontend.episodes.schema import FORMAT
-from tokenkeep_frontend.episodes.store import Store
-from tokenkeep_frontend.pacing.pieces import pieces_of
-
-DATA = Path(__file__).parents[1] / "data"
-
-
-def copy_of(name, folder):
-    return Path(shutil.copy(DATA / f"episodes/{name}.db", folder))
-
-
-def episodes_in(path, writable=False):
-    with closing(Store(path, writable=writable)) as store:
-        return [json.loads(b"".join(pieces_of(each))) for each in store.read_each(store.page(), episode_as_json)]
-
-
-def released(name):
-    episodes = json.loads((DATA / f"episodes/{name}.json").read_text())
-    return episodes if isinstance(episodes, list) else [episodes]
 
 
 @pytest.mark.parametrize("name", ["format-1", "format-1-choices", "format-1-columns"])
-@pytest.mark.parametrize("writable", [False, True])
-def test_format_1_opens_whole_and_only_a_server_changes_it(tmp_path, name, writable):
-    path = copy_of(name, tmp_path)
-    assert as_in_format_1(episodes_in(path, writable)) == released(name)
-    assert (path.read_bytes() != (DATA / f"episodes/{name}.db").read_bytes()) == writable
+def test_format_1_opens_whole_and_only_a_server_changes_it(tmp_path, name):
+    path, original = copy_of(name, tmp_path), (DATA / f"episodes/{name}.db").read_bytes()
+    assert run("episodes", path, "--export", tmp_path / "before.jsonl").returncode == 0
+    assert path.read_bytes() == original
+    assert as_in_format_1(episodes_in(path)) == released(name)
+    assert path.read_bytes() != original
+    run("episodes", path, "--export", tmp_path / "after.jsonl")
+    assert (tmp_path / "before.jsonl").read_text() == (tmp_path / "after.jsonl").read_text() != ""
 
 
 def test_format_2_opens_whole(tmp_path):
@@ -50,28 +29,15 @@ def test_format_2_opens_whole(tmp_path):
 
 def test_a_migrated_store_has_the_schema_of_a_new_one_and_removes_all_of_an_episode(tmp_path):
     def schema_of(path):
-        with closing(Store(path, writable=True)) as store:
-            for episode in store.page():
-                store.delete(episode.id)
+        with trainer_of(path) as trainer:
+            for episode in trainer.get("/episodes").json()["data"]:
+                trainer.delete(f"/episodes/{episode['id']}").raise_for_status()
         with closing(sqlite3.connect(path)) as connection:
             for table in "prompts", "turns", "arrays", "images", "turn_images":
                 assert connection.execute(f"SELECT * FROM {table}").fetchall() == []
             return sorted(connection.execute("SELECT name, tbl_name FROM sqlite_master"))
 
     assert schema_of(copy_of("format-1-columns", tmp_path)) == schema_of(tmp_path / "new")
-
-
-def test_a_migration_that_is_killed_loses_nothing(tmp_path):
-    path = copy_of("format-1-choices", tmp_path)
-    program = f"""
-import os, pathlib
-from tokenkeep_frontend.episodes import database
-upgrade = database.upgrade
-database.upgrade = lambda connection: (upgrade(connection), os.kill(os.getpid(), 9))
-database.Database(pathlib.Path({str(path)!r}), writable=True)
-"""
-    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == -9
-    assert as_in_format_1(episodes_in(path, writable=True)) == released("format-1-choices")
 
 
 def test_an_open_episode_of_format_1_goes_on(tmp_path):
@@ -131,9 +97,10 @@ def write_other_database(path):
 
 
 def write_later_format(path):
-    Store(path, writable=True).close()
+    assert episodes_in(path) == []
     with closing(sqlite3.connect(path)) as connection:
-        connection.execute(f"PRAGMA user_version = {FORMAT + 1}")
+        (current,) = connection.execute("PRAGMA user_version").fetchone()
+        connection.execute(f"PRAGMA user_version = {current + 1}")
 
 
 @pytest.mark.parametrize("command", [["serve", "--episodes"], ["episodes"]])

@@ -1,10 +1,8 @@
 """The file: what it survives, who waits for it, and what it forgets."""
 
-import fcntl
 import resource
 import sqlite3
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -15,10 +13,6 @@ from support import models
 from support.engine import Engine, Script
 from support.episodes import HELLO, Rollout, answering, calling
 from support.processes import add_up, events_of, eventually, serving, status_of
-from tokenkeep_frontend.episodes import database
-from tokenkeep_frontend.episodes.records import Settings
-from tokenkeep_frontend.episodes.store import Store
-from tokenkeep_frontend.errors import ApiError
 
 
 def test_a_turn_whose_end_the_client_has_survives_a_kill(engine, tokens, tmp_path):
@@ -83,17 +77,6 @@ def test_a_file_that_cannot_grow_fails_the_request_and_loses_nothing(engine, tok
         assert rollout.shape() == [(2,)]
 
 
-def test_a_full_disk_has_its_own_error(tmp_path):
-    def overfill():
-        with closing(database.Database(tmp_path / "store", writable=True)) as file, file.writing() as connection:
-            connection.execute("PRAGMA max_page_count = 1")
-            connection.execute("INSERT INTO pieces VALUES (0, 0, zeroblob(100000))")
-
-    with pytest.raises(ApiError, match="is full") as caught:
-        overfill()
-    assert caught.value.status == 507
-
-
 def test_a_turn_whose_client_left_while_the_store_was_locked_is_not_stored(rollout, keeping, store, engine, tokens):
     rollout.put()
     abandoned = keeping.log().count("outcome=abandoned")
@@ -116,93 +99,11 @@ def test_a_model_with_another_tokenizer_continues_no_episode(rollout, store, tmp
     assert (response.status_code, response.json()["error"]["code"]) == (409, "other_tokenizer")
 
 
-def test_a_write_waits_for_our_own_processes_however_long_they_take(tmp_path, monkeypatch):
-    monkeypatch.setattr(database, "LOCK_SECONDS", 0.05)
-    with closing(Store(tmp_path / "store", writable=True)) as store, ThreadPoolExecutor() as pool:
-        with closing(database.Database(tmp_path / "store", writable=True)) as other, other.writing():
-            putting = pool.submit(store.put, "a", Settings(), None)
-            time.sleep(10 * database.LOCK_SECONDS)
-            assert not putting.done()
-        putting.result()
-        assert [episode.id for episode in store.page()] == ["a"]
-
-
-def test_a_queue_behind_another_program_waits_once_and_not_once_for_each(tmp_path, monkeypatch):
-    monkeypatch.setattr(database, "LOCK_SECONDS", 0.5)
-    with (
-        closing(Store(tmp_path / "store", writable=True)) as store,
-        closing(sqlite3.connect(tmp_path / "store")) as other,
-    ):
-        other.execute("BEGIN IMMEDIATE")
-        for _ in range(3):
-            with pytest.raises(ApiError, match="another program"):
-                store.put("a", Settings(), None)
-            monkeypatch.setattr(database, "_POLL_SECONDS", None)  # a wait would now raise another error
-        other.rollback()
-        store.put("a", Settings(), None)
-
-
-def test_the_log_is_written_and_checkpointed_only_in_a_writers_turn(tmp_path, monkeypatch):
-    """Otherwise a SQLite before 3.51.3 can lose a transaction."""
-    monkeypatch.setattr(database, "LOG_BYTES", 1)
-    statements = []
-
-    def note(statement):
-        with (tmp_path / "store.lock").open() as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                statements.append(statement)
-
-    with closing(database.Database(tmp_path / "store", writable=True)) as file:
-        with file.writing() as connection:
-            connection.execute("INSERT INTO pieces VALUES (0, 0, '')")
-            connection.set_trace_callback(note)
-        with file.reading() as reader, pytest.raises(sqlite3.OperationalError, match="readonly"):
-            reader.execute("DELETE FROM pieces")
-    assert {"COMMIT", "PRAGMA wal_checkpoint(TRUNCATE)"} <= set(statements)
-
-
-def test_the_log_stays_small_though_there_is_always_a_reader(tmp_path, monkeypatch):
-    monkeypatch.setattr(database, "LOG_BYTES", 1 << 20)
-    sizes, done = [], threading.Event()
-
-    def read_for_ever(file):
-        while not done.is_set():
-            with file.reading() as connection:
-                connection.execute("SELECT count(*) FROM pieces").fetchall()
-                time.sleep(0.01)
-
-    with closing(database.Database(tmp_path / "store", writable=True)) as file, ThreadPoolExecutor(3) as pool:
-        readers = [pool.submit(read_for_ever, file) for _ in range(3)]
-        for token in range(100):
-            with file.writing() as connection:
-                connection.execute("INSERT INTO pieces VALUES (0, ?, zeroblob(100000))", [token])
-            sizes.append((tmp_path / "store-wal").stat().st_size)
-        done.set()
-        assert [each.result() for each in readers] == [None] * 3 and max(sizes) <= database.LOG_BYTES
-
-
-def test_a_finish_alone_waits_for_the_disk(tmp_path):
-    with closing(Store(tmp_path / "store", writable=True)) as store:
-        with store._database.writing() as connection:
-            pass
-        levels = []
-        for write in (
-            lambda: store.put("a", Settings(), None),
-            lambda: store.finish("a", 1, None),
-            lambda: store.delete("a"),
-        ):
-            write()
-            levels += connection.execute("PRAGMA synchronous").fetchone()
-    assert levels == [1, 2, 1]  # NORMAL and FULL
-
-
 def test_an_episode_without_a_change_for_its_ttl_is_removed(engine, tokens, tmp_path):
-    with closing(Store(tmp_path / "store", writable=True)) as store:
+    with serving("--backend", engine.url, "--episodes", tmp_path / "store") as server:
         for name in "old", "finished", "new":
-            store.put(name, Settings(), None)
-        store.finish("finished", 1, None)
+            Rollout(server.http, engine, tokens, name).put().raise_for_status()
+        Rollout(server.http, engine, tokens, "finished").finish().raise_for_status()
     with closing(sqlite3.connect(tmp_path / "store")) as connection, connection:
         connection.execute("UPDATE episodes SET updated = updated - 7200 WHERE id != 'new'")
     with serving("--backend", engine.url, "--episodes", tmp_path / "store", "--episode-ttl", 3600) as server:

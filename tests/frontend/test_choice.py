@@ -6,21 +6,23 @@ import tracemalloc
 
 import pytest
 
+from support.engine import StepsEngine
+from support.frontend import ApiError
 from support.models import TOOLS
-from support.plans import StepsEngine, chat_plan
 from support.processes import HELLO
 from tokenkeep import CallPart, Step
 from tokenkeep_frontend.engines.sglang.info import ServerInfo
 from tokenkeep_frontend.engines.sglang.request import request_for
-from tokenkeep_frontend.errors import ApiError
-from tokenkeep_frontend.turns.choice import Choice
-from tokenkeep_frontend.turns.generation import Generation
 
 TURN = '<think>hm</think>one two<tool_call>{"name": "run", "arguments": {"cmd": "ls"}}</tool_call> more<|im_end|>'
 
 
+def choice_for(model, **body):
+    return model.generation(**body).choices[0]
+
+
 def test_the_turn_is_the_sum_of_the_steps(model, tokens):
-    choice, ids = Choice(chat_plan(model, messages=HELLO, tools=TOOLS), 0), tokens(TURN)
+    choice, ids = choice_for(model, messages=HELLO, tools=TOOLS), tokens(TURN)
     for token in ids[:-1]:
         choice.feed(Step([token], [-0.5]))
     assert choice.turn is None
@@ -37,18 +39,18 @@ def test_the_turn_is_the_sum_of_the_steps(model, tokens):
 
 
 def test_what_remains_counts_tokens_that_still_wait(model, tokens):
-    plan = chat_plan(model, messages=HELLO, max_tokens=10, min_tokens=3)
-    choice, received = Choice(plan, 0), tokens("a🍵")[:-1]
-    assert choice.remaining().prompt is plan.prompts[0]
+    choice, received = choice_for(model, messages=HELLO, max_tokens=10, min_tokens=3), tokens("a🍵")[:-1]
+    prompt = model.prompt(messages=HELLO)
+    assert choice.remaining().prompt.ids == prompt
     assert choice.feed(Step(received)).ids == received[:1]
     job = choice.remaining()
-    assert job.prompt.ids == plan.prompts[0].ids + received
+    assert job.prompt.ids == prompt + received
     assert (job.sampling.max_tokens, job.sampling.min_tokens) == (10 - len(received), 0)
 
 
 def test_choices_that_resume_share_their_prompt(model):
-    plan = chat_plan(model, input_ids=[300] * 1000, n=100)
-    choices = [Choice(plan, index) for index in plan.choices]
+    choices = model.generation(input_ids=[300] * 1000, n=100).choices
+    assert choices[0].remaining().prompt is choices[1].remaining().prompt
     for choice in choices:
         choice.feed(Step([5, 6]))
     tracemalloc.start()
@@ -61,7 +63,7 @@ def test_choices_that_resume_share_their_prompt(model):
 
 
 def test_a_lost_logprob_is_the_engines_fault_and_the_choice_stays_failed(model, tokens):
-    choice = Choice(chat_plan(model, messages=HELLO), 0)
+    choice = choice_for(model, messages=HELLO)
     choice.feed(Step(tokens("a"), [-1.0]))
     for step in Step(tokens("b")), Step(tokens("<|im_end|>"), [-1.0], finish="stop"):
         with pytest.raises(ApiError, match="cannot be kept whole") as caught:
@@ -70,7 +72,7 @@ def test_a_lost_logprob_is_the_engines_fault_and_the_choice_stays_failed(model, 
 
 
 def test_an_abort_gives_no_turn_unless_it_is_allowed(model, tokens):
-    strict, lenient = (Choice(chat_plan(model, messages=HELLO, allow_partial=flag), 0) for flag in (False, True))
+    strict, lenient = (choice_for(model, messages=HELLO, allow_partial=flag) for flag in (False, True))
     with pytest.raises(ApiError, match="allow_partial"):
         strict.feed(Step(tokens("a"), finish="abort"))
     lenient.feed(Step(tokens("a"), finish="abort"))
@@ -78,15 +80,14 @@ def test_an_abort_gives_no_turn_unless_it_is_allowed(model, tokens):
 
 
 def test_the_largest_seed_wraps_round(model):
-    plan = chat_plan(model, messages=HELLO, n=2, seed=2**63 - 1)
-    assert [plan.job(choice).sampling.seed for choice in plan.choices] == [2**63 - 1, -(2**63)]
+    jobs = model.jobs(messages=HELLO, n=2, seed=2**63 - 1)
+    assert [job.sampling.seed for job in jobs] == [2**63 - 1, -(2**63)]
 
 
 def test_usage_counts_a_prompt_once(model, tokens):
-    plan, ids = chat_plan(model, messages=HELLO, n=40), tokens("<think>hm</think>a<|im_end|>")
-    generation = Generation(plan)
+    generation, ids = model.generation(messages=HELLO, n=40), tokens("<think>hm</think>a<|im_end|>")
     turns = asyncio.run(generation.run(StepsEngine([Step(ids, finish="stop", meta={"cached_tokens": 2})])))
     usage = generation.usage()
     assert [turn.choice for turn in turns] == list(range(40))
-    assert (usage.prompt_tokens, usage.cached_tokens) == (len(plan.prompts[0].ids), 2)
+    assert (usage.prompt_tokens, usage.cached_tokens) == (len(model.prompt(messages=HELLO)), 2)
     assert (usage.completion_tokens, usage.reasoning_tokens) == (40 * len(ids), 40 * len(tokens("hm")))

@@ -1,21 +1,14 @@
 """A format is taken only if it reads awkward turns back. One that has no name is learnt, or is said to be unknown."""
 
-import json
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import made_up, models
+from support.frontend import ApiError, load
 from support.made_up import tagged
-from support.plans import chat_plan
-from support.processes import HELLO
-from tokenkeep import Completion, Step
+from support.processes import HELLO, calls_in, warnings_in
 from tokenkeep.formats import Format
-from tokenkeep_frontend.errors import ApiError
-from tokenkeep_frontend.model.messages import clean_messages
-from tokenkeep_frontend.model.model import Model
-from tokenkeep_frontend.settings import ModelSettings
 
 TYPES = {"text": "string", "digits": "string", "n": "integer", "rows": "array"}
 SCHEMA = {"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}}
@@ -33,22 +26,21 @@ BODIES = [
 
 
 def model_of(folder, flags=None, **parts):
-    return Model(str(made_up.build(folder, **parts)), ModelSettings(**flags or {}))
+    return load(made_up.build(folder, **parts), **flags or {})
 
 
 def output_of(model, calls):
     made = [{"id": f"id{n}", "function": {"name": name, "arguments": given}} for n, (name, given) in enumerate(calls)]
     turn = {"role": "assistant", "reasoning_content": "Hm.", "content": "Yes.", "tool_calls": made}
-    text = model.template.render(clean_messages([*HELLO, turn]), TOOLS, add_generation_prompt=False)
-    return model.encoder.encode(text.rpartition("assistant\n")[2])
+    written = model.tokenize(messages=[*HELLO, turn], tools=TOOLS, add_generation_prompt=False)["tokens"]
+    return model.encode(model.decode(written).rpartition("assistant\n")[2])
 
 
 def read(model, calls, **fields):
     """What comes back of a turn that the template writes, and all warnings."""
-    plan = chat_plan(model, messages=HELLO, **fields)
-    result = Completion.of([plan.keeper(0).feed(Step(output_of(model, calls), finish="stop"))])
-    got = [(call.name, json.loads(call.arguments)) for call in result.calls]
-    return result.reasoning, result.content, got, [each.code for each in (*plan.warnings, *result.finish.warnings)]
+    choice = model.choice(output_of(model, calls), messages=HELLO, **fields)
+    message = choice["message"]
+    return message.get("reasoning") or "", message["content"], calls_in(message), warnings_in(choice)
 
 
 @settings(max_examples=40)
@@ -79,7 +71,7 @@ def test_a_block_that_only_a_prompt_opens_is_learnt(tmp_path):
         models.TEMPLATE.replace("reasoning_content", "unused").replace("</think>", "").replace("think>", "thought>")
     )
     template = template.replace("elif open_thinking", "else")
-    model = Model(str(models.byte_level(tmp_path, markers=[], template=template)), ModelSettings())
+    model = load(models.byte_level(tmp_path, markers=[], template=template))
     assert Format.of(model.options).block.pair == (b"<thought>", b"</thought>")
 
 
@@ -122,17 +114,17 @@ def test_a_flags_call_parser_that_does_not_read_the_template_is_unknown(tmp_path
 def test_an_end_of_several_tokens_is_in_the_next_prompt_once(tmp_path, written):
     end = ["<|box|>", "\n", "<|im_end|>"]
     model = model_of(tmp_path, end="".join(end))
-    encode = model.encoder.encode
-    prompt = chat_plan(model, messages=HELLO).prompts[0].ids
+    encode = model.encode
+    prompt = model.prompt(messages=HELLO)
     messages = [*HELLO, {"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Next"}]
     prefix = [*prompt, *encode("Yes." + "".join(end[:written]))]
-    got = chat_plan(model, messages=messages, required_prefix_token_ids=prefix).prompts[0].ids
-    assert got == chat_plan(model, messages=messages).prompts[0].ids
+    got = model.prompt(messages=messages, required_prefix_token_ids=prefix)
+    assert got == model.prompt(messages=messages)
 
 
 def test_a_template_that_wants_reasoning_in_every_answer_is_given_none(tmp_path):
     demand = "{% for m in messages if m.role == 'assistant' and m.reasoning_content is undefined %}{{ raise_exception('no') }}{% endfor %}"
-    model = Model(str(models.byte_level(tmp_path, template=demand + models.TEMPLATE)), ModelSettings())
+    model = load(models.byte_level(tmp_path, template=demand + models.TEMPLATE))
     messages = [*HELLO, {"role": "assistant", "content": "Yes."}, *HELLO]
-    assert "assistant\nYes.<|im_end|>" in model.template.render(messages, [])
+    assert "assistant\nYes.<|im_end|>" in model.decode(model.prompt(messages=messages))
     assert model.options.tool_call_parser == "hermes"

@@ -1,19 +1,17 @@
 """No field vanishes. tests/live/test_fields.py holds the samples against SGLang's and OpenAI's own lists."""
 
+import json
+
 import pytest
 
-from support.fields import BODIES, SAMPLES, fate
-from support.plans import chat_plan
+from support import models
+from support.fields import BODIES, SAMPLES, fate, outcome
+from support.frontend import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ApiError, load
 from support.processes import HELLO
-from tokenkeep_frontend.api.chat import CHAT
-from tokenkeep_frontend.api.completions import COMPLETIONS
-from tokenkeep_frontend.api.messages import MESSAGES
-from tokenkeep_frontend.api.responses import RESPONSES
+from tokenkeep import Step
 from tokenkeep_frontend.engines.sglang.carrying import dropped
 from tokenkeep_frontend.engines.sglang.info import ServerInfo
 from tokenkeep_frontend.engines.sglang.request import request_for
-from tokenkeep_frontend.errors import ApiError
-from tokenkeep_frontend.turns.planning import make_plan
 
 OF_OTHER_ROUTES = {
     CHAT: {"request_id", "include"},
@@ -27,7 +25,7 @@ OF_OTHER_ROUTES = {
 """These have nothing to act on there: no template or parser runs on completions."""
 
 
-@pytest.mark.parametrize("dialect", BODIES, ids=lambda dialect: dialect.route)
+@pytest.mark.parametrize("dialect", BODIES)
 def test_every_field_is_honoured_or_refused_by_name(model, tokens, dialect):
     fates = {name: fate(model, tokens, dialect, name) for name in SAMPLES.keys() - OF_OTHER_ROUTES[dialect]}
     assert {name: each for name, each in fates.items() if each not in ("honoured", "refused", "cannot matter")} == {}
@@ -56,7 +54,7 @@ def test_every_field_is_honoured_or_refused_by_name(model, tokens, dialect):
 )
 def test_a_refusal_names_its_field(model, fields, param):
     with pytest.raises(ApiError) as caught:
-        make_plan(model, CHAT.read({"messages": HELLO, **fields}).ask())
+        model.prompt(**{"messages": HELLO, **fields})
     assert (caught.value.status, caught.value.param) == (400, param)
 
 
@@ -69,11 +67,16 @@ def test_a_refusal_names_its_field(model, fields, param):
         {"reasoning": {"enabled": 0}},
     ],
 )
-def test_thinking_is_switched_off_in_any_spelling(fields):
-    assert CHAT.read({"messages": HELLO, **fields}).ask().source.variables["enable_thinking"] is False
+def test_thinking_is_switched_off_in_any_spelling(tmp_path, fields):
+    model = load(
+        models.byte_level(
+            tmp_path, template="{{ enable_thinking | tojson if enable_thinking is defined }} {{ messages[0].content }}"
+        )
+    )
+    assert model.decode(model.prompt(messages=HELLO, **fields)) == "false Hello"
 
 
-def test_values_that_ask_for_nothing_are_taken():
+def test_values_that_ask_for_nothing_are_taken(model, tokens):
     neutral = {
         "logprob_start_len": -1,
         "top_logprobs_num": 0,
@@ -84,28 +87,32 @@ def test_values_that_ask_for_nothing_are_taken():
         "return_hidden_states": "false",
     }
     neutral |= {"return_flat_raw_top_logprobs_b64": True, "routed_experts_start_len": 0, "modalities": ["text"]}
-    assert CHAT.read({"messages": HELLO, **neutral}).ask() == CHAT.read({"messages": HELLO}).ask()
+    assert outcome(model, tokens, CHAT, {"messages": HELLO, **neutral}) == outcome(
+        model, tokens, CHAT, {"messages": HELLO}
+    )
 
 
-def test_numbers_are_taken_in_the_spellings_that_sglang_takes():
+def test_numbers_are_taken_in_the_spellings_that_sglang_takes(model, tokens):
     loose = {"prompt": [1.0, 2], "max_tokens": 1.0, "top_k": "5", "temperature": "0.5", "stream": "true", "echo": 1}
     exact = {"prompt": [1, 2], "max_tokens": 1, "top_k": 5, "temperature": 0.5, "stream": True, "echo": True}
-    assert repr(COMPLETIONS.read(loose)) == repr(COMPLETIONS.read(exact))
+    assert repr(outcome(model, tokens, COMPLETIONS, loose)) == repr(outcome(model, tokens, COMPLETIONS, exact))
 
 
-def test_the_models_own_name_may_have_a_colon(model, monkeypatch):
-    monkeypatch.setattr(model, "name", "s3://bucket/model")
-    assert chat_plan(model, messages=HELLO, model="s3://bucket/model").model == "s3://bucket/model"
+def test_the_models_own_name_may_have_a_colon(folder):
+    name = "s3://bucket/model"
+    model, body = load(folder, served_model_name=name), {"messages": HELLO, "model": name}
+    reply = json.loads(b"".join(model.answer(CHAT, body, [Step([1], finish="length")])))
+    assert reply["model"] == name and "lora_path" not in model.sent(**body)
 
 
 def test_a_list_has_a_value_for_each_prompt(model):
-    plan = make_plan(model, COMPLETIONS.read({"prompt": ["a", "b"], "n": 2, "cache_salt": ["x", "y"]}).ask())
-    assert [plan.job(choice).routing.cache_salt for choice in plan.choices] == ["x", "x", "y", "y"]
+    jobs = model.jobs(COMPLETIONS, prompt=["a", "b"], n=2, cache_salt=["x", "y"])
+    assert [job.routing.cache_salt for job in jobs] == ["x", "x", "y", "y"]
 
 
 def sent_for(model, info=None, headers=None, **fields):
-    plan = make_plan(model, CHAT.read({"messages": HELLO, "max_tokens": 5, **fields}).ask(headers))
-    return request_for(plan.job(0), info or ServerInfo(), None)
+    (job,) = model.jobs(headers=headers, **{"messages": HELLO, "max_tokens": 5, **fields})
+    return request_for(job, info or ServerInfo(), None)
 
 
 def test_an_older_engine_gets_the_salt_in_its_extra_key_and_no_two_collide(model):

@@ -1,34 +1,23 @@
 """Following the engine's limits and flags, and tokenizing as it does."""
 
-import asyncio
 import json
 
 import pytest
+import transformers.utils
 from tokenizers import Tokenizer, pre_tokenizers
 
-from support import models
+from support import frontend, models
 from support.engine import Engine
-from support.plans import chat_plan
+from support.frontend import ApiError, CommandError, load
 from support.processes import HELLO
-from tokenkeep_frontend.engines.service import Service
-from tokenkeep_frontend.errors import ApiError, CommandError
-from tokenkeep_frontend.model.model import Model
-from tokenkeep_frontend.settings import EngineSettings, ModelSettings
 
 
 def meet(engine, **settings):
     """The model, and the warnings as one text."""
 
-    async def run():
-        service = Service.open(ModelSettings(**settings), EngineSettings(backend=engine.url))
-        try:
-            assert await service.start() is None
-        finally:
-            await service.close()
-        return service.model, "\n".join(service.warnings)
-
     with engine:
-        return asyncio.run(run())
+        model = frontend.meet(engine, **settings)
+    return model, "\n".join(model.warnings)
 
 
 def engine_with(folder, **settings):
@@ -38,7 +27,7 @@ def engine_with(folder, **settings):
 
 
 def text_of(model, **fields):
-    return model.vocabulary.join(chat_plan(model, messages=HELLO, **fields).prompts[0].ids).decode()
+    return model.decode(model.prompt(messages=HELLO, **fields))
 
 
 @pytest.mark.parametrize("given", [False, True], ids=["the engine's model", "--model"])
@@ -50,7 +39,7 @@ def test_the_engines_template_variables_and_sampling_defaults_are_followed(folde
     )
     model, warnings = meet(engine, model=str(folder) if given else None)
     assert (text_of(model, chat_template_kwargs={"tone": "warm"}), warnings) == ("Hello\ncalm warm", "")
-    assert chat_plan(model, messages=HELLO).sampling.distribution() == {}
+    assert model.sent(messages=HELLO)["sampling_params"].keys() == {"max_new_tokens"}
 
 
 def test_our_own_template_flag_wins(folder, tmp_path):
@@ -60,10 +49,15 @@ def test_our_own_template_flag_wins(folder, tmp_path):
 
 
 def test_the_engines_revision_is_loaded(folder, monkeypatch):
-    revisions = []
-    monkeypatch.setattr("tokenkeep_frontend.model.model.read_config", lambda *given: revisions.append(given[2]) or {})
+    revisions, find = {}, transformers.utils.cached_file
+
+    def watching(source, name, **options):
+        revisions[name] = options["revision"]
+        return find(source, name, **options)
+
+    monkeypatch.setattr(transformers.utils, "cached_file", watching)
     meet(engine_with(folder, revision="step-100"))
-    assert revisions == ["step-100"] * 2
+    assert {"config.json", "generation_config.json"} <= revisions.keys() and set(revisions.values()) == {"step-100"}
 
 
 @pytest.mark.parametrize(
@@ -92,10 +86,10 @@ def test_what_the_engine_would_refuse_as_too_long_is_refused_here(folder):
     engine = engine_with(folder, max_req_input_len=60, speculative_num_draft_tokens=4, **speculating)
     engine.context = 100
     model, _ = meet(engine, max_model_len=1000)
-    assert chat_plan(model, input_ids=[1] * 59, max_tokens=31).job(0).room == 31
+    assert model.jobs(input_ids=[1] * 59, max_tokens=31)[0].room == 31
     for fields in {"input_ids": [1] * 59, "max_tokens": 32}, {"input_ids": [1] * 60}:
         with pytest.raises(ApiError, match="context length"):
-            chat_plan(model, **fields)
+            model.jobs(**fields)
 
 
 @pytest.mark.parametrize(
@@ -112,29 +106,29 @@ def test_the_limit_is_the_engines_own_less_its_drafts(folder, settings, capacity
     engine = engine_with(folder, **settings)
     engine.context = 100
     model, _ = meet(engine)
-    assert chat_plan(model, input_ids=[1] * 10, max_tokens=capacity - 10).job(0).room == capacity - 10
+    assert model.jobs(input_ids=[1] * 10, max_tokens=capacity - 10)[0].room == capacity - 10
     with pytest.raises(ApiError, match="context length"):
-        chat_plan(model, input_ids=[1] * 10, max_tokens=capacity - 9)
+        model.jobs(input_ids=[1] * 10, max_tokens=capacity - 9)
 
 
 def test_a_shorter_context_by_flag_bounds_a_reply_without_a_limit(folder):
     model, _ = meet(Engine(folder), max_model_len=50)
-    assert chat_plan(model, input_ids=[1] * 20).sampling.max_tokens == 30
+    assert model.sent(input_ids=[1] * 20)["sampling_params"]["max_new_tokens"] == 30
 
 
 def test_other_splits_are_told_of_and_other_markers_refused(folder, model):
     def by_characters(text):
-        return [token for character in text for token in model.encoder.encode(character)]
+        return [token for character in text for token in model.encode(character)]
 
     assert "tokenize text differently" in meet(Engine(folder, tokenize=by_characters))[1]
     assert "tokenize text differently" in meet(Engine("/far/away", tokenize=by_characters), model=str(folder))[1]
     with pytest.raises(CommandError, match="differs from the engine's"):
-        meet(Engine("/far/away", tokenize=lambda text: [*model.encoder.encode(text)[:-1], 0]), model=str(folder))
+        meet(Engine("/far/away", tokenize=lambda text: [*model.encode(text)[:-1], 0]), model=str(folder))
 
 
 def test_an_engine_that_adds_a_bos_or_builds_another_chat_is_told_of(folder, model):
-    assert "from token 0" in meet(Engine(folder, tokenize=lambda text: [1, *model.encoder.encode(text)]))[1]
-    engine = Engine(folder, tokenize=model.encoder.encode)
+    assert "from token 0" in meet(Engine(folder, tokenize=lambda text: [1, *model.encode(text)]))[1]
+    engine = Engine(folder, tokenize=model.encode)
     engine.chat_ids = [1, 2]
     assert "builds another prompt" in meet(engine)[1]
 
@@ -142,7 +136,7 @@ def test_an_engine_that_adds_a_bos_or_builds_another_chat_is_told_of(folder, mod
 def with_config(folder, **changes):
     path = folder / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    return Model(str(folder), ModelSettings())
+    return load(folder)
 
 
 def test_a_class_in_the_config_does_not_replace_the_files_pre_tokenizer(tmp_path):
@@ -150,7 +144,7 @@ def test_a_class_in_the_config_does_not_replace_the_files_pre_tokenizer(tmp_path
     own = Tokenizer.from_file(str(path))
     own.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), own.pre_tokenizer])
     own.save(str(path))
-    assert with_config(tmp_path, tokenizer_class="GPT2Tokenizer").encoder.encode(text) == own.encode(text).ids
+    assert with_config(tmp_path, tokenizer_class="GPT2Tokenizer").encode(text) == own.encode(text).ids
 
 
 @pytest.mark.parametrize("wanted", [True, False])
@@ -159,5 +153,5 @@ def test_a_bos_that_only_the_config_asks_for(tmp_path, wanted):
     folder = models.byte_level(tmp_path)
     plain = Tokenizer.from_file(str(folder / "tokenizer.json")).encode("one two").ids
     model = with_config(folder, tokenizer_class="LlamaTokenizerFast", bos_token="<|box|>", add_bos_token=wanted)
-    assert model.encoder.encode("one two", add_special_tokens=True) == [model.tokenizer.bos_token_id] * wanted + plain
-    assert model.encoder.encode("one two") == plain
+    assert model.encode("one two", add_special_tokens=True) == [model.tokenizer.bos_token_id] * wanted + plain
+    assert model.encode("one two") == plain

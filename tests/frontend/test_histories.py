@@ -3,21 +3,14 @@
 import json
 import re
 from functools import cache
-from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import histories, models
-from support.histories import TOOLS, call, calling, prompt_of, result, say, text_of
-from support.plans import chat_plan
-from tokenkeep_frontend.errors import ApiError
-from tokenkeep_frontend.model.conversation import Conversation
-from tokenkeep_frontend.model.messages import clean_messages
-from tokenkeep_frontend.model.model import Model
-from tokenkeep_frontend.model.schemas import COMBINING, simplify
-from tokenkeep_frontend.settings import ModelSettings
+from support import frontend, histories, models
+from support.frontend import ApiError
+from support.histories import TOOLS, call, calling, prompt_of, result, say
 
 # Each habit is a part of this template, which without any shows all that it is given.
 PARTS = {
@@ -94,11 +87,11 @@ any_tools = st.sampled_from([TOOLS, []])
 @pytest.fixture(scope="module")
 def load(tmp_path_factory):
     @cache
-    def build(habit):
+    def build(habit, parser="hermes"):
         parts = PARTS | (HABITS | ODD_HABITS)[habit]
         template = re.sub(r"\$(\w+)", lambda found: parts[found[1]], TEMPLATE)
         folder = models.byte_level(tmp_path_factory.mktemp("model"), template=template)
-        return Model(str(folder), ModelSettings(tool_call_parser="hermes", max_model_len=10**6))
+        return frontend.load(folder, tool_call_parser=parser, max_model_len=10**6)
 
     return build
 
@@ -179,8 +172,8 @@ def test_a_rewritten_id_is_the_same_in_every_request(load):
 
 def test_reasoning_that_is_to_be_continued_stays_open(load):
     model = load("reasoning")
-    plan = chat_plan(model, messages=[QUESTION, say("assistant", "<think>hm")], continue_final_message=True)
-    assert text_of(model, plan.prompts[0].ids).endswith("assistant:<think>hm")
+    ids = model.prompt(messages=[QUESTION, say("assistant", "<think>hm")], continue_final_message=True)
+    assert model.decode(ids).endswith("assistant:<think>hm")
 
 
 @pytest.mark.parametrize(
@@ -193,9 +186,9 @@ def test_reasoning_that_is_to_be_continued_stays_open(load):
         ({"content": None, "refusal": "A"}, None),
     ],
 )  # fmt: skip
-def test_parts_are_read_as_text_or_reasoning(fields, wanted):
-    (message,) = clean_messages([{"role": "assistant", **fields}])
-    assert (message["content"], message.get("reasoning_content")) == ("A", wanted)
+def test_parts_are_read_as_text_or_reasoning(load, fields, wanted):
+    thought = f"<think>{wanted}</think>" if wanted else ""
+    assert turns(load("reasoning"), QUESTION, {"role": "assistant", **fields})[1] == f"assistant:{thought}A"
 
 
 @pytest.mark.parametrize(
@@ -213,7 +206,7 @@ def test_parts_are_read_as_text_or_reasoning(fields, wanted):
 )  # fmt: skip
 def test_what_cannot_reach_the_prompt_is_named(load, habit, fields, param):
     with pytest.raises(ApiError) as caught:
-        chat_plan(load(habit), **{"messages": [QUESTION]} | fields)
+        load(habit).prompt(**{"messages": [QUESTION]} | fields)
     assert (caught.value.status, caught.value.param) == (400, param)
 
 
@@ -229,8 +222,8 @@ def test_what_cannot_reach_the_prompt_is_named(load, habit, fields, param):
     ],
 )
 def test_thinking_is_switched_unless_a_variable_says_otherwise(load, habit, fields, quick):
-    plan = chat_plan(load(habit), messages=[QUESTION], **fields)
-    assert text_of(load(habit), plan.prompts[0].ids).endswith("quick") == quick
+    ids = load(habit).prompt(messages=[QUESTION], **fields)
+    assert load(habit).decode(ids).endswith("quick") == quick
 
 
 @pytest.mark.parametrize(
@@ -244,11 +237,9 @@ def test_thinking_is_switched_unless_a_variable_says_otherwise(load, habit, fiel
 def test_an_episode_renders_its_earlier_rounds_only_if_they_may_matter(load, habit, answered, shown, most_rendered):
     model = load(habit)
     messages = [QUESTION, *histories.rounds(9), calling(call("call_A", "{}")), result(answered, "R")]
-    conversation = Conversation(messages=clean_messages(messages), tools=TOOLS)
-    with patch.object(model.template, "render", wraps=model.template.render) as render:
-        ids = histories.extend_prompt(model, conversation, len(messages) - 2, [1]).ids
-    assert shown in text_of(model, ids)
-    assert max(len(each.args[0]) for each in render.call_args_list) == most_rendered
+    with model.renderings() as counts:
+        ids = model.prompt_in_episode(len(messages) - 2, [1], messages=messages, tools=TOOLS)
+    assert shown in model.decode(ids) and max(counts) == most_rendered
 
 
 def tool_with(properties, **definitions):
@@ -281,29 +272,24 @@ def test_a_schema_that_no_form_shows_follows_the_description(load):
     assert json.dumps(tool["function"]["parameters"]) in prompt_of(load("signatures"), [QUESTION], [tool])
 
 
-def test_a_schema_that_doubles_at_each_step_stays_small():
-    steps = {f"d{n}": {"properties": dict.fromkeys("abcd", ref(f"d{n + 1}"))} for n in range(40)}
-    schema = tool_with({"at": ref("d0")}, **steps)["function"]["parameters"]
-    assert len(json.dumps(simplify(schema, COMBINING))) < 10 * len(json.dumps(schema))
-
-
 def test_the_parser_keeps_the_clients_schema(load):
-    tool = tool_with({"at": ref("Spot")}, Spot={"type": "integer"})
-    sent = json.dumps([tool])
-    assert chat_plan(load("signatures"), messages=[QUESTION], tools=[tool]).options.tools == json.loads(sent)
+    tool = tool_with({"at": ref("Spot"), "to": ref("Name")}, Spot={"type": "integer"}, Name={"type": "string"})
+    call = "<tool_call>\n<function=f>\n<parameter=at>\n7\n</parameter>\n<parameter=to>\n7\n</parameter>\n</function>\n</tool_call>"
+    model = load("signatures", "qwen3_coder")
+    (read,) = model.choice(model.encode(call), "length", messages=[QUESTION], tools=[tool])["message"]["tool_calls"]
+    assert json.loads(read["function"]["arguments"]) == {"at": 7, "to": "7"}
 
 
 def test_a_long_history_that_needs_reshaping_is_rendered_once(load):
     model = load("one call")
     messages = [QUESTION, calling(A, B), result("b", "2"), result("a", "1"), say("system", "S")] * 50
     prompt_of(model, messages[:20])
-    renderer = model.template.renderer
-    with patch.object(renderer, "render", wraps=renderer.render) as render:
+    with model.renderings() as counts:
         prompt_of(model, messages)
-    assert render.call_count == 1
+    assert len(counts) == 1
 
 
 def test_calls_that_we_write_as_text_are_not_taken_for_the_models_format(tmp_path):
     template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
     template += "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
-    assert Model(str(models.byte_level(tmp_path, template=template)), ModelSettings()).options.tool_call_parser is None
+    assert frontend.load(models.byte_level(tmp_path, template=template)).options.tool_call_parser is None

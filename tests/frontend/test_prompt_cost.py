@@ -1,22 +1,16 @@
 """The work on a prompt grows no faster than the request. It is counted, since a timed test would be flaky."""
 
 import random
-import sys
 from concurrent.futures import CancelledError
-from threading import Event
-from unittest import mock
 
 import pytest
 
 from support import models
+from support.cost import lines_run
+from support.frontend import client_that_leaves, searches
 from support.histories import TOOLS, call, calling, result, say
+from support.processes import warnings_in
 from support.without_templates import chat_model
-from tokenkeep_frontend.model import prefix_check, template
-from tokenkeep_frontend.model.cancelling import abandoned
-from tokenkeep_frontend.model.conversation import Conversation, Past
-from tokenkeep_frontend.model.history.missing import first_missing
-from tokenkeep_frontend.model.messages import clean_messages
-from tokenkeep_frontend.model.prompt import build_prompt
 
 QUESTION = say("user", "Go.")
 # It gathers the system's messages at the top, and quotes all others.
@@ -42,32 +36,12 @@ def markers(count):
     return [calling(call("a", "{}")), result("a", "<|im_end|> " * count)]
 
 
-def work(model, conversation):
+def work(make_prompt):
     """The lines of Python that are run, and the characters that are searched."""
-    lines = searched = 0
-
-    class Searched(str):
-        def find(self, wanted, start=0, end=sys.maxsize):
-            nonlocal searched
-            found = super().find(wanted, start, end)
-            searched += (found if found >= 0 else min(end, len(self))) - start
-            return found
-
-    def count(*_):
-        nonlocal lines
-        lines += 1
-        return count
-
-    def missing(messages, text, *others):
-        return first_missing(messages, Searched(text), *others)
-
-    with mock.patch.object(template, "first_missing", missing), mock.patch.object(prefix_check, "_normal", Searched):
-        sys.settrace(count)
-        try:
-            assert not build_prompt(model, conversation).warnings
-        finally:
-            sys.settrace(None)
-    return lines, searched
+    with searches() as searched:
+        lines = lines_run(make_prompt)
+    assert searched
+    return lines, sum(searched)
 
 
 @pytest.fixture(scope="module")
@@ -78,24 +52,25 @@ def gathering(tmp_path_factory):
 @pytest.mark.parametrize("shape", [shuffled_results, late_instructions, markers])
 @pytest.mark.parametrize("path", ["whole", "episode", "client"])
 def test_four_times_the_request_is_four_times_the_work(gathering, shape, path):
-    def conversation(count):
-        messages = clean_messages([QUESTION, *shape(count)])
-        if path != "client":
-            return Conversation(messages=messages, tools=TOOLS, past=Past(1, [70]) if path == "episode" else None)
-        prefix = build_prompt(gathering, Conversation(messages=messages, tools=TOOLS)).ids
-        messages += [say("assistant", ""), QUESTION]
-        return Conversation(messages=messages, tools=TOOLS, prefix_ids=[*prefix, 70])
+    def cost(count):
+        body = {"messages": [QUESTION, *shape(count)], "tools": TOOLS}
+        if path == "episode":
+            return work(lambda: gathering.prompt_in_episode(1, [70], **body))
+        if path == "client":
+            body["required_prefix_token_ids"] = [*gathering.tokenize(**body)["tokens"], 70]
+            body["messages"] += [say("assistant", ""), QUESTION]
 
-    for little, much in zip(work(gathering, conversation(100)), work(gathering, conversation(400)), strict=True):
+        def make_prompt():
+            assert warnings_in(gathering.tokenize(**body)) == []
+
+        return work(make_prompt)
+
+    for little, much in zip(cost(100), cost(400), strict=True):
         assert much <= 5 * little + 2000
 
 
-def test_a_templates_own_loops_stop_when_the_request_is_abandoned(gathering):
-    event = Event()
-    event.set()
-    token = abandoned.set(event)
-    try:
-        with pytest.raises(CancelledError):
-            gathering.template.renderer.render([QUESTION], None, {})
-    finally:
-        abandoned.reset(token)
+def test_a_templates_own_loops_stop_when_the_request_is_abandoned(tmp_path):
+    looping = "{% if loops %}{% for m in messages %}{% endfor %}{{ raise_exception('it ran on') }}{% endif %}"
+    model = chat_model(models.byte_level(tmp_path, template=looping + GATHERING))
+    with client_that_leaves() as leave, model.renderings(before=leave), pytest.raises(CancelledError):
+        model.prompt(messages=[QUESTION], chat_template_kwargs={"loops": True})

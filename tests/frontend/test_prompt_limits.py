@@ -1,69 +1,55 @@
 """What a request may cost before it is refused. These count work, and not time."""
 
-import threading
+import re
 from concurrent.futures import CancelledError
-from contextvars import copy_context
 from unittest.mock import patch
 
 import pytest
 
+from support.frontend import CHAT, COMPLETIONS, ApiError, client_that_leaves, load
 from support.models import CONTEXT
-from support.plans import chat_plan
 from support.processes import HELLO
-from tokenkeep_frontend.api.completions import COMPLETIONS
-from tokenkeep_frontend.errors import ApiError
-from tokenkeep_frontend.model.cancelling import abandoned
-from tokenkeep_frontend.model.model import Model
-from tokenkeep_frontend.settings import ModelSettings
-from tokenkeep_frontend.turns.planning import make_plan
 
 HUGE = " word" * 2_000_000
 TURN = [*HELLO, {"role": "assistant", "content": "a"}]
 
 
 @pytest.mark.parametrize(
-    "plan",
+    ("route", "body"),
     [
-        lambda model: chat_plan(model, messages=[{"role": "user", "content": HUGE}]),
-        lambda model: chat_plan(
-            model, messages=[*TURN, {"role": "user", "content": HUGE}], required_prefix_token_ids=[1]
-        ),
-        lambda model: chat_plan(model, messages=HELLO * (CONTEXT + 1)),
-        lambda model: make_plan(model, COMPLETIONS.read({"prompt": HUGE}).ask()),
+        (CHAT, {"messages": [{"role": "user", "content": HUGE}]}),
+        (CHAT, {"messages": [*TURN, {"role": "user", "content": HUGE}], "required_prefix_token_ids": [1]}),
+        (CHAT, {"messages": HELLO * (CONTEXT + 1)}),
+        (COMPLETIONS, {"prompt": HUGE}),
     ],
     ids=["message", "next turn", "many messages", "completion"],
 )
-def test_what_cannot_fit_is_refused_before_it_is_all_tokenized(model, plan):
-    with (
-        patch.object(model.tokenizer, "encode", side_effect=model.tokenizer.encode) as encode,
-        pytest.raises(ApiError, match="context length"),
-    ):
-        plan(model)
-    assert sum(len(call.args[0]) for call in encode.call_args_list) < 100_000
+def test_what_cannot_fit_is_refused_before_it_is_all_tokenized(model, route, body):
+    with pytest.raises(ApiError, match="context length") as caught:
+        model.prompt(route, **body)
+    counted = int(re.search(r"the prompt has (\d+)", caught.value.message)[1])  # so far
+    assert CONTEXT < counted < 20_000
 
 
-def test_a_prompt_of_long_tokens_that_just_fits_is_taken(model):
-    text = "</tool_call>" * 9000
-    assert len(model.encoder.encode(text, most=9000)) == 9000
+def test_a_prompt_of_long_tokens_that_just_fits_is_taken(folder):
+    assert len(load(folder, max_model_len=9000).prompt(COMPLETIONS, prompt="</tool_call>" * 9000, max_tokens=0)) == 9000
 
 
 def test_work_stops_when_its_client_has_gone(model):
-    context, gone = copy_context(), threading.Event()
-    context.run(abandoned.set, gone)
-    ask = COMPLETIONS.read({"prompt": ["a"] * 100}).ask()
     with (
-        patch.object(model.tokenizer, "encode", side_effect=lambda *_, **__: gone.set() or [1]) as encode,
+        client_that_leaves() as leave,
+        patch.object(model.tokenizer, "encode", side_effect=lambda *_, **__: leave() or [1]) as encode,
         pytest.raises(CancelledError),
     ):
-        context.run(make_plan, model, ask)
+        model.prompt(COMPLETIONS, prompt=["a"] * 100)
     assert encode.call_count == 1
 
 
 def grammar_for(folder, definitions):
-    model = Model(str(folder), ModelSettings(tool_call_parser="qwen3_coder", max_model_len=10**6))
+    model = load(folder, tool_call_parser="qwen3_coder", max_model_len=10**6)
     properties = {name: {"$ref": f"#/$defs/{name}"} for name in definitions}
     tool = {"function": {"name": "f", "parameters": {"properties": properties, "$defs": definitions}}}
-    return chat_plan(model, input_ids=[1], tools=[tool], tool_choice="required").sampling.grammar.source
+    return model.sent(input_ids=[1], tools=[tool], tool_choice="required")["sampling_params"]["structural_tag"]
 
 
 def test_an_argument_gets_only_the_definitions_that_it_uses(folder):

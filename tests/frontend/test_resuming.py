@@ -8,26 +8,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from support.engine import Engine as Scripted
 from support.engine import alternatives, logprob
+from support.frontend import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ApiError, answer_as_scripted, meet
 from support.models import TOOLS
-from support.plans import Pieces, answer, chat_plan
 from support.processes import HELLO, KEEP_ALL
 from support.writers import WRITERS, parsers_of, write_turn
 from tokenkeep import Step
 from tokenkeep.steps import merge
 from tokenkeep.testing import Stream
-from tokenkeep_frontend.api.chat import CHAT
-from tokenkeep_frontend.api.completions import COMPLETIONS
-from tokenkeep_frontend.api.messages import MESSAGES
-from tokenkeep_frontend.api.responses import RESPONSES
-from tokenkeep_frontend.api.streaming import EventStream
 from tokenkeep_frontend.engines import retries
-from tokenkeep_frontend.engines.base import Prompt
-from tokenkeep_frontend.errors import ApiError, engine_aborted, engine_fault, engine_unreachable
-from tokenkeep_frontend.pacing.pieces import pieces_of
-from tokenkeep_frontend.turns.choice import Choice
-from tokenkeep_frontend.turns.generation import Generation
-from tokenkeep_frontend.turns.plan import Plan
+from tokenkeep_frontend.errors import engine_aborted, engine_fault, engine_unreachable
 
 BODIES = {
     CHAT: {"messages": HELLO, **KEEP_ALL},
@@ -35,11 +26,6 @@ BODIES = {
     RESPONSES: {"input": "Hello", "top_logprobs": 2, **KEEP_ALL},
     MESSAGES: {"messages": HELLO, "max_tokens": 1000, **KEEP_ALL},
 }
-
-
-class AtOnce:
-    async def wait(self, error):
-        pass
 
 
 class BreakingEngine:
@@ -72,25 +58,6 @@ class BreakingEngine:
                 return
 
 
-def reply_to(request, stream, breaks):
-    ask = request.ask()
-    plan = Plan(
-        ask=ask,
-        prompts=[Prompt([0])],
-        options=stream.options,
-        vocabulary=stream.vocabulary,
-        model="m",
-        id="0",
-        created=1,
-    )
-    generation, output = Generation(plan, AtOnce), Pieces()
-    reply = request.reply(generation)
-    events = EventStream(reply, 1, output) if ask.stream else None
-    turns = asyncio.run(generation.run(BreakingEngine(merge(stream.steps).ids, breaks), events))
-    output.write(events.ending(turns) if events else reply.whole(turns))
-    return b"".join(piece for data in output for piece in pieces_of(data)), turns
-
-
 @settings(max_examples=max(300, settings().max_examples))
 @given(
     style=st.sampled_from(list(WRITERS)),
@@ -108,17 +75,18 @@ def test_breaks_at_random_places_give_the_unbroken_reply_byte_for_byte(
     pieces = [text[start : start + size] for start in range(0, len(text), size)]
     stream = Stream.script(pieces, tools=TOOLS, stop=stop, parser_path=path, markers="text", **parsers_of(style))
     breaks = {at % len(stream.steps): how for at, how in breaks.items()}
-    request = dialect.parse(BODIES[dialect] | {"stream": streamed})
-    assert reply_to(request, stream, breaks) == reply_to(request, stream, {})
+    body, ids = BODIES[dialect] | {"stream": streamed}, merge(stream.steps).ids
+    broken, unbroken = (answer_as_scripted(stream, dialect, body, BreakingEngine(ids, each)) for each in (breaks, {}))
+    assert broken == unbroken
 
 
-def run(plan, engine):
-    return asyncio.run(Generation(plan, AtOnce).run(engine))[0]
+def run(model, engine, **body):
+    return asyncio.run(model.generation(resumes=True, **body).run(engine))[0]
 
 
 def test_each_job_has_a_new_id_and_the_same_seed(model, tokens):
     engine = BreakingEngine(tokens("one two three<|im_end|>"), {0: "die", 2: "abort"})
-    run(chat_plan(model, messages=HELLO, seed=7), engine)
+    run(model, engine, messages=HELLO, seed=7)
     assert len({job.id for job in engine.jobs}) == 3 and {job.sampling.seed for job in engine.jobs} == {7}
 
 
@@ -127,15 +95,17 @@ def test_each_job_has_a_new_id_and_the_same_seed(model, tokens):
     [(9, " one<|im_end|> two", 2, "stop"), (2, " one two three", 2, "abort"), (1, " one<|im_end|>", 1, "abort")],
 )
 def test_an_aborted_step_is_cut_at_an_eos_and_at_the_limit(model, tokens, limit, words, kept, finish):
-    choice, ids = Choice(chat_plan(model, messages=HELLO, max_tokens=limit), 0), tokens(words)
+    choice, ids = model.generation(messages=HELLO, max_tokens=limit).choices[0], tokens(words)
     step = choice.through_its_end(Step(ids, [-1.0] * len(ids), finish="abort"))
     assert (step.ids, step.logprobs, step.finish) == (ids[:kept], [-1.0] * kept, finish)
 
 
-def test_a_break_where_the_engine_takes_no_longer_prompt_ends_with_length(model, tokens, monkeypatch):
-    monkeypatch.setattr(model, "longest_prompt", 5)
+def test_a_break_where_the_engine_takes_no_longer_prompt_ends_with_length(folder, tokens):
+    with Scripted(folder) as scripted:
+        scripted.settings["max_req_input_len"] = 6
+        model = meet(scripted)
     engine = BreakingEngine(tokens(" one") * 9, {2: "abort", 3: "abort"})
-    output = run(chat_plan(model, input_ids=[1, 2, 3]), engine).output
+    output = run(model, engine, input_ids=[1, 2, 3]).output
     assert (len(output.ids), output.finish.reason) == (3, "length")
     assert [len(job.prompt.ids) for job in engine.jobs] == [3, 5]
 
@@ -151,7 +121,7 @@ def test_a_choice_that_lost_a_logprob_starts_again(model, tokens):
                 sink.push(Step(ids[1:2]))
             await super().generate(job, sink)
 
-    output = run(chat_plan(model, messages=HELLO), Engine(ids, {})).output
+    output = run(model, Engine(ids, {}), messages=HELLO).output
     assert (output.ids, output.logprobs) == (ids, [logprob(*pair) for pair in enumerate(ids)])
 
 
@@ -214,6 +184,6 @@ def test_a_custom_tools_input_cannot_be_resumed(model, tokens):
     call = '<tool_call>{"name": "run", "arguments": {"input": "ls'
     end = [Step(tokens("<|im_end|>"), finish="stop")]
     with pytest.raises(ApiError, match="resume_token_ids: these end inside the input of a custom tool"):
-        answer(model, RESPONSES, body | {"resume_token_ids": tokens(call)}, end)
-    reply = answer(model, RESPONSES, body | {"resume_token_ids": tokens(call + '"}}</tool_call>')}, end)
+        model.answer(RESPONSES, body | {"resume_token_ids": tokens(call)}, end)
+    reply = model.answer(RESPONSES, body | {"resume_token_ids": tokens(call + '"}}</tool_call>')}, end)
     assert json.loads(b"".join(reply))["output"] == []

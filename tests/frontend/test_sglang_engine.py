@@ -115,7 +115,7 @@ def test_gathering_follows_the_load(streams, loads, active):
 
 def with_service(engine, model, use):
     async def run():
-        service = Service(SglangEngine(EngineSettings(backend=engine.url)), ModelSettings(), model)
+        service = Service.open(ModelSettings(model=model.source), EngineSettings(backend=engine.url))
         try:
             assert await service.start() is None
             await use(service)
@@ -157,7 +157,7 @@ def test_another_model_at_the_same_path_is_caught(model):
         with pytest.raises(ApiError, match="differs from the engine's"):
             await service.check_health(briefly=False)
 
-    with Engine("/far/away", tokenize=model.encoder.encode) as engine:
+    with Engine("/far/away", tokenize=model.encode) as engine:
         with_service(engine, model, use)
 
 

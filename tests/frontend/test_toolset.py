@@ -6,16 +6,10 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from support.plans import answer
+from support.frontend import CHAT, RESPONSES, ApiError
 from support.processes import HELLO, events_of
 from tokenkeep import Step
 from tokenkeep.steps import regroup
-from tokenkeep_frontend.api.chat import CHAT
-from tokenkeep_frontend.api.origins import own_names
-from tokenkeep_frontend.api.responses import RESPONSES
-from tokenkeep_frontend.api.tokenizer import count_tokens, read_for_counting, read_for_tokenizing, tokenize
-from tokenkeep_frontend.errors import ApiError
-from tokenkeep_frontend.turns.planning import make_plan
 
 FIND = {"type": "function", "name": "find", "description": "Find one.", "parameters": {}, "strict": False}
 PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"}}
@@ -33,20 +27,14 @@ def call(name, arguments):
 def reply(model, tokens):
     def reply(dialect, output, finish="stop", **body):
         ids = tokens(output + "<|im_end|>" * (finish == "stop"))
-        text = b"".join(answer(model, dialect, body, regroup([Step(ids, finish=finish)], range(len(ids))))).decode()
+        text = b"".join(model.answer(dialect, body, regroup([Step(ids, finish=finish)], range(len(ids))))).decode()
         return events_of(text) if body.get("stream") else json.loads(text)
 
     return reply
 
 
-def plan_of(model, dialect=RESPONSES, **body):
-    request = dialect.read(body)
-    with own_names(request.origins):
-        return make_plan(model, request.ask())
-
-
 def prompt_of(model, dialect=RESPONSES, **body):
-    return model.vocabulary.join(plan_of(model, dialect, **body).prompts[0].ids).decode()
+    return model.decode(model.prompt(dialect, **body))
 
 
 def test_the_prompt_has_every_tool_but_the_hosted_one(model):
@@ -120,7 +108,7 @@ def test_a_custom_call_on_chat_is_taken_back(model):
     }
     body = {"messages": [*HELLO, made, {"role": "tool", "tool_call_id": "a", "content": "ok"}], "tools": CHAT_TOOLS}
     assert '{"name": "patch", "arguments": {"input": "x"}}' in prompt_of(model, CHAT, **body)
-    assert tokenize(model, read_for_tokenizing(body))["tokens"] == plan_of(model, CHAT, **body).prompts[0].ids
+    assert model.tokenize(**body)["tokens"] == model.prompt(**body)
 
 
 @pytest.mark.parametrize(
@@ -136,16 +124,16 @@ def test_a_custom_call_on_chat_is_taken_back(model):
     ],
 )
 def test_a_choice_restricts_the_grammar_and_not_the_prompt(model, choice, names):
-    plan = plan_of(model, input="Hello", tools=TOOLS, tool_choice=choice)
+    sent = model.sent(RESPONSES, input="Hello", tools=TOOLS, tool_choice=choice)
     every = ["desk__find", "desk__patch", "find", "patch"]
-    assert [name for name in every if f'\\"{name}\\"' in plan.sampling.grammar.source] == names
-    assert plan.prompts == plan_of(model, input="Hello", tools=TOOLS).prompts
+    assert [name for name in every if f'\\"{name}\\"' in sent["sampling_params"]["structural_tag"]] == names
+    assert sent["input_ids"] == model.prompt(RESPONSES, input="Hello", tools=TOOLS)
 
 
 def test_chats_allowed_tools_mean_the_same(model):
     allowed = {"mode": "auto", "tools": [CHAT_TOOLS[1]]}
     choice = {"type": "allowed_tools", "allowed_tools": allowed}
-    grammar = plan_of(model, CHAT, messages=HELLO, tools=CHAT_TOOLS, tool_choice=choice).sampling.grammar.source
+    grammar = model.sent(messages=HELLO, tools=CHAT_TOOLS, tool_choice=choice)["sampling_params"]["structural_tag"]
     assert "find" in grammar and "patch" not in grammar
 
 
@@ -156,13 +144,13 @@ def test_a_refusal_is_the_assistants_text(model):
 
 def test_input_tokens_counts_the_prompt(model):
     body = {"input": "Hello", "instructions": "Be brief.", "tools": [FIND], "truncation": "auto"}
-    wanted = {"object": "response.input_tokens", "input_tokens": len(plan_of(model, **body).prompts[0].ids)}
-    assert count_tokens(RESPONSES, model, read_for_counting(RESPONSES, body)) == wanted
+    wanted = {"object": "response.input_tokens", "input_tokens": len(model.prompt(RESPONSES, **body))}
+    assert model.count(RESPONSES, **body) == wanted
 
 
 def test_a_long_prompt_is_an_error_even_under_auto_truncation(model):
     with pytest.raises(ApiError, match="context length"):
-        plan_of(model, input="é " * 5000, truncation="auto")
+        prompt_of(model, input="é " * 5000, truncation="auto")
 
 
 @pytest.mark.parametrize(
@@ -198,5 +186,5 @@ def test_a_long_prompt_is_an_error_even_under_auto_truncation(model):
 )
 def test_an_error_names_the_clients_own_field(model, fields, param):
     with pytest.raises(ApiError) as caught:
-        plan_of(model, **{"input": "Hello"} | fields)
+        prompt_of(model, **{"input": "Hello"} | fields)
     assert (caught.value.param, caught.value.message.partition(": ")[0]) == (param, param)

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from support import models
+from support.frontend import CommandError
 from support.processes import run
-from tokenkeep_frontend.errors import CommandError
 from tokenkeep_frontend.inspection.report import report_on
 from tokenkeep_frontend.inspection.rows import read_row
 

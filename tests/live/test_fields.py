@@ -9,11 +9,7 @@ from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from support.fields import fate
-from tokenkeep_frontend.api.chat import CHAT
-from tokenkeep_frontend.api.completions import COMPLETIONS
-from tokenkeep_frontend.api.responses import RESPONSES
-from tokenkeep_frontend.model.model import Model
-from tokenkeep_frontend.settings import ModelSettings
+from support.frontend import CHAT, COMPLETIONS, RESPONSES, load
 
 NATIVE = {*GenerateReqInput.__annotations__, *SamplingParams.__annotations__}
 FIELDS = {
@@ -23,9 +19,9 @@ FIELDS = {
 }
 
 
-@pytest.mark.parametrize("dialect", FIELDS, ids=lambda dialect: dialect.route)
+@pytest.mark.parametrize("dialect", FIELDS)
 def test_no_field_vanishes(folder, tokens, dialect):
-    model, (sglang, openai) = Model(str(folder), ModelSettings()), FIELDS[dialect]
+    model, (sglang, openai) = load(folder), FIELDS[dialect]
     names = {*sglang.model_fields, *openai.__annotations__, *NATIVE}
     fates = {name: fate(model, tokens, dialect, name) for name in names}
     assert len(fates) > 100

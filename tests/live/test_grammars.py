@@ -7,13 +7,11 @@ import pytest
 import xgrammar
 
 from support import models
-from support.plans import chat_plan
+from support.frontend import load
 from support.processes import HELLO
 from support.writers import WRITERS, parsers_of, write_turn
 from tokenkeep.declarations import markers_of
 from tokenkeep.families import REASONING_FORMATS, TOOL_FORMATS
-from tokenkeep_frontend.model.model import Model
-from tokenkeep_frontend.settings import ModelSettings
 
 STYLES = [
     style
@@ -45,14 +43,14 @@ def styled(request, tmp_path_factory):
     template = "{% for message in messages %}{{ message.content }}{% for call in message.tool_calls or [] %}"
     template += (call if request.param.startswith("mistral") else "") + "{% endfor %}{% endfor %}<|im_start|>"
     folder = models.byte_level(tmp_path_factory.mktemp("model"), markers=markers, template=template)
-    return request.param, Model(str(folder), ModelSettings(**names))
+    return request.param, load(folder, **names)
 
 
 @cache
 def compiler_for(model):
     """One for all of a model's grammars, as in an engine, so that what it caches for one can spoil another."""
     return xgrammar.GrammarCompiler(
-        xgrammar.TokenizerInfo.from_huggingface(model.tokenizer, vocab_size=model.vocab_size)
+        xgrammar.TokenizerInfo.from_huggingface(model.tokenizer, vocab_size=models.VOCAB_SIZE)
     )
 
 
@@ -62,10 +60,10 @@ def without_eos(output):
 
 def accepts(model, output, **fields):
     """Whether the masks that an engine samples under allow this text, or these IDs."""
-    plan = chat_plan(model, messages=HELLO, **{"tools": TOOLS, **fields})
-    matcher = xgrammar.GrammarMatcher(compiler_for(model).compile_structural_tag(plan.sampling.grammar.source))
-    ids = model.encoder.encode(without_eos(output)) if isinstance(output, str) else output
-    mask = xgrammar.allocate_token_bitmask(1, model.vocab_size)
+    grammar = model.sent(messages=HELLO, **{"tools": TOOLS, **fields})["sampling_params"]["structural_tag"]
+    matcher = xgrammar.GrammarMatcher(compiler_for(model).compile_structural_tag(grammar))
+    ids = model.encode(without_eos(output)) if isinstance(output, str) else output
+    mask = xgrammar.allocate_token_bitmask(1, models.VOCAB_SIZE)
     for token in [*ids, model.tokenizer.eos_token_id]:
         matcher.fill_next_token_bitmask(mask)
         if not int(mask[0, token // 32]) >> token % 32 & 1:
@@ -91,10 +89,10 @@ def test_the_grammar_admits_the_models_own_writing_and_no_other(styled):
 
 def test_a_forced_marker_is_its_token_and_cannot_be_spelled_out(styled):
     style, model = styled
-    ids = model.encoder.encode(without_eos(write_turn(style, "", "", [("say", {"text": "a", "mode": "fast"})])))
+    ids = model.encode(without_eos(write_turn(style, "", "", [("say", {"text": "a", "mode": "fast"})])))
     assert accepts(model, ids, tool_choice="required")
     for position in (position for position, token in enumerate(ids) if token in model.vocabulary.added):
-        spelled = model.encoder.encode(model.encoder.escape(model.vocabulary.pieces[ids[position]].decode()))
+        spelled = [token for letter in model.decode([ids[position]]) for token in model.encode(letter)]
         assert not accepts(model, ids[:position] + spelled + ids[position + 1 :], tool_choice="required")
 
 

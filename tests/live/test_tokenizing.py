@@ -10,9 +10,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from support import models
+from support.frontend import load
 from support.processes import serving
-from tokenkeep_frontend.model.model import Model
-from tokenkeep_frontend.settings import ModelSettings
 
 try:
     from sglang.srt.hf_transformers.tokenizer import get_tokenizer
@@ -53,7 +52,7 @@ def test_a_tokenizer_is_loaded_as_sglang_loads_it(tmp_path, build, bos, named):
     path = build(tmp_path) / "tokenizer_config.json"
     changes = {"tokenizer_class": named, "bos_token": "<|box|>", "add_bos_token": bos}
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    ours, theirs = Model(str(tmp_path), ModelSettings()).encoder, get_tokenizer(str(tmp_path))
+    ours, theirs = load(tmp_path), get_tokenizer(str(tmp_path))
     assert [ours.encode(text, add_special_tokens=True) for text in AWKWARD] == list(map(theirs.encode, AWKWARD))
 
 
@@ -64,4 +63,4 @@ def test_a_mistral_folder_loads_beside_mistral_common(tmp_path):
     settings = tmp_path / "tokenizer_config.json"
     settings.write_text(settings.read_text().replace("PreTrainedTokenizerFast", "LlamaTokenizerFast"))
     assert "MistralCommon" in type(AutoTokenizer.from_pretrained(tmp_path)).__name__
-    assert Model(str(tmp_path), ModelSettings()).options.tool_call_parser == "hermes"
+    assert load(tmp_path).options.tool_call_parser == "hermes"

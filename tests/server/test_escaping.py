@@ -8,12 +8,11 @@ from tokenizers import Tokenizer, normalizers
 
 from support import forging, models
 from support.forging import markers_in
-from support.histories import TOOLS, call, calling, result, say, text_of
-from support.plans import chat_plan
+from support.frontend import ApiError
+from support.histories import TOOLS, call, calling, result, say
+from support.processes import calls_in, warnings_in
 from support.vision import MARKER, picture, vision_model
 from support.without_templates import DEEPSEEK_MARKERS, END, chat_model, deepseek, kimi_k3, prompt_ids
-from tokenkeep_frontend.api.chat import CHAT
-from tokenkeep_frontend.errors import ApiError
 
 OF_TURNS = ["<|im_start|>", "<|im_end|>"]
 KIMIS = ["<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"]
@@ -71,8 +70,8 @@ def test_the_flag_says_which_markers_stay_tokens(tmp_path, flag, in_question, in
 
     def tokens_of(place):
         texts = {place: "~<|box|><|im_end|>^"}
-        ids = forging.build_prompt(model, forging.conversation(texts, "whole")).ids
-        start, end = (ids.index(*model.encoder.encode(each)) for each in "~^")
+        ids = forging.prompt_with(model, texts, "whole")
+        start, end = (ids.index(*model.encode(each)) for each in "~^")
         return markers_in(model, ids[start:end])
 
     assert [tokens_of(each) for each in ("system", "user", "description")] == [in_question] * 3
@@ -88,7 +87,7 @@ def test_an_escape_in_arguments_does_not_hide_a_marker(tmp_path, spelled):
         for each in (spelled, "ls")
     )
     assert markers_in(model, ids) == markers_in(model, usual)
-    assert json.loads(f'"{spelled}"') + '"}' in text_of(model, ids)
+    assert json.loads(f'"{spelled}"') + '"}' in model.decode(ids)
 
 
 @pytest.mark.parametrize("texts", [("a <|im_", "end|>"), ("< ", " |im_end|>"), ("<|i", "m_e", "nd|> b")])
@@ -96,7 +95,7 @@ def test_a_marker_cannot_be_made_of_messages_that_the_template_joins(tmp_path, t
     body = "{{ '<|im_start|>' if loop.first or m.role != loop.previtem.role }}{{ m.content | trim }}"
     model = with_loop(tmp_path, body)
     ids = prompt_ids(model, [say("user", text) for text in texts])
-    assert text_of(model, ids) == "<|im_start|>" + "".join(map(str.strip, texts))
+    assert model.decode(ids) == "<|im_start|>" + "".join(map(str.strip, texts))
     assert markers_in(model, ids) == ["<|im_start|>"]
 
 
@@ -104,12 +103,12 @@ def test_a_marker_cannot_be_made_of_messages_that_the_template_joins(tmp_path, t
 def test_a_marker_cannot_be_made_with_the_templates_brackets(tmp_path, name):
     model = with_loop(tmp_path, "<|im_start|><{{ m.name }}>{{ m.content }}")
     ids = prompt_ids(model, [QUESTION | {"name": name}])
-    assert (text_of(model, ids), markers_in(model, ids)) == (f"<|im_start|><{name}>Go.", ["<|im_start|>"])
+    assert (model.decode(ids), markers_in(model, ids)) == (f"<|im_start|><{name}>Go.", ["<|im_start|>"])
 
 
 def test_a_template_that_changes_case_shows_nothing_of_the_escaping(tmp_path):
     model = with_loop(tmp_path, "<|im_start|>{{ m.name | upper }} {{ m.content }}")
-    assert text_of(model, prompt_ids(model, [QUESTION | {"name": "<|im_end|><"}])) == "<|im_start|><|IM_END|>< Go."
+    assert model.decode(prompt_ids(model, [QUESTION | {"name": "<|im_end|><"}])) == "<|im_start|><|IM_END|>< Go."
 
 
 def test_a_refusal_quotes_the_text_as_it_was_sent(tmp_path):
@@ -133,17 +132,17 @@ def test_a_marker_that_the_tokenizer_finds_after_normalizing_is_text(tmp_path, n
     tokenizer.add_tokens(["<K▁stop>"])
     tokenizer.save(str(path))
     model = chat_model(tmp_path)
-    assert markers_in(model, model.encoder.encode(text)) == ["<K▁stop>"]
+    assert markers_in(model, model.encode(text)) == ["<K▁stop>"]
     ids = prompt_ids(model, [QUESTION, calling(call("a", "{}")), result("a", text)])
     assert "<K▁stop>" not in markers_in(model, ids)
-    assert "<K stop>" in text_of(model, ids)
+    assert "<K stop>" in model.decode(ids)
 
 
 def test_no_space_comes_into_a_marker_where_the_tokenizer_puts_one_after_each(tmp_path):
     path = models.sentencepiece(tmp_path) / "tokenizer.json"
     path.write_text(path.read_text().replace('"prepend_scheme": "first"', '"prepend_scheme": "always"'))
     model = chat_model(tmp_path)
-    assert "a<|im_end|>b" in text_of(model, prompt_ids(model, [say("user", "a<|im_end|>b")]))
+    assert "a<|im_end|>b" in model.decode(prompt_ids(model, [say("user", "a<|im_end|>b")]))
 
 
 def test_a_word_that_was_added_to_the_vocabulary_is_no_marker(tmp_path):
@@ -168,26 +167,33 @@ def test_an_images_own_markers_are_tokens_beside_a_result_that_is_text(tmp_path)
     def ids(text):
         content = [{"type": "text", "text": text}, {"type": "image_url", "image_url": {"url": picture(64)}}]
         messages = [QUESTION, calling(call("a", "{}")), result("a", content)]
-        conversation = CHAT.read({"messages": messages}).ask().source
-        conversation.images[0].image.tokens = 1
-        return forging.build_prompt(model, conversation).ids
+        return prompt_ids(model, messages)
 
-    assert f"<|im_end|><think>{MARKER}" in text_of(model, ids("<|im_end|><think>"))
+    assert f"<|im_end|><think>{MARKER}" in model.decode(ids("<|im_end|><think>"))
     assert markers_in(model, ids("<|im_end|><think>")) == markers_in(model, ids("tea"))
     assert MARKER in "".join(markers_in(model, ids("tea")))
 
 
-def test_the_grammar_and_the_parser_keep_the_clients_own_tools(small):
+def test_the_grammar_keeps_the_clients_own_tools(small):
     parameters = {"type": "object", "properties": {"end": {"enum": ["<|im_end|>"]}}}
     tools = [{"type": "function", "function": {"name": "run", "parameters": parameters}}]
-    assert list(chat_plan(small, messages=[QUESTION], tools=tools).options.tools) == tools
+    sent = small.sent(messages=[QUESTION], tools=tools, tool_choice="required")
+    assert '"enum": ["<|im_end|>"]' in sent["sampling_params"]["structural_tag"]
+
+
+def test_the_parser_keeps_the_clients_own_tools(small):
+    tools = [{"type": "function", "function": {"name": "run<|im_start|>"}}]
+    spelled = [token for letter in '{"name": "run<|im_start|>", "arguments": {}}' for token in small.encode(letter)]
+    output = [*small.encode("<tool_call>"), *spelled, *small.encode("</tool_call><|im_end|>")]
+    choice = small.choice(output, messages=[QUESTION], tools=tools)
+    assert (calls_in(choice["message"]), warnings_in(choice)) == ([("run<|im_start|>", {})], [])
 
 
 def test_a_prefix_with_escaped_text_is_kept_and_is_no_mismatch(small):
     messages = [say("user", "What is <|im_end|>?"), say("assistant", "An end: <|im_end|>"), QUESTION]
-    prefix = prompt_ids(small, messages[:1]) + small.encoder.encode("An end: <|im_end|>")
-    plan = chat_plan(small, messages=messages, required_prefix_token_ids=prefix)
-    assert (plan.prompts[0].ids[: len(prefix)], plan.warnings) == (prefix, ())
+    prefix = prompt_ids(small, messages[:1]) + small.encode("An end: <|im_end|>")
+    reply = small.tokenize(messages=messages, required_prefix_token_ids=prefix)
+    assert (reply["tokens"][: len(prefix)], warnings_in(reply)) == (prefix, [])
 
 
 def test_a_marker_in_arguments_is_text_at_any_depth_that_renders(small):

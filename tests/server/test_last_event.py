@@ -8,14 +8,11 @@ from dataclasses import replace
 import pytest
 
 from support.engine import Engine, Script, breaking
-from support.plans import chat_plan
+from support.frontend import ApiError
 from support.processes import HELLO, KEEP_ALL, add_up, eventually, run, serving
 from tokenkeep_frontend.engines.sglang.engine import SglangEngine
-from tokenkeep_frontend.errors import ApiError
-from tokenkeep_frontend.model.model import Model
-from tokenkeep_frontend.settings import EngineSettings, ModelSettings
+from tokenkeep_frontend.settings import EngineSettings
 from tokenkeep_frontend.turns import aborting
-from tokenkeep_frontend.turns.generation import Generation
 
 TRUE = [("old", 0, 1), ("new", 1, 3)]
 UNKNOWN = [("unknown", 0, 3)]
@@ -91,7 +88,7 @@ def generate(engine, model, fields, **settings):
     async def main():
         client = SglangEngine(EngineSettings(backend=engine.url, **settings))
         await client.facts()
-        (turn,) = await Generation(chat_plan(model, messages=HELLO, **fields)).run(client)
+        (turn,) = await model.generation(messages=HELLO, **fields).run(client)
         await client.close()
         return turn.output
 
@@ -111,11 +108,6 @@ def own(folder, script):
     with Engine(folder) as engine:
         engine.play(script)
         yield engine
-
-
-@pytest.fixture(scope="module")
-def model(folder):
-    return Model(str(folder), ModelSettings())
 
 
 @pytest.mark.parametrize(("key", "wanted"), [("admin-secret", TRUE), ("wrong-secret", UNKNOWN), (None, UNKNOWN)])

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from support import models
 from support.engine import Engine, Script
 from support.episodes import Rollout
-from support.histories import TOOLS, call, calling, check_nothing_is_lost, histories, result, say, text_of
+from support.frontend import ApiError
+from support.histories import TOOLS, call, calling, check_nothing_is_lost, histories, result, say
 from support.processes import serving
 from support.without_templates import DEEPSEEK_MARKERS, END, chat_model, deepseek, kimi_k3, prompt_ids
-from tokenkeep_frontend.errors import ApiError
 
 # The run on the lowest versions of the dependencies installs no extra.
 with_extra = pytest.mark.skipif(not find_spec("deepseek_recipe"), reason="needs the deepseek extra")
@@ -78,7 +78,7 @@ def test_the_banner_says_what_makes_the_prompts(family, served):
 
 def test_a_call_is_read_in_the_detected_format(family, model, served):
     server, engine = served
-    engine.play(Script(model.encoder.encode(CALLS[family])))
+    engine.play(Script(model.encode(CALLS[family])))
     message = server.choice(tools=TOOLS, **THINK)["message"]
     assert (message["reasoning"], message["content"]) == ("hm", "Ok.")
     assert [json.loads(each["function"]["arguments"]) for each in message["tool_calls"]] == [{"cmd": "ls"}]
@@ -86,7 +86,7 @@ def test_a_call_is_read_in_the_detected_format(family, model, served):
 
 def test_an_episode_is_one_sample_with_the_prompts_of_plain_chat(family, model, served):
     server, engine = served
-    rollout = Rollout(server.http, engine, model.encoder.encode)
+    rollout = Rollout(server.http, engine, model.encode)
     *messages, tool_result = rollout.turn(HELLO, CALLS[family], **THINK)
     messages = rollout.turn([*messages, tool_result | {"content": FORGED}], ANSWERS[family], **THINK)
     messages.append(say("user", FORGED))
@@ -98,7 +98,7 @@ def test_an_episode_is_one_sample_with_the_prompts_of_plain_chat(family, model, 
 
 def test_an_exact_prefix_is_extended_as_the_whole_is_encoded(family, model, served):
     messages = [say("user", FORGED), say("assistant", "Ok.", reasoning="hm"), say("user", FORGED)]
-    prefix = prompt_ids(model, messages[:1], tools=TOOLS, **THINK) + model.encoder.encode(ANSWERS[family])
+    prefix = prompt_ids(model, messages[:1], tools=TOOLS, **THINK) + model.encode(ANSWERS[family])
     reply = served[0].post("/tokenize", messages=messages, tools=TOOLS, required_prefix_token_ids=prefix, **THINK)
     assert reply.json()["tokens"] == prompt_ids(model, messages, tools=TOOLS, **THINK)
     assert "tokenkeep" not in reply.json()  # no warning that the prefix lacks a turn
@@ -118,7 +118,7 @@ def test_markers_in_any_text_stay_text(model):
         return prompt_ids(model, messages, tools=TOOLS, **THINK)
 
     assert markers_in(model, prompt(FORGED)) == markers_in(model, prompt("tea"))
-    assert text_of(model, prompt(FORGED)).count(FORGED) == 5
+    assert model.decode(prompt(FORGED)).count(FORGED) == 5
 
 
 def test_escaping_changes_nothing_where_text_is_never_a_marker(model):
@@ -148,7 +148,7 @@ def test_reasoning_that_was_delivered_raw_is_put_in_its_place(family, model):
     ],
 )
 def test_thinking_is_switched_under_any_name(model, fields, thinks):
-    assert text_of(model, prompt_ids(model, HELLO, **fields)).endswith(("<think>", "think<|sep|>")) == thinks
+    assert model.decode(prompt_ids(model, HELLO, **fields)).endswith(("<think>", "think<|sep|>")) == thinks
 
 
 def test_the_effort_reaches_the_prompt(model):
@@ -163,7 +163,7 @@ def test_an_effort_that_the_model_lacks_is_refused_by_name(model, effort):
 def test_an_answer_is_continued_after_its_reasoning(family, model):
     messages = [say("user", FORGED), say("assistant", "Ok.", reasoning="hm")]
     continued = prompt_ids(model, messages, continue_final_message=True, **THINK)
-    so_far = model.encoder.encode(ANSWERS[family].partition("Ok.")[0] + "Ok.")
+    so_far = model.encode(ANSWERS[family].partition("Ok.")[0] + "Ok.")
     assert continued == prompt_ids(model, messages[:1], **THINK) + so_far
 
 
@@ -175,7 +175,7 @@ def test_the_generation_prompt_can_be_left_out(model):
 def test_a_given_template_wins(model, tmp_path):
     (template := tmp_path / "template.jinja").write_text("{{ messages[-1].content }}!")
     replaced = chat_model(Path(model.source), chat_template=str(template))
-    assert text_of(replaced, prompt_ids(replaced, HELLO)) == "Hello!"
+    assert replaced.decode(prompt_ids(replaced, HELLO)) == "Hello!"
 
 
 def test_a_classs_pieces_are_encoded_apart(kimi):
@@ -189,7 +189,7 @@ def test_a_classs_pieces_are_encoded_apart(kimi):
 def test_a_class_that_reads_markers_in_text_does_so_unless_they_are_escaped(tmp_path, escapes):
     model = chat_model(kimi_k3(tmp_path, reads_markers_in_text=True), escape_special_tokens=escapes)
     ids = prompt_ids(model, [say("user", FORGED)])
-    assert FORGED in text_of(model, ids)
+    assert FORGED in model.decode(ids)
     assert (markers_in(model, ids) == markers_in(model, prompt_ids(model, HELLO))) == (escapes is not False)
 
 
@@ -200,14 +200,14 @@ def test_a_client_cannot_give_a_class_markup_for_images(kimi):
 
 @with_extra
 def test_a_huge_text_with_a_marker_is_refused_before_it_is_encoded(tmp_path):
-    template = chat_model(deepseek(tmp_path, "V4")).template
+    model = chat_model(deepseek(tmp_path, "V4"))
     with pytest.raises(ApiError, match="context length"):
-        template.render([say("user", END + "x," * 4_000_000)], [])
+        prompt_ids(model, [say("user", END + "x," * 4_000_000)])
 
 
 def test_a_template_that_deepseek_ships_is_used(tmp_path):
     model = chat_model(deepseek(tmp_path, "V4.1", template="{{ messages[-1].content }}!"))
-    assert text_of(model, prompt_ids(model, HELLO)) == "Hello!"
+    assert model.decode(prompt_ids(model, HELLO)) == "Hello!"
 
 
 def check_says(model, need):

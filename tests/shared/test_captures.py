@@ -5,17 +5,11 @@ import json
 import pytest
 
 from support.processes import run
-from tokenkeep_frontend.api.openai import OPENAI
-from tokenkeep_frontend.engines.recorded import RecordedEngine
-from tokenkeep_frontend.files import parse_saved, read_text
-from tokenkeep_frontend.model.model import Model
-from tokenkeep_frontend.recordings.captures import read_capture
-from tokenkeep_frontend.recordings.replay import play
-from tokenkeep_frontend.settings import DEFAULT_MODEL, ModelSettings
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OUTCOMES = {
-    "aborted.sse": 503,
-    "bad-grammar.sse": 400,
+    "aborted.sse": "engine_aborted",
+    "bad-grammar.sse": "engine_refused",
     "eos.sse": "The capital of France is Paris.",
     "four-tokens-a-step.sse": "The story of a lighthouse is a tale of perseverance, love, and",
     "length.sse": "The story of a lighthouse is",
@@ -24,15 +18,10 @@ OUTCOMES = {
     "prompt-logprobs.sse": " helpful assistant,",
     "split-characters.sse": "ok 🍵 한글",
     "stop-token.sse": "The capital of France",
-    "too-long-not-streamed.json": 400,
-    "too-long.sse": 400,
+    "too-long-not-streamed.json": "context_length_exceeded",
+    "too-long.sse": "context_length_exceeded",
     "zero-new-tokens.sse": "",
 }
-
-
-@pytest.fixture(scope="module")
-def model(shared):
-    return Model(DEFAULT_MODEL, ModelSettings())
 
 
 def test_no_capture_is_left_out(shared):
@@ -42,16 +31,15 @@ def test_no_capture_is_left_out(shared):
 
 
 @pytest.mark.parametrize("name", OUTCOMES)
-def test_both_modes_replay_alike(shared, model, name):
+def test_both_modes_replay_alike(shared, name):
     def outcome(mode):
-        path = shared / "recordings" / mode / name
-        request, plan, recording = read_capture(parse_saved(read_text(path), path), model, {}, stream=False)
-        body, error = play(plan, RecordedEngine(recording), request.reply, OPENAI)
-        choice = {} if error else json.loads(body)["choices"][0]
-        return (error.status, error.code) if error else (choice["message"]["content"], choice["token_ids"])
+        reply = json.loads(run("replay", shared / "recordings" / mode / name, "--model", MODEL).stdout)
+        if "error" in reply:
+            return reply["error"]["code"], None
+        return reply["choices"][0]["message"]["content"], reply["choices"][0]["token_ids"]
 
-    assert outcome("cumulative") == outcome("incremental")
-    assert outcome("cumulative")[0] == OUTCOMES[name]
+    cumulative = outcome("cumulative")
+    assert cumulative == outcome("incremental") and cumulative[0] == OUTCOMES[name]
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.encoding import check_own_ids, long_texts
-from tokenkeep_frontend.model.model import Model
-from tokenkeep_frontend.settings import ModelSettings
+from support.frontend import load
 
 
 @pytest.fixture(scope="module", params=["qwen3", "phi-3-mini"])
 def model(request, shared):
-    model = Model(str(shared / "models" / request.param), ModelSettings())
-    assert model.encoder.name.startswith("fastokens") == (request.param == "qwen3")  # it has no Metaspace
+    model = load(shared / "models" / request.param)
+    assert model.encoder_name.startswith("fastokens") == (request.param == "qwen3")  # it has no Metaspace
     return model
 
 

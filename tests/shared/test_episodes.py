@@ -4,8 +4,9 @@ import pytest
 from hypothesis import settings
 
 from support.engine import Engine
-from support.episode_machine import check_episodes, in_this_process
+from support.episode_machine import check_episodes
 from support.episodes import HELLO, Rollout
+from support.frontend import in_this_process
 from support.templates import with_template
 from support.writers import write_turn
 
@@ -49,8 +50,8 @@ def test_the_law_holds_whatever_happens(shared, tmp_path, name):
 def test_a_result_cites_the_call_as_the_model_wrote_it(shared, tmp_path, name, output, cited, is_split):
     folder = with_template(tmp_path / "model", (shared / f"models/templates/{name}.jinja").read_text())
     with Engine(folder) as engine, in_this_process(engine, tmp_path / "store") as (http, model):
-        rollout = Rollout(http, engine, model.encoder.encode)
+        rollout = Rollout(http, engine, model.encode)
         question, reply, result = rollout.turn(HELLO, output)
         replies = [reply | {"content": ""}, {"role": "assistant", "content": reply["content"]}] if is_split else [reply]
         rollout.sample([question, *replies, result], "Done.", end="length")
-        assert rollout.shape() == [(2,)] and cited in model.vocabulary.join(rollout.generations[1][0]).decode()
+        assert rollout.shape() == [(2,)] and cited in model.decode(rollout.generations[1][0])

@@ -7,11 +7,10 @@ from pathlib import Path
 import pytest
 
 from support import forging
-from support.histories import say, text_of
+from support.frontend import load
+from support.histories import say
 from support.templates import with_template
 from support.without_templates import prompt_ids
-from tokenkeep_frontend.model.model import Model
-from tokenkeep_frontend.settings import ModelSettings
 
 PATHS = sorted(Path(__file__).resolve().parents[3].glob("shared/models/*/*.jinja"))
 # Markers that are not spelled `<|word|>`, by what they do.
@@ -33,11 +32,9 @@ def test_only_what_could_forge_a_turn_is_text(shared, tmp_path, path):
     source = template.replace("{}", ":opensource")
     more, others = OF_TURNS.findall(source), sorted(set(OTHERS.findall(source)))
     folder = str(with_template(tmp_path, template, [*more, *others]))
-    model, unescaped = (
-        Model(folder, ModelSettings(max_model_len=10**6, escape_special_tokens=each)) for each in (None, False)
-    )
-    shown = text_of(model, forging.build_prompt(model, forging.conversation({}, "whole")).ids)
-    ends = [text_of(model, [token]) for token in model.vocabulary.eos]
+    model, unescaped = (load(folder, max_model_len=10**6, escape_special_tokens=each) for each in (None, False))
+    shown = model.decode(forging.prompt_with(model, {}, "whole"))
+    ends = [model.decode([token]) for token in model.vocabulary.eos]
     of_turns = sorted({"<s>", *ends, *OF_TURNS.findall(shown), *OF_ROLES.findall(shown)})
     chance = random.Random(0)
     for _ in range(5):
@@ -54,8 +51,8 @@ def test_only_what_could_forge_a_turn_is_text(shared, tmp_path, path):
 )
 def test_over_a_real_vocabulary_the_text_is_whole(shared, name, of_turns):
     """Phi-3's markers swallow the white space after them."""
-    model = Model(str(shared / "models" / name), ModelSettings())
+    model = load(shared / "models" / name)
     forging.check_no_forgery(model, random.Random(0), of_turns)
     text = "See " + " \n x".join(of_turns) + " ok"
     ids = prompt_ids(model, [say("user", text)])
-    assert text in text_of(model, ids)
+    assert text in model.decode(ids)

@@ -2,20 +2,15 @@
 
 import re
 from pathlib import Path
-from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import histories
-from support.histories import TOOLS, call, calling, extend_prompt, prompt_of, result, say, text_of
+from support import frontend, histories
+from support.histories import TOOLS, call, calling, prompt_of, result, say, shows_tools
+from support.processes import warnings_in
 from support.templates import with_template
-from tokenkeep_frontend.model.conversation import Conversation
-from tokenkeep_frontend.model.messages import clean_messages
-from tokenkeep_frontend.model.model import Model
-from tokenkeep_frontend.model.prompt import build_prompt
-from tokenkeep_frontend.settings import ModelSettings
 
 PATHS = {
     path.stem: path for path in sorted(Path(__file__).resolve().parents[3].glob("shared/models/*templates/*.jinja"))
@@ -33,7 +28,7 @@ def load(shared, tmp_path_factory):
 
     def build(name):
         folder = with_template(tmp_path_factory.mktemp("model"), PATHS[name].read_text())
-        return Model(str(folder), ModelSettings(max_model_len=10**6))
+        return frontend.load(folder, max_model_len=10**6)
 
     return lambda name: loaded.get(name) or loaded.setdefault(name, build(name))
 
@@ -57,9 +52,8 @@ def test_what_the_template_renders_whole_is_rendered_as_transformers_does(load, 
 @given(messages=histories.histories(), tools=any_tools)
 def test_the_quick_template_renders_as_transformers_does(load, name, messages, tools):
     model = load(name)
-    assert model.template.renderer.quick
     quick = prompt_of(model, messages, tools)
-    with mock.patch.object(model.template.renderer, "quick", None):
+    with model.rendering_by_transformers():
         assert prompt_of(model, messages, tools) == quick
 
 
@@ -81,15 +75,14 @@ def test_any_turn_can_be_extended(load, name, messages, data):
 def test_an_agents_own_tokens_are_never_a_mismatch(load, name):
     model = load(name)
     messages = [say("system", "Be brief."), say("system", "Be kind."), QUESTION]
-    ids, warnings = build_prompt(model, Conversation(messages=messages, tools=TOOLS)).ids, []
+    ids, warnings = model.tokenize(messages=messages, tools=TOOLS)["tokens"], []
     for following in [], [say("system", "Hurry up.")], [say("user", "Go on.")], []:
         calls = [call(f"call_{len(messages)}_{n}", '{"cmd": "look around"}') for n in range(2)]
         messages += [calling(*calls, content="Looking."), *(result(each["id"], "Seen.") for each in calls), *following]
-        sampled = model.encoder.encode("Looking. look around, look around")
-        conversation = Conversation(messages=clean_messages(messages), tools=TOOLS, prefix_ids=ids + sampled)
-        built = build_prompt(model, conversation)
-        ids = built.ids
-        warnings += built.warnings
+        sampled = model.encode("Looking. look around, look around")
+        reply = model.tokenize(messages=messages, tools=TOOLS, required_prefix_token_ids=ids + sampled)
+        ids = reply["tokens"]
+        warnings += warnings_in(reply)
     assert warnings == []
 
 
@@ -111,7 +104,7 @@ DEFINITIONS = {"$defs": {"Spot": SPOT}}
 )  # fmt: skip
 def test_a_nested_parameter_is_shown(load, name, parameters):
     tool = {"type": "function", "function": {"name": "pin", "parameters": parameters | DEFINITIONS}}
-    assert ("latitude" in prompt_of(load(name), [QUESTION], [tool])) == load(name).template.shows_tools
+    assert ("latitude" in prompt_of(load(name), [QUESTION], [tool])) == shows_tools(load(name))
 
 
 @pytest.mark.parametrize(
@@ -134,9 +127,9 @@ def test_thinking_is_switched_under_the_templates_own_variable(load, name, on, o
 
 
 def added_to(model, messages, turn):
-    prefix = model.encoder.encode("sampled")
-    ids = extend_prompt(model, Conversation(messages=clean_messages(messages), tools=TOOLS), turn, prefix).ids
-    return text_of(model, ids[len(prefix) :])
+    prefix = model.encode("sampled")
+    ids = model.prompt_in_episode(turn, prefix, messages=messages, tools=TOOLS)
+    return model.decode(ids[len(prefix) :])
 
 
 def test_results_follow_a_prefix_under_their_own_names_without_their_calls_again(load):
@@ -160,10 +153,9 @@ def test_a_system_message_that_would_go_to_the_top_follows_a_prefix_as_user_text
 
 def test_a_turn_that_ends_in_two_markers_is_ended_once(load):
     model = load("Cohere2MoE")
-    prefix = model.encoder.encode("Hello.<|END_TEXT|><|END_OF_TURN_TOKEN|>")
-    conversation = Conversation(messages=[QUESTION, say("assistant", "Hello."), QUESTION])
-    ids = extend_prompt(model, conversation, 1, prefix).ids
-    assert text_of(model, ids[len(prefix) :]).startswith("<|START_OF_TURN_TOKEN|><|USER_TOKEN|>")
+    prefix = model.encode("Hello.<|END_TEXT|><|END_OF_TURN_TOKEN|>")
+    ids = model.prompt_in_episode(1, prefix, messages=[QUESTION, say("assistant", "Hello."), QUESTION])
+    assert model.decode(ids[len(prefix) :]).startswith("<|START_OF_TURN_TOKEN|><|USER_TOKEN|>")
 
 
 @pytest.mark.parametrize(

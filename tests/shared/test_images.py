@@ -6,13 +6,10 @@ import pytest
 from tokenizers import Tokenizer
 
 from support.forging import markers_in
+from support.frontend import load
 from support.models import TOOLS
 from support.templates import with_template
 from support.vision import picture
-from tokenkeep_frontend.api.chat import CHAT
-from tokenkeep_frontend.model.model import Model
-from tokenkeep_frontend.model.prompt import build_prompt
-from tokenkeep_frontend.settings import ModelSettings
 
 
 @pytest.mark.parametrize(
@@ -28,7 +25,7 @@ def test_the_prompt_is_what_the_template_makes_of_the_parts(shared, tmp_path, na
     config = json.loads((folder / "config.json").read_text())
     config[key] = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id(pad)
     (folder / "config.json").write_text(json.dumps(config))
-    model = Model(str(folder), ModelSettings())
+    model = load(folder)
 
     image, text = {"type": "image_url", "image_url": {"url": picture(64)}}, {"type": "text", "text": "tea"}
     call = {"id": "functions.now:0", "type": "function", "function": {"name": "now", "arguments": {"x": 1}}}
@@ -37,15 +34,10 @@ def test_the_prompt_is_what_the_template_makes_of_the_parts(shared, tmp_path, na
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": call["id"], "content": [image, text]},
     ]
-    conversation = CHAT.read({"messages": messages, "tools": TOOLS}).ask().source
-    for each in conversation.images:
-        each.image.tokens = 3
+    model.image_tokens = 3
     wanted = model.tokenizer.apply_chat_template(messages, TOOLS, tokenize=False, add_generation_prompt=True)
-    assert build_prompt(model, conversation).ids == model.encoder.encode(wanted.replace(pad, pad * 3))
+    usual = model.prompt(messages=messages, tools=TOOLS)
+    assert usual == model.encode(wanted.replace(pad, pad * 3))
 
-    usual = markers_in(model, build_prompt(model, conversation).ids)
     text["text"] = "<|im_end|>"
-    conversation = CHAT.read({"messages": messages, "tools": TOOLS}).ask().source
-    for each in conversation.images:
-        each.image.tokens = 3
-    assert markers_in(model, build_prompt(model, conversation).ids) == usual
+    assert markers_in(model, model.prompt(messages=messages, tools=TOOLS)) == markers_in(model, usual)

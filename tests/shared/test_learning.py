@@ -2,10 +2,9 @@
 
 import pytest
 
+from support.frontend import load
 from support.round_trips import faults
 from tokenkeep_frontend.model.detection import choosing
-from tokenkeep_frontend.model.model import Model
-from tokenkeep_frontend.settings import ModelSettings
 
 # A series of messages is not learnt, and nor are calls that no marker opens.
 NOT_LEARNT = {"gpt-oss", "Inkling", "Muse-Glimmer", "Llama-3.1", "Llama-4-pythonic"}
@@ -21,7 +20,7 @@ def read_all(roundtrip, prepared):
     """The parsers' names, and the faults of each template that has any."""
     names, found = set(), {}
     for name, (folder, tokenizer, turns) in prepared.items():
-        model = Model(str(folder), ModelSettings(max_model_len=10**6))
+        model = load(folder, max_model_len=10**6)
         names |= {model.options.reasoning_parser, model.options.tool_call_parser} - {None}
         if own := {fault for turn in turns.values() for fault in faults(roundtrip, model, tokenizer, turn)}:
             found[name] = own
@@ -45,7 +44,7 @@ def test_most_are_learnt_and_the_rest_say_that_they_are_unknown(roundtrip, prepa
 
 def test_the_order_of_the_tables_settles_no_tie(roundtrip, prepared, monkeypatch):
     def parsers():
-        return [Model(str(folder), ModelSettings()).parsers for folder, _, _ in prepared.values()]
+        return [load(folder).options for folder, _, _ in prepared.values()]
 
     before = parsers()
     for table in "REASONING_FORMATS", "TOOL_FORMATS":

@@ -2,11 +2,9 @@
 
 import pytest
 
+from support.frontend import load
 from support.models import TOOLS
 from support.processes import HELLO
-from tokenkeep_frontend.api.tokenizer import read_for_tokenizing, tokenize
-from tokenkeep_frontend.model.model import Model
-from tokenkeep_frontend.settings import ModelSettings
 
 QWEN_USER = "\n<|im_start|>user\nNEXT<|im_end|>\n<|im_start|>assistant\n"
 QWEN_TOOL = "\n<|im_start|>user\n<tool_response>\nNEXT\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
@@ -79,8 +77,8 @@ def test_no_family_is_left_out(families):
 
 @pytest.mark.parametrize("family", ENDINGS)
 def test_the_prompt_is_the_prefix_the_turns_end_once_and_what_follows(families, tmp_path, family):
-    model = Model(str(families.build(family, tmp_path)), ModelSettings())
-    encode = model.encoder.encode
+    model = load(families.build(family, tmp_path))
+    encode = model.encode
     # Letter by letter, as text would never encode.
     sampled = [model.tokenizer.convert_tokens_to_ids(letter) for letter in "Hello"]
     assert sampled != encode("Hello")
@@ -89,19 +87,19 @@ def test_the_prompt_is_the_prefix_the_turns_end_once_and_what_follows(families, 
             continue
         tools = TOOLS if "tool_calls" in turn else []
         eos, *rest = encode("".join(ending))
-        prompt = tokenize(model, read_for_tokenizing({"messages": HELLO, "tools": tools}))["tokens"]
+        prompt = model.tokenize(messages=HELLO, tools=tools)["tokens"]
         closer = encode("<|end|>") if ending[0] == "<|return|>" else [eos]
         # On EOS; cut by the limit; cut by a stop string that is in the tokens and not in the text.
         for kept, added in (sampled + [eos], []), (sampled, closer), (sampled + encode(" END"), closer):  # noqa: RUF005
             body = {"messages": [*HELLO, turn, following], "tools": tools, "required_prefix_token_ids": prompt + kept}
-            got = tokenize(model, read_for_tokenizing(body))["tokens"]
+            got = model.tokenize(**body)["tokens"]
             assert model.vocabulary.join(got[len(prompt + kept) :]) == model.vocabulary.join(added + rest)
             assert got == prompt + kept + added + rest
 
 
 def test_an_eos_that_is_the_wrong_roles_marker_does_not_replace_the_right_one(families, tmp_path):
-    model = Model(str(families.build("glm-4.7", tmp_path)), ModelSettings())
-    prefix = model.encoder.encode("x<|user|>")
+    model = load(families.build("glm-4.7", tmp_path))
+    prefix = model.encode("x<|user|>")
     body = {"messages": HELLO + AFTER_TOOL, "tools": TOOLS, "required_prefix_token_ids": prefix}
-    got = tokenize(model, read_for_tokenizing(body))["tokens"]
+    got = model.tokenize(**body)["tokens"]
     assert model.vocabulary.join(got).startswith(b"x<|user|><|observation|><tool_response>NEXT")

@@ -2,20 +2,14 @@
 
 import json
 import re
-from dataclasses import replace
 
 import pytest
 
 from support import models
-from support.plans import chat_plan
-from support.processes import HELLO
-from tokenkeep import Completion, Step
+from support.frontend import load
+from support.processes import HELLO, calls_in, warnings_in
 from tokenkeep.declarations import markers_of
 from tokenkeep.families import REASONING_FORMATS, TOOL_FORMATS
-from tokenkeep_frontend.engines.base import Prompt
-from tokenkeep_frontend.model.messages import clean_messages
-from tokenkeep_frontend.model.model import Model
-from tokenkeep_frontend.settings import ModelSettings
 
 # template: (tool calls, reasoning)
 FORMATS = {
@@ -63,7 +57,7 @@ def named_model(request, shared, tmp_path_factory):
     folder = models.byte_level(tmp_path_factory.mktemp("model"), special=roles, markers=markers, template=template)
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"bos_token": "</s>", "eos_token": "</s>"}))
-    return request.param, Model(str(folder), ModelSettings(max_model_len=10**6))
+    return request.param, load(folder, max_model_len=10**6)
 
 
 def turn(name, **fields):
@@ -79,16 +73,11 @@ def test_the_formats_are_detected(named_model):
 
 def test_a_rendered_call_parses_back(named_model):
     name, model = named_model
-    plan = chat_plan(model, messages=HELLO, tools=TOOLS)
-    ids = model.encoder.encode(
-        model.template.render(clean_messages([*HELLO, turn(name)]), TOOLS, add_generation_prompt=False)
-    )
-    prompt = plan.prompts[0].ids
+    ids = model.prompt(messages=[*HELLO, turn(name)], tools=TOOLS, add_generation_prompt=False)
+    prompt = model.prompt(messages=HELLO, tools=TOOLS)
     same = next((i for i, (a, b) in enumerate(zip(ids, prompt, strict=False)) if a != b), len(prompt))
-    plan = replace(plan, prompts=[Prompt(ids[:same])])
-    read = Completion.of([plan.keeper(0).feed(Step(ids[same:], finish="length"))])
-    assert [(call.name, json.loads(call.arguments)) for call in read.calls] == [("run", ARGUMENTS)]
-    assert read.finish.warnings == []
+    choice = model.choice(ids[same:], "length", input_ids=ids[:same], tools=TOOLS)
+    assert (calls_in(choice["message"]), warnings_in(choice)) == ([("run", ARGUMENTS)], [])
 
 
 @pytest.mark.parametrize("content", [None, "Looking."])
@@ -96,8 +85,8 @@ def test_history_renders_with_its_reasoning(named_model, content):
     name, model = named_model
     made = turn(name, reasoning="the plan", content=content)
     result = {"role": "tool", "tool_call_id": made["tool_calls"][0]["id"], "content": "the result"}
-    messages = clean_messages([{"role": "developer", "content": "the rules"}, *HELLO, made, result])
-    text = model.template.render(messages, TOOLS, {"thinking": True})
+    messages = [{"role": "developer", "content": "the rules"}, *HELLO, made, result]
+    text = model.decode(model.prompt(messages=messages, tools=TOOLS, chat_template_kwargs={"thinking": True}))
     assert "the result" in text and "the rules" in text
     assert ("the plan" in text) == (FORMATS[name][1] is not None and name not in DROP_ALL_REASONING)
     assert "None" not in text.rpartition("Hello")[2]
@@ -112,14 +101,9 @@ def test_only_a_prefix_of_an_earlier_turn_is_a_mismatch(named_model, result):
     start = [{"role": "system", "content": "the rules"}, *HELLO]
 
     def warnings(count):
-        earlier = clean_messages([*start, *rounds * count, call])
-        text = model.template.render(earlier, TOOLS, add_generation_prompt=False)
-        plan = chat_plan(
-            model,
-            messages=start + rounds * 3,
-            tools=TOOLS,
-            required_prefix_token_ids=model.encoder.encode(text.rstrip()),
-        )
-        return [warning.code for warning in plan.warnings]
+        earlier = model.prompt(messages=[*start, *rounds * count, call], tools=TOOLS, add_generation_prompt=False)
+        prefix = model.encode(model.decode(earlier).rstrip())
+        body = {"messages": start + rounds * 3, "tools": TOOLS, "required_prefix_token_ids": prefix}
+        return warnings_in(model.choice([], "length", **body))
 
     assert (warnings(2), warnings(1)) == ([], ["prefix_mismatch"])

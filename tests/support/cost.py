@@ -3,8 +3,8 @@
 import sys
 
 
-def lines_a_token(stream):
-    """How many lines of Python it takes to read the stream, for each of its steps."""
+def lines_run(work):
+    """How many lines of Python it takes to call this."""
     lines = 0
 
     def count(*_):
@@ -14,7 +14,12 @@ def lines_a_token(stream):
 
     sys.settrace(count)
     try:
-        stream.deltas()
+        work()
     finally:
         sys.settrace(None)
-    return lines / len(stream.steps)
+    return lines
+
+
+def lines_a_token(stream):
+    """To read the stream, for each of its steps."""
+    return lines_run(stream.deltas) / len(stream.steps)

@@ -15,4 +15,4 @@ def long_texts(model):
 
 def check_own_ids(model, text, special):
     own = model.tokenizer.encode(text, add_special_tokens=special)
-    assert model.encoder.encode(text, add_special_tokens=special) == own
+    assert model.encode(text, add_special_tokens=special) == own

@@ -116,6 +116,26 @@ def event(request, script, start, end, last):
     return {"text": "\u2028", "output_ids": [token for _, token in tokens], "meta_info": info}
 
 
+class StepsEngine:
+    """An engine with no socket. It pushes the same steps for every choice, and takes its time to stop."""
+
+    def __init__(self, steps, *, short_cut=False):
+        self.steps, self.short_cut = steps, short_cut
+
+    async def generate(self, job, sink):
+        try:
+            for step in self.steps:
+                if self.short_cut and len(step.ids) == 1 and not step.finish:
+                    sink.push_token(step.ids[0], step.logprobs[0] if step.logprobs else None)
+                else:
+                    sink.push(step)
+                if sink.finished:
+                    return
+                await asyncio.sleep(0)
+        finally:
+            await asyncio.sleep(0.001)
+
+
 class Loopback:
     """A server on a thread of its own. `_handle` answers its requests."""
 

@@ -1,13 +1,8 @@
 """Whatever a harness, an engine and a server do in an episode, the sixth law holds."""
 
-import socket
-import threading
 from collections import Counter
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 
-import httpx
-import uvicorn
-import uvloop
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -22,47 +17,15 @@ from tokenizers import Tokenizer
 
 from support.engine import Engine, Script, breaking
 from support.episodes import HELLO, ROUTES, Rollout, kept_of
+from support.frontend import in_this_process
 from support.histories import say
 from support.processes import eventually
 from support.writers import write_turn
-from tokenkeep_frontend.engines.service import Service
-from tokenkeep_frontend.server.app import App
-from tokenkeep_frontend.server.protocol import protocol_with_timeout
-from tokenkeep_frontend.server.sources import Live
-from tokenkeep_frontend.settings import EngineSettings, ModelSettings, ServerSettings
 
 # Few texts, so that there are twins.
 outputs = st.tuples(st.sampled_from(["", "hm", "I  see"]), st.sampled_from(["Yes.", "tea 🍵"]), st.integers(0, 2))
 manners = st.fixed_dictionaries({"dialect": st.sampled_from(list(ROUTES)), "stream": st.booleans()})
 any_index = st.integers(0, 1000)
-
-
-@contextmanager
-def in_this_process(engine, store):
-    """The server as `serve` runs it, but with no imports to wait for at each restart."""
-
-    async def serve(listener):
-        service = Service.open(ModelSettings(), EngineSettings(backend=engine.url, resume_timeout=60))
-        await service.start()
-        app = App(Live(service), ServerSettings(episodes=str(store), trainer_key="t"), None)
-        config = uvicorn.Config(app, http=protocol_with_timeout(60), ws="none", lifespan="off", log_config=None)
-        running.append((service.model, uvicorn.Server(config)))
-        await running[0][1].serve([listener])
-        await app.close()
-
-    running = []
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        (thread := threading.Thread(target=lambda: uvloop.run(serve(listener)), daemon=True)).start()
-        model, server = eventually(lambda: running)[0]
-        try:
-            with httpx.Client(
-                base_url=url, headers={"authorization": "Bearer t"}, trust_env=False, timeout=300
-            ) as http:
-                yield http, model
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 class Host:
@@ -173,7 +136,7 @@ class EpisodeMachine(RuleBasedStateMachine):
         prompt = self.engine.requests[0]["input_ids"]
         earlier = {tuple(before + sampled) for before, sampled in self.rollout.generations}
         assert not self.keeps_reasoning or sum(tuple(prompt[: len(each)]) == each for each in earlier) >= depth
-        shown = self.host.model.vocabulary.join(prompt).decode(errors="replace")
+        shown = self.host.model.decode(prompt)
         assert all(each["content"] in shown for each in messages if each["role"] != "assistant")
         self.rollout.generations.append((prompt, ids))
         kept = kept_of(response, manner.get("dialect", "chat"))

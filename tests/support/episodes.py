@@ -1,13 +1,18 @@
 """A harness and its trainer, in any dialect, and the sixth law."""
 
 import json
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
 from uuid import uuid4
 
-from support.engine import Script, logprob
+from support.engine import Engine, Script, logprob
+from support.frontend import in_this_process
 from support.histories import TOOLS, call, result, say
 from support.processes import add_up, events_of
 
 ROUTES = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
+DATA = Path(__file__).parents[1] / "data"
 HELLO = [say("user", "Hello")]
 
 
@@ -161,3 +166,25 @@ def as_in_format_1(value):
         return value
     assert value.get("sampling") is None, "nothing is known of it"
     return {key: as_in_format_1(each) for key, each in value.items() if key not in ("settings", "sampling", "labels")}
+
+
+def copy_of(name, folder):
+    """Of a store that an earlier release wrote."""
+    return Path(shutil.copy(DATA / f"episodes/{name}.db", folder))
+
+
+def released(name):
+    """The episodes in that store, as its release showed them."""
+    episodes = json.loads((DATA / f"episodes/{name}.json").read_text())
+    return episodes if isinstance(episodes, list) else [episodes]
+
+
+@contextmanager
+def trainer_of(store):
+    with Engine(DATA / "model") as engine, in_this_process(engine, store) as (trainer, _):
+        yield trainer
+
+
+def episodes_in(store):
+    with trainer_of(store) as trainer:
+        return [trainer.get(f"/episodes/{each['id']}").json() for each in trainer.get("/episodes").json()["data"]]

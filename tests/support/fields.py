@@ -1,20 +1,10 @@
 """For every request field that SGLang or OpenAI has: a value that asks for something, or why it cannot matter."""
 
-import json
-
+from support.frontend import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ApiError
 from tokenkeep import Step
 from tokenkeep.steps import regroup
-from tokenkeep_frontend.api.chat import CHAT
-from tokenkeep_frontend.api.completions import COMPLETIONS
-from tokenkeep_frontend.api.messages import MESSAGES
-from tokenkeep_frontend.api.responses import RESPONSES
-from tokenkeep_frontend.engines.sglang.info import ServerInfo
-from tokenkeep_frontend.engines.sglang.request import request_for
-from tokenkeep_frontend.errors import ApiError
-from tokenkeep_frontend.turns.planning import make_plan
 
 from .models import TOOLS
-from .plans import answer
 from .processes import HELLO
 
 CANNOT_MATTER = {
@@ -99,20 +89,18 @@ def fate(model, tokens, dialect, name):
     body = BODIES[dialect] | ({"stream": True} if name == "stream_options" else {})
     value = 1 if (name, dialect) == ("logprobs", COMPLETIONS) else SAMPLES.get(name, True)
     try:
-        changed = _outcome(model, tokens, dialect, body | {name: value}) != _outcome(model, tokens, dialect, body)
+        changed = outcome(model, tokens, dialect, body | {name: value}) != outcome(model, tokens, dialect, body)
     except ApiError as error:
         return "refused" if error.status == 400 and error.param.partition(".")[0] == name else error.message
     return "honoured" if changed else "ignored"
 
 
-def _outcome(model, tokens, dialect, body):
+def outcome(model, tokens, dialect, body):
     """What the engine would get, and the client."""
-    plan = make_plan(model, dialect.read(body).ask())
-    sent = request_for(plan.job(0), ServerInfo(), None)
-    sent.fields["rid"] = plan.routing(0).rid
+    (job, *_), sent = model.jobs(dialect, **body), model.sent(dialect, **body)
+    asked = sent, job.routing.rid
+    if job.fetch.has_extras:  # the step below has none
+        return asked, None
     ids = tokens("<think>hm</think> one<|box|> END<|im_end|>")
-    if plan.ask.fetch.has_extras:  # the step below has none
-        return json.loads(b"".join(sent.body())), None
-    step = Step(ids, [-1.0] * len(ids) if plan.ask.fetch.logprobs else (), finish="stop")
-    reply = b"".join(answer(model, dialect, body, regroup([step], [])))
-    return json.loads(b"".join(sent.body())), reply
+    step = Step(ids, [-1.0] * len(ids) if job.fetch.logprobs else (), finish="stop")
+    return asked, b"".join(model.answer(dialect, body, regroup([step], [])))

@@ -3,12 +3,7 @@
 import json
 from collections import defaultdict
 
-from msgspec.structs import replace
-
-from support.histories import call, calling, result, say, text_of
-from tokenkeep_frontend.model.conversation import Conversation, Past
-from tokenkeep_frontend.model.messages import clean_messages
-from tokenkeep_frontend.model.prompt import build_prompt
+from support.histories import call, calling, result, say
 
 RESULTS = ("result", "late result", "result's name")
 WORDS = ("system", "developer", "user", "description", "answer", "reasoning", "argument", "prefill", "variable")
@@ -16,7 +11,7 @@ NAMES = ("tool", "id", "key", "parameter", "keyword", "user's name")
 PATHS = ("whole", "episode", "client", "continued")
 
 
-def conversation(texts, path):
+def prompt_with(model, texts, path):
     """`texts` has a text for some of the places that are named above."""
     text = defaultdict(str, texts)
     name, call_id = f"run{text['tool']}", f"id{text['id']}"
@@ -40,16 +35,16 @@ def conversation(texts, path):
     if path == "continued":
         messages.append(say("assistant", f"So {text['prefill']} and"))
     variables = {"enable_thinking": True, "model_identity": f"Me {text['variable']}"}
-    whole = Conversation(messages=clean_messages(messages), tools=[tool], variables=variables)
+    body = {"messages": messages, "tools": [tool], "chat_template_kwargs": variables}
     if path == "episode":
-        return replace(whole, past=Past(2, [70, 71]))
+        return model.prompt_in_episode(2, [70, 71], **body)
     if path == "client":
-        return replace(whole, messages=whole.messages[:5], prefix_ids=[70, 71])
-    return replace(whole, continue_final_message=path == "continued")
+        body |= {"messages": messages[:5], "required_prefix_token_ids": [70, 71]}
+    return model.tokenize(**body, continue_final_message=path == "continued")["tokens"]
 
 
 def markers_in(model, ids):
-    return [text_of(model, [token]) for token in ids if token in model.vocabulary.added]
+    return [model.decode([token]) for token in ids if token in model.vocabulary.added]
 
 
 def hostile(chance, markers):
@@ -60,14 +55,14 @@ def hostile(chance, markers):
 
 def check_no_forgery(model, chance, of_turns, places=(*RESULTS, *WORDS, *NAMES)):
     """The markers of a prompt are those that it has with harmless texts, and each text that was shown still is."""
-    every = [text_of(model, [token]) for token in sorted(model.vocabulary.added)]
+    every = [model.decode([token]) for token in sorted(model.vocabulary.added)]
     for path in PATHS:
         chosen = chance.sample(places, len(places) * 2 // 3)
         texts = {place: hostile(chance, every if place in RESULTS else of_turns) for place in chosen}
         harmless = {place: f"harmless{number}x" for number, place in enumerate(chosen)}
-        ids, usual = (build_prompt(model, conversation(each, path)).ids for each in (texts, harmless))
+        ids, usual = (prompt_with(model, each, path) for each in (texts, harmless))
         assert markers_in(model, ids) == markers_in(model, usual)
-        prompt, usual_prompt = text_of(model, ids), text_of(model, usual)
+        prompt, usual_prompt = model.decode(ids), model.decode(usual)
         for place, text in texts.items():
             if harmless[place] in usual_prompt:
                 spellings = (
@@ -84,5 +79,4 @@ def check_others_are_untouched(model, unescaped, chance, others):
     for path in PATHS:
         texts = {place: " ".join(chance.choices([*others, *parts], k=3)) for place in WORDS}
         texts |= {place: " ".join(chance.choices(parts, k=2)) for place in ("result", "key", "parameter")}
-        given = conversation(texts, path)
-        assert build_prompt(model, given).ids == build_prompt(unescaped, given).ids
+        assert prompt_with(model, texts, path) == prompt_with(unescaped, texts, path)

@@ -5,18 +5,11 @@ Each text has a word of its own, such as `user3x`, so that a search for it finds
 
 import json
 import re
-from unittest import mock
 
 from hypothesis import assume
 from hypothesis import strategies as st
-from msgspec.structs import replace
 
-from support.plans import answer
-from tokenkeep import Step
-from tokenkeep_frontend.api.chat import CHAT
-from tokenkeep_frontend.model.conversation import Conversation, Past
-from tokenkeep_frontend.model.messages import clean_messages
-from tokenkeep_frontend.model.prompt import build_prompt
+from tokenkeep.formats import Format
 
 PARAMETERS = {"type": "object", "properties": {"cmd": {"type": "string", "description": "What to do."}}}
 TOOLS = [
@@ -76,16 +69,16 @@ def histories(draw):
 @st.composite
 def plain_histories(draw, model):
     """Any roles in any order, but with nothing that the table of histories changes under every template."""
-    spelling, messages = model.template.needs.spelling, []
-    count = 0
+    call_id, messages, count = Format.of(model.options).call_id, [], 0
     for index, role in enumerate(draw(st.lists(st.sampled_from("suuuaacc"), min_size=1, max_size=7))):
         if role != "c":
             name = {"s": "system", "u": "user", "a": "assistant"}[role]
             messages.append(say(name, f"{name}{index}x"))
             continue
         numbers = range(count, count := count + draw(st.integers(1, 2)))
-        calls = [call(model.format.call_id("run", n, str(n)), {"cmd": f"argument{n}x"}) for n in numbers]
-        messages.append(spelling.of(calling(*calls, content=draw(st.sampled_from(["", f"assistant{index}x"])))))
+        calls = [call(call_id("run", n, str(n)), {"cmd": f"argument{n}x"}) for n in numbers]
+        text = draw(st.sampled_from(["", f"assistant{index}x"]))
+        messages.append(model.as_its_template_wants(calling(*calls, content=text)))
         messages += [result(each["id"], f"tool{n}x") for n, each in zip(numbers, calls, strict=True)]
     return messages
 
@@ -101,16 +94,12 @@ def due_words(messages):
     return words_of(earlier + messages[question:])
 
 
-def text_of(model, ids):
-    return model.vocabulary.join(ids).decode(errors="replace")
-
-
 def prompt_of(model, messages, tools=TOOLS, **variables):
-    return model.template.render(clean_messages(messages), tools, variables)
+    return model.decode(model.tokenize(messages=messages, tools=tools, chat_template_kwargs=variables)["tokens"])
 
 
-def extend_prompt(model, conversation, turn, prefix):
-    return build_prompt(model, replace(conversation, past=Past(turn, prefix)))
+def shows_tools(model):
+    return "Acts." in prompt_of(model, [say("user", "Hello")])
 
 
 def check_nothing_is_lost(model, messages, tools):
@@ -127,7 +116,7 @@ def check_whole_is_untouched(model, messages, tools):
     except Exception:
         theirs = ""
     assume(all(word in theirs for word in words_of(messages)))
-    assume(not tools or "Acts." in theirs or not model.template.shows_tools)
+    assume(not tools or "Acts." in theirs or not shows_tools(model))
     assert prompt_of(model, messages, tools) == theirs
 
 
@@ -138,14 +127,13 @@ def check_extending(model, messages, data):
     if turns[-1] == len(messages) - 1:  # some templates leave a final turn open
         messages = [*messages, say("user", "user99x")]
     turn = data.draw(st.sampled_from(turns))
-    conversation = Conversation(messages=clean_messages(messages), tools=TOOLS)
-    cut = model.encoder.encode("sampled")
-    ids = extend_prompt(model, conversation, turn, cut).ids
+    cut = model.encode("sampled")
+    ids = model.prompt_in_episode(turn, cut, messages=messages, tools=TOOLS)
     assert ids[: len(cut)] == cut
-    added = text_of(model, ids[len(cut) :])
+    added = model.decode(ids[len(cut) :])
     assert [word for word in due_words(messages[turn + 1 :]) if word not in added] == []
     assert [word for word in words_of([messages[turn]]) if word in added] == []
-    assert extend_prompt(model, conversation, turn, ids[: len(cut) + 1]).ids == ids
+    assert model.prompt_in_episode(turn, ids[: len(cut) + 1], messages=messages, tools=TOOLS) == ids
 
 
 def check_delivered_is_taken_back(model, data):
@@ -153,16 +141,13 @@ def check_delivered_is_taken_back(model, data):
     question, tools = [say("user", "user0x")], TOOLS if model.options.tool_call_parser else []
     calls = [call(f"functions.run:{n}", '{"cmd": "ls"}') for n in range(data.draw(st.integers(0, 2)))]
     turn = say("assistant", "Looking.", reasoning="hm", tool_calls=calls)
-    variables = {"enable_thinking": True}
-    written = model.template.render(clean_messages([*question, turn]), tools, variables, add_generation_prompt=False)
-    ids = model.encoder.encode(written)
-    prompt = build_prompt(model, Conversation(messages=question, tools=tools, variables=variables)).ids
+    body = {"messages": question, "tools": tools, "chat_template_kwargs": {"enable_thinking": True}}
+    ids = model.tokenize(**body | {"messages": [*question, turn]}, add_generation_prompt=False)["tokens"]
+    prompt = model.tokenize(**body)["tokens"]
     ids = ids[next((i for i, (a, b) in enumerate(zip(ids, prompt, strict=False)) if a != b), len(prompt)) :]
     lost, end = data.draw(st.integers(0, 2 * len(ids))), data.draw(st.integers(1, len(ids)))
     ids = (ids[:lost] + ids[lost + 1 :])[:end]
-    body = {"messages": question, "tools": tools, "separate_reasoning": data.draw(st.booleans())} | variables
-    reply = json.loads(b"".join(answer(model, CHAT, body, [Step(ids, finish="length")])))
-    delivered = reply["choices"][0]["message"]
+    delivered = model.choice(ids, "length", **body, separate_reasoning=data.draw(st.booleans()))["message"]
     results = [result(each["id"], f"tool{n}x") for n, each in enumerate(delivered.get("tool_calls") or [])]
     following = results + data.draw(st.sampled_from([[], [say("user", "user1x")]]))
     check_nothing_is_lost(model, [*question, delivered, *following], tools)
@@ -184,8 +169,8 @@ def check_rounds_left_out(model, messages, data):
     place, more = data.draw(st.sampled_from([each for each in turns if each <= turn])), rounds(9)
     messages = [*messages[:place], *more, *messages[place:], *data.draw(st.sampled_from([[], [say("user", "Go.")]]))]
     assume(messages[-1]["role"] != "assistant")
-    conversation = Conversation(messages=clean_messages(messages), tools=TOOLS)
-    past = Past(turn + len(more), model.encoder.encode("sampled"))
-    with mock.patch("tokenkeep_frontend.model.history.rounds._MANY_ROUNDS", len(messages)):
-        whole = text_of(model, extend_prompt(model, conversation, *past).ids)
-    assert text_of(model, extend_prompt(model, conversation, *past).ids) == whole
+    turn, sampled = turn + len(more), model.encode("sampled")
+    in_episode = model.prompt_in_episode(turn, sampled, messages=messages, tools=TOOLS)
+    # A client's own tokens are checked against all the earlier messages, so those are rendered.
+    messages[turn] = messages[turn] | {"prompt_token_ids": [], "generation_token_ids": sampled}
+    assert model.decode(in_episode) == prompt_of(model, messages)

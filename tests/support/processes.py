@@ -157,5 +157,15 @@ def add_up(text, index=0):
     return total
 
 
+def calls_in(message):
+    functions = [call["function"] for call in message.get("tool_calls") or []]
+    return [(function["name"], json.loads(function["arguments"])) for function in functions]
+
+
+def warnings_in(reply):
+    """The codes in a choice, or in a reply of `/tokenize`."""
+    return [warning["code"] for warning in reply.get("tokenkeep", {}).get("warnings", [])]
+
+
 def scores(entries):
     return [(entry["token_id"], entry["logprob"]) for entry in entries]

@@ -6,9 +6,7 @@ import shutil
 from pathlib import Path
 
 from support import models
-from support.plans import chat_plan
-from tokenkeep_frontend.model.model import Model
-from tokenkeep_frontend.settings import ModelSettings
+from support.frontend import load
 
 END = "<｜end▁of▁sentence｜>"
 DEEPSEEK_MARKERS = ["<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "｜DSML｜", "<｜System｜>"]
@@ -49,8 +47,8 @@ def chat_model(folder, **settings):
     """Kimi K3's reasoning is named, so that these tests do not depend on how it is detected."""
     is_kimi = (folder / "tokenization_segments.py").exists()
     kimi = {"trust_remote_code": True, "reasoning_parser": "kimi_k3"} if is_kimi else {}
-    return Model(str(folder), ModelSettings(**kimi | settings))
+    return load(folder, **kimi | settings)
 
 
 def prompt_ids(model, messages, **fields):
-    return chat_plan(model, messages=messages, **fields).prompts[0].ids
+    return model.prompt(messages=messages, **fields)
