@@ -45,10 +45,10 @@ def adapters_sent(engine):
     return [request.get("lora_path") for request in engine.requests]
 
 
-@pytest.mark.parametrize("dialect", BODIES, ids=lambda dialect: dialect.route)
+@pytest.mark.parametrize("dialect", BODIES)
 @pytest.mark.parametrize("fields", [{"lora_path": "a"}, {"model": "any:a"}, {"model": "a"}])
 def test_every_route_takes_an_adapter_and_its_reply_names_it(front, lora_engine, dialect, fields):
-    assert front.post(dialect.route, **BODIES[dialect], **fields).json()["model"] == f"{BASE}:a"
+    assert front.post(dialect, **BODIES[dialect], **fields).json()["model"] == f"{BASE}:a"
     assert adapters_sent(lora_engine) == ["a"]
 
 
@@ -105,10 +105,10 @@ def test_a_bare_name_means_the_adapter_from_the_moment_that_it_is_loaded(front, 
     assert adapters_sent(lora_engine) == [name]
 
 
-@pytest.mark.parametrize("dialect", BODIES, ids=lambda dialect: dialect.route)
+@pytest.mark.parametrize("dialect", BODIES)
 @pytest.mark.parametrize("name", ["any", "A", "any: "])
 def test_a_model_that_nothing_serves_is_a_404_that_lists_the_names(front, lora_engine, dialect, name):
-    response = front.post(dialect.route, **BODIES[dialect], model=name)
+    response = front.post(dialect, **BODIES[dialect], model=name)
     assert (response.status_code, lora_engine.requests) == (404, [])
     assert all(repr(each) in response.json()["error"]["message"] for each in (name, BASE, "a", "b", "step:7"))
 
