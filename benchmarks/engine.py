@@ -62,6 +62,7 @@ class Engine:
     async def listen(self, port: int) -> None:
         app = web.Application(client_max_size=64 << 20)
         app.router.add_post("/generate", self._generate)
+        app.router.add_post("/abort_request", _take_abort)
         app.router.add_post("/scripts", self._set_scripts)
         app.router.add_get("/state", self._tell_state)
         for path in ("/health", "/model_info", "/server_info", "/v1/models"):
@@ -143,6 +144,11 @@ class _Events:
             info["routed_experts"] = msgspec.Raw(b'"%s"' % (base64.b64encode(expert_row().tobytes()) * rows))
         # Nothing reads the text, so only its size is realistic.
         return msgspec.json.encode({"text": " word" * (end - start), "output_ids": ids[start:end], "meta_info": info})
+
+
+async def _take_abort(_request: web.Request) -> web.Response:
+    """No workload meets its stop string, so an abort only ever follows a hang-up."""
+    return web.Response()
 
 
 async def _tell_facts(_request: web.Request) -> web.Response:

@@ -82,6 +82,8 @@ class _Output:
             "completion_tokens": self._total,
             "cached_tokens": 0,
         }
+        if self.finish:
+            info["weight_versions"] = [{"version": self.version, "start": 0, "end": self._total}]
         if job.return_logprob:
             info["output_token_logprobs"] = scored
         if job.top_logprobs_num:
@@ -101,6 +103,7 @@ class Engine:
     async def serve(self, port: int) -> None:
         app = web.Application()
         app.router.add_post("/generate", self._generate)
+        app.router.add_post("/abort_request", _take_abort)
         app.router.add_post("/update", self._update)
         app.router.add_get("/state", self._tell_state)
         for path in ("/health", "/model_info", "/server_info", "/v1/models"):
@@ -174,6 +177,11 @@ class Engine:
         if turn != opening + script.ids[:count] or count >= len(script.ids):
             raise web.HTTPBadRequest(text="the prompt does not end in the start of its reply")
         return count
+
+
+async def _take_abort(_request: web.Request) -> web.Response:
+    """The soak has no stop strings, so an abort only ever follows a hang-up."""
+    return web.Response()
 
 
 async def _tell_facts(_request: web.Request) -> web.Response:

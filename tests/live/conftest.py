@@ -8,15 +8,42 @@ import httpx
 import pytest
 
 from support import models
+from support.models import CONTEXT
 from support.processes import background, eventually, free_port, serving, status_of, wait_until_up
 from tokenkeep_frontend.settings import DEFAULT_MODEL
 
 INCREMENTAL = "--incremental-streaming-output"
 GRANITE = "ibm-granite/granite-4.0-350m"
 
+# From 1.0, a trainer needs an admin key, which aborts then need too, and the KV pool limits a request's length.
+IS_1_0 = not os.environ.get("SGLANG_VERSION", "0").startswith("0")
+ADMIN_KEY = "admin-secret"
+LIMIT = CONTEXT - 512 if IS_1_0 else CONTEXT
+"""Of the tiny models, for a prompt and its output."""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def admin_key():
+    """For every `tokenkeep` that a test starts."""
+    with pytest.MonkeyPatch.context() as patch:
+        if IS_1_0:
+            patch.setenv("TOKENKEEP_BACKEND_ADMIN_KEY", ADMIN_KEY)
+        yield
+
+
+def tell(url, /, **body):
+    """Post to an engine as its trainer does."""
+    headers = {"authorization": f"Bearer {ADMIN_KEY}"}
+    response = httpx.post(url, json=body, headers=headers, trust_env=False, timeout=120).raise_for_status()
+    return response.json() if response.content else None
+
 
 @contextmanager
 def sglang_process(model, *flags):
+    if IS_1_0:
+        flags += "--admin-api-key", ADMIN_KEY
+    if IS_1_0 and isinstance(model, Path):
+        flags += "--max-total-tokens", LIMIT
     url = f"http://127.0.0.1:{(port := free_port())}"
     with background([Path(__file__).parent / "sglang-cpu", model, port, *flags]) as process:
         wait_until_up(process, lambda: status_of(f"{url}/health") == 200, seconds=900)

@@ -13,7 +13,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from live.conftest import INCREMENTAL, sglang, sglang_process
+from live.conftest import INCREMENTAL, sglang, sglang_process, tell
 from support import models
 from support.docs import run_example
 from support.extras import ALL_EXTRAS, decode_experts, extras_of
@@ -60,13 +60,9 @@ def network(moe_folder):
     return AutoModelForCausalLM.from_pretrained(moe_folder)
 
 
-def post(url, **body):
-    return httpx.post(url, json=body, trust_env=False, timeout=120).raise_for_status().json()
-
-
 def generated(engine, prompt, count=LENGTH, **fields):
     sampling = {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
-    reply = post(f"{engine}/generate", input_ids=prompt, sampling_params=sampling, return_logprob=True, **fields)
+    reply = tell(f"{engine}/generate", input_ids=prompt, sampling_params=sampling, return_logprob=True, **fields)
     return reply["meta_info"] | {"ids": reply["output_ids"]}
 
 
@@ -169,8 +165,8 @@ def interrupted(server, fields, interrupt):
 
 def test_they_are_joined_over_a_pause(front, moe_engine, network, prompt):
     def pause():
-        post(f"{moe_engine}/pause_generation", mode="abort")
-        post(f"{moe_engine}/continue_generation")
+        tell(f"{moe_engine}/pause_generation", mode="abort")
+        tell(f"{moe_engine}/continue_generation")
 
     found = interrupted(front, GREEDY | ALL_EXTRAS, pause)
     assert "tokenkeep_resumes_total 1.0" in front.http.get("/metrics").text

@@ -3,12 +3,11 @@
 import json
 from uuid import uuid4
 
-import httpx
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from live.conftest import INCREMENTAL, sglang
+from live.conftest import INCREMENTAL, sglang, tell
 from support.engine import Engine, Script
 from support.processes import HELLO, KEEP_ALL, add_up, scores, serving
 
@@ -64,15 +63,11 @@ def front(request):
     return request.getfixturevalue(request.param)
 
 
-def post(url, **body):
-    return httpx.post(url, json=body, trust_env=False, timeout=60).raise_for_status().json()
-
-
 def generated(engine_url, prompt, adapter):
     """The IDs and logprobs that `/generate` itself gives."""
     sampling = {"temperature": 0, "max_new_tokens": LENGTH, "ignore_eos": True}
     body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True, "lora_path": adapter}
-    entries = post(f"{engine_url}/generate", **body)["meta_info"]["output_token_logprobs"]
+    entries = tell(f"{engine_url}/generate", **body)["meta_info"]["output_token_logprobs"]
     return [(token, pytest.approx(logprob, abs=1e-3)) for logprob, token, _ in entries]
 
 
@@ -95,9 +90,9 @@ def test_an_adapter_gives_what_generate_gives_and_not_what_the_model_does(front,
     assert sampled(front, stream=stream, **fields) != generated(lora_engine, prompt, None)
 
 
-@pytest.mark.parametrize("name", ["tiny:1", "any"])
-def test_other_names_give_the_base_model(front, lora_engine, prompt, name):
-    assert sampled(front, model=name) == generated(lora_engine, prompt, None)
+def test_only_its_own_name_gives_the_base_model(front, lora_engine, prompt):
+    assert sampled(front, model="tiny:1") == generated(lora_engine, prompt, None)
+    assert front.chat(model="any").json()["error"]["code"] == "model_not_found"
 
 
 def test_under_a_stop_string(front, lora_engine, prompt):
@@ -118,17 +113,17 @@ def test_each_prompt_of_a_list_has_its_adapter(front, lora_engine, prompt):
 @pytest.mark.parametrize("field", ["model", "lora_path"])
 def test_an_adapter_is_used_and_listed_as_soon_as_it_is_loaded(front, lora_engine, new_adapter, prompt, field):
     name = uuid4().hex
-    post(f"{lora_engine}/load_lora_adapter", lora_name=name, lora_path=str(new_adapter(2)))
+    tell(f"{lora_engine}/load_lora_adapter", lora_name=name, lora_path=str(new_adapter(2)))
     got = sampled(front, **{field: name})
     assert got == generated(lora_engine, prompt, name)
     assert got not in (generated(lora_engine, prompt, "a"), generated(lora_engine, prompt, None))
     assert front.openai.models.retrieve(name).parent == "tiny:1"
 
     # The engine lists it no more, but loads it again for a request, as it does one that it has evicted.
-    post(f"{lora_engine}/unload_lora_adapter", lora_name=name)
+    tell(f"{lora_engine}/unload_lora_adapter", lora_name=name)
     assert [each.id for each in front.openai.models.list()] == ["tiny:1", "a"]
     assert sampled(front, **{field: name}) == generated(lora_engine, prompt, name)
-    post(f"{lora_engine}/unload_lora_adapter", lora_name=name)
+    tell(f"{lora_engine}/unload_lora_adapter", lora_name=name)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -5,19 +5,15 @@ import shutil
 import signal
 from contextlib import ExitStack
 
-import httpx
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from live.conftest import tell
 from support.processes import HELLO, KEEP_ALL, add_up, serving
 
 TOKENS = 600
 BODY = {"messages": HELLO, "stream": True, "max_tokens": TOKENS, "ignore_eos": True, "temperature": 1, **KEEP_ALL}
-
-
-def tell(engine, route, **body):
-    httpx.post(f"{engine}/{route}", json=body, trust_env=False, timeout=120).raise_for_status()
 
 
 def begin(server, stack):
@@ -49,10 +45,10 @@ def test_a_stream_goes_on_through_a_weight_update(own_engine, tiny_folder, tmp_p
     AutoModelForCausalLM.from_config(AutoModelForCausalLM.from_pretrained(trained).config).save_pretrained(trained)
     with serving("--backend", engine, "--resume-timeout", 120) as server, ExitStack() as stack:
         read = begin(server, stack)
-        tell(engine, "pause_generation", mode="abort")
-        tell(engine, "update_weights_from_disk", model_path=str(trained), weight_version="new")
-        stack.callback(tell, engine, "update_weights_from_disk", model_path=str(tiny_folder), weight_version="old")
-        tell(engine, "continue_generation")
+        tell(f"{engine}/pause_generation", mode="abort")
+        tell(f"{engine}/update_weights_from_disk", model_path=str(trained), weight_version="new")
+        stack.callback(tell, f"{engine}/update_weights_from_disk", model_path=str(tiny_folder), weight_version="old")
+        tell(f"{engine}/continue_generation")
         reply = read()
     assert versions_in(reply) == ["old", "new"]
     assert_on_policy(reply, {"old": tiny_folder, "new": trained})

@@ -7,6 +7,7 @@ from uuid import uuid4
 import httpx
 import pytest
 
+from live.conftest import LIMIT
 from support.engine import Engine, Script
 from support.models import CONTEXT, TOOLS
 from support.processes import (
@@ -65,7 +66,7 @@ def test_a_request_gets_the_same_behind_the_router(direct, routed, fields, strea
 
 
 def test_a_chat_without_a_limit_fills_the_context(direct, routed):
-    body = {"input_ids": [40] * (CONTEXT - 200), "ignore_eos": True}
+    body = {"input_ids": [40] * (LIMIT - 200), "ignore_eos": True}
     counts = [server.chat(**body).json()["usage"]["completion_tokens"] for server in (direct, routed)]
     assert counts[0] == counts[1] > 190
 
@@ -109,7 +110,7 @@ def test_an_engine_without_lora_refuses_an_adapter(direct):
 
 
 def test_refused_requests_do_not_open_the_circuit(routed):
-    for fields in {"max_tokens": CONTEXT}, {"input_ids": [1] * (CONTEXT - 2)}, {"regex": "("}, {"routed_dp_rank": 7}:
+    for fields in {"max_tokens": LIMIT}, {"input_ids": [1] * (LIMIT - 2)}, {"regex": "("}, {"routed_dp_rank": 7}:
         assert [routed.chat(**fields).status_code for _ in range(12)] == [400] * 12
         assert routed.chat(max_tokens=1).status_code == 200
 
@@ -125,7 +126,8 @@ def test_the_context_length_is_the_engines_and_health_tells_of_an_open_circuit(r
             for _ in range(10):  # by another client of the router's
                 httpx.post(f"{url}/generate", json={"input_ids": [1]}, trust_env=False)
             assert status_of(f"{url}/readiness") == 200
-            eventually(lambda: "circuit" in server.http.get("/health").text)
+            assert server.chat().status_code == 503
+            assert "circuit" in server.http.get("/health").text
 
 
 def test_with_prefill_and_decode_apart_what_the_router_drops_is_refused(routing, folder):
@@ -161,9 +163,11 @@ def test_requests_that_go_round_the_router_are_spread_keep_their_key_and_pass_a_
     engines[1].stop()
 
 
-def test_an_episode_stays_on_one_engine(routing, folder, tokens, tmp_path):
+@pytest.mark.parametrize(("policy", "ranks"), [("manual", 1), ("round_robin", 4)])
+def test_an_episode_stays_on_one_engine_and_rank(routing, folder, tokens, tmp_path, policy, ranks):
     with Engine(folder) as one, Engine(folder) as other:
-        flags = "--policy", "manual", "--worker-urls", one.url, other.url
+        one.settings["dp_size"] = other.settings["dp_size"] = ranks
+        flags = "--policy", policy, "--worker-urls", one.url, other.url
         with routing(*flags, engines=2) as url, serving("--backend", url, "--episodes", tmp_path / "store") as server:
             for name in "abcd":
                 for engine in one, other:
@@ -171,6 +175,8 @@ def test_an_episode_stays_on_one_engine(routing, folder, tokens, tmp_path):
                 for _ in range(6):
                     server.post(f"/episodes/{name}/v1/chat/completions", messages=HELLO).raise_for_status()
                 assert sorted(len(engine.requests) for engine in (one, other)) == [0, 6]
+                (rank,) = {request.get("routed_dp_rank") for request in one.requests + other.requests}
+                assert rank in (range(ranks) if ranks > 1 else [None])
 
 
 def test_the_router_over_two_engines(routing, folder, tokens):

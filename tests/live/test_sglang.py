@@ -12,6 +12,7 @@ import pytest
 from openai.resources.chat import Completions
 from transformers import AutoTokenizer
 
+from live.conftest import tell
 from support.docs import example
 from support.models import TOOLS, VOCAB_SIZE
 from support.processes import HELLO, KEEP_ALL, add_up, run, scores, serving
@@ -173,7 +174,7 @@ def test_an_abort_keeps_its_tokens_if_allowed(plain_engine):
         with server.http.stream("POST", "/v1/chat/completions", json=body) as response:
             parts = response.iter_text()
             text = next(parts)
-            httpx.post(f"{plain_engine}/abort_request", json={"abort_all": True}, trust_env=False)
+            tell(f"{plain_engine}/abort_request", abort_all=True)
             choice = add_up(text + "".join(parts))
     assert choice["last"]["finish_reason"] == "abort" and choice["ids"] == [
         token for token, _ in scores(choice["entries"])

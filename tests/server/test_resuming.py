@@ -404,7 +404,6 @@ def test_both_kinds_of_seam_in_one_reply_replay_and_are_inspected(resuming, engi
         (" one<|im_end|>", {}, "has ended"),
         (" one two", {"stop": "one"}, "has ended"),
         (VOCAB_SIZE, {}, "not a token ID"),
-        (" one" * CONTEXT, {}, "context length"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -413,6 +412,12 @@ def test_tokens_that_cannot_be_resumed_are_refused_by_name(server, engine, token
     response = server.chat(resume_token_ids=tokens(text), **fields)
     assert (response.status_code, engine.requests) == (400, [])
     assert "resume_token_ids" in response.text and words in response.text
+
+
+def test_tokens_to_resume_count_against_the_context(server, engine, tokens):
+    engine.play(Script([], "500"))
+    error = server.chat(resume_token_ids=tokens(" one" * CONTEXT)).json()["error"]
+    assert (error["code"], engine.requests) == ("context_length_exceeded", [])
 
 
 def test_input_ids_that_end_inside_a_call_are_refused(server, engine, tokens):

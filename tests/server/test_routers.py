@@ -84,6 +84,26 @@ def test_a_reply_without_a_limit_stops_short_of_the_drafts(engines):
     assert engine.requests[0]["sampling_params"]["max_new_tokens"] == 78
 
 
+def test_no_request_asks_for_the_last_pages_of_the_kv_pool(engines):
+    engine = engines[0]
+    engine.settings |= {"max_req_len": 100, "max_total_num_tokens": 100, "page_size": 1}
+    with serving("--backend", engine.url) as server:
+        for fields in {}, {"max_tokens": 90, "min_tokens": 90}, {"max_tokens": 5}:
+            server.choice(input_ids=[1] * 10, **fields)
+    sent = [each["sampling_params"] for each in engine.requests]
+    assert [(each["max_new_tokens"], each.get("min_new_tokens")) for each in sent] == [(87, None), (87, 87), (5, None)]
+
+
+def test_an_engine_that_comes_back_with_a_smaller_pool_is_followed_at_once(engines):
+    engine = engines[0]
+    with serving("--backend", engine.url) as server:
+        engine.stop()
+        assert server.chat().status_code == 502
+        engine.settings["max_req_len"] = 100
+        engine.start()
+        assert [server.chat(max_tokens=count).status_code for count in (1, 100)] == [200, 400]
+
+
 @both_routers
 def test_a_stop_string_is_aborted_on_its_engine(behind, engines, tokens, kind):
     router, server = behind(kind)

@@ -181,7 +181,7 @@ class Service:
         self.base_names.update(filter(None, (model.name, facts.name)))
         if facts.context_length:  # the engine refuses more than its own, whatever the flag says
             model.context_length = min(facts.context_length, self._settings.max_model_len or facts.context_length)
-        model.reserved_tokens, model.longest_prompt = facts.reserved_tokens, facts.longest_prompt
+            model.reserved_tokens, model.longest_prompt = facts.reserved_tokens, facts.longest_prompt
         for warning in warnings:
             if self._rechecks and warning not in self.warnings:
                 log.warning("%s", printable(warning))

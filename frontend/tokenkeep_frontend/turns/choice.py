@@ -41,14 +41,9 @@ class Choice:
         self._has_failed = False
         self._received = array("I")
         self._tally = Tally()
-        self._held: Delta | None = None
-        """The last delta, while its experts or its weight versions have not come."""
+        self.held: Delta | None = None
+        """The last delta, if a stop string has ended the output and its experts or weight versions are yet to come."""
         self.awaits_experts = False
-
-    @property
-    def is_held(self) -> bool:
-        """A stop string has ended the output, and the rest of its finish comes only with the engine's last step."""
-        return self._held is not None
 
     @property
     def kept_tokens(self) -> int:
@@ -82,7 +77,7 @@ class Choice:
         if not self.received_tokens:
             return None
         last = (self.plain.ids if self.plain and self.plain.ids else self._received)[-1]
-        if self._plan.stops_on(last) and not self._held:
+        if self._plan.stops_on(last) and not self.held:
             return "the engine sent a token that ends the output, but not the end"
         if job := self.job_for_experts():
             is_too_long = job.prompt.length > (self._plan.longest_prompt or job.prompt.length)
@@ -106,11 +101,11 @@ class Choice:
     def feed(self, step: Step) -> Delta:
         if step.meta:
             self._note(step.meta)
-        if self._held:
-            assert self._held.finish
+        if self.held:
+            assert self.held.finish
             if step.weight_versions:
-                self._held.finish.weight_versions[:] = self._keeper.revise_versions(step.weight_versions)
-            return self._finish_or_hold(self._held, step)
+                self.held.finish.weight_versions[:] = self._keeper.revise_versions(step.weight_versions)
+            return self._finish_or_hold(self.held, step)
         try:
             self._end_plain_run()
             delta = self._pause(step) if step.finish == "abort" else self._keep(step)
@@ -152,7 +147,7 @@ class Choice:
     def job_for_experts(self) -> Job | None:
         """If the output has ended and a break took experts with it, the job that reads its tokens again."""
         job, experts = self._job, self.report.routed_experts
-        if job.fetch.experts_start is None or not (self._held or self.is_at_limit):
+        if job.fetch.experts_start is None or not (self.held or self.is_at_limit):
             return None
         read = ExtendedPrompt(job.prompt, self._output_read())
         start = experts.end if experts else job.fetch.experts_start
@@ -170,7 +165,7 @@ class Choice:
     def _output_read(self) -> list[int]:
         """The tokens of an output that has ended, but for the last, which the model never reads."""
         self._end_plain_run()
-        return [*self._plan.ask.resume_ids, *(self._tally.ids if self._held else self._received)][:-1]
+        return [*self._plan.ask.resume_ids, *(self._tally.ids if self.held else self._received)][:-1]
 
     def _note(self, meta: dict[str, Any]) -> None:
         known = {key: meta[key] for key in meta.keys() & Report.__struct_fields__}
@@ -204,7 +199,7 @@ class Choice:
         """Returns the last delta if nothing that belongs in it is still to come, and else holds it."""
         assert last.finish
         self._check_abort(last.finish)
-        self._held, self.plain = last, None
+        self.held, self.plain = last, None
         self.awaits_experts = self._job.fetch.experts_start is not None and not self._keep_experts(last.finish)
         if self.awaits_experts and step.finish == "abort":  # in the engine's queue, in a break, or with no answer
             raise ApiError(503, ABORTED, "the request was aborted, and its tokens' routed experts are lost")
@@ -212,7 +207,7 @@ class Choice:
             raise ApiError(502, FAULT, "the engine omitted routed experts: has it --enable-return-routed-experts?")
         if self.awaits_experts or (self.report.versions_pending and not step.finish):
             return Delta([], [], [], [])
-        self._held = None
+        self.held = None
         self._finish(last.finish)
         return last
 

@@ -52,7 +52,7 @@ class ChoiceSink:
         try:
             await self._generate(engine, job)
         except ApiError:
-            if not self._choice.is_held or self._choice.awaits_experts:
+            if not self._choice.held or self._choice.awaits_experts:
                 raise  # otherwise the output is whole, and lacks only its versions
         if not self.finished:
             self._do_without_last_step()
@@ -66,7 +66,7 @@ class ChoiceSink:
         if self._watch:
             self._watch(choice.index, step)
         delta = choice.feed(step)
-        if choice.is_held:
+        if choice.held:
             self._stopped.set()
             return True
         ready = self._listener is None or self._listener.deliver(choice.index, delta)
@@ -107,7 +107,7 @@ class ChoiceSink:
         self.push(Step([], finish="abort", weight_versions=versions))
 
     def _ends_at_abort(self) -> bool:
-        return self._is_asked() or self._choice.is_held or self._plan.ask.allow_partial
+        return self._is_asked() or self._choice.held is not None or self._plan.ask.allow_partial
 
     def _is_asked(self) -> bool:
         return bool(self._abort and self._abort.is_set())

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenkeep import Step
 
-from ...errors import UNREACHABLE, ApiError, EngineDown, engine_fault, engine_timeout, engine_unavailable
+from ...errors import ApiError, EngineDown, engine_fault, engine_timeout, engine_unavailable
 from ...settings import EngineSettings
 from ..base import EngineFacts, Job, Sink
 from .aborts import WITHOUT_ABORTS
@@ -38,6 +38,7 @@ class SglangEngine:
         self._front = Server(address, settings, self._control)
         self._router: Router | None = None
         self._info = ServerInfo()
+        self._longest_admitted: int | None = None
         self._adapters = AdapterLists()
         self._checks_until_info = 0
         self._running: dict[str, Server] = {}
@@ -50,12 +51,7 @@ class SglangEngine:
         return f"SGLang at {self._front.address.url}"
 
     async def generate(self, job: Job, sink: Sink) -> None:
-        request = request_for(job, self._info, self._stream_interval(job))
-        if job.sampling.max_tokens is None and (self._router or self._info.reserved_tokens):
-            # SGLang's router would make it 128, and an engine would go on until its drafts have no room.
-            request.sampling["max_new_tokens"] = job.room
-        if job.routing.rid and any(engine.refuses_aborts for engine in self._engines):
-            request.fields["stream"] = True  # its client may abort it, and hanging up then keeps the tokens so far
+        request = self._request_for(job)
         if self._router and job.adapter and job.adapter.name not in self._adapters.seen:
             with suppress(ApiError):  # the lists only say where to go first
                 await self.adapters()
@@ -66,8 +62,7 @@ class SglangEngine:
                 return await self._generate_on(server, job, request, sink)
             except EngineDown as error:  # nothing was sent
                 if server is self._front:
-                    if self._router and error.code != UNREACHABLE:
-                        self._router.note_refusal()
+                    self._note_outage(error)
                     raise
                 server.failed_at = monotonic()
                 if job.adapter and job.adapter.name in server.adapters:
@@ -104,6 +99,7 @@ class SglangEngine:
         self._adapters.note(engines)
         infos = [engine.info for engine in engines if engine.info]
         self._info = infos[0] if infos else ServerInfo()
+        self._longest_admitted = _least(info.longest_admitted for info in infos)
         cards = [engine.card for engine in engines]
         lengths = [card.get("max_model_len") for card in cards] + [info.max_req_len for info in infos]
         return EngineFacts(
@@ -151,9 +147,15 @@ class SglangEngine:
     def _engines(self) -> list[Server]:
         return self._router.engines if self._router else [self._front]
 
+    def _note_outage(self, error: EngineDown) -> None:
+        self._checks_until_info = 0  # it may come back with other flags
+        if self._router and error.code == "engine_unavailable":
+            self._router.note_refusal()
+
     async def _read_model_info(self) -> dict[str, Any]:
         front, is_due = self._front, self._checks_until_info <= 0
-        self._checks_until_info = _CHECKS_BETWEEN_INFOS if is_due else self._checks_until_info
+        if is_due:
+            self._checks_until_info = _CHECKS_BETWEEN_INFOS
         self._checks_until_info -= 1
         if (is_due or isinstance(self._router, MilesRouter)) and await is_miles_router(front):
             return await self._read_through(MilesRouter)
@@ -208,6 +210,17 @@ class SglangEngine:
         if self._router and self._router.is_disaggregated and self._settings.stream_interval:
             warnings.append("the router drops --stream-interval: give it to the decode engines themselves.")
         return warnings
+
+    def _request_for(self, job: Job) -> Request:
+        request = request_for(job, self._info, self._stream_interval(job))
+        # SGLang's router would make no limit 128, and an engine would go on until its drafts have no room.
+        if job.room is not None and job.sampling.max_tokens is None and (self._router or self._info.reserved_tokens):
+            request.lower_limit(job.room)
+        if job.room is not None and self._longest_admitted and job.prompt.length + job.room > self._longest_admitted:
+            request.lower_limit(max(0, self._longest_admitted - job.prompt.length))
+        if job.routing.rid and any(engine.refuses_aborts for engine in self._engines):
+            request.fields["stream"] = True  # its client may abort it, and hanging up then keeps the tokens so far
+        return request
 
     def _stream_interval(self, job: Job) -> int | None:
         """Not behind a router, which would have to be bypassed for it."""

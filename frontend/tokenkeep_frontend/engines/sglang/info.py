@@ -24,6 +24,8 @@ class ServerInfo(Struct, frozen=True):
     max_req_len: int | None = None
     """The lesser of the context and the KV pool. An engine that tells it refuses a longer request."""
     max_req_input_len: int | None = None
+    max_total_num_tokens: int | None = None
+    page_size: int | None = None
     admin_api_key: str | None = None
     frontend: str | None = None
     tokenizer_worker_num: int | None = None
@@ -48,6 +50,13 @@ class ServerInfo(Struct, frozen=True):
             return 0
         tree = (self.speculative_eagle_topk or 0) * (self.speculative_num_steps or 0)
         return max(tree, self.speculative_num_draft_tokens or 0)
+
+    @property
+    def longest_admitted(self) -> int | None:
+        """1.0.1 takes a request that fills its KV pool, but never starts it, nor any that comes after it."""
+        if not self.max_req_len or not self.max_total_num_tokens:
+            return None
+        return max(self.max_req_len, self.max_total_num_tokens) - 2 * (self.page_size or 1) - 1
 
     @property
     def fixed_ranks(self) -> int:

@@ -43,6 +43,13 @@ class Request(Struct):
         images = [b',"image_data":', self.prompt.images_json] if self.prompt.images else []
         return [b'{"input_ids":[', *self.prompt.json, b"]", *images, b"," + encode(fields)[1:]]
 
+    def lower_limit(self, tokens: int) -> None:
+        """Have at most so many generated."""
+        limit = self.sampling["max_new_tokens"]
+        self.sampling["max_new_tokens"] = tokens if limit is None else min(limit, tokens)
+        if self.sampling.get("min_new_tokens", 0) > tokens:
+            self.sampling["min_new_tokens"] = tokens
+
     def fold_salt(self) -> None:
         """Move `cache_salt` into `extra_key`, which keeps caches apart just as well, and is known more widely."""
         if salt := self.fields.pop("cache_salt", None):

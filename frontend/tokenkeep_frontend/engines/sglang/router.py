@@ -48,7 +48,7 @@ class Router:
         return [engine for engine in self.engines if engine.card]
 
     async def refresh(self) -> None:
-        """Read the list, and ask the engines that are new. Of the others one is asked again, in turn."""
+        """Read the list, and ask the engines whose limits are not known. Of the others one is asked again, in turn."""
         listed = await self._list()
         self.is_disaggregated = any(each.get("worker_type", "regular") != "regular" for each in listed)
         self.has_several_models = len({each.get("model_id") for each in listed}) > 1
@@ -59,9 +59,10 @@ class Router:
             with suppress(CommandError):  # not HTTP
                 self._known[url] = before.get(url) or self._new_server(url)
         engines = list(self._known.values())
-        new = [server for url, server in self._known.items() if url not in before]
+        unknown = [each for url, each in self._known.items() if url not in before or (each.card and not each.info)]
         self._refreshes += 1
-        await ask_all(new or engines[self._refreshes % max(1, len(engines)) :][:1])
+        next_in_turn = engines[self._refreshes % max(1, len(engines)) :][:1]
+        await ask_all(list(dict.fromkeys(unknown + next_in_turn)))
         self.engines = engines
 
     async def model_info(self) -> dict[str, Any]:
