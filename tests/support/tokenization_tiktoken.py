@@ -11,15 +11,13 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 class TiktokenTokenizer(PreTrainedTokenizer):
     vocab_files_names: ClassVar = {"vocab_file": "tiktoken.model"}
 
-    def __init__(self, vocab_file, added_tokens_decoder, **kwargs):
+    def __init__(self, vocab_file, added_tokens_decoder, pattern=r" ?\w+|\s+|[^\w\s]+", **kwargs):
         from base64 import b64decode
 
         lines = Path(vocab_file).read_text().splitlines()
         ranks = {b64decode(line.split()[0]): rank for rank, line in enumerate(lines)}
         added = {token.content: number for number, token in added_tokens_decoder.items()}
-        self.model = tiktoken.Encoding(
-            "tiny", pat_str=r" ?\w+|\s+|[^\w\s]+", mergeable_ranks=ranks, special_tokens=added
-        )
+        self.model = tiktoken.Encoding("tiny", pat_str=pattern, mergeable_ranks=ranks, special_tokens=added)
         alphabet = bytes_to_unicode()
         pieces = map(self.model.decode_single_token_bytes, range(self.model.n_vocab))
         self.pieces = ["".join(alphabet[byte] for byte in piece) for piece in pieces]
