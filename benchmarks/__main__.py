@@ -19,13 +19,14 @@ from . import (
     large,
     library,
     overheads,
-    prompts,
     real_engine,
     report,
     serving,
 )
 from .bench import Bench
 from .plot import plot
+from .prompts import options
+from .prompts import run as prompts
 from .replies import Incomplete
 from .targets import targets
 from .workloads import DEFAULT_MODEL, model_folder
@@ -53,13 +54,14 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="short and without repeats, to see that it works")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results", metavar="DIR")
+    options.add_flags(parser)
     arguments = parser.parse_args()
     out: Path = arguments.out
     out.mkdir(parents=True, exist_ok=True)
 
     started = time.monotonic()
     prepare_imports(ModelSettings(), None)
-    bench = Bench(model_folder(arguments.model), quick=arguments.quick)
+    bench = Bench(model_folder(arguments.model), options.read_flags(arguments), quick=arguments.quick)
     for name in dict.fromkeys(arguments.only):
         print(f"{time.monotonic() - started:4.0f} s  {name}", file=sys.stderr)
         try:

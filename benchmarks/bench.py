@@ -5,13 +5,15 @@ from pathlib import Path
 
 from tokenkeep import Vocabulary
 
+from .prompts.options import Options
 from .results import Results
 from .workloads import Writer
 
 
 class Bench:
-    def __init__(self, folder: Path, *, quick: bool) -> None:
+    def __init__(self, folder: Path, options: Options | None = None, *, quick: bool) -> None:
         self.folder = folder
+        self.options = options or Options()
         self.quick = quick
         self.results = Results()
         self.writer = Writer(folder)

@@ -8,7 +8,7 @@ from itertools import product
 
 from .bench import Bench
 from .cases import Case, run_tokenkeep
-from .environments import NO_PEERS, PEERS, python_in
+from .environments import DYNAMO_HOME, NO_PEERS, python_in
 from .library import DYNAMO, answer_parent, cost, measure_in, row
 
 TABLE = "Library and Dynamo Python in turns: µs of CPU a token, JSON included"
@@ -19,7 +19,7 @@ _DEFAULT_STEP = 20  # the tokens that Dynamo gives its postprocessor at once
 
 
 def measure(bench: Bench) -> None:
-    if python := python_in(PEERS):
+    if python := python_in(DYNAMO_HOME):
         measure_in(python, __name__, bench)
     else:
         bench.results.note(TABLE, f"{DYNAMO}: {NO_PEERS}")

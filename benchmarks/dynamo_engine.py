@@ -1,4 +1,4 @@
-"""The scripted engine as a worker of Dynamo's, in the peers' environment: `... PORT MODEL_FOLDER`."""
+"""The scripted engine as a worker of Dynamo's, in its environment: `... PORT MODEL_FOLDER REASONING TOOLS`."""
 
 import asyncio
 import sys
@@ -10,10 +10,10 @@ from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType, re
 from dynamo.runtime import DistributedRuntime
 
 from .engine import Engine
-from .workloads import REASONING_PARSER, logprob
+from .workloads import logprob
 
 
-async def _main(port: int, folder: str) -> None:
+async def _main(port: int, folder: str, reasoning_parser: str, tool_parser: str) -> None:
     engine = Engine()
 
     async def generate(request: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
@@ -26,7 +26,7 @@ async def _main(port: int, folder: str) -> None:
     runtime = DistributedRuntime(asyncio.get_running_loop(), "file", "tcp", event_plane="zmq")
     endpoint = runtime.endpoint("dynamo.backend.generate")
     config = ModelRuntimeConfig()
-    config.reasoning_parser, config.tool_call_parser = REASONING_PARSER, "hermes"
+    config.reasoning_parser, config.tool_call_parser = reasoning_parser, tool_parser
     await register_model(
         ModelInput.Tokens,
         ModelType.Chat,
@@ -41,4 +41,4 @@ async def _main(port: int, folder: str) -> None:
 
 
 if __name__ == "__main__":
-    uvloop.run(_main(int(sys.argv[1]), sys.argv[2]))
+    uvloop.run(_main(int(sys.argv[1]), *sys.argv[2:]))

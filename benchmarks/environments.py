@@ -6,7 +6,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 _HOME = Path(os.environ.get("TOKENKEEP_LIVE_HOME") or _CACHE / "tokenkeep")
-SGLANG, PEERS = _HOME / "sglang-0.5.23", _HOME / "dynamo-1.6.1"
+SGLANG, DYNAMO_HOME = _HOME / "sglang-0.5.23", _HOME / "dynamo-1.6.1"
+SMG_HOME = _HOME / "smg-1.13"
 NO_PEERS = "not run: `benchmarks/install-peers` installs it."
 
 
@@ -16,7 +17,7 @@ def python_in(home: Path) -> str | None:
 
 def variables() -> dict[str, str]:
     """Without any that would move a server off its defaults."""
-    return {name: value for name, value in os.environ.items() if not name.startswith(("TOKENKEEP_", "DYN_"))}
+    return {name: value for name, value in os.environ.items() if not name.startswith(("TOKENKEEP_", "DYN_", "SMG_"))}
 
 
 def foreign_variables() -> dict[str, str]:

@@ -15,7 +15,7 @@ from tokenkeep.options import ParserPath
 
 from .bench import Bench
 from .cases import Case, run_tokenkeep
-from .environments import NO_PEERS, PEERS, ROOT, SGLANG, foreign_variables, python_in
+from .environments import DYNAMO_HOME, NO_PEERS, ROOT, SGLANG, foreign_variables, python_in
 from .replies import Received
 from .results import Results
 from .workloads import KINDS, TOOL_PARSER, Workload
@@ -44,10 +44,10 @@ def measure(bench: Bench) -> None:
     workloads = [bench.writer.workload(kind, bench.length * scale) for kind in KINDS for scale in (1, 10)]
     for path in OWN_PATHS:
         _measure_grid(bench, path, partial(run_tokenkeep, bench.vocabulary, path), workloads, repeats=5)
-    if not python_in(PEERS):
+    if not python_in(DYNAMO_HOME):
         results.note(TABLE, f"{DYNAMO}: {NO_PEERS}")
     # The peers' environment sees SGLang's, so one slow import serves both.
-    if not (python := python_in(PEERS) or python_in(SGLANG)):
+    if not (python := python_in(DYNAMO_HOME) or python_in(SGLANG)):
         results.note(TABLE, "The sglang path: not run: `tests/live/sglang-cpu install` installs SGLang.")
         return
     measure_in(python, __name__, bench)
@@ -88,7 +88,7 @@ def _measure_with_sglang(bench: Bench) -> None:
     calls = [workload("tool", length // scale) for scale in ((1,) if bench.quick else (10, 1))]
     texts = [workload(kind, length * scale) for kind in ("plain", "reasoning") for scale in (1, 10)]
     _measure_grid(bench, "sglang", partial(run_tokenkeep, bench.vocabulary, "sglang"), texts + calls, repeats=3)
-    if python_in(PEERS):
+    if python_in(DYNAMO_HOME):
         from .dynamo_python import run_dynamo
 
         short = [each for each in texts if len(each.ids) == length]

@@ -6,7 +6,8 @@ from statistics import median
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from . import prompts, real_engine, serving
+from . import real_engine, serving
+from .prompts import rows as prompts
 from .report import number
 from .results import Results
 
@@ -19,16 +20,19 @@ def plot(results: Results, path: Path) -> None:
     def bars(table: str, column: str) -> dict[str, list[float]]:
         return {name: cells.get(column, []) for name, cells in results.tables.get(table, {}).items()}
 
+    def requests(row: prompts.Row) -> dict[str, list[float]]:
+        return results.tables.get(prompts.CPU, {}).get(row.title, {})
+
     cpu = serving.CPU
     panels = [
-        ("One more turn at 100,000 tokens", "ms of CPU", bars(prompts.CPU, prompts.NEXT_TURN)),
-        ("A first request with 100 calls", "ms of CPU", bars(prompts.CPU, prompts.HISTORY)),
+        ("One more turn at 100,000 tokens", "ms of CPU", requests(prompts.CHAT)),
+        ("A first request with 100 calls", "ms of CPU", requests(prompts.HISTORY)),
         ("A streamed token of text", cpu, bars(serving.TABLE, cpu)),
         ("That token's delay", "ms, the median", bars(serving.TABLE, serving.MEDIAN_DELAY)),
         ("A token inside a call", cpu, bars(serving.CALLS, cpu)),
         ("That token's delay", "ms, the median", bars(serving.CALLS, serving.MEDIAN_DELAY)),
         ("A token on the real SGLang", cpu, bars(real_engine.TABLE, real_engine.TOTAL)),
-        ("A short request", "ms of CPU", bars(prompts.CPU, prompts.SHORT)),
+        ("A short request", "ms of CPU", requests(prompts.SHORT)),
     ]
     if not (panels := [panel for panel in panels if any(panel[2].values())]):
         path.unlink(missing_ok=True)  # an earlier run's

@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import psutil
 
@@ -22,6 +22,17 @@ from .environments import ROOT, foreign_variables, variables
 HOST = "127.0.0.1"
 AS_TRAINER = {"authorization": "Bearer trainer"}
 _START_SECONDS = 180
+_LOOPBACK = (HOST, f"::ffff:{HOST}")  # gRPC binds the same address through an IPv6 socket
+
+
+class Parsers(NamedTuple):
+    """By a peer's own names."""
+
+    reasoning: str
+    tools: str
+
+
+_DYNAMO_QWEN3 = Parsers("qwen3", "hermes")
 
 
 @dataclass(frozen=True)
@@ -83,20 +94,38 @@ def keeping(store: Path) -> list[str]:
 
 
 @contextmanager
-def dynamo(python: str, folder: Path, *flags: str) -> Iterator[tuple[Server, Server]]:
+def dynamo(python: str, folder: Path, *flags: str, parsers: Parsers = _DYNAMO_QWEN3) -> Iterator[tuple[Server, Server]]:
     """Dynamo's Rust frontend, and its engine."""
     # Left to itself, Dynamo listens on an outward interface.
     hosts = ("DYN_TCP_RPC_HOST", "DYN_TCP_RESPONSE_STREAM_HOST", "DYN_EVENT_PLANE_HOST", "DYN_SYSTEM_HOST")
     with tempfile.TemporaryDirectory() as scratch:
         environment = foreign_variables() | dict.fromkeys(hosts, HOST) | {"DYN_FILE_KV": scratch}
         port = _free_port()
-        with _running([python, "-m", "benchmarks.dynamo_engine", str(port), str(folder)], port, environment) as backend:
+        command = [python, "-m", "benchmarks.dynamo_engine", str(port), str(folder), *parsers]
+        with _running(command, port, environment) as backend:
             port = _free_port()
             command = [python, "-m", "dynamo.frontend", "--http-host", HOST, "--http-port", str(port)]
             command += ["--discovery-backend", "file", "--request-plane", "tcp", "--event-plane", "zmq"]
             command += ["--router-mode", "round-robin", *flags]
             with _running(command, port, environment, ready=("/v1/models", b"scripted")) as frontend:
                 yield frontend, backend
+
+
+@contextmanager
+def smg(python: str, folder: Path, parsers: Parsers) -> Iterator[tuple[Server, Server]]:
+    """SMG with its prefix cache, and its engine. It parses only in gRPC mode."""
+    environment = foreign_variables()
+    port, grpc_port = _free_port(), _free_port()
+    command = [python, "-m", "benchmarks.smg_engine", str(port), str(grpc_port), str(folder)]
+    with _running(command, port, environment) as backend:
+        port = _free_port()
+        command = [python, "-m", "smg.launch_router", "--host", HOST, "--port", str(port)]
+        command += ["--prometheus-host", HOST, "--prometheus-port", str(_free_port())]
+        command += ["--worker-urls", f"grpc://{HOST}:{grpc_port}", "--worker-startup-check-interval", "1"]
+        command += ["--model-path", str(folder), "--tokenizer-cache-enable-l1", "--policy", "round_robin"]
+        command += ["--reasoning-parser", parsers.reasoning, "--tool-call-parser", parsers.tools, "--log-level", "warn"]
+        with _running(command, port, environment, ready=("/readiness", b"")) as frontend:
+            yield frontend, backend
 
 
 @contextmanager
@@ -116,7 +145,7 @@ def sglang(folder: Path, *flags: str) -> Iterator[Server]:
 
 def check_loopback(server: Server) -> None:
     for connection in server.process.net_connections():
-        if connection.status == psutil.CONN_LISTEN and connection.laddr[:1] != (HOST,):
+        if connection.status == psutil.CONN_LISTEN and connection.laddr and connection.laddr[0] not in _LOOPBACK:
             raise RuntimeError(f"{server.process.cmdline()} listens beyond loopback, on {connection.laddr}")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from .wire import Logprobs, Message
+from .wire import Call, Function, Logprobs, Message
 from .workloads import Workload, logprob
 
 
@@ -86,12 +86,16 @@ class Received:
                 self.logprobs.append(entry.logprob)
                 self._alternatives.add(len(entry.top_logprobs))
 
+    def add_text(self, content: str | None = None, reasoning: str | None = None, arguments: str | None = None) -> None:
+        """A piece of a reply in another dialect."""
+        self._messages.append(Message(content, reasoning, [Call(Function(arguments=arguments))]))
+
     def check(self, workload: Workload, request: dict[str, Any], *, peer: bool = False) -> list[str]:
         """Raises `Incomplete` unless all that was asked for came. A peer may omit tokens, which is returned."""
         if self.error or self.finish not in ("stop", "tool_calls"):
             raise Incomplete(f"{workload.kind}: ended with {self.error or self.finish}")
         if self._messages:
-            self._check_text(workload)
+            self._check_text(workload, peer)
         has_ids = request.get("return_token_ids") or (request.get("logprobs") and request["stream"])
         ids = workload.ids if has_ids else []
         scores = list(map(logprob, range(len(workload.ids)))) if request.get("logprobs") else []
@@ -103,12 +107,14 @@ class Received:
             raise Incomplete(f"{workload.kind}: {', '.join(omitted)}")
         return omitted
 
-    def _check_text(self, workload: Workload) -> None:
+    def _check_text(self, workload: Workload, peer: bool) -> None:
         messages = self._messages
         arguments = "".join(call.function.arguments or "" for each in messages for call in each.tool_calls or ())
         # Frontends differ over the white space beside a marker.
         content = "".join(each.content or "" for each in messages).strip()
         reasoning = "".join(each.reasoning_content or "" for each in messages).strip()
+        if peer:
+            reasoning = reasoning.removeprefix("<think>").lstrip()  # SMG leaves it in
         try:
             read = (content, reasoning, json.loads(arguments or "null"))
         except ValueError:

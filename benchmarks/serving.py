@@ -5,7 +5,7 @@ from itertools import product
 
 from . import load, processes
 from .bench import Bench
-from .environments import NO_PEERS, PEERS, python_in
+from .environments import DYNAMO_HOME, NO_PEERS, python_in
 from .load import Frontend
 
 RATE = 50
@@ -32,7 +32,7 @@ def measure(bench: Bench) -> None:
             name: Frontend(stack.enter_context(processes.tokenkeep(bench.folder, engine, *flags)), engine)
             for name, flags in _FLAGS.items()
         }
-        if python := python_in(PEERS):
+        if python := python_in(DYNAMO_HOME):
             frontends[DYNAMO] = Frontend(*stack.enter_context(processes.dynamo(python, bench.folder)), "dynamo")
         else:
             bench.results.note(TABLE, f"{DYNAMO}: {NO_PEERS}")

@@ -1,11 +1,14 @@
 """The project's targets, each against the medians of one run."""
 
+from collections.abc import Iterator
 from statistics import median
 from typing import Literal
 
 from msgspec import Struct
 
-from . import duel, holding, large, library, overheads, prompts, real_engine, serving
+from . import duel, holding, large, library, overheads, real_engine, serving
+from .prompts import rows as prompts
+from .prompts.contenders import PEERS
 from .results import Results
 
 
@@ -41,19 +44,13 @@ def targets(results: Results, length: int) -> list[Target]:
 
     delay = results.median(serving.TABLE, serving.DEFAULTS, serving.MEDIAN_DELAY)
     unstreamed = results.median(serving.UNSTREAMED, serving.DEFAULTS, f"{length:,} tokens")
-    resident = results.median(prompts.MEMORY, prompts.OURS, prompts.FULL)
+    resident = results.median(prompts.MEMORY, prompts.FULL, prompts.OURS)
     routes = (
         results.median(real_engine.TABLE, row, real_engine.TOTAL) for row in (real_engine.OURS, real_engine.THEIRS)
     )
     held = [max(values) for cells in results.tables.get(holding.TABLE, {}).values() for values in cells.values()]
     return [
-        _request(results, prompts.NEXT_TURN, prompts.OURS, [prompts.DYNAMO]),
-        _request(results, prompts.NEXT_TURN, prompts.EPISODE, [prompts.DYNAMO]),
-        *(
-            _request(results, column, prompts.OURS, [prompts.DYNAMO, *prompts.OTHER_TOKENIZERS])
-            for column in (prompts.DOCUMENT, prompts.HISTORY)
-        ),
-        _request(results, prompts.SHORT, prompts.OURS, [prompts.DYNAMO]),
+        *_requests(results),
         Target(f"The real SGLang {real_engine.OURS}, against {real_engine.THEIRS}", _ratio(*routes), "under", 1),
         Target(f"Library, faster than {library.DYNAMO}: {duel.REASONING}", speedup(duel.REASONING), "at least", 5),
         Target(f"Library, faster than {library.DYNAMO}: {duel.TOOL}", speedup(duel.TOOL), "at least", 60),
@@ -74,11 +71,16 @@ def targets(results: Results, length: int) -> list[Target]:
     ]
 
 
-def _request(results: Results, column: str, ours: str, peers: list[str]) -> Target:
-    """Against the cheapest of these peers."""
-    peer = min(peers, key=lambda name: results.median(prompts.CPU, name, column) or 0)
-    ratio = _ratio(results.median(prompts.CPU, ours, column), results.median(prompts.CPU, peer, column))
-    return Target(f"CPU for {column}: {ours} against {peer}", ratio, "at most", 1)
+def _requests(results: Results) -> Iterator[Target]:
+    for row in prompts.ROWS.values():
+        others = [prompts.PLAIN] if row.plain_model else PEERS
+        costs = {name: cost for name in others if (cost := results.median(prompts.CPU, row.title, name))}
+        cheapest = min(costs, key=costs.__getitem__, default="")
+        for ours, limit in (prompts.OURS, row.limit), (prompts.EPISODE, row.episode_limit):
+            if limit:
+                ratio = _ratio(results.median(prompts.CPU, row.title, ours), costs.get(cheapest))
+                against = f", against {cheapest}" if cheapest else ""
+                yield Target(f"{row.title}. CPU of {ours}{against}", ratio, "at most", limit)
 
 
 def _growth(results: Results, table: str, contender: str, what: str, length: int) -> Target:

@@ -16,14 +16,15 @@ from tokenkeep.declarations import Body, Braces, Calls, Envelope, Json, NestedTa
 from tokenkeep.families import TOOL_FORMATS
 
 EXPERTS_SHAPE = (60, 8)
+CONTEXT = 1 << 20
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 REASONING_PARSER, TOOL_PARSER = "qwen3", "qwen25"
 KINDS = ("plain", "reasoning", "tool")
 STOPS = ("\n\nUser:", "Observation:", "</answer>", "###")
 """None occurs in a workload, but their beginnings do."""
 
-TOOL, _KEY = "write_file", "text"
-_SCHEMA = {"type": "object", "properties": {_KEY: {"type": "string"}}, "required": [_KEY]}
+TOOL, KEY = "write_file", "text"
+_SCHEMA = {"type": "object", "properties": {KEY: {"type": "string"}}, "required": [KEY]}
 _EXTRAS = (
     ",",
     ",",
@@ -113,10 +114,10 @@ class Writer:
         if kind == "reasoning":
             content, answer = self.prose(chance, length - len(ids) - 1)
             return Workload(kind, ids + answer + eos, content, reasoning)
-        before, after, in_json = _around_argument(tool_parser)
+        before, after, in_json = around_argument(tool_parser)
         head, tail = ids + self._encode(before), self._encode(after) + eos
         text, argument = self.prose(chance, length - len(head) - len(tail), in_json=in_json)
-        return Workload(kind, head + argument + tail, "", reasoning, {_KEY: text}, tool_parser)
+        return Workload(kind, head + argument + tail, "", reasoning, {KEY: text}, tool_parser)
 
     def prose(self, chance: random.Random, length: int, *, in_json: bool = False) -> tuple[str, list[int]]:
         extras = [(self._encode(json.dumps(x, ensure_ascii=False)[1:-1] if in_json else x), x) for x in _EXTRAS]
@@ -140,7 +141,7 @@ def _around_reasoning(tool_parser: str) -> tuple[str, str]:
     return ("".join(series.reasoning), series.end) if isinstance(series, Series) else ("<think>\n", "\n</think>\n\n")
 
 
-def _around_argument(tool_parser: str) -> tuple[str, str, bool]:
+def around_argument(tool_parser: str) -> tuple[str, str, bool]:
     """What a format writes before and after the one argument's text, and whether that is a JSON string."""
     declared = TOOL_FORMATS[tool_parser]
     if not isinstance(declared, Series):
@@ -160,16 +161,16 @@ def _in_calls(calls: Calls) -> tuple[str, str, bool]:
 def _in_body(body: Body) -> tuple[str, str, bool]:
     match body:
         case Json():
-            return f'{{"{_KEY}": "', '"}', True
+            return f'{{"{KEY}": "', '"}', True
         case Envelope():
-            return f'{{"{body.name_key}": "{TOOL}", "{body.key}": {{"{_KEY}": "', '"}}', True
+            return f'{{"{body.name_key}": "{TOOL}", "{body.key}": {{"{KEY}": "', '"}}', True
         case Python():
-            return f'({_KEY}="', '")', True
+            return f'({KEY}="', '")', True
         case Braces():
-            return f"{{{_KEY}:{body.quote}", f"{body.quote}}}", False
+            return f"{{{KEY}:{body.quote}", f"{body.quote}}}", False
         case NestedTags():
-            return f"{body.prefix}<{_KEY}>", f"{body.prefix}</{_KEY}>", False
+            return f"{body.prefix}<{KEY}>", f"{body.prefix}</{KEY}>", False
         case Tags():
-            key = f"{_KEY}{body.string_flag}true" if body.string_flag else _KEY
+            key = f"{KEY}{body.string_flag}true" if body.string_flag else KEY
             before = "".join((*body.before_key, key, *body.before_value, body.pad))
             return before, body.pad + "".join(body.after_value), False

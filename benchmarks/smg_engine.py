@@ -1,0 +1,75 @@
+"""The scripted engine as a gRPC worker of SMG's, in SMG's environment: `... PORT GRPC_PORT MODEL_FOLDER`."""
+
+import sys
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+import uvloop
+from smg_grpc_proto import sglang_scheduler_pb2 as messages
+from smg_grpc_proto import sglang_scheduler_pb2_grpc as service
+
+from .engine import Engine
+from .workloads import CONTEXT
+
+
+class _Scheduler(service.SglangSchedulerServicer):  # type: ignore[misc]
+    """SMG sends no seed, so this plays the first script. It gives no logprobs."""
+
+    def __init__(self, engine: Engine, folder: str) -> None:
+        self._engine = engine
+        self._folder = folder
+
+    async def Generate(self, request: Any, _context: Any) -> AsyncIterator[Any]:
+        ids, prompt_tokens = self._engine.script(0).ids, len(request.tokenized.input_ids)
+        async for position in self._engine.positions(0):
+            if request.stream:
+                chunk = {
+                    "token_ids": [ids[position]],
+                    "prompt_tokens": prompt_tokens,
+                    "completion_tokens": position + 1,
+                }
+                yield messages.GenerateResponse(request_id=request.request_id, chunk=chunk)
+        complete = messages.GenerateComplete(
+            output_ids=ids,
+            finish_reason="stop",
+            matched_token_id=ids[-1],
+            prompt_tokens=prompt_tokens,
+            completion_tokens=len(ids),
+        )
+        yield messages.GenerateResponse(request_id=request.request_id, complete=complete)
+
+    async def HealthCheck(self, _request: Any, _context: Any) -> Any:
+        return messages.HealthCheckResponse(healthy=True)
+
+    async def Abort(self, _request: Any, _context: Any) -> Any:
+        return messages.AbortResponse(success=True)
+
+    async def GetModelInfo(self, _request: Any, _context: Any) -> Any:
+        return messages.GetModelInfoResponse(
+            model_path=self._folder,
+            tokenizer_path=self._folder,
+            served_model_name="scripted",
+            is_generation=True,
+            max_context_length=CONTEXT,
+            max_req_input_len=CONTEXT,
+        )
+
+    async def GetServerInfo(self, _request: Any, _context: Any) -> Any:
+        return messages.GetServerInfoResponse(server_type="grpc")
+
+    async def GetLoads(self, _request: Any, _context: Any) -> Any:
+        return messages.GetLoadsResponse()
+
+
+async def _main(port: int, grpc_port: int, folder: str) -> None:
+    engine, server = Engine(), grpc.aio.server()
+    service.add_SglangSchedulerServicer_to_server(_Scheduler(engine, folder), server)
+    server.add_insecure_port(f"127.0.0.1:{grpc_port}")
+    await server.start()
+    await engine.listen(port)
+    await server.wait_for_termination()
+
+
+if __name__ == "__main__":
+    uvloop.run(_main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]))
