@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from support.processes import COMMAND, background, eventually, run
-from tokenkeep_frontend.collection.figures import parse_count, rate_and_time_left
-from tokenkeep_frontend.collection.files import State
-from tokenkeep_frontend.collection.watching import Watcher
+from tokenkeep_frontend.collection.files import DatasetState
+from tokenkeep_frontend.collection.progress import parse_count, rate_and_time_left
+from tokenkeep_frontend.collection.stats import Watcher
 
 COLLECTED = Path(__file__).parent.parent / "data/collected"
 
@@ -96,7 +96,7 @@ def test_rows_as_python_and_pandas_write_them_in_any_locale(tmp_path):
 
 
 def test_rate_and_time_left():
-    state = State(settings={}, samples=100, cap=None, started=1000, tokens_before=1000)
+    state = DatasetState(settings={}, samples=100, cap=None, started=1000, tokens_before=1000)
     assert rate_and_time_left(state, 20, 5, 2000, now=1010) == (100, 75)
     state.cap = 2500
     assert rate_and_time_left(state, 20, 5, 2000, now=1010) == (100, 5)

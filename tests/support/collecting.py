@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from tokenkeep_frontend.collection.layouts.sample import Layout
 from tokenkeep_frontend.collection.reading.inputs import Input
-from tokenkeep_frontend.collection.reading.source import Source
+from tokenkeep_frontend.collection.reading.source import DatasetSource
 
 ANSWER = "<think>hm</think>tea<|im_end|>"
 
@@ -22,7 +22,7 @@ def questions(path, count):
 
 
 def source_of(given, most=None, **layout):
-    return Source(Input(str(given)), Layout(**layout), io.BytesIO(), most, 1, [])
+    return DatasetSource(Input(str(given)), Layout(**layout), io.BytesIO(), most, 1, [])
 
 
 def rows_of(given, most=None, **layout):

@@ -20,21 +20,23 @@ from .files import (
     REPAIRS,
     ROWS,
     STATE,
+    Appender,
+    DatasetState,
     Refusal,
-    State,
     has_rows,
     read_state,
+    replace_file,
+    whole_lines,
 )
-from .lines import Appender, replace_file, whole_lines
 from .matching import Change, Displaced, Moves, find_again, rewrite, stored_rows
 from .migration import INPUT_DIGEST, Migration
-from .reading.source import Source
+from .reading.source import DatasetSource
 from .schema import dataset_card
 from .task import Task
 
 
 class Dataset:
-    def __init__(self, source: Source, folder: Path, task: Task, settings: dict[str, Any]) -> None:
+    def __init__(self, source: DatasetSource, folder: Path, task: Task, settings: dict[str, Any]) -> None:
         self.source = source
         self.folder = folder
         self.name = folder.name
@@ -46,7 +48,7 @@ class Dataset:
         earlier = read_state(folder)
         self._keeps_refusals = self._check_unchanged(earlier, settings) and not task.retry_refused
         self._earlier = earlier if has_rows(folder) else None
-        self.state = State(
+        self.state = DatasetState(
             settings=settings,
             samples=0,
             cap=task.cap,
@@ -202,7 +204,7 @@ class Dataset:
         if (self.folder / REFUSED).exists():
             replace_file(self.folder / REFUSED, map(msgspec.json.encode, final))
 
-    def _check_unchanged(self, earlier: State | None, now: dict[str, Any]) -> bool:
+    def _check_unchanged(self, earlier: DatasetState | None, now: dict[str, Any]) -> bool:
         """Without rows nothing can be mixed, so a change is allowed. Returns whether there was none."""
         if not earlier:
             if has_rows(self.folder):

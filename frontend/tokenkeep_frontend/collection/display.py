@@ -13,7 +13,7 @@ from tokenkeep import Vocabulary
 
 from ..terminal import printable
 from .dataset import Dataset
-from .figures import pace, progress, rate_and_time_left
+from .progress import pace, progress, rate_and_time_left
 
 
 class Display:

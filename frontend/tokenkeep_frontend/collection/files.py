@@ -1,7 +1,13 @@
-"""The files in a dataset's folder. All but the rows are hidden, since `datasets` would load any other with them."""
+"""The files in a dataset's folder, written so that a kill or a full disk leaves only whole lines.
 
+All but the rows are hidden, since `datasets` would load any other with them.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -22,6 +28,8 @@ REPAIRS = "repairs"
 ESCAPING = "escape_special_tokens"
 """The setting that was true or false before there was a default between the two."""
 
+Line = TypeVar("Line")
+
 
 class Refusal(Struct, omit_defaults=True):
     sample: int
@@ -35,7 +43,7 @@ class Refusal(Struct, omit_defaults=True):
     """Of the sample. Format 1 has none."""
 
 
-class State(Struct, kw_only=True):
+class DatasetState(Struct, kw_only=True):
     format: int = FORMAT
     settings: dict[str, Any]
     """What a resumed run must have the same."""
@@ -55,13 +63,13 @@ class State(Struct, kw_only=True):
     """The kept columns that the rows have as JSON text."""
 
 
-def read_state(folder: Path) -> State | None:
+def read_state(folder: Path) -> DatasetState | None:
     path = folder / STATE
     try:
         fields = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=dict[str, Any])
         if fields.get("format") not in (1, FORMAT):
             raise CommandError(f"{path} has format {fields.get('format')!r}, and this tokenkeep reads 1 and {FORMAT}")
-        return msgspec.convert(fields, State)
+        return msgspec.convert(fields, DatasetState)
     except FileNotFoundError:
         return None
     except (OSError, UnicodeError, msgspec.DecodeError) as error:
@@ -70,3 +78,59 @@ def read_state(folder: Path) -> State | None:
 
 def has_rows(folder: Path) -> bool:
     return (folder / ROWS).exists() and (folder / ROWS).stat().st_size > 0
+
+
+class Appender:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._descriptor: int | None = None
+
+    def append(self, value: object) -> None:
+        """A line is written whole or, if the disk is full, not at all."""
+        if self._descriptor is None:
+            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        data, size = msgspec.json.encode(value) + b"\n", os.fstat(self._descriptor).st_size
+        try:
+            while data:
+                data = data[os.write(self._descriptor, data) :]
+        except OSError:
+            with suppress(OSError):
+                os.ftruncate(self._descriptor, size)
+            raise
+
+    def sync(self) -> None:
+        if self._descriptor is not None:
+            os.fsync(self._descriptor)
+
+    def close(self) -> None:
+        self.sync()
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
+def whole_lines(path: Path, kind: type[Line]) -> Iterator[tuple[int, Line]]:
+    """With their numbers. A torn last line is cut off the file."""
+    decode, whole = msgspec.json.Decoder(kind).decode, 0
+    with suppress(FileNotFoundError), path.open("r+b") as file:
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n"):
+                file.truncate(whole)
+                return
+            whole += len(line)
+            try:
+                if line.strip():
+                    yield number, decode(line)
+            except (msgspec.DecodeError, UnicodeError) as error:
+                raise CommandError(
+                    f"{path}, line {number}: this is damaged ({error}); delete the line to redo it"
+                ) from None
+
+
+def replace_file(path: Path, lines: Iterable[bytes]) -> None:
+    draft = path.with_name(f".{path.name.lstrip('.')}.new")
+    with draft.open("wb") as file:
+        file.writelines(line + b"\n" for line in lines)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

@@ -9,8 +9,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from ..errors import CommandError
-from .files import OUTDATED, ROWS
-from .lines import Appender, replace_file, whole_lines
+from .files import OUTDATED, ROWS, Appender, replace_file, whole_lines
 
 Moves = dict[int, int | None]
 """For a row's line, the sample that it is of, if the input has that."""

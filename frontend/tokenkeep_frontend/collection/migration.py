@@ -15,13 +15,13 @@ from ..core.sample import NO_LABEL
 from ..errors import ApiError
 from ..model.model import Model
 from .dialogue import Dialogue
-from .files import FORMAT, State
+from .files import FORMAT, DatasetState
 from .layouts.columns import RowColumns, as_text
 from .layouts.prompts import find_conversation
 from .layouts.sample import Example, add_system, read_example
 from .layouts.tools import tools_of
 from .matching import Displaced, Moves, find_again, stored_rows
-from .reading.source import Source
+from .reading.source import DatasetSource
 from .rows import conversation_columns
 from .schema import MESSAGE_KEYS
 from .task import Task
@@ -31,12 +31,12 @@ INPUT_DIGEST = "input"
 
 
 class Migration:
-    def __init__(self, source: Source, task: Task, model: Model) -> None:
+    def __init__(self, source: DatasetSource, task: Task, model: Model) -> None:
         self._source = source
         self._task = task
         self._model = model
 
-    def moves(self, folder: Path, state: State) -> Moves:
+    def moves(self, folder: Path, state: DatasetState) -> Moves:
         """The sample of each row in format 1. If the input was edited, a row has only its prompt to be known by."""
         only_grew = self._input_digest(state.read or state.samples) == state.settings.get(INPUT_DIGEST)
         moves: Moves = {}

@@ -11,7 +11,7 @@ from ..errors import ApiError, CommandError
 from ..model.model import Model
 from ..settings import DEFAULT_MODEL, EngineSettings, ModelSettings
 from ..terminal import printable
-from .reader import Reader, open_readers
+from .reader import InputReader, open_readers
 from .settings import settings_of
 from .task import Task
 
@@ -31,7 +31,7 @@ def preview(task: Task, out: Path | None, model_settings: ModelSettings, engine:
     return 0 if all(shown) else 1
 
 
-def _show(reader: Reader, model: Model, sample: int) -> bool:
+def _show(reader: InputReader, model: Model, sample: int) -> bool:
     where = reader.source.where(sample)
     try:
         ids = reader.dialogue(model, sample).plan.prompts[0].ids

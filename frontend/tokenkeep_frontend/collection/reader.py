@@ -1,23 +1,24 @@
-"""A source's samples as conversations to make, with a word on whatever in them goes unused."""
+"""Opens a run's inputs, names each alike in every run, and reads their samples as conversations to make."""
 
+import os
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile, gettempdir
 
 from ..errors import CommandError
 from ..model.model import Model
 from .dialogue import Dialogue
-from .files import read_state
+from .files import STATE, read_state
 from .layouts.sample import read_example
-from .naming import names_of
 from .reading.inputs import Input
-from .reading.source import Source
-from .task import Task
+from .reading.source import DatasetSource
+from .task import Shard, Task
 
 
-class Reader:
-    def __init__(self, source: Source, name: str, task: Task, say: Callable[[str], None]) -> None:
+class InputReader:
+    def __init__(self, source: DatasetSource, name: str, task: Task, say: Callable[[str], None]) -> None:
         self.source = source
         self.name = name
         self._task = task
@@ -37,21 +38,23 @@ class Reader:
 
 
 @contextmanager
-def open_readers(task: Task, out: Path | None, say: Callable[[str], None]) -> Iterator[list[Reader]]:
+def open_readers(task: Task, out: Path | None, say: Callable[[str], None]) -> Iterator[list[InputReader]]:
     inputs = [Input(given) for given in task.inputs]
     with ExitStack() as stack:
         readers = []
         for input, name in zip(inputs, names_of(inputs, out, task.shard), strict=True):
             most = _most_to_read(task, input, task.shard.folder(out, name)) if out else task.limit
             try:
-                source = Source(input, task.layout, stack.enter_context(TemporaryFile()), most, task.n, task.keep)
+                source = DatasetSource(
+                    input, task.layout, stack.enter_context(TemporaryFile()), most, task.n, task.keep
+                )
             except OSError as error:
                 raise CommandError(
                     f"cannot copy {input.given} to {gettempdir()}: {error.strerror}. TMPDIR names another folder."
                 ) from None
             if repeated := source.repeated_ids():
                 say(f"Warning: {repeated}")
-            readers.append(Reader(source, name, task, say))
+            readers.append(InputReader(source, name, task, say))
         columns = {column for reader in readers for column in reader.source.columns}
         if missing := [column for column in task.keep if column not in columns]:
             raise CommandError(f"--keep: there is no {missing[0]}; the columns are: {', '.join(sorted(columns))}")
@@ -65,3 +68,42 @@ def _most_to_read(task: Task, input: Input, folder: Path) -> int | None:
     if task.limit and (state := read_state(folder)):
         return max(task.limit, state.read or state.samples)
     return task.limit
+
+
+def names_of(inputs: list[Input], out: Path | None, shard: Shard) -> list[str]:
+    for identity, count in Counter(each.identity for each in inputs).items():
+        if count > 1:
+            raise CommandError(f"{identity} is given {count} times")
+    earlier = _earlier_names(out, shard) if out else {}
+    names = []
+    for each in inputs:
+        namesakes = [other for other in inputs if other.name == each.name]
+        name = earlier.get(each.identity, "")
+        # A shard's folder is no place for the whole dataset.
+        if name not in (each.name, *_longer_names(each)):
+            name = each.name if len(namesakes) == 1 else _distinct_name(each, namesakes)
+        names.append(name)
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise CommandError(f"{count} inputs would share the folder {name}: rename one")
+    return names
+
+
+def _earlier_names(out: Path, shard: Shard) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for path in sorted(out.glob(f"*{shard.suffix}/{STATE}"), key=lambda path: len(path.parent.name)):
+        with suppress(CommandError):  # it is reported if its dataset is resumed
+            if (state := read_state(path.parent)) and state.input:
+                names.setdefault(state.input, path.parent.name.removesuffix(shard.suffix))
+    return names
+
+
+def _longer_names(input: Input) -> list[str]:
+    """The ends of its path, from the shortest."""
+    parts = input.identity.replace(":", os.sep).replace(".", "-").strip(os.sep).split(os.sep)
+    return ["-".join(parts[-count:]) for count in range(1, len(parts) + 1)]
+
+
+def _distinct_name(input: Input, namesakes: list[Input]) -> str:
+    taken = {name for other in namesakes if other is not input for name in (other.name, *_longer_names(other))}
+    return next((name for name in _longer_names(input) if name not in taken), input.name)

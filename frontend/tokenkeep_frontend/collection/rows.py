@@ -15,11 +15,11 @@ from ..model.messages import Message
 from .dialogue import Dialogue
 from .files import FORMAT
 from .layouts.columns import as_text
-from .reading.source import Source
+from .reading.source import DatasetSource
 from .schema import MESSAGE_KEYS
 
 
-def row_of(dialogue: Dialogue, source: Source, number: int, choice: int) -> dict[str, Any]:
+def row_of(dialogue: Dialogue, source: DatasetSource, number: int, choice: int) -> dict[str, Any]:
     sample, last = _sample(dialogue), dialogue.turns[-1]
     ours = {"format": FORMAT, "sample": number, **_notes(sample.own[-1])}
     row = {

@@ -18,9 +18,8 @@ from ..settings import EngineSettings, ModelSettings
 from .dataset import Dataset
 from .display import Display
 from .files import ENGINE_FLAGS, REFUSED, REPAIRS, ROWS, read_state
-from .guard import Guard
-from .reader import Reader, open_readers
-from .refusals import Refusals
+from .guard import Guard, Refusals
+from .reader import InputReader, open_readers
 from .rows import row_of
 from .sampler import Sampler
 from .settings import settings_of
@@ -33,7 +32,7 @@ _LOG_EVERY = 30  # seconds between lines of progress where there is no terminal,
 class _Lane(NamedTuple):
     """One input, on its way to its dataset."""
 
-    reader: Reader
+    reader: InputReader
     dataset: Dataset
     refusals: Refusals
 
@@ -55,7 +54,7 @@ def collect(task: Task, out: Path, model: ModelSettings, engine: EngineSettings)
 
 
 class _Run:
-    def __init__(self, task: Task, out: Path, readers: list[Reader], display: Display, stack: ExitStack) -> None:
+    def __init__(self, task: Task, out: Path, readers: list[InputReader], display: Display, stack: ExitStack) -> None:
         self._task = task
         self._readers = readers
         self._folders = [task.shard.folder(out, reader.name) for reader in readers]
@@ -136,12 +135,12 @@ class _Run:
         """Nothing is written before the last turn, so a conversation that is cut short by a kill is made again."""
         dataset = lane.dataset
         dialogue = lane.reader.dialogue(sampler.model, sample, choice)
-        place = guard.begin(dataset, dialogue.plan)
+        verdict = guard.begin(dataset, dialogue.plan)
         try:
             while not dialogue.end_reason:
                 dialogue.add(await sampler.generate(dialogue.plan))
         except ApiError:
-            guard.skip(place)
+            guard.skip(verdict)
             raise
         row = row_of(dialogue, dataset.source, sample, choice)
         dataset.add(sample, choice, row)
@@ -149,7 +148,7 @@ class _Run:
         if dialogue.end_reason not in ("complete", "length"):
             self._early_ends[dialogue.end_reason] += 1
         self._display.note_row(dataset, row, sampler.model.vocabulary)
-        guard.end(place, dialogue.plan, row["reasoning"], row["finish_reason"])
+        guard.end(verdict, dialogue.plan, row["reasoning"], row["finish_reason"])
 
     async def _keep_up(self) -> None:
         while True:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from ..collection.figures import parse_count
+from ..collection.progress import parse_count
 from ..errors import CommandError
 from ..model.imports import prepare_imports
 from ..settings import EngineSettings

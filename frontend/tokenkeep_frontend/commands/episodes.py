@@ -1,18 +1,20 @@
 """`tokenkeep episodes`."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from msgspec.json import encode
 
+from ..episodes.as_json import describe
 from ..episodes.database import is_database
 from ..episodes.export import rows_of
 from ..episodes.store import Store
-from ..episodes.summary import Summary, summary_of
+from ..episodes.tree import Tree
 from ..errors import ApiError, CommandError
 from ..pacing.pieces import pieces_of
 from ..terminal import printable, printable_json
@@ -30,7 +32,7 @@ def episodes(
         if export:
             print(printable(_export(store, export)))
             return
-        summaries = list(store.read_each(store.page(), summary_of))
+        summaries = list(store.read_each(store.page(), _summary))
     if as_json:
         for summary in summaries:
             print(printable_json(encode(summary)))
@@ -66,14 +68,21 @@ def _export(store: Store, target: Path) -> str:
     return f"Wrote {target}. Samples: {count:,}. Episodes: {len(found):,}, of which {still_open:,} still open."
 
 
-def _table(summaries: list[Summary]) -> str:
+def _summary(tree: Tree) -> dict[str, Any]:
+    branches = tree.branches()
+    reasons = Counter(branch.reason for branch in branches.values() if branch)
+    figures = {"turns": len(branches), "sampled_tokens": tree.sampled_tokens(), "branches": dict(reasons.most_common())}
+    return describe(tree.episode) | figures
+
+
+def _table(summaries: list[dict[str, Any]]) -> str:
     if not summaries:
         return "There are no episodes yet."
-    width = max(len("episode"), *(len(each.id) for each in summaries))
+    width = max(len("episode"), *(len(each["id"]) for each in summaries))
     lines = [f"{'episode':<{width}}  {'status':<8}  {'turns':>5}  {'sampled':>9}  {'reward':>8}  branches"]
     for each in summaries:
-        reward = "-" if each.reward is None else f"{each.reward:.4g}"
-        branches = ", ".join(f"{count} {reason}" for reason, count in each.branches.items()) or "-"
-        figures = f"{each.turns:>5,}  {each.sampled_tokens:>9,}  {reward:>8}"
-        lines.append(printable(f"{each.id:<{width}}  {each.status:<8}  {figures}  {branches}"))
+        reward = "-" if each["reward"] is None else f"{each['reward']:.4g}"
+        branches = ", ".join(f"{count} {reason}" for reason, count in each["branches"].items()) or "-"
+        figures = f"{each['turns']:>5,}  {each['sampled_tokens']:>9,}  {reward:>8}"
+        lines.append(printable(f"{each['id']:<{width}}  {each['status']:<8}  {figures}  {branches}"))
     return "\n".join(lines)

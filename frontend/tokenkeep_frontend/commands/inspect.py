@@ -12,11 +12,10 @@ from ..episodes.database import is_database
 from ..errors import CommandError
 from ..files import is_recording, parse_saved, read_text
 from ..inspection.episode import EpisodeReport, report_on_episode, show_episode
-from ..inspection.lookup import look_up_in_model
-from ..inspection.received import Received
+from ..inspection.received import Received, look_up_in_model
 from ..inspection.recorded import read_recording
 from ..inspection.replies import read_reply
-from ..inspection.report import Report, report_on
+from ..inspection.report import ReplyReport, report_on
 from ..inspection.rows import find_row, has_rows, is_row, read_row
 from ..inspection.text_view import show
 from ..pacing.pieces import pieces_of
@@ -121,9 +120,9 @@ def _ask(
     *,
     stream: bool,
 ) -> Received:
-    from ..inspection.fetching import Server, asks_for_logprobs
+    from ..inspection.fetching import ServerClient, asks_for_logprobs
 
-    server = Server(url, api_key, model or fields.get("model"))
+    server = ServerClient(url, api_key, model or fields.get("model"))
     body = server.request(prompt or _PROMPT, fields, stream=stream)
     status, data = server.generate(body)
     if save:  # first, since a reply that cannot be read is the one most worth keeping
@@ -167,7 +166,7 @@ def _check_outputs(file: Path | None, save: Path | None, html: Path | None) -> N
         raise CommandError(f"--html would replace {html}, which holds what is inspected")
 
 
-def _write_page(report: Report | EpisodeReport, html: Path) -> None:
+def _write_page(report: ReplyReport | EpisodeReport, html: Path) -> None:
     from ..inspection.html_view import page
 
     _write(html, page(report).encode())

@@ -9,8 +9,8 @@ from typing import Annotated
 import msgspec
 import typer
 
-from ..collection.figures import duration, pace, progress
-from ..collection.watching import Figures, Lengths, Watcher, find_datasets
+from ..collection.progress import duration, pace, progress
+from ..collection.stats import Figures, Lengths, Watcher, find_datasets
 from ..errors import CommandError
 from ..terminal import printable, printable_json
 

@@ -22,19 +22,19 @@ class _Logprobs(Struct):
     """Some servers use chat's shape."""
 
 
-class _Choice(Struct):
+class _TextChoice(Struct):
     text: str | None = None
     logprobs: _Logprobs | None = None
 
 
-class _Document(Struct):
-    choices: list[_Choice] | None = None
+class _Completion(Struct):
+    choices: list[_TextChoice] | None = None
 
 
 def as_chunk(fields: dict[str, Any]) -> wire.Chunk:
     chunk = msgspec.convert(fields, wire.Chunk)
-    for choice, own in zip(chunk.choices or (), msgspec.convert(fields, _Document).choices or (), strict=True):
-        choice.delta = wire.Message(own.text)
+    for choice, own in zip(chunk.choices or (), msgspec.convert(fields, _Completion).choices or (), strict=True):
+        choice.delta = wire.ChunkMessage(own.text)
         if own.logprobs and own.logprobs.content is None:
             lists = own.logprobs
             rows = zip_longest(lists.tokens or (), lists.token_logprobs or (), lists.top_logprobs or ())

@@ -1,15 +1,17 @@
-"""Text, calls and arguments that the tokens have and the message lacks."""
+"""Text, calls and arguments that the tokens have and the message lacks.
+
+Another server does not say which format it parsed, so its model's output is read in each that we know.
+"""
 
 import json
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from tokenkeep import Completion
+from tokenkeep import Completion, Keeper, Options, Step, Vocabulary
 from tokenkeep.events import Span
 
-from .markup import CALL_MARKERS, TAG, without_markup, without_tags
-from .readings import is_certain, readings
+from .markup import CALL_MARKERS, TAG, TOOL_PARSER_MARKERS, without_markup, without_tags
 from .received import ReceivedChoice
 
 Problem = tuple[str, str]
@@ -19,6 +21,8 @@ _LONGEST_STOP = 32
 _LONGEST_QUOTE = 60
 # What stands for white space, or for part of a character, where a server sends tokens' names in place of their bytes.
 _NOT_TEXT = "\ufffd▁ĠĊĉ"
+
+_EOS, _OUTPUT = 0, 1
 
 
 def dropped(choice: ReceivedChoice) -> list[Problem]:
@@ -59,12 +63,12 @@ def _by_reading(choice: ReceivedChoice) -> list[Problem]:
         called.setdefault(call["name"], []).extend(_object(call["arguments"]))
     compared = [
         (reading, list(_lacking(reading, choice)))
-        for reading in readings(output, called, is_cut=choice.finish_reason == "length")
+        for reading in _readings(output, called, is_cut=choice.finish_reason == "length")
     ]
     if not all(problems for _, problems in compared):
         return []
     # A reading that misses one of the message's calls would take that call's markup for lost text.
-    likely = [each for each in compared if is_certain(each[0]) and len(each[0].calls) >= len(choice.calls)]
+    likely = [each for each in compared if _is_certain(each[0]) and len(each[0].calls) >= len(choice.calls)]
     return min(likely, key=lambda each: len(each[0].reasoning + each[0].content))[1] if likely else []
 
 
@@ -138,3 +142,35 @@ def _quote(written: str, sent: str) -> str:
         else:
             lacking.append(word)
     return " ".join(lacking)[:_LONGEST_QUOTE]
+
+
+def _readings(output: bytes, called: dict[str, list[str]], *, is_cut: bool) -> Iterator[Completion]:
+    """The output with no parser, and in each format that it shows a sign of. `called` has each tool's parameters."""
+    vocabulary = Vocabulary({_EOS: b"", _OUTPUT: output}, special=[_EOS], eos=[_EOS])
+    step = Step([_OUTPUT], finish="length") if is_cut else Step([_OUTPUT, _EOS], finish="stop")
+    # Calls are parsed only if some tool is offered.
+    tools = [_tool(name, keys) for name, keys in (called or {"_": []}).items()]
+
+    def read(**options: Any) -> Completion:
+        return Completion.of([Keeper(vocabulary, Options(markers="text", **options), []).feed(step)])
+
+    yield read()
+    for parser, markers in TOOL_PARSER_MARKERS.items():
+        reading = read(tool_call_parser=parser, tools=tools)
+        if reading.calls:
+            fits = _is_certain(reading) or any(call.name in called for call in reading.calls)
+        else:
+            fits = any(marker.encode() in output for marker in markers)
+        if fits:
+            yield reading
+            yield read(tool_call_parser=parser, tools=tools, parser_path="jail")  # here a broken call is text
+
+
+def _tool(name: str, keys: list[str]) -> dict[str, Any]:
+    parameters = {"type": "object", "properties": {key: {} for key in keys}}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+def _is_certain(reading: Completion) -> bool:
+    """A reading that needed a repair, or met junk, may be of the wrong format."""
+    return all(warning.code in ("unknown_tool", "truncated_call") for warning in reading.finish.warnings)

@@ -15,7 +15,7 @@ _CHAT = "/chat/completions"
 _ROUTES = (_CHAT, "/completions", "/responses", "/messages")
 
 
-class Server:
+class ServerClient:
     def __init__(self, url: str, api_key: str | None, model: str | None) -> None:
         """`url` may be the server's root, its `/v1`, or a route that generates."""
         if not url.startswith(("http://", "https://")):

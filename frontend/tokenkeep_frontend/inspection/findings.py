@@ -1,11 +1,11 @@
-"""The signs that a server lost something."""
+"""The signs that a server lost something, or delivered markers as text."""
 
 from collections.abc import Iterator
 
 from msgspec import Struct
 
 from .dropped import Problem, dropped
-from .leftovers import leaked_eos, leftovers
+from .markup import CALL_MARKERS, END_OF_TURN, REASONING_MARKERS, SPECIAL, TAG, without_code
 from .received import Received, ReceivedChoice
 
 # Rounding can put a sure token's logprob a little above zero.
@@ -26,7 +26,7 @@ def find(received: Received) -> list[Finding]:
         problems = [*_count_problems(choice, counted, scored=scored), *_entry_problems(choice)]
         if choice.has_message:
             # Where the tokens' bytes are not whole, they cannot say what the message should have.
-            problems += [*(list(_byte_problems(choice)) or dropped(choice)), *leftovers(choice, received)]
+            problems += [*(list(_byte_problems(choice)) or dropped(choice)), *_leftovers(choice, received)]
             problems += _ending_problems(choice)
         findings += (Finding(code, message, index) for code, message in problems)
     entries = sum(len(choice.entries) for choice in received.choices.values())
@@ -48,7 +48,7 @@ def _count_problems(choice: ReceivedChoice, counted: int | None, *, scored: bool
     # With EOS kept, the last entry lies beyond the text. Calls leave no such sign.
     ends_in_text = bool(entries) and bool(choice.content) and choice.raw.endswith(choice.content.encode()[-8:])
     lacks_eos = ends_in_text and choice.finish_reason == "stop" and not isinstance(choice.matched, str)
-    lacks_eos = lacks_eos and not leaked_eos(choice)
+    lacks_eos = lacks_eos and not _leaked_eos(choice)
     if choice.answer_only:
         if scored and choice.content and not entries:
             yield "missing_logprobs", "the answer has no logprobs"
@@ -102,3 +102,47 @@ def _ending_problems(choice: ReceivedChoice) -> Iterator[Problem]:
         yield "no_finish", "the reply ends without a finish_reason"
     if choice.text_after_finish:
         yield "text_after_finish", "text came after the finish_reason"
+
+
+def _leftovers(choice: ReceivedChoice, received: Received) -> Iterator[Problem]:
+    content, eos = without_code(choice.content), _leaked_eos(choice)
+    if eos:
+        yield "eos_in_content", f"the end of the turn was delivered as text: {eos}"
+    parses_reasoning = received.parses_reasoning
+    if parses_reasoning is None:
+        # Where tokenkeep's own spans show no reasoning, the markers are content because nothing was to parse them.
+        parses_reasoning = choice.ours.spans is None or bool(choice.reasoning)
+    kinds = (
+        ("reasoning", REASONING_MARKERS, parses_reasoning),
+        ("call", CALL_MARKERS, received.parses_calls is not False),
+    )
+    for kind, markers, is_parsed in kinds:
+        if is_parsed and (left := [marker for marker in markers if marker in content and marker != eos]):
+            yield f"{kind}_in_content", f"{kind} markers are left in the content: {', '.join(left)}"
+
+
+def _leaked_eos(choice: ReceivedChoice) -> str | None:
+    pieces = [piece.decode(errors="replace") for piece in choice.pieces]
+    text = (choice.content or choice.reasoning).rstrip()
+    if isinstance(choice.matched, str) or (choice.ours.stop and choice.ours.stop.kind != "eos"):
+        return None  # a request can ask to keep its stop in the text
+    has_stopped = choice.finish_reason in ("stop", "tool_calls")
+    if not any(pieces):
+        ending = next((end[0] for end in END_OF_TURN.finditer(text) if end.end() == len(text)), None)
+        # In HTML, `</s>` closes `<s>`.
+        return ending if has_stopped and ending and not (ending == "</s>" and "<s>" in text) else None
+    last = pieces[-1]
+    is_named = bool(choice.ours.stop) or (choice.matched is not None and choice.last_id == choice.matched)
+    is_eos = has_stopped and (TAG if is_named else SPECIAL).fullmatch(last)
+    # The model may also have spelled it out, just before the real one.
+    if (
+        is_eos
+        and text.endswith(last)
+        and f"{choice.reasoning}{choice.content}".count(last) >= "".join(pieces).count(last)
+    ):
+        return last
+    if choice.ours.spans is not None:  # tokenkeep goes past an EOS, and shows it, only when asked to
+        return None
+    shown = without_code(text)
+    ends = (piece for piece in pieces[:-1] if END_OF_TURN.fullmatch(piece) and piece not in REASONING_MARKERS)
+    return next((piece for piece in ends if piece in shown), None)

@@ -7,14 +7,14 @@ from jinja2 import Environment, PackageLoader
 from ..terminal import printable
 from . import text_view
 from .episode import EpisodeReport
-from .report import Report, Token
+from .report import ReplyReport, Token
 
 
-def page(report: Report | EpisodeReport) -> str:
+def page(report: ReplyReport | EpisodeReport) -> str:
     loader = PackageLoader(__package__, ".")
     environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"printable": printable, "flowing": _flowing}
-    template = environment.get_template("page.html" if isinstance(report, Report) else "episode.html")
+    template = environment.get_template("page.html" if isinstance(report, ReplyReport) else "episode.html")
     return template.render(report=report, words=text_view, shade=_shade)
 
 

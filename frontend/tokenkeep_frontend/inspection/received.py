@@ -1,22 +1,28 @@
-"""What a reply's chunks add up to, with nothing corrected."""
+"""What a reply's chunks add up to, with nothing corrected, and the text of tokens that came as IDs alone."""
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenkeep import Vocabulary
+
+from ..errors import CommandError
+from ..model.imports import prepare_imports
+from ..model.tokenizer import load_tokenizer
+from ..settings import ModelSettings
 from . import wire
 
 
 @dataclass
-class Scored:
+class ScoredToken:
     token_id: int | None
     raw: bytes
     logprob: float | None
     has_bytes: bool
     """If not, `raw` is only the token's name, which may lack its spaces and its parts of characters."""
-    alternatives: "list[Scored]"
+    alternatives: "list[ScoredToken]"
     came_with: str | None
     """The kind of text in the same chunk."""
 
@@ -31,14 +37,14 @@ class ReceivedChoice:
     prompt_ids: list[int] = field(default_factory=list)
     prompt_text: str | None = None
     ids: list[int] = field(default_factory=list)
-    entries: list[Scored] = field(default_factory=list)
-    echo: list[Scored] = field(default_factory=list)
+    entries: list[ScoredToken] = field(default_factory=list)
+    echo: list[ScoredToken] = field(default_factory=list)
     """The prompt's entries, where Completions repeats the prompt."""
     looked_up: list[bytes] = field(default_factory=list)
     """The bytes of `ids`, if the vocabulary is at hand."""
     finish_reason: str | None = None
     matched: str | int | None = None
-    ours: wire.Ours = field(default_factory=wire.Ours)
+    ours: wire.TokenkeepObject = field(default_factory=wire.TokenkeepObject)
     text_after_finish: bool = False
     late_logprobs: int = 0
     has_logprobs: bool = False
@@ -64,8 +70,8 @@ class ReceivedChoice:
             return self.ids[-1] if self.ids else None
         return self.entries[-1].token_id if self.entries else None
 
-    def add(self, choice: wire.Choice) -> None:
-        message = choice.delta or choice.message or wire.Message()
+    def add(self, choice: wire.ChunkChoice) -> None:
+        message = choice.delta or choice.message or wire.ChunkMessage()
         reasoning = message.reasoning_content or message.reasoning
         calls = message.tool_calls or ([wire.ToolCall(0, message.function_call)] if message.function_call else [])
         said = {"reasoning": reasoning, "content": message.content, "tool_call": calls}
@@ -116,7 +122,7 @@ class Received:
         self._shared_prompt: list[int] = []
 
     def add(self, chunk: wire.Chunk) -> None:
-        nvext = chunk.nvext or wire.Nvext()
+        nvext = chunk.nvext or wire.ChunkNvext()
         if chunk.error:
             self.errors.append(str(chunk.error.get("message") if isinstance(chunk.error, dict) else chunk.error))
         if chunk.usage and chunk.usage.completion_tokens is not None:
@@ -133,13 +139,13 @@ class Received:
             received.prompt_ids = received.prompt_ids or self._shared_prompt
 
 
-def _scored(entry: wire.Entry, came_with: str | None) -> Scored:
+def _scored(entry: wire.Entry, came_with: str | None) -> ScoredToken:
     name, token = entry.token or "", entry.token_id
     if name.startswith("token_id:") and name[9:].isdecimal():
         name, token = "", int(name[9:])
     raw = name.encode() if entry.raw is None else bytes(entry.raw)
     alternatives = [_scored(other, None) for other in entry.top_logprobs or ()]
-    return Scored(token, raw, entry.logprob, entry.raw is not None, alternatives, came_with)
+    return ScoredToken(token, raw, entry.logprob, entry.raw is not None, alternatives, came_with)
 
 
 def _paths(value: Any, path: str, depth: int = 5) -> Iterator[str]:
@@ -152,3 +158,35 @@ def _paths(value: Any, path: str, depth: int = 5) -> Iterator[str]:
             yield from _paths(inner, path, depth)
     elif value not in (None, []):
         yield path
+
+
+def look_up(received: Received, pieces: Mapping[int, bytes]) -> None:
+    def text(ids: list[int]) -> str:
+        return b"".join(pieces[token] for token in ids).decode(errors="backslashreplace")
+
+    for choice in received.choices.values():
+        choice.prompt_text = text(choice.prompt_ids)
+        choice.looked_up = [pieces[token] for token in choice.ids]
+        for entry in choice.entries:
+            for each in entry, *entry.alternatives:
+                if each.token_id is not None and not each.has_bytes:
+                    each.raw = pieces[each.token_id]
+
+
+def look_up_in_model(received: Received, model: str, *, trust_remote_code: bool) -> None:
+    prepare_imports(ModelSettings(trust_remote_code=trust_remote_code), None)
+    try:
+        pieces = Vocabulary.from_tokenizer(load_tokenizer(model, trust_remote_code=trust_remote_code)).pieces
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    if not all(_fits(choice, pieces) for choice in received.choices.values()):
+        raise CommandError(f"these tokens are not those of {model}: its tokenizer gives them other bytes")
+    look_up(received, pieces)
+
+
+def _fits(choice: ReceivedChoice, pieces: Mapping[int, bytes]) -> bool:
+    """Only tokenkeep's spans are held against a tokenizer. Another server's bytes may be the very fault."""
+    spans = choice.ours.spans
+    if not spans or spans[-1].tokens[1] != len(choice.ids):
+        return True
+    return spans[-1].bytes[1] == sum(len(pieces[token]) for token in choice.ids)

@@ -14,8 +14,7 @@ from ..engines.recorded import RecordedEngine, recorded_failure
 from ..errors import CommandError
 from ..files import parse_saved
 from ..recordings.replay import play, recorded_plan
-from .lookup import look_up
-from .received import Received
+from .received import Received, look_up
 from .replies import read_reply
 
 

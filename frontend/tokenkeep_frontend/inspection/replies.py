@@ -18,7 +18,7 @@ def read_reply(saved: Saved, source: str) -> Received:
     if messages.is_of_messages(first):
         _add(received, saved, messages.as_chunk, source, "Messages")
     elif responses.is_of_responses(first):
-        reader = responses.Reader(saved.documents[-1])
+        reader = responses.ResponsesReader(saved.documents[-1])
         _add(received, saved, reader.as_chunk, source, "Responses")
         for choice in received.choices.values():
             choice.answer_only = not reader.has_all_logprobs

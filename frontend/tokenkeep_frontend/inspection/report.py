@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from .findings import Finding, find
 from .markup import SPECIAL, without_markup
-from .received import Received, ReceivedChoice, Scored
+from .received import Received, ReceivedChoice, ScoredToken
 
 
 class Alternative(Struct):
@@ -26,7 +26,7 @@ class Token(Struct):
     alternatives: list[Alternative] = []
 
 
-class Prompt(Struct):
+class PromptReport(Struct):
     choices: list[int]
     ids: list[int]
     text: str | None
@@ -45,7 +45,7 @@ class ChoiceReport(Struct):
     tokens: list[Token]
 
 
-class Report(Struct):
+class ReplyReport(Struct):
     source: str
     streamed: bool
     fields: dict[str, int]
@@ -53,12 +53,12 @@ class Report(Struct):
     completion_tokens: int | None
     choices: list[ChoiceReport]
     findings: list[Finding]
-    prompts: list[Prompt]
+    prompts: list[PromptReport]
     sample_id: str | None
     """Of a row. Its choices are its trained turns, and their prompts what was given before each."""
 
 
-def report_on(received: Received, source: str) -> Report:
+def report_on(received: Received, source: str) -> ReplyReport:
     findings = find(received)
     lossy = {finding.choice for finding in findings if finding.code.endswith("_dropped")}
     choices = [
@@ -74,7 +74,7 @@ def report_on(received: Received, source: str) -> Report:
         )
         for index, choice in sorted(received.choices.items())
     ]
-    return Report(
+    return ReplyReport(
         source,
         received.streamed,
         dict(received.fields),
@@ -86,12 +86,12 @@ def report_on(received: Received, source: str) -> Report:
     )
 
 
-def _prompts(received: Received) -> list[Prompt]:
-    prompts: list[Prompt] = []
+def _prompts(received: Received) -> list[PromptReport]:
+    prompts: list[PromptReport] = []
     for index, choice in sorted(received.choices.items()):
         ids = choice.prompt_ids if len(choice.prompt_ids) == len(choice.echo) else []
         echo = [_token(token, None, entry, part="prompt") for token, entry in zip_longest(ids, choice.echo)]
-        prompt = Prompt([index], choice.prompt_ids, choice.prompt_text or None, echo)
+        prompt = PromptReport([index], choice.prompt_ids, choice.prompt_text or None, echo)
         # Choices share a prompt, but a row's turns do not.
         if received.sample_id is None and prompts and (prompts[-1].ids, prompts[-1].echo) == (prompt.ids, echo):
             prompts[-1].choices.append(index)
@@ -100,7 +100,7 @@ def _prompts(received: Received) -> list[Prompt]:
     return prompts
 
 
-def _token(token: int | None, piece: bytes | None, entry: Scored | None, part: str = "unknown") -> Token:
+def _token(token: int | None, piece: bytes | None, entry: ScoredToken | None, part: str = "unknown") -> Token:
     if entry is None:
         return Token(token, None if piece is None else _decoded(piece), None)
     others = [Alternative(other.token_id, _text(other), other.logprob) for other in entry.alternatives]
@@ -108,7 +108,7 @@ def _token(token: int | None, piece: bytes | None, entry: Scored | None, part: s
     return Token(entry.token_id if token is None else token, text, entry.logprob, part, alternatives=others)
 
 
-def _text(entry: Scored) -> str | None:
+def _text(entry: ScoredToken) -> str | None:
     return _decoded(entry.raw) if entry.raw or entry.has_bytes else None
 
 
@@ -149,8 +149,14 @@ def _infer_parts(choice: ReceivedChoice, tokens: list[Token]) -> None:
     came_with = {position: entry.came_with for position, entry in enumerate(choice.entries)}
     for position, (token, (start, end)) in enumerate(zip(tokens, bounds, strict=False)):
         inside = next((kind for kind, (first, last) in ranges.items() if start < last and first < end), None)
-        outside = "stop" if 0 <= cut <= start else "tool_call" if choice.calls and start >= searched else "markup"
-        token.part = inside or (outside if ranges.keys() == texts.keys() else came_with.get(position) or "unknown")
+        if inside:
+            token.part = inside
+        elif ranges.keys() != texts.keys():
+            token.part = came_with.get(position) or "unknown"
+        elif 0 <= cut <= start:
+            token.part = "stop"
+        else:
+            token.part = "tool_call" if choice.calls and start >= searched else "markup"
         token.cut = cut - start if start <= cut < end else None
     if tokens and choice.finish_reason in ("stop", "tool_calls") and not isinstance(choice.matched, str):
         last = tokens[-1]

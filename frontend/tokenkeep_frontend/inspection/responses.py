@@ -11,44 +11,34 @@ _ENDS = ("completed", "incomplete", "failed", "cancelled")
 _CALLS = ("function_call", "custom_tool_call")
 
 
-class _Part(Struct):
+class _TextPart(Struct):
     text: str | None = None
     logprobs: list[wire.Entry | None] | None = None
 
 
-class _Item(Struct):
+class _OutputItem(Struct):
     type: str = ""
-    content: list[_Part] | None = None
-    summary: list[_Part] | None = None
+    content: list[_TextPart] | None = None
+    summary: list[_TextPart] | None = None
     name: str | None = None
     arguments: Any = None
     input: Any = None
-
-
-class _Usage(Struct):
-    output_tokens: int | None = None
 
 
 class _Incomplete(Struct):
     reason: str | None = None
 
 
-class _Response(Struct):
+class _Response(wire.TopLevel):
     status: str | None = None
     incomplete_details: _Incomplete | None = None
-    output: list[_Item] | None = None
-    usage: _Usage | None = None
-    error: Any = None
-    prompt_token_ids: list[int] | None = None
-    token_ids: list[int] | None = None
-    logprobs: list[wire.Entry | None] | None = None
-    tokenkeep: wire.Ours | None = None
+    output: list[_OutputItem] | None = None
 
 
-class _Event(Struct):
+class _ResponsesEvent(Struct):
     type: str = ""
     output_index: int = 0
-    item: _Item | None = None
+    item: _OutputItem | None = None
     delta: str | None = None
     logprobs: list[wire.Entry | None] | None = None
     response: _Response | None = None
@@ -61,7 +51,7 @@ def is_of_responses(document: dict[str, Any]) -> bool:
     return document.get("object") == "response" or str(document.get("type")).startswith("response.")
 
 
-class Reader:
+class ResponsesReader:
     """A stream says everything twice. An item is taken from its deltas, and only if it had none from the response."""
 
     def __init__(self, last: dict[str, Any]) -> None:
@@ -73,7 +63,7 @@ class Reader:
     def as_chunk(self, fields: dict[str, Any]) -> wire.Chunk:
         if fields.get("object") == "response":
             return self._ending(msgspec.convert(fields, _Response))
-        event = msgspec.convert(fields, _Event)
+        event = msgspec.convert(fields, _ResponsesEvent)
         if event.response and event.response.status in _ENDS:
             return self._ending(event.response)
         if event.type == "error" or event.error:
@@ -81,48 +71,48 @@ class Reader:
         if event.type == "response.output_item.added" and event.item and event.item.type in _CALLS:
             self._named.add(event.output_index)
             return wire.Chunk([_call(event.output_index, event.item.type, event.item.name, None)])
-        return wire.Chunk([self._delta(event) if event.type.endswith(".delta") else wire.Choice()])
+        return wire.Chunk([self._delta(event) if event.type.endswith(".delta") else wire.ChunkChoice()])
 
-    def _delta(self, event: _Event) -> wire.Choice:
+    def _delta(self, event: _ResponsesEvent) -> wire.ChunkChoice:
         self._streamed.add(event.output_index)
         kind = event.type.removeprefix("response.")
         if kind.startswith(_CALLS):
             return _call(event.output_index, kind, None, event.delta)
         if kind.startswith("reasoning"):
-            return wire.Choice(delta=wire.Message(reasoning=event.delta))
-        return self._answer(_Part(event.delta, event.logprobs)) if kind.startswith("output_text") else wire.Choice()
+            return wire.ChunkChoice(delta=wire.ChunkMessage(reasoning=event.delta))
+        return (
+            self._answer(_TextPart(event.delta, event.logprobs))
+            if kind.startswith("output_text")
+            else wire.ChunkChoice()
+        )
 
-    def _answer(self, part: _Part) -> wire.Choice:
+    def _answer(self, part: _TextPart) -> wire.ChunkChoice:
         """Its list of logprobs is there, and empty, when none were asked for."""
         logprobs = wire.Logprobs(part.logprobs) if part.logprobs and not self.has_all_logprobs else None
-        return wire.Choice(delta=wire.Message(part.text), logprobs=logprobs)
+        return wire.ChunkChoice(delta=wire.ChunkMessage(part.text), logprobs=logprobs)
 
-    def _whole(self, index: int, item: _Item) -> list[wire.Choice]:
+    def _whole(self, index: int, item: _OutputItem) -> list[wire.ChunkChoice]:
         if item.type in _CALLS:
             return [_call(index, item.type, None if index in self._named else item.name, item.arguments or item.input)]
         if item.type == "reasoning":
-            return [wire.Choice(delta=wire.Message(reasoning=part.text)) for part in item.content or item.summary or ()]
+            return [
+                wire.ChunkChoice(delta=wire.ChunkMessage(reasoning=part.text))
+                for part in item.content or item.summary or ()
+            ]
         return [self._answer(part) for part in item.content or ()]
 
     def _ending(self, response: _Response) -> wire.Chunk:
         items = [(index, item) for index, item in enumerate(response.output or ()) if index not in self._streamed]
-        last = wire.Choice(
-            logprobs=wire.Logprobs(response.logprobs),
-            token_ids=response.token_ids,
-            finish_reason=_finish_reason(response),
-            tokenkeep=response.tokenkeep,
-        )
-        choices = [*(choice for index, item in items for choice in self._whole(index, item)), last]
-        usage = wire.Usage(response.usage.output_tokens) if response.usage else None
-        return wire.Chunk(choices, usage, response.prompt_token_ids, error=response.error)
+        choices = [choice for index, item in items for choice in self._whole(index, item)]
+        return response.chunk(*choices, wire.ChunkChoice(finish_reason=_finish_reason(response)))
 
 
-def _call(index: int, kind: str, name: str | None, arguments: Any) -> wire.Choice:
+def _call(index: int, kind: str, name: str | None, arguments: Any) -> wire.ChunkChoice:
     if kind.startswith("custom"):
         call = wire.ToolCall(index, custom=wire.Custom(name, arguments))
     else:
         call = wire.ToolCall(index, wire.Function(name, arguments))
-    return wire.Choice(delta=wire.Message(tool_calls=[call]))
+    return wire.ChunkChoice(delta=wire.ChunkMessage(tool_calls=[call]))
 
 
 def _finish_reason(response: _Response) -> str | None:

@@ -38,12 +38,12 @@ class _Row(_RowId, kw_only=True):
     tokenkeep: str = "{}"
 
 
-class _TurnNotes(wire.Ours):
+class _TurnNotes(wire.TokenkeepObject):
     tokens: tuple[int, int] | None = None
     finish_reason: str | None = None
 
 
-class _Notes(wire.Ours):
+class _Notes(wire.TokenkeepObject):
     turns: list[_TurnNotes] = msgspec.field(default_factory=list)
 
 
@@ -94,11 +94,11 @@ def read_row(document: dict[str, Any], source: str) -> Received:
     last = choices[-1]
     last.finish_reason = row.finish_reason or last.finish_reason
     if row.content is not None:
-        last.message = wire.Message(row.content, reasoning=row.reasoning, tool_calls=calls)
+        last.message = wire.ChunkMessage(row.content, reasoning=row.reasoning, tool_calls=calls)
         last.tokenkeep = notes
     received = Received([document], streamed=False)
     received.sample_id = "" if row.sample_id is None else str(row.sample_id)
-    received.add(wire.Chunk(choices, wire.Usage(sample.trained_tokens())))
+    received.add(wire.Chunk(choices, wire.ChunkUsage(sample.trained_tokens())))
     for choice in choices:
         received.choices[choice.index].has_message = choice.message is not None
     return received
@@ -144,15 +144,15 @@ def _sampled_columns(row: _Row) -> dict[str, list[Any]]:
     return columns
 
 
-def _choice(index: int, turn: SampleTurn) -> wire.Choice:
+def _choice(index: int, turn: SampleTurn) -> wire.ChunkChoice:
     entries = [wire.Entry(logprob=logprob) for logprob in turn.column("logprobs")]
     for entry, ids, logprobs in zip(entries, turn.column("top_token_ids"), turn.column("top_logprobs"), strict=False):
         entry.top_logprobs = [wire.Entry(None, token, logprob) for token, logprob in zip_longest(ids, logprobs)]
-    return wire.Choice(
+    return wire.ChunkChoice(
         index,
         prompt_token_ids=turn.given.tolist(),
         token_ids=turn.sampled.tolist(),
         logprobs=wire.Logprobs(list(entries)) if "logprobs" in turn.columns else None,
         finish_reason=turn.finish_reason,
-        tokenkeep=wire.Ours(turn.spans or None, turn.stop, turn.warnings),
+        tokenkeep=wire.TokenkeepObject(turn.spans or None, turn.stop, turn.warnings),
     )

@@ -7,13 +7,13 @@ from rich.text import Text
 
 from ..terminal import printable
 from .findings import Finding
-from .report import ChoiceReport, Prompt, Report, Token
+from .report import ChoiceReport, PromptReport, ReplyReport, Token
 
 COLOURS = {"content": "green", "reasoning": "blue", "tool_call": "magenta", "markup": "dim", "stop": "red"}
 _MOST_IDS = 200
 
 
-def show(report: Report) -> None:
+def show(report: ReplyReport) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print(printable(title(report)), style="bold")
     console.print("\nFields that came", style="bold")
@@ -34,13 +34,13 @@ def show(report: Report) -> None:
         console.print(f"  {finding.code}{place(finding, report)}: {printable(finding.message)}", style="red")
 
 
-def title(report: Report) -> str:
+def title(report: ReplyReport) -> str:
     if report.sample_id is not None:
         return f"{report.source} (sample {report.sample_id})" if report.sample_id else f"{report.source} (a row)"
     return f"{report.source} ({'a stream' if report.streamed else 'one reply'})"
 
 
-def heading(choice: ChoiceReport, report: Report) -> str:
+def heading(choice: ChoiceReport, report: ReplyReport) -> str:
     name = _name(choice.index, report).capitalize()
     facts = [_tokens(len(choice.tokens))] if choice.tokens else []
     if choice.finish_reason or report.sample_id is None:  # a row may have that of its last turn alone
@@ -48,21 +48,21 @@ def heading(choice: ChoiceReport, report: Report) -> str:
     return f"{name}: {', '.join(facts)}"
 
 
-def place(finding: Finding, report: Report) -> str:
+def place(finding: Finding, report: ReplyReport) -> str:
     return f" ({_name(finding.choice, report)})" if len(report.choices) > 1 and finding.choice is not None else ""
 
 
-def prompt_before(choice: ChoiceReport, report: Report) -> Prompt | None:
+def prompt_before(choice: ChoiceReport, report: ReplyReport) -> PromptReport | None:
     return next((prompt for prompt in report.prompts if prompt.choices[0] == choice.index), None)
 
 
-def prompt_heading(prompt: Prompt, report: Report) -> str:
+def prompt_heading(prompt: PromptReport, report: ReplyReport) -> str:
     name = "Given" if report.sample_id is not None and prompt.choices[0] else "Prompt"
     advice = "" if prompt.text or prompt.echo else ", as IDs (for their text, inspect a file with --model)"
     return f"{name}: {_tokens(len(prompt.ids or prompt.echo))}{advice}"
 
 
-def prompt_text(prompt: Prompt) -> str:
+def prompt_text(prompt: PromptReport) -> str:
     if prompt.text or prompt.echo:
         return prompt.text or ""
     ids = list(map(str, prompt.ids))
@@ -80,11 +80,12 @@ def summary(choice: ChoiceReport) -> list[tuple[str, str]]:
 
 def cells(token: Token) -> tuple[str, str, str, str]:
     """ID, logprob, text and mark."""
+    cut = "" if token.cut is None else f"cut at byte {token.cut}"
     return (
         "-" if token.id is None else str(token.id),
         _number(token.logprob),
         "-" if token.text is None else f'"{printable(token.text)}"',
-        "EOS" if token.eos else "" if token.cut is None else f"cut at byte {token.cut}",
+        "EOS" if token.eos else cut,
     )
 
 
@@ -98,7 +99,7 @@ def alternatives(token: Token) -> list[str]:
     ]
 
 
-def _name(index: int, report: Report) -> str:
+def _name(index: int, report: ReplyReport) -> str:
     return f"choice {index}" if report.sample_id is None else f"turn {index + 1}"
 
 

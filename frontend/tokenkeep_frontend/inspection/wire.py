@@ -35,7 +35,7 @@ class ToolCall(Struct):
     custom: Custom | None = None
 
 
-class Message(Struct):
+class ChunkMessage(Struct):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -43,17 +43,17 @@ class Message(Struct):
     function_call: Function | None = None
 
 
-class Ours(Struct):
+class TokenkeepObject(Struct):
     spans: list[Span] | None = None
     stop: Stop | None = None
     warnings: list[dict[str, str]] = []
     resumed_tokens: int = 0
 
 
-class Choice(Struct):
+class ChunkChoice(Struct):
     index: int = 0
-    delta: Message | None = None
-    message: Message | None = None
+    delta: ChunkMessage | None = None
+    message: ChunkMessage | None = None
     logprobs: Logprobs | None = None
     token_ids: list[int] | None = None
     response_token_ids: list[int] | None = None
@@ -61,21 +61,41 @@ class Choice(Struct):
     finish_reason: str | None = None
     matched_stop: str | int | None = None
     stop_reason: str | int | None = None
-    tokenkeep: Ours | None = None
+    tokenkeep: TokenkeepObject | None = None
 
 
-class Usage(Struct):
+class ChunkUsage(Struct):
     completion_tokens: int | None = None
+    output_tokens: int | None = None
+    """The same, on Messages and Responses."""
 
 
-class Nvext(Struct):
+class ChunkNvext(Struct):
     completion_token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
 
 
 class Chunk(Struct):
-    choices: list[Choice] | None = None
-    usage: Usage | None = None
+    choices: list[ChunkChoice] | None = None
+    usage: ChunkUsage | None = None
     prompt_token_ids: list[int] | None = None
-    nvext: Nvext | None = None
+    nvext: ChunkNvext | None = None
     error: Any = None
+
+
+class TopLevel(Struct):
+    """What a reply of Messages or Responses has at its top, for lack of choices."""
+
+    usage: ChunkUsage | None = None
+    error: Any = None
+    prompt_token_ids: list[int] | None = None
+    token_ids: list[int] | None = None
+    logprobs: list[Entry | None] | None = None
+    tokenkeep: TokenkeepObject | None = None
+
+    def chunk(self, *choices: ChunkChoice) -> Chunk:
+        """The last choice gets the tokens."""
+        last = choices[-1]
+        last.logprobs, last.token_ids, last.tokenkeep = Logprobs(self.logprobs), self.token_ids, self.tokenkeep
+        usage = self.usage and ChunkUsage(self.usage.output_tokens)
+        return Chunk(list(choices), usage, self.prompt_token_ids, error=self.error)

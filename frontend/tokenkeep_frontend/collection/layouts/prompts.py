@@ -7,8 +7,7 @@ from typing import Any
 from ...errors import ApiError, bad_request
 from ...model.messages import join_texts
 from .columns import ChatMessage, RowColumns, as_text, maybe_json
-from .transcripts import is_transcript, transcript_messages
-from .turns import is_conversation, messages_of
+from .conversations import is_conversation, is_transcript, messages_of, transcript_messages
 
 _FIRST_CHOICES = ("messages", "conversations")
 _CONVERSATIONS = ("conversation", "chat", "dialog", "dialogue", "trajectory")

@@ -7,10 +7,10 @@ from msgspec import Struct
 
 from ...errors import bad_request
 from .columns import ChatMessage, RowColumns, as_text
+from .conversations import is_transcript
 from .prompts import PROMPT_COLUMNS, PromptTemplate, find_conversation, read_prompt
 from .request import batch_body, check_batch_route, choices_of, request_fields
 from .tools import tools_in, tools_of, with_tags_read, without_listing
-from .transcripts import is_transcript
 
 _IDS = ("sample_id", "id", "custom_id")
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from .columns import ChatMessage, from_json, maybe_json
-from .turns import assistant_calls, with_function
+from .conversations import assistant_calls, with_function
 
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"')
 _LISTING = re.compile(r"<tools>(?:(?!<tools>).)*?</tools>", re.DOTALL)

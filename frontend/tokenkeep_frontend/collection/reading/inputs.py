@@ -10,13 +10,18 @@ from typing import NamedTuple
 
 from ...errors import CommandError
 from ..files import STATE
-from . import hub
 from .csv_files import csv_records
-from .json_files import json_records
-from .opening import ending, uncompressed
-from .records import Record
-from .tables import arrow_records, parquet_records
-from .text_files import text_records
+from .formats import (
+    HUB_PREFIX,
+    HUB_USAGE,
+    arrow_records,
+    hub_parts,
+    hub_records,
+    json_records,
+    parquet_records,
+    text_records,
+)
+from .records import Record, ending, uncompressed
 
 _KINDS = {
     ".jsonl": "JSON",
@@ -45,23 +50,23 @@ class Part(NamedTuple):
 class Input:
     def __init__(self, given: str) -> None:
         self.given = given
-        self.path = None if given.startswith(hub.PREFIX) else Path(given)
+        self.path = None if given.startswith(HUB_PREFIX) else Path(given)
         if self.path is None:
-            name, subset, split = hub.hub_parts(given)
+            name, subset, split = hub_parts(given)
             self.name = "-".join(filter(None, [Path(name).name, subset, split]))
         elif self.path.is_dir():
             self.name = self.path.resolve().name
         elif self.path.exists():
             self.name = uncompressed(self.path).stem
         else:
-            raise CommandError(f"cannot read {given}: No such file or directory. A dataset on the hub is {hub.USAGE}.")
+            raise CommandError(f"cannot read {given}: No such file or directory. A dataset on the hub is {HUB_USAGE}.")
         self.identity = os.path.abspath(self.path) if self.path else given
         """The same from any working directory. A link is not followed: in the hub's cache, it leads to a hash."""
 
     def parts(self, prompt_columns: set[str], *, only_the_start: bool) -> list[Part]:
         """The names of the columns that may hold a prompt, in lower case, tell a header from a title or a prompt."""
         if self.path is None:
-            return [Part(self.given, "row", "", hub.hub_records(self.given, streaming=only_the_start))]
+            return [Part(self.given, "row", "", hub_records(self.given, streaming=only_the_start))]
         if self.path.is_dir():
             return [_file(shard, f"{shard.relative_to(self.path)}:", prompt_columns) for shard in _shards(self.path)]
         return [_file(self.path, "", prompt_columns)]
@@ -86,7 +91,9 @@ def _records(path: Path, prompt_columns: set[str]) -> Iterator[Record]:
             case _:
                 yield from json_records(path)
     except UnicodeError:
-        raise CommandError(f"cannot read {path}: it is not UTF-8 text. Save it as that.") from None
+        raise CommandError(
+            f"cannot read {path}: it is not UTF-8 text. Save it as that, or give its name the ending of its format."
+        ) from None
     except (OSError, EOFError, ValueError, KeyError, NotImplementedError, csv.Error, lzma.LZMAError) as error:
         raise CommandError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 

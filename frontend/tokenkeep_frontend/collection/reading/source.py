@@ -13,13 +13,13 @@ import msgspec
 import numpy as np
 
 from ...errors import ApiError, CommandError
-from ..kept import Kept
 from ..layouts.sample import Layout
+from ..schema import KeptColumns
 from .inputs import Input, Part
 from .records import Record, decode_row
 
 
-class Source:
+class DatasetSource:
     """Samples are numbered from 0, blank lines aside."""
 
     def __init__(
@@ -28,7 +28,7 @@ class Source:
         """Reads the first `most` samples. Each is to have `n` rows, unless it says otherwise."""
         self.input = input
         self.layout = layout
-        self.kept = Kept(keep)
+        self.kept = KeptColumns(keep)
         self.columns: set[str] = set()
         self.digests = array("Q")
         """Of each sample's values, however its line is spelled."""

@@ -1,4 +1,4 @@
-"""A conversation, in any of its spellings, as chat messages."""
+"""A conversation as chat messages, from a list of turns in any spelling, or from a transcript with labels."""
 
 import re
 from typing import Any
@@ -17,6 +17,14 @@ _SPEAKER_KEYS = ("role", "from", "speaker")
 _TEXT_KEYS = ("content", "value", "text")
 _PAIRS = (("input", "output"), ("human", "assistant"), ("user", "assistant"), ("question", "answer"))
 _PYTHON_TURNS = re.compile(r"\s*\[\{'(role|content|from|value)':")
+
+_LABELS = (
+    re.compile(r"\n\n(Human|Assistant): ?"),  # Anthropic's HH
+    re.compile(r"### (Human|Assistant): ?"),  # Guanaco
+    re.compile(r"(?:^\s*|\n)(USER|ASSISTANT|FUNCTION RESPONSE): ?"),  # Glaive
+)
+_CALL = "<functioncall>"
+_QUOTED_ARGUMENTS = re.compile(r"""("arguments":\s*)'(.*)'(\s*\})$""", re.DOTALL)
 
 
 def is_conversation(value: Any) -> bool:
@@ -95,3 +103,22 @@ def _transposed(columns: dict[str, Any], where: str) -> list[dict[str, Any]]:
 
 def _has_any(turn: dict[str, Any], keys: tuple[str, ...]) -> bool:
     return any(key in turn for key in keys)
+
+
+def is_transcript(value: Any) -> bool:
+    return isinstance(value, str) and any(labels.match(value) for labels in _LABELS)
+
+
+def transcript_messages(text: str, column: str) -> list[ChatMessage]:
+    _, *pieces = next(labels for labels in _LABELS if labels.match(text)).split(text)
+    messages = []
+    for index, (label, said) in enumerate(zip(pieces[::2], pieces[1::2], strict=True)):
+        speaker = label.lower().replace(" ", "_")
+        role, content = _ROLES.get(speaker, speaker), said.strip().removesuffix("<|endoftext|>").rstrip()
+        words, has_call, call = content.partition(_CALL)
+        if role == "assistant" and has_call:
+            function = from_json(_QUOTED_ARGUMENTS.sub(r"\1\2\3", call), f"{column}, after {_CALL}")
+            messages.append(assistant_calls([function], index, words.strip()))
+        else:
+            messages.append({"role": role, "content": content})
+    return messages

@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-from .files import State
+from .files import DatasetState
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
 
@@ -18,7 +18,7 @@ def parse_count(text: str) -> int:
 
 
 def rate_and_time_left(
-    state: State, rows: int, failed: int, tokens: int, now: float
+    state: DatasetState, rows: int, failed: int, tokens: int, now: float
 ) -> tuple[float | None, float | None]:
     """Tokens a second in the latest run, and seconds to the cap or the last sample. None where it is not known."""
     remaining = max(0, state.samples - rows - failed)
@@ -34,13 +34,11 @@ def duration(seconds: float | None) -> str:
     if seconds is None:
         return "?"
     minutes, hours = int(seconds // 60), int(seconds // 3600)
-    return (
-        f"{hours}h{minutes % 60:02}m"
-        if hours
-        else f"{minutes}m{int(seconds % 60):02}s"
-        if minutes
-        else f"{int(seconds)}s"
-    )
+    if hours:
+        return f"{hours}h{minutes % 60:02}m"
+    if minutes:
+        return f"{minutes}m{int(seconds % 60):02}s"
+    return f"{int(seconds)}s"
 
 
 def progress(samples: int | None, cap: int | None, rows: int, failed: int | None, tokens: int) -> str:

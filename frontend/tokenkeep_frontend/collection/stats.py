@@ -2,7 +2,7 @@
 
 import re
 import time
-from bisect import bisect_left
+from bisect import bisect_right
 from codecs import BOM_UTF8
 from collections import Counter
 from contextlib import suppress
@@ -15,8 +15,8 @@ from msgspec import Meta, Raw, Struct
 
 from ..errors import CommandError
 from ..files import standard_json
-from .figures import rate_and_time_left
 from .files import REFUSED, ROWS, STATE, read_state
+from .progress import rate_and_time_left
 
 _BINS = 8
 Count = Annotated[int, Meta(ge=0)]
@@ -29,7 +29,7 @@ _MARKER = re.compile(
 )
 
 
-class _Usage(Struct):
+class _RowUsage(Struct):
     prompt_tokens: Any = None
     completion_tokens: Count | None = None
 
@@ -45,15 +45,15 @@ class _Warning(Struct):
     code: str
 
 
-class _Turn(Struct):
+class _RowTurn(Struct):
     warnings: list[_Warning] = []
 
 
-class _Tokenkeep(_Turn):
-    turns: list[_Turn] = []
+class _Tokenkeep(_RowTurn):
+    turns: list[_RowTurn] = []
 
 
-class _Choice(Struct):
+class _RowChoice(Struct):
     tokenkeep: Any = None
     finish_reason: Any = None
     message: _Text | None = None
@@ -61,7 +61,7 @@ class _Choice(Struct):
 
 class _AnyRow(_Text):
     completion_tokens: Count | None = None
-    usage: _Usage | None = None
+    usage: _RowUsage | None = None
     finish_reason: Any = None
     choices: Raw = Raw()
     prompt_tokens: Any = None
@@ -70,7 +70,7 @@ class _AnyRow(_Text):
 
 
 _decode_row = msgspec.json.Decoder(_AnyRow, strict=False).decode  # pandas writes counts as 16.0
-_decode_choices = msgspec.json.Decoder(list[_Choice]).decode
+_decode_choices = msgspec.json.Decoder(list[_RowChoice]).decode
 
 
 class Lengths(Struct):
@@ -136,9 +136,10 @@ class Watcher:
         rows, tokens = lengths.total(), outputs.total if outputs else 0
         state = read_state(path.parent) if path.name == ROWS else None
         failed = _count_lines(path.with_name(REFUSED))
-        rate, left = (
-            rate_and_time_left(state, rows, failed, tokens, modified) if state else (self._own_rate(tokens), None)
-        )
+        if state:
+            rate, left = rate_and_time_left(state, rows, failed, tokens, modified)
+        else:
+            rate, left = self._own_rate(tokens), None
         return Figures(
             dataset=path.resolve().parent.name if path.name == ROWS else path.stem,
             path=str(path),
@@ -249,23 +250,15 @@ class Watcher:
         return (tokens - self._first_seen[1]) / (time.monotonic() - self._first_seen[0])
 
 
-class _Ranked:
-    """The lengths in order, without a list of them."""
-
-    def __init__(self, lengths: Counter[int]) -> None:
-        self._values = sorted(lengths)
-        self._ranks = list(accumulate(lengths[value] for value in self._values))
-
-    def __getitem__(self, rank: int) -> int:
-        return self._values[bisect_left(self._ranks, rank + 1)]
-
-
 def _summary(lengths: Counter[int]) -> Lengths | None:
     if not lengths:
         return None
-    rows, total, ranked = lengths.total(), sum(length * count for length, count in lengths.items()), _Ranked(lengths)
-    median = (ranked[(rows - 1) // 2] + ranked[rows // 2]) / 2
-    return Lengths(total, total / rows, median, ranked[(rows * 95 + 99) // 100 - 1], max(lengths))
+    values = sorted(lengths)
+    ends = list(accumulate(lengths[value] for value in values))
+    rows, total = ends[-1], sum(length * count for length, count in lengths.items())
+    ranks = (rows - 1) // 2, rows // 2, (rows * 95 + 99) // 100 - 1
+    low, high, p95 = (values[bisect_right(ends, rank)] for rank in ranks)
+    return Lengths(total, total / rows, (low + high) / 2, p95, values[-1])
 
 
 def _warning_codes(ours: Any) -> set[str] | None:

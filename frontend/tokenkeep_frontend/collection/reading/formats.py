@@ -1,0 +1,134 @@
+"""The readers of JSON, text, Parquet, Arrow and the hub."""
+
+import re
+from codecs import BOM_UTF8
+from collections.abc import Iterable, Iterator
+from io import BytesIO
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ...errors import ApiError, CommandError
+from .records import Record, decode_row, from_extra, open_bytes, open_text, open_utf8
+
+_STRING_OR_NAN = re.compile(rb'("[^"\\\n]*(?:\\.[^"\\\n]*)*"?)|NaN|-?Infinity')
+_LIST_THEN_ROW = re.compile(rb"\s*\[[^\n]*\][ \t\r]*\n\s*[^\s,\]}]")
+"""JSON Lines whose first line happens to be a list. No array goes on like this."""
+_BETWEEN_ITEMS = re.compile(rb"[\s,]*")
+
+_ARRAY_OF_OBJECTS = re.compile(r"\[\s*(\{|\{.*[\]},])?")
+
+_BATCH_ROWS = 256
+
+HUB_PREFIX = "hf:"
+HUB_USAGE = "hf:NAME[:SUBSET]:SPLIT"
+
+
+def json_records(path: Path) -> Iterator[Record]:
+    with open_utf8(path) as file:
+        head = file.readline().removeprefix(BOM_UTF8)
+        while head.isspace() and (line := file.readline()):
+            head += line
+        if head.lstrip().startswith(b"["):
+            head += file.read()
+            if not _LIST_THEN_ROW.match(head):
+                yield from _array_records(head, path)
+                return
+        for number, line in enumerate(chain(BytesIO(head), file), 1):
+            if line.strip():
+                yield Record(line.rstrip(), number, number)
+
+
+def _array_records(data: bytes, path: Path) -> Iterator[Record]:
+    """They are numbered by their place, since all may be on one line."""
+    if b"NaN" in data or b"Infinity" in data:  # Python writes these, which JSON lacks
+        data = _STRING_OR_NAN.sub(lambda found: found[1] or b"null", data)
+    try:
+        items = msgspec.json.decode(data, type=list[msgspec.Raw])
+    except (msgspec.DecodeError, RecursionError) as error:
+        found = re.search(r"\(byte (\d+)\)", str(error))
+        line = data.count(b"\n", 0, int(found[1]) if found else None) + 1
+        raise CommandError(f"{path}, line {line}: the JSON array is not valid: {error}") from None
+    end = data.index(b"[") + 1
+    line, counted = 1, 0
+    for number, item in enumerate(items, 1):
+        start = gap.end() if (gap := _BETWEEN_ITEMS.match(data, end)) else end
+        line += data.count(b"\n", counted, start)
+        end, counted = start + len(item), start
+        yield Record(data[start:end], number, line)
+
+
+def text_records(path: Path, prompt_columns: set[str]) -> Iterator[Record]:
+    """Rows of JSON or of a table are often saved as `.txt`, and must not be asked as they stand."""
+    with open_text(path) as file:
+        lines = ((number, line.rstrip("\r\n")) for number, line in enumerate(file, 1) if line.strip())
+        number, first = next(lines, (0, ""))
+        if _is_json(first.strip(), prompt_columns):
+            yield from json_records(path)
+        elif "\t" in first and prompt_columns.intersection(first.lower().split("\t")):
+            raise ValueError(f"line {number} is the header of a table: end the file's name in .tsv")
+        elif first:
+            for place, line in chain([(number, first)], lines):
+                yield Record(msgspec.json.encode({"prompt": line}), place, place)
+
+
+def _is_json(line: str, prompt_columns: set[str]) -> bool:
+    try:
+        return any(name.lower() in prompt_columns for name in decode_row(line.encode()))
+    except ApiError:
+        return bool(_ARRAY_OF_OBJECTS.fullmatch(line))
+
+
+def parquet_records(path: Path) -> Iterator[Record]:
+    with open_bytes(path) as file:
+        # With the defaults a whole row group is read at once, and that may be the whole file.
+        table = from_extra("pyarrow.parquet", path).ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        yield from _batch_records(table.iter_batches(_BATCH_ROWS, use_threads=False))
+
+
+def arrow_records(path: Path) -> Iterator[Record]:
+    with open_bytes(path) as file:
+        yield from _batch_records(from_extra("pyarrow.ipc", path).open_stream(file))
+
+
+def _batch_records(batches: Iterable[Any]) -> Iterator[Record]:
+    rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+    return (_table_record(row, number) for number, row in enumerate(rows, 1))
+
+
+def hub_parts(given: str) -> tuple[str, str | None, str]:
+    """The name, the subset and the split."""
+    parts = given.removeprefix(HUB_PREFIX).split(":")
+    if len(parts) > 3 or not all(parts) or parts[0].startswith("//"):
+        raise CommandError(f"{given} is not of the form {HUB_USAGE}, such as hf:openai/gsm8k:main:train")
+    name, *rest = parts
+    return name, rest[0] if len(rest) == 2 else None, rest[-1] if rest else "train"
+
+
+def hub_records(given: str, *, streaming: bool) -> Iterator[Record]:
+    """Streaming fetches only what is read. Otherwise the split is downloaded, and is in the cache for a resume."""
+    name, subset, split = hub_parts(given)
+    datasets = from_extra("datasets", given)
+    try:
+        loaded = datasets.load_dataset(name, subset, split=split, streaming=streaming)
+        rows = loaded if streaming else loaded.to_iterable_dataset()
+        for number, row in enumerate(rows.decode(False) if rows.features else rows, 1):
+            yield _table_record(row, number)
+    except Exception as error:  # its errors, and those of the libraries under it, have no other base in common
+        raise CommandError(f"cannot load {given} (as {HUB_USAGE}): {error.__cause__ or error}") from None
+
+
+def _table_record(row: dict[str, Any], number: int) -> Record:
+    cells = {column: _without_padding(value) for column, value in row.items()}
+    return Record(msgspec.json.encode(cells, enc_hook=str), number, number)
+
+
+def _without_padding(value: Any) -> Any:
+    """Arrow gives each object in a column the keys of all the others, as nulls. A prompt would show them."""
+    if isinstance(value, dict):
+        return {key: _without_padding(each) for key, each in value.items() if each is not None}
+    if isinstance(value, list):
+        return [_without_padding(each) for each in value]
+    return value
