@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -24,8 +25,12 @@ def pytest_configure(config):
         processes.forks = False
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all of PyTorch and transformers
+
+
 def pytest_xdist_auto_num_workers(config):
-    """A file is one worker's, so a run of one file needs none."""
+    """For one file, starting workers takes longer than they save."""
     files = {Path(argument.partition("::")[0]) for argument in config.args}
     if len(files) == 1 and files.pop().is_file():
         return 0

@@ -12,7 +12,8 @@ from functools import partial
 
 import pytest
 
-from support.episodes import as_in_format_1, copy_of, episodes_in, released
+from support.engine import Script
+from support.episodes import HELLO, Rollout, answering, as_in_format_1, calling, copy_of, episodes_in, locking, released
 from support.frontend import ApiError, in_this_process
 from tokenkeep_frontend.episodes import database
 
@@ -32,6 +33,21 @@ def test_a_full_disk_has_its_own_error(tmp_path):
     with pytest.raises(ApiError, match="is full") as caught:
         overfill()
     assert caught.value.status == 507
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_locked_store_fails_the_request_before_its_end_and_loses_nothing(
+    trainer, engine, tokens, tmp_path, monkeypatch, stream
+):
+    monkeypatch.setattr(database, "LOCK_SECONDS", 0.1)
+    rollout, store = Rollout(trainer, engine, tokens), tmp_path / "store"
+    history = rollout.turn(HELLO, calling("a"))
+    with closing(sqlite3.connect(store, isolation_level=None, check_same_thread=False)) as other:
+        engine.play(locking(other, Script(tokens(answering("Lost.")))))
+        text = rollout.send(history, stream=stream).text
+        assert "store_locked" in text and '"finish_reason":"' not in text and rollout.shape() == [(1,)]
+    rollout.turn(history, answering("Done."))
+    assert rollout.shape() == [(2,)]
 
 
 def test_a_write_waits_for_our_own_processes_however_long_they_take(trainer, tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ import pytest
 
 from support import models
 from support.engine import Engine, Script
-from support.episodes import HELLO, Rollout, answering, calling
+from support.episodes import HELLO, Rollout, answering, calling, locking
 from support.processes import add_up, events_of, eventually, serving, status_of
 
 
@@ -46,22 +46,6 @@ def test_a_finish_on_one_server_ends_a_call_on_another(rollout, store, engine, t
     ):
         assert rollout.finish().json()["samples"] == []
         assert events_of(stream.read().decode())[-1]["error"]["code"] == "episode_finished"
-
-
-def locking(connection, script):
-    """Another program takes the store while the engine generates."""
-    return lambda _: connection.execute("BEGIN IMMEDIATE") and script
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_locked_store_fails_the_request_before_its_end_and_loses_nothing(rollout, store, engine, tokens, stream):
-    history = rollout.turn(HELLO, calling("a"))
-    with closing(sqlite3.connect(store, isolation_level=None, check_same_thread=False)) as other:
-        engine.play(locking(other, Script(tokens(answering("Lost.")))))
-        text = rollout.send(history, stream=stream).text
-        assert "store_locked" in text and '"finish_reason":"' not in text and rollout.shape() == [(1,)]
-    rollout.turn(history, answering("Done."))
-    assert rollout.shape() == [(2,)]
 
 
 def test_a_file_that_cannot_grow_fails_the_request_and_loses_nothing(engine, tokens, tmp_path):

@@ -26,7 +26,7 @@ BODIES = [
 
 
 def model_of(folder, flags=None, **parts):
-    return load(made_up.build(folder, **parts), **flags or {})
+    return load(made_up.build(folder, **parts), fast_encoder=False, **flags or {})
 
 
 def output_of(model, calls):

@@ -5,12 +5,12 @@ from itertools import count
 
 import pytest
 
+from support import limits
 from support.engine import Engine, Script, breaking
 from support.episodes import ROUTES
 from support.models import CONTEXT, TEMPLATE, TOOLS, add_weights
 from support.processes import HELLO, add_up, run, serving
 from support.vision import MARKER, PAD, VIDEO, asking, data_url, parts, picture, png, vision_model
-from tokenkeep_frontend.turns import limits
 
 USER, ASSISTANT = "<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"
 COUNTING = {"responses": "/v1/responses/input_tokens", "messages": "/v1/messages/count_tokens"}

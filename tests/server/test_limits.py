@@ -12,10 +12,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from support import limits
 from support.engine import Script
 from support.models import CONTEXT, TOOLS
 from support.processes import HELLO, eventually, serving
-from tokenkeep_frontend.turns import limits
 
 BODY = 2000
 

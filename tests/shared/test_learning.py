@@ -16,19 +16,28 @@ def prepared(shared, roundtrip, tmp_path_factory):
     return {path.stem: roundtrip.prepare(path, tmp_path_factory.mktemp("model")) for path in paths}
 
 
-def read_all(roundtrip, prepared):
+def load_all(prepared):
+    return {name: load(folder, max_model_len=10**6, fast_encoder=False) for name, (folder, _, _) in prepared.items()}
+
+
+@pytest.fixture(scope="module")
+def named(prepared):
+    return load_all(prepared)
+
+
+def read_all(roundtrip, prepared, models):
     """The parsers' names, and the faults of each template that has any."""
     names, found = set(), {}
-    for name, (folder, tokenizer, turns) in prepared.items():
-        model = load(folder, max_model_len=10**6)
+    for name, (_, tokenizer, turns) in prepared.items():
+        model = models[name]
         names |= {model.options.reasoning_parser, model.options.tool_call_parser} - {None}
         if own := {fault for turn in turns.values() for fault in faults(roundtrip, model, tokenizer, turn)}:
             found[name] = own
     return names, found
 
 
-def test_each_is_read_by_a_named_format(roundtrip, prepared):
-    names, found = read_all(roundtrip, prepared)
+def test_each_is_read_by_a_named_format(roundtrip, prepared, named):
+    names, found = read_all(roundtrip, prepared, named)
     assert found == {}
     assert [name for name in names if name.startswith("{")] == []
 
@@ -36,17 +45,13 @@ def test_each_is_read_by_a_named_format(roundtrip, prepared):
 def test_most_are_learnt_and_the_rest_say_that_they_are_unknown(roundtrip, prepared, monkeypatch):
     monkeypatch.setattr(choosing, "REASONING_FORMATS", {})
     monkeypatch.setattr(choosing, "TOOL_FORMATS", {})
-    names, found = read_all(roundtrip, prepared)
+    names, found = read_all(roundtrip, prepared, load_all(prepared))
     assert all(name.startswith("{") for name in names)
     assert found == dict.fromkeys(NOT_LEARNT, {"refused"})
     assert len(NOT_LEARNT) <= sum("calls" in turns for _, _, turns in prepared.values()) / 4
 
 
-def test_the_order_of_the_tables_settles_no_tie(roundtrip, prepared, monkeypatch):
-    def parsers():
-        return [load(folder).options for folder, _, _ in prepared.values()]
-
-    before = parsers()
+def test_the_order_of_the_tables_settles_no_tie(prepared, named, monkeypatch):
     for table in "REASONING_FORMATS", "TOOL_FORMATS":
         monkeypatch.setattr(choosing, table, dict(reversed(getattr(choosing, table).items())))
-    assert parsers() == before
+    assert [model.options for model in load_all(prepared).values()] == [model.options for model in named.values()]

@@ -1,5 +1,8 @@
 """Exact prefixes on every family. The expected endings are written out here, and derived in the product."""
 
+import json
+import shutil
+
 import pytest
 
 from support.frontend import load
@@ -71,13 +74,41 @@ AFTER_TOOL = [
 ]
 
 
+@pytest.fixture(scope="module")
+def common_words(shared, tmp_path_factory):
+    """The shared models, but with only the most common tenth of Qwen3's vocabulary."""
+    folder = tmp_path_factory.mktemp("models")
+    (folder / "templates").symlink_to(shared / "models/templates")
+    (folder / "qwen3").mkdir()
+    for name in "config.json", "tokenizer_config.json":
+        shutil.copy(shared / "models/qwen3" / name, folder / "qwen3")
+    tokenizer = json.loads((shared / "models/qwen3/tokenizer.json").read_text())
+    bpe, count = tokenizer["model"], 15_000
+    bpe["vocab"] = {piece: token for piece, token in bpe["vocab"].items() if token < count}
+    bpe["merges"] = bpe["merges"][: count - 256]  # each makes the next token after the bytes
+    (folder / "qwen3/tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
+
+
+@pytest.fixture
+def load_family(families, common_words, tmp_path, monkeypatch):
+    """A family that only borrows Qwen3's vocabulary does with less of it, which takes seconds less to load."""
+
+    def load_family(family):
+        if not family.startswith(("qwen3", "phi-3")):
+            monkeypatch.setattr(families, "MODELS", common_words)
+        return load(families.build(family, tmp_path))
+
+    return load_family
+
+
 def test_no_family_is_left_out(families):
     assert ENDINGS.keys() == {*families.FAMILIES, "phi-3-mini"}
 
 
 @pytest.mark.parametrize("family", ENDINGS)
-def test_the_prompt_is_the_prefix_the_turns_end_once_and_what_follows(families, tmp_path, family):
-    model = load(families.build(family, tmp_path))
+def test_the_prompt_is_the_prefix_the_turns_end_once_and_what_follows(load_family, family):
+    model = load_family(family)
     encode = model.encode
     # Letter by letter, as text would never encode.
     sampled = [model.tokenizer.convert_tokens_to_ids(letter) for letter in "Hello"]
@@ -97,8 +128,8 @@ def test_the_prompt_is_the_prefix_the_turns_end_once_and_what_follows(families, 
             assert got == prompt + kept + added + rest
 
 
-def test_an_eos_that_is_the_wrong_roles_marker_does_not_replace_the_right_one(families, tmp_path):
-    model = load(families.build("glm-4.7", tmp_path))
+def test_an_eos_that_is_the_wrong_roles_marker_does_not_replace_the_right_one(load_family):
+    model = load_family("glm-4.7")
     prefix = model.encode("x<|user|>")
     body = {"messages": HELLO + AFTER_TOOL, "tools": TOOLS, "required_prefix_token_ids": prefix}
     got = model.tokenize(**body)["tokens"]

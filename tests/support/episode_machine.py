@@ -31,11 +31,14 @@ any_index = st.integers(0, 1000)
 class Host:
     def __init__(self, engine, store):
         self._stack, self._arguments = ExitStack(), (engine, store)
-        self.restart()
+        self._start()
 
     def restart(self):
         self.close()
-        self.http, self.model = self._stack.enter_context(in_this_process(*self._arguments))
+        self._start(fast_encoder=False)  # which halves the time to start, and must change no ID
+
+    def _start(self, **flags):
+        self.http, self.model = self._stack.enter_context(in_this_process(*self._arguments, **flags))
 
     def close(self):
         self._stack.close()

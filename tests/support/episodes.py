@@ -181,10 +181,15 @@ def released(name):
 
 @contextmanager
 def trainer_of(store):
-    with Engine(DATA / "model") as engine, in_this_process(engine, store) as (trainer, _):
+    with Engine(DATA / "model") as engine, in_this_process(engine, store, fast_encoder=False) as (trainer, _):
         yield trainer
 
 
 def episodes_in(store):
     with trainer_of(store) as trainer:
         return [trainer.get(f"/episodes/{each['id']}").json() for each in trainer.get("/episodes").json()["data"]]
+
+
+def locking(connection, script):
+    """Another program takes the store while the engine generates."""
+    return lambda _: connection.execute("BEGIN IMMEDIATE") and script

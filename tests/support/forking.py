@@ -77,7 +77,8 @@ def _fork_server():
 def _import_everything():
     sys.modules["torch"] = None
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    import_module("transformers.models.auto.tokenization_auto")
+    for name in "transformers.models.auto.tokenization_auto", "httpcore", "anyio._backends._asyncio":
+        import_module(name)
     for module in pkgutil.walk_packages(import_module(PACKAGE).__path__, f"{PACKAGE}."):
         if not module.name.endswith("__main__"):
             with suppress(ImportError):  # what needs PyTorch, or an extra

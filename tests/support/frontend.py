@@ -8,6 +8,7 @@ import json
 import socket
 import sys
 import threading
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -42,7 +43,7 @@ from tokenkeep_frontend.turns.plan import Plan
 from tokenkeep_frontend.turns.planning import make_plan
 
 from .engine import StepsEngine
-from .processes import LOOPBACK, eventually
+from .processes import LOOPBACK
 
 __all__ = ["ApiError", "CommandError"]  # a refusal has `status`, `code`, `param` and `message`
 
@@ -210,29 +211,47 @@ def in_small_slices():
 
 
 @contextmanager
-def in_this_process(engine, store):
+def in_this_process(engine, store, **flags):
     """The server of `serve --episodes`, on a thread. Yields the trainer's client, and the model."""
+    started, stopped = Future(), Future()
 
     async def serve(listener):
-        service = Service.open(ModelSettings(), EngineSettings(backend=engine.url, resume_timeout=60))
+        service = Service.open(ModelSettings(**flags), EngineSettings(backend=engine.url, resume_timeout=60))
         await service.start()
         app = App(Live(service), ServerSettings(episodes=str(store), trainer_key="t"), None)
         config = uvicorn.Config(app, http=protocol_with_timeout(60), ws="none", lifespan="off", log_config=None)
-        running.append((Model(service.model), uvicorn.Server(config)))
-        await running[0][1].serve([listener])
+        started.set_result(Model(service.model))
+        await _PromptServer(config, stopped).serve([listener])
         await app.close()
 
-    running = []
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        (thread := threading.Thread(target=lambda: uvloop.run(serve(listener)), daemon=True)).start()
-        model, server = eventually(lambda: running)[0]
+        serving = thread.submit(uvloop.run, serve(listener))
         try:
+            model = next(as_completed([started, serving])).result()
             with httpx.Client(base_url=url, headers={"authorization": "Bearer t"}, timeout=300, **LOOPBACK) as http:
                 yield http, model
         finally:
-            server.should_exit = True
-            thread.join()
+            stopped.set_result(None)
+        serving.result()
+
+
+class _PromptServer(uvicorn.Server):
+    """Uvicorn's own sleeps for up to a fifth of a second when it stops, and the tests stop hundreds."""
+
+    def __init__(self, config, stopped):
+        super().__init__(config)
+        self._stopped = stopped
+
+    async def main_loop(self):
+        await asyncio.wrap_future(self._stopped)
+
+    async def shutdown(self, sockets=None):
+        for server in self.servers:
+            server.close()
+        for connection in list(self.server_state.connections):
+            connection.shutdown()
+        await asyncio.gather(*self.server_state.tasks)
 
 
 def _as_sent(value):

@@ -23,6 +23,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 KEEP_ALL = {"logprobs": True, "return_token_ids": True}
 # Left to itself, each client of httpx first reads the system's certificates.
 LOOPBACK = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
+_NO_MODEL_RUNS = {"--backend", "--replay", "--dry-run"}
 forks = sys.platform == "linux"
 """Whether commands may be forked. `pytest --fresh-processes` turns it off."""
 
@@ -32,7 +33,7 @@ def _start(command, stdout, stderr, *, fresh=False, **options):
     command = list(map(str, command))
     if forks and not (fresh or options) and command[: len(COMMAND)] == COMMAND:
         arguments = command[len(COMMAND) :]
-        runs_locally = arguments[:1] in (["serve"], ["collect"]) and not {"--backend", "--replay"} & {*arguments}
+        runs_locally = arguments[:1] in (["serve"], ["collect"]) and not _NO_MODEL_RUNS & {*arguments}
         if not runs_locally and "sglang" not in arguments:
             return Forked(arguments, stdout, stderr)
     return subprocess.Popen(command, stdout=stdout, stderr=stderr, start_new_session=True, **options)
@@ -61,7 +62,7 @@ def eventually(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the awaited state never came"
-        time.sleep(0.02)
+        time.sleep(0.01)
     return result
 
 
