@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, normalizers
 
 from ..bench import Bench
 from ..environments import ROOT
@@ -104,6 +104,9 @@ class Model:
             self.tokenizer.save(str(folder / "tokenizer.json"))
         for file, content in ("tokenizer_config", settings), ("config", config), ("generation_config", ends):
             (folder / f"{file}.json").write_text(json.dumps(content))
+        if name == SLOW and self.tokenizer.token_to_id("▁") is not None:
+            # From here on it writes replies, which have no space after a marker. SentencePiece would add one.
+            self.tokenizer.normalizer = normalizers.Replace(" ", "▁")
 
     def answer(self, reasoning: str, text: str) -> Workload:
         written, reasoning = self._thought(reasoning)
