@@ -59,7 +59,10 @@ class Keys:
             closed |= yield from self._take_tag(literal)
         if not closed and not (opened and (tag_end[0] or (yield from scanner.peek(b"\n")))):
             return None
-        has_flag = tag_end["flag"] and (self._tags.string_flag or self._tags.type_flag)
+        attribute = self._tags.string_flag or self._tags.type_flag
+        if attribute and not closed and (yield from scanner.peek(attribute.strip('"').encode())):
+            return None  # the tag goes on, and where it ends is not clear
+        has_flag = tag_end["flag"] and attribute
         return self._key(name, tag_end["flag"].decode() if has_flag else None)
 
     def _take_tag(self, literal: bytes) -> Reading[bool]:
@@ -68,6 +71,7 @@ class Keys:
             yield from scanner.take(b"\n")
         if (yield from scanner.take(literal, literal.removeprefix(b'"'))):
             return True
+        literal = literal.removeprefix(b'"')  # the key's closing quote has been read
         written = yield from scanner.ahead(FRAGMENT)
         if written.startswith(literal[:-1]) and len(written) > len(literal) + 1:
             scanner.position += len(literal) - 1  # any bracket further on is the value's own

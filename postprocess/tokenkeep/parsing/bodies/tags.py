@@ -110,8 +110,11 @@ def _value(call: Call, tags: Tags, key: Key, value_end: ValueEnd) -> Reading[boo
             closer = yield from value_end.read(marker)
     if closer in (Closer.INTACT, Closer.GARBLED):
         end = _trim(scanner.data, start, reached, pad)
+    in_doubt = value_end.in_doubt
+    if closer is Closer.MISSING:
+        in_doubt |= value_end.has_part_of_closer(scanner.data[start:end])
     text, _ = call.decode(sent, end, last=True)
-    if closer is None or not _accepts(call, tags, key, closer, in_doubt=value_end.in_doubt, empty=end == start):
+    if closer is None or not _accepts(call, tags, key, closer, in_doubt=in_doubt, empty=end == start):
         call.add(encode_basestring(text)[1:-1] if quoted else _unfinished(text, key.types))
         return False
     call.add(encode_basestring(text)[1:] if quoted else _typed(call, tags, key, text))

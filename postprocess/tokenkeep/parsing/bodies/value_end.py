@@ -11,6 +11,7 @@ from .keys import Keys
 from .schema import to_json
 
 _SCALAR = re.compile(rb"[-+.\w]{0,32}")
+_TAG = re.compile(rb"<[^<>]+>")
 
 
 class Closer(Enum):
@@ -59,6 +60,11 @@ class ValueEnd:
             return Closer.GARBLED
         scanner.position = after_marker
         return None
+
+    def has_part_of_closer(self, text: bytearray) -> bool:
+        """A closer of several tags is not read when it is garbled, so what is left of it would stay in the value."""
+        tags = _TAG.findall(self._closer)
+        return len(tags) > 1 and any(tag in text for tag in tags)
 
     def _take_garbled_closer(self) -> Reading[bool]:
         scanner = self._scanner
