@@ -29,6 +29,7 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection would walk all of PyTorch and transformers
 
 
+@pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers(config):
     """For one file, starting workers takes longer than they save."""
     files = {Path(argument.partition("::")[0]) for argument in config.args}

@@ -27,13 +27,15 @@ REPAIRED = ["repaired_call"]
 EXAMPLES = settings(max_examples=settings().max_examples // 10)
 
 TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
+# With what JSON and Python have in place of tags: brackets, a string's first quote, and a literal.
+MARKUP = re.compile(rf"""{TAG.pattern}|(?<!minimax\[>)[][(){{}}](?!<]minimax)|(?<=[=:,{{\s])["']|[=:] ?[Tt]rue""")
 DAMAGE = {
     # A tag that holds a name is not taken away whole, since nothing may make up the name.
     "missing": lambda tag: tag[tag.find("=") + 1 :] if "=" in tag else "",
     "no last bracket": lambda tag: tag[:-1],
     "a slash too many": lambda tag: f"{tag[:-1]}/{tag[-1]}",
     "a letter missing": lambda tag: tag[:4] + tag[5:],
-    "no slash or quotes": lambda tag: re.sub('[/"]', "", tag),
+    "no slash or quotes": lambda tag: re.sub("[/\"']", "", tag),
 }
 
 words = st.text('ab <>/"\\{}[],\n`é', max_size=8).map(lambda inner: f"x{inner}x")
@@ -65,14 +67,16 @@ def written(style, *calls):
     return write_turn(style, "", "", calls)
 
 
-def each_tag_damaged(output, damage):
-    tags = [tag for tag in TAG.finditer(output) if damage(tag[0]) != tag[0]]
+def each_tag_damaged(output, damage, pattern=TAG):
+    tags = [tag for tag in pattern.finditer(output) if damage(tag[0]) != tag[0]]
+    assert tags, "there is nothing to damage"
     return [output[: tag.start()] + damage(tag[0]) + output[tag.end() :] for tag in tags]
 
 
 def closers_of(style):
     format = TOOL_FORMATS[style.partition(",")[0]]
-    return [marker.decode() for marker in format.markers if re.search(rb"</|end|<\|call|return|```", marker)]
+    closers = [each for each in format.markers if re.search(rb"(?i)</|end|close|call\|>|return|```|TOOL_CALLS]", each)]
+    return [*(closer.decode() for closer in closers), "}", ")]"]
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
@@ -82,13 +86,30 @@ def test_any_one_damaged_tag_is_repaired(style, damage):
         assert read(style, output) == ("", [CALL], REPAIRED), output
 
 
+@pytest.mark.parametrize("repairs", [True, False])
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("style", WRITERS)
-def test_without_repairs_a_damaged_tag_gives_no_wrong_call_that_can_be_run(style, damage):
-    for output in each_tag_damaged(written(style, CALL), DAMAGE[damage]):
-        _, found, warnings = read(style, output, repairs=False)
-        assert "repaired_call" not in warnings
+def test_damaged_markup_gives_no_wrong_call_that_can_be_run(style, damage, repairs):
+    for output in each_tag_damaged(written(style, CALL), DAMAGE[damage], MARKUP):
+        _, found, warnings = read(style, output, repairs=repairs)
+        assert repairs or "repaired_call" not in warnings
+        # Llama 4's template escapes no quote, so this is just what it writes for one long value.
+        if style == "pythonic, bare" and found and output == '[sh(text="{}")]'.format((found[0][1] or {}).get("text")):
+            continue
         assert found in ([], [CALL]) or warnings == ["unknown_tool"] or (found[0][1] is None and warnings), output
+
+
+@pytest.mark.parametrize(
+    ("style", "intact", "garbled", "wanted", "warnings"),
+    [
+        ("kimi_k3", '"string"<|sep|>', '"string"<|sep|', CALL, REPAIRED),
+        ("kimi_k3", "<|close|>argument<|sep|>", "", CALL, REPAIRED),
+        ("kimi_k3", "<|close|>argument<|sep|>", "<|close|>argument", ("sh", None), ["invalid_arguments"]),
+        ("deepseekv32", 'string="true">', 'string=/"true">', ("sh", None), ["invalid_arguments"]),
+    ],
+)
+def test_nothing_of_a_garbled_tag_is_left_in_a_value(style, intact, garbled, wanted, warnings):
+    assert read_by_the_laws(style, written(style, CALL).replace(intact, garbled, 1)) == ("", [wanted], warnings)
 
 
 @pytest.mark.parametrize("style", WRITERS)
@@ -96,8 +117,8 @@ def test_without_repairs_a_damaged_tag_gives_no_wrong_call_that_can_be_run(style
 @given(calls=calls, data=st.data(), path=st.sampled_from(["unified", "jail"]), repairs=st.booleans())
 def test_random_damage_keeps_the_laws_and_makes_nothing_up(style, calls, data, path, repairs):
     damage = DAMAGE[data.draw(st.sampled_from(list(DAMAGE)))]
-    output = write_turn(style, "hm", "So.\n", calls)
-    output = data.draw(st.sampled_from(each_tag_damaged(output, damage) or [output]))
+    output = write_turn(style, "hm", "" if style == "llama3, bare" else "So.\n", calls)  # it must begin the answer
+    output = data.draw(st.sampled_from(each_tag_damaged(output, damage, TAG if style in TAGGED else MARKUP)))
     _, found, _ = read_by_the_laws(style, output, parser_path=path, repairs=repairs)
     given_keys = {key for _, values in calls for key in values}
     assert all(values.keys() <= given_keys for _, values in found if values)
