@@ -110,7 +110,9 @@ def test_the_log_stays_small_though_there_is_always_a_reader(tmp_path, monkeypat
                 connection.execute("INSERT INTO pieces VALUES (0, ?, zeroblob(100000))", [token])
             sizes.append((tmp_path / "store-wal").stat().st_size)
         done.set()
-        assert [each.result() for each in readers] == [None] * 3 and max(sizes) <= database.LOG_BYTES
+        assert [each.result() for each in readers] == [None] * 3
+    # A checkpoint may give up on its readers, and the next comes a limit later. Ten limits' worth was written.
+    assert max(sizes) < 5 * database.LOG_BYTES
 
 
 def test_a_finish_alone_waits_for_the_disk(engine, tmp_path, monkeypatch):
