@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tokenkeep_frontend.model.packed import as_json, pack
-from tokenkeep_frontend.model.schemas import COMBINING, simplify
+from tokenkeep_frontend.core.packed import as_json, pack
+from tokenkeep_frontend.prompt.schemas import COMBINING, simplify
 from tokenkeep_frontend.server.routing import Route, Router
 
 

@@ -24,16 +24,17 @@ from tokenkeep_frontend.api.chat import ChatReply
 from tokenkeep_frontend.api.dialects import DIALECTS
 from tokenkeep_frontend.api.origins import own_names
 from tokenkeep_frontend.api.streaming import EventStream
+from tokenkeep_frontend.core import cancellation as cancelling
+from tokenkeep_frontend.core.conversation import Past
 from tokenkeep_frontend.engines.base import Prompt
 from tokenkeep_frontend.engines.service import Service
 from tokenkeep_frontend.engines.sglang.info import ServerInfo
 from tokenkeep_frontend.engines.sglang.request import request_for
 from tokenkeep_frontend.errors import ApiError, CommandError
-from tokenkeep_frontend.model import cancelling, prefix_check, template
-from tokenkeep_frontend.model.conversation import Past
 from tokenkeep_frontend.model.model import Model as Loaded
-from tokenkeep_frontend.model.prompt import build_prompt
 from tokenkeep_frontend.pacing.pieces import pieces_of
+from tokenkeep_frontend.prompt import prefix_check, template
+from tokenkeep_frontend.prompt.build import build_prompt
 from tokenkeep_frontend.server.app import App
 from tokenkeep_frontend.server.protocol import protocol_with_timeout
 from tokenkeep_frontend.server.sources import Live

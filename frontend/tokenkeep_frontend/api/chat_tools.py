@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..model.messages import without_nulls
+from ..core.messages import without_nulls
 from .image_parts import with_chat_images
 from .shapes import Fields, object_in, objects_in, string_in
 from .toolset import Toolset, custom_arguments

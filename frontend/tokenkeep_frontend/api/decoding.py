@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
+from ..core import limits
+from ..core.messages import without_nulls
 from ..errors import bad_request
-from ..model.messages import without_nulls
-from ..turns import limits
 from .spellings import respell, spelled_as
 
 Request = TypeVar("Request", bound=msgspec.Struct)

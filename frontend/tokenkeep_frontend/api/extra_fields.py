@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 from msgspec import Meta
 from msgspec.structs import replace
 
+from ..core import limits
 from ..engines.base import Fetch
 from ..errors import bad_request
-from ..turns import limits
 from .routing import RoutingFields
 
 AlternativeCount = Annotated[int, Meta(ge=0, le=limits.ALTERNATIVES)]

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from tokenkeep import Options
 
+from ..core import limits
+from ..core.conversation import Conversation, Grammar, ToolChoice
+from ..core.messages import clean_messages, clean_tools
 from ..engines.base import Fetch, Sampling
 from ..errors import bad_request
-from ..model.conversation import Conversation, Grammar, ToolChoice
 from ..model.images import without_images
-from ..model.messages import clean_messages, clean_tools
-from ..turns import limits
 from ..turns.ask import Ask, RawPrompts
 from .decoding import check_depth
 from .extra_fields import AlternativeCount, ExtraFields

@@ -4,10 +4,10 @@ import base64
 import re
 from typing import Any
 
+from ..core import limits
+from ..core.messages import Message
 from ..errors import bad_request
 from ..model.images import Image, PlacedImage, images_in
-from ..model.messages import Message
-from ..turns import limits
 from .shapes import Fields, object_in, string_in
 
 _SIGNATURES = {

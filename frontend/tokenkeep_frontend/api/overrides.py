@@ -4,10 +4,10 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from ..core.messages import without_nulls
 from ..errors import ApiError, bad_request
-from ..model.messages import without_nulls
 from ..model.model import Model
-from ..model.thinking import SWITCHES
+from ..prompt.thinking import SWITCHES
 from ..turns.planning import make_plan
 from .decoding import parse
 from .fields import TurnFields

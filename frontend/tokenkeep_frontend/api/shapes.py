@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ..core.messages import without_nulls
 from ..errors import bad_request
-from ..model.messages import without_nulls
 
 Fields = dict[str, Any]
 

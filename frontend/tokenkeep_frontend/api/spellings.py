@@ -7,8 +7,8 @@ import msgspec
 from tokenkeep import Finish
 
 from ..engines.base import Prompt
-from ..model.thinking import SWITCHES
 from ..pacing.pieces import long_array
+from ..prompt.thinking import SWITCHES
 from ..turns.turn import Turn
 
 _ALIASES = {

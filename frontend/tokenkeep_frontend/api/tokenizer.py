@@ -6,10 +6,10 @@ from msgspec import Struct
 
 from tokenkeep.events import Notice
 
+from ..core.conversation import Conversation
 from ..errors import bad_request
-from ..model.conversation import Conversation
 from ..model.model import Model
-from ..model.prompt import build_prompt
+from ..prompt.build import build_prompt
 from .chat_tools import with_functions_only
 from .decoding import parse
 from .dialect import Dialect

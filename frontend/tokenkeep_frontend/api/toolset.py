@@ -7,9 +7,9 @@ from tokenkeep import Completion
 from tokenkeep.events import Notice
 from tokenkeep.parsing.bodies.json import encodable, load
 
+from ..core.conversation import ToolChoice
+from ..core.messages import Tool
 from ..errors import bad_request
-from ..model.conversation import ToolChoice
-from ..model.messages import Tool
 from .shapes import Fields, object_in, objects_in, string_in
 
 _INPUT = "input"

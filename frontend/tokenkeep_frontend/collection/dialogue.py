@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple
 from msgspec.structs import replace
 
 from ..api.chat import CHAT, tool_calls
+from ..core.conversation import Conversation, Past
+from ..core.messages import Message
 from ..episodes.call_ids import as_sampled, written_ids
 from ..errors import TOO_LONG, ApiError, bad_request
-from ..model.conversation import Conversation, Past
-from ..model.messages import Message
 from ..model.model import Model
 from ..turns.ask import Ask
 from ..turns.plan import Plan

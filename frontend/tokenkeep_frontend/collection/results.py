@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..model.messages import Message
+from ..core.messages import Message
 from .layouts.columns import maybe_json
 
 

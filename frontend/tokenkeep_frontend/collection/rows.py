@@ -9,9 +9,9 @@ from msgspec.json import encode
 from tokenkeep import Completion
 
 from ..api.chat import tool_calls
+from ..core.messages import Message
 from ..core.sample import Sample, SampleTurn, with_ranges
 from ..engines.base import MASK, MASK_LOGPROBS, Fetch
-from ..model.messages import Message
 from .dialogue import Dialogue
 from .files import FORMAT
 from .layouts.columns import as_text

@@ -10,7 +10,7 @@ from ..api.chat import CHAT
 from ..errors import ApiError, CommandError
 from ..model.defaults import EngineDefaults
 from ..model.model import Model
-from ..model.template import SAMPLE_QUESTION
+from ..prompt.template import SAMPLE_QUESTION
 from ..turns.planning import make_plan
 from .dialogue import fitting
 from .files import ENGINE_FLAGS, ESCAPING, REPAIRS

@@ -11,11 +11,11 @@ from msgspec.json import encode
 
 from tokenkeep import Step
 
+from ..core.conversation import Grammar
+from ..core.packed import Packed, as_json, pack
 from ..errors import NO_ADAPTER, ApiError
-from ..model.conversation import Grammar
 from ..model.defaults import EngineDefaults
 from ..model.images import ImageSpan
-from ..model.packed import Packed, as_json, pack
 
 NOT_FINITE = -9999.0
 """Stands for a logprob that JSON cannot hold."""

@@ -4,11 +4,11 @@ import asyncio
 from pathlib import Path
 from typing import Any
 
+from ..core.conversation import Conversation
+from ..encoding.tokenizer import load_tokenizer
 from ..errors import ApiError, CommandError
-from ..model.conversation import Conversation
 from ..model.model import Model
-from ..model.prompt import build_prompt
-from ..model.tokenizer import load_tokenizer
+from ..prompt.build import build_prompt
 from .base import Engine
 
 # Tokenizers with one vocabulary still split differently at digits, runs of white space, contractions and accents.

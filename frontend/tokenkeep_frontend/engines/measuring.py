@@ -8,9 +8,9 @@ import asyncio
 from collections import OrderedDict
 
 from ..errors import ApiError, bad_request
-from ..model.image_prompt import markers_for, vision_for
 from ..model.images import ImageSpan, PlacedImage
 from ..model.model import Model
+from ..prompt.images import markers_for, vision_for
 from .asking import meta_of
 from .base import Engine, Fetch, Job, Prompt, Sampling
 

@@ -6,7 +6,7 @@ from collections import deque
 from tokenkeep import Finish
 from tokenkeep.declarations import Calls
 
-from ..model.messages import Message
+from ..core.messages import Message
 
 
 def written_ids(calls: Calls | None, raw: bytes, finish: Finish) -> list[str]:

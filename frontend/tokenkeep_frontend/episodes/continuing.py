@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
+from ..core.conversation import Conversation, Past
+from ..core.messages import TOKEN_KEYS, Message
+from ..core.packed import pack
 from ..engines.base import Fetch, Sampling
 from ..errors import bad_request
-from ..model.conversation import Conversation, Past
-from ..model.image_prompt import PadsMismatch
 from ..model.images import ImageSpan
-from ..model.messages import TOKEN_KEYS, Message
 from ..model.model import Model
-from ..model.next_turn import NoEndOfTurn
-from ..model.packed import pack
+from ..prompt.extending import NoEndOfTurn
+from ..prompt.images import PadsMismatch
 from ..turns.ask import Ask
 from ..turns.plan import Plan
 from ..turns.planning import make_plan

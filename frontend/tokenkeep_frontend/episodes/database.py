@@ -21,9 +21,9 @@ from pathlib import Path
 
 import msgspec
 
+from ..core.cancellation import stop_if_abandoned
 from ..errors import ApiError, CommandError
 from ..files import make_private
-from ..model.cancelling import stop_if_abandoned
 from .schema import APPLICATION, FORMAT, upgrade
 
 LOCK_SECONDS = 5

@@ -10,10 +10,10 @@ from typing import Any, Self
 import msgspec
 import xxhash
 
-from ..model.history.markup import split
-from ..model.history.spelling import arguments_text
-from ..model.messages import Message
+from ..core.messages import Message
 from ..model.model import Model
+from ..prompt.reshaping.markup import split
+from ..prompt.spelling import arguments_text
 
 LAST_REASONING = 2
 """Its place among the signs."""

@@ -8,10 +8,10 @@ from typing import Any
 
 from msgspec import DecodeError
 
+from ..core.conversation import Conversation
+from ..core.messages import Message
 from ..errors import bad_request
-from ..model.conversation import Conversation
 from ..model.images import Image, ImageSpan, PlacedImage, contents_of, data_url, with_images_as_text
-from ..model.messages import Message
 from .records import StoredImage
 
 SCHEMA = (

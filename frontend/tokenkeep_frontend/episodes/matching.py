@@ -4,10 +4,10 @@ import secrets
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ..model.conversation import Conversation
-from ..model.messages import Message
+from ..core.conversation import Conversation
+from ..core.messages import Message
 from ..model.model import Model
-from ..model.samples import SAMPLE_QUESTION, SAMPLE_TOOL
+from ..prompt.samples import SAMPLE_QUESTION, SAMPLE_TOOL
 from .digests import LAST_REASONING, History, digest_of, signs_of, with_reasoning_apart
 from .images import with_image_digests
 from .records import Branch, Node

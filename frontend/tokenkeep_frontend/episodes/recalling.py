@@ -4,10 +4,10 @@ from msgspec.structs import replace
 
 from tokenkeep import Step
 
+from ..core.messages import Message
 from ..engines.base import Engine
 from ..engines.recorded import StepsEngine
 from ..errors import ApiError
-from ..model.messages import Message
 from ..model.model import Model
 from ..turns.ask import Ask
 from ..turns.plan import Plan

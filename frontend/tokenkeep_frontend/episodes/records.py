@@ -6,11 +6,11 @@ import numpy as np
 from msgspec import Meta, Struct, field
 from numpy.typing import NDArray
 
+from ..core import limits
 from ..core.sample import Branch as Branch
 from ..core.sample import Reason as Reason
 from ..core.sample import StoredImage as StoredImage
 from ..engines.experts import Integers
-from ..turns import limits
 
 
 class Columns(Struct, frozen=True, forbid_unknown_fields=True):

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from tokenkeep.vocabulary import Pieces
 
+from ..core.messages import Message
+from ..core.packed import Packed, pack
 from ..model.images import ImageSpan
-from ..model.messages import Message
-from ..model.packed import Packed, pack
 from .arrays import add_arrays, read_arrays
 from .branches import Nearest, branches_of
 from .images import Images

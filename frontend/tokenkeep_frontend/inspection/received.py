@@ -8,9 +8,9 @@ from typing import Any
 
 from tokenkeep import Vocabulary
 
+from ..encoding.tokenizer import load_tokenizer
 from ..errors import CommandError
 from ..model.imports import prepare_imports
-from ..model.tokenizer import load_tokenizer
 from ..settings import ModelSettings
 from . import wire
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from .messages import Message
+from ..core.messages import Message
 
 
 @dataclass

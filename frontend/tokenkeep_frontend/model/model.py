@@ -8,18 +8,18 @@ from tokenkeep import Keeper, Options, Vocabulary
 from tokenkeep.declarations import markers_of
 from tokenkeep.formats import Format
 
+from ..encoding.encoder import Encoder
+from ..encoding.tokenizer import load_tokenizer, read_config
 from ..errors import CommandError, bad_request
 from ..files import read_text
+from ..prompt.escaping import Escaper
+from ..prompt.renderers.base import Missing
+from ..prompt.renderers.choosing import choose_renderer
+from ..prompt.template import Template
 from ..settings import ModelSettings
 from .defaults import EngineDefaults
 from .detection.boundaries import find_boundaries
 from .detection.choosing import choose_parsers
-from .encoding import Encoder
-from .escaping import Escaper
-from .renderers.base import Missing
-from .renderers.choosing import choose_renderer
-from .template import Template
-from .tokenizer import load_tokenizer, read_config
 from .vision import find_vision
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")

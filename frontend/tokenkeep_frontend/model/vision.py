@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenkeep import Vocabulary
 
-from .template import Template
+from ..prompt.template import Template
 
 _PAD_KEYS = ("image_token_id", "image_token_index", "media_placeholder_token_id")
 _OTHER_MEDIA_KEYS = ("video_token_id", "video_token_index", "audio_token_id", "audio_token_index")

@@ -16,7 +16,7 @@ from ..engines.sglang.events import EventReader
 from ..errors import ApiError, CommandError, engine_fault
 from ..files import Saved
 from ..model.model import Model
-from ..model.template import SAMPLE_NAME, SAMPLE_QUESTION
+from ..prompt.template import SAMPLE_NAME, SAMPLE_QUESTION
 from ..turns.plan import Plan
 from ..turns.planning import make_plan
 from .recorder import end_line

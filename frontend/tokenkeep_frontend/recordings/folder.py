@@ -6,8 +6,8 @@ from typing import Any
 
 from tokenkeep.recording import Recording
 
+from ..core.messages import without_nulls
 from ..errors import ApiError, CommandError
-from ..model.messages import without_nulls
 from .recorder import CREDENTIALS
 from .replay import load_recording
 

@@ -22,10 +22,10 @@ from ..api.messages import MESSAGES
 from ..api.messages.conventions import ANTHROPIC
 from ..api.openai import OPENAI
 from ..api.responses import RESPONSES
+from ..core import limits
 from ..errors import ApiError, bad_request
 from ..model.model import Model
 from ..settings import ServerSettings
-from ..turns import limits
 from .aborts import Aborts
 from .episodes import Episodes
 from .generating import GenerationHandler

@@ -11,7 +11,7 @@ from tokenkeep.formats import Format
 from ..errors import ApiError
 from ..model.detection.choosing import Parser
 from ..model.model import Model
-from ..model.renderers.jinja import Jinja
+from ..prompt.renderers.jinja import Jinja
 from ..settings import ServerSettings
 from ..terminal import printable
 from .sources import Live, Replayed

@@ -13,9 +13,9 @@ from itertools import chain
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
+from ..core.cancellation import abandoned
 from ..engines.base import new_id
 from ..errors import ApiError
-from ..model.cancelling import abandoned
 from ..pacing.pieces import Encoded
 from ..turns.racing import racing
 from .output import ChunkedOutput, HungUp, wait_until_written

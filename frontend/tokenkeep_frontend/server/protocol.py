@@ -9,8 +9,8 @@ from contextlib import suppress
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from ..api.openai import OPENAI
+from ..core import limits
 from ..errors import ApiError
-from ..turns import limits
 
 _REFUSAL = (
     b"HTTP/1.1 431 Request Header Fields Too Large\r\n"

@@ -11,6 +11,7 @@ from msgspec.json import encode
 from ..api.decoding import convert, decode_request
 from ..api.origins import own_names
 from ..api.overrides import read_overrides, sets_all_sampling
+from ..core.messages import without_nulls
 from ..engines.base import Fetch
 from ..engines.service import Service
 from ..episodes.as_json import describe, episode_as_json
@@ -18,7 +19,6 @@ from ..episodes.as_safetensors import episode_as_safetensors
 from ..episodes.continuing import with_columns
 from ..episodes.records import Columns, Settings
 from ..errors import bad_request
-from ..model.messages import without_nulls
 from ..pacing.pieces import Encoded
 from ..settings import ServerSettings
 from ..turns.planning import check_fetch

@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from tokenkeep import Options
 
+from ..core.conversation import Conversation, ToolChoice
 from ..engines.base import Fetch, Routing, Sampling
-from ..model.conversation import Conversation, ToolChoice
 
 LoraPath = str | list[str | None] | None
 """An adapter's name, or one for each prompt."""

@@ -11,8 +11,8 @@ from tokenkeep import Completion, Keeper, Options, Step, Vocabulary
 from tokenkeep.events import Notice
 from tokenkeep.formats import Format
 
+from ..core.conversation import Conversation
 from ..engines.base import Adapter, Fetch, Job, Prompt, Routing, Sampling, new_id
-from ..model.conversation import Conversation
 from .ask import Ask
 
 

@@ -9,14 +9,14 @@ from tokenkeep import Options
 from tokenkeep.events import Notice
 from tokenkeep.parsing import ends_in_call
 
+from ..core import limits
+from ..core.conversation import Conversation, Grammar, ToolChoice
 from ..engines.base import Fetch, Prompt, Sampling, new_id
 from ..errors import ApiError, TooLong, bad_request
-from ..model.conversation import Conversation, Grammar, ToolChoice
 from ..model.grammars.constraints import chat_grammar
 from ..model.images import ImageSpan
 from ..model.model import Model
-from ..model.prompt import build_prompt
-from . import limits
+from ..prompt.build import build_prompt
 from .adapters import adapters_of, name_in_reply
 from .ask import Ask, RawPrompts
 from .penalties import forgotten, penalties_in

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Iterator
 
+from ...core import limits
+from ...core.messages import TOKEN_KEYS, Message
 from ...errors import bad_request
 from ...model.images import Image
-from ...model.messages import TOKEN_KEYS, Message
-from ...turns import limits
 from ..decoding import is_deeper
 from ..image_parts import messages_image
 from ..shapes import Fields, object_in, objects_in, string_in

@@ -7,8 +7,8 @@ from msgspec import Raw
 from tokenkeep import CallPart, Delta, Text
 
 from ...errors import ApiError
-from ...model.history.spelling import parse_arguments
 from ...pacing.pieces import Encoded, encode_document, joined, named_event
+from ...prompt.spelling import parse_arguments
 from ...turns.plan import Plan
 from ...turns.turn import Turn
 from ..dialect import Progress, Reply

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ...core.messages import without_nulls
 from ...errors import bad_request
-from ...model.messages import without_nulls
 from ...turns.ask import Ask
 from ..decoding import parse
 from ..dialect import Progress

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from ...core.messages import TOKEN_KEYS, Message, text_of
 from ...errors import bad_request
 from ...model.images import Image
-from ...model.messages import TOKEN_KEYS, Message, text_of
 from ..image_parts import responses_image
 from ..shapes import Fields, objects_in, string_in
 from ..toolset import Toolset, custom_arguments, flat_name

@@ -4,8 +4,8 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
+from ...core.messages import Message, without_nulls
 from ...errors import bad_request
-from ...model.messages import Message, without_nulls
 from ..decoding import parse
 from ..dialect import Progress
 from ..fields import SingleTurnFields

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
+from ...core.messages import without_nulls
 from ...errors import bad_request
-from ...model.messages import without_nulls
 from .columns import ChatMessage, as_text, from_json, maybe_json
 
 _ROLES = {

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from string import Formatter
 from typing import Any
 
+from ...core.messages import join_texts
 from ...errors import ApiError, bad_request
-from ...model.messages import join_texts
 from .columns import ChatMessage, RowColumns, as_text, maybe_json
 from .conversations import is_conversation, is_transcript, messages_of, transcript_messages
 

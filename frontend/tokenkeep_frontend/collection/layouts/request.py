@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from ...api.chat import CHAT
+from ...core import limits
 from ...errors import bad_request
-from ...turns import limits
 from .columns import RowColumns, maybe_json
 
 _FIELDS = (

@@ -8,9 +8,9 @@ from itertools import product
 from tokenkeep import Vocabulary
 from tokenkeep.declarations import Block, literals
 
-from ..messages import Message
-from ..samples import SAMPLE_QUESTION
-from ..template import Template
+from ...core.messages import Message
+from ...prompt.samples import SAMPLE_QUESTION
+from ...prompt.template import Template
 from .phrases import between, shared_start
 from .turns import ANSWER, THOUGHT, WORDS, Turns
 

@@ -4,11 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Collection
 
+from ...core.messages import Message
+from ...encoding.encoder import Encoder
 from ...errors import ApiError
-from ..encoding import Encoder
-from ..messages import Message
-from ..samples import SAMPLE_TOOL, sample_call, sample_result
-from ..template import Template
+from ...prompt.samples import SAMPLE_TOOL, sample_call, sample_result
+from ...prompt.template import Template
 
 _WORD = "sampleword"
 _SYSTEM, _DEVELOPER, _USER, _ANSWER = (

@@ -8,13 +8,13 @@ from tokenkeep.declarations import Block, Calls, Series
 from tokenkeep.families import REASONING_FORMATS, TOOL_FORMATS
 from tokenkeep.formats import Format, name_of
 
+from ...encoding.encoder import Encoder
+from ...prompt.template import Template
 from ...settings import ModelSettings
-from ..encoding import Encoder
-from ..template import Template
 from .blocks import Blocks, Sign
 from .calls import learn_calls
 from .reading import Reader, combine
-from .ties import alias_for, likeness
+from .similarity import alias_for, likeness
 from .turns import TOOLS, Turns
 
 

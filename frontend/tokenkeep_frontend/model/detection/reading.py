@@ -10,7 +10,7 @@ from tokenkeep.formats import Format
 from tokenkeep.options import MarkerMode
 from tokenkeep.parsing.bodies.json import load
 
-from ..encoding import Encoder
+from ...encoding.encoder import Encoder
 from .turns import TOOLS, Turn
 
 

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ...core.messages import Message, Tool
+from ...encoding.encoder import Encoder
 from ...errors import ApiError
-from ..encoding import Encoder
-from ..messages import Message, Tool
-from ..samples import SAMPLE_QUESTION, sample_result
-from ..template import Template
+from ...prompt.samples import SAMPLE_QUESTION, sample_result
+from ...prompt.template import Template
 from .phrases import Phrases, shared_end, without_end
 
 

@@ -8,9 +8,9 @@ from tokenkeep import Options
 from tokenkeep.declarations import Block, Calls, Series
 from tokenkeep.parsing.start import Start, find_start
 
+from ...core.conversation import Grammar, ToolChoice
+from ...core.messages import Tool
 from ...errors import bad_request
-from ..conversation import Grammar, ToolChoice
-from ..messages import Tool
 from ..model import Model
 from .rules import Rule, constant, either, json_value, optional, regex, sequence
 from .writer import Writer

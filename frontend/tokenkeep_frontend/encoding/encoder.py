@@ -1,0 +1,149 @@
+"""From text to IDs, with ways to keep chosen text from becoming marker tokens, or to dictate its IDs."""
+
+import re
+import secrets
+from collections.abc import Collection
+from contextlib import suppress
+from functools import cached_property
+from itertools import groupby
+from threading import current_thread, main_thread
+from typing import Any
+
+from tokenkeep import Vocabulary
+
+from ..core.cancellation import stop_if_abandoned
+from ..core.packed import Packed, pack
+from ..errors import TooLong
+from .fast import FastEncoder, Unfit
+from .markers import SEAM, Markers
+
+# Text with the IDs that it is to have. All that reads a prompt can still search the text, and cut it elsewhere.
+_PIN = f"pin{secrets.token_hex(12)}"
+_PINNED = re.compile(rf"{_PIN}<.*?{_PIN}=([\d,]+)>", re.DOTALL)
+
+_FEW = 400  # characters, which are not worth handing to the fast encoder's thread
+_FEW_ON_LOOP = 4096  # more than a tiny body's; the event loop must not queue there behind a long text
+_USUAL_BYTES = 6  # few prompts have more for each token, so few that fit are encoded twice
+_LEADS = 20  # markers to try
+_PIECE = 1 << 15
+_CUT_ERROR = 64  # more tokens than cutting a word or a marker in two can add
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, *, fast: bool = True) -> None:
+        self.vocabulary = vocabulary
+        self._tokenizer = tokenizer
+        # Some tokenizers that add nothing take a slow path when they are given any keyword.
+        self._bare = {"add_special_tokens": False} if tokenizer.encode("") else {}
+        self._fast: FastEncoder | None = None
+        self.name = type(tokenizer).__name__
+        if fast:
+            try:
+                self._fast = FastEncoder(tokenizer, vocabulary)
+                self.name = "fastokens, checked against the model's tokenizer"
+            except Unfit as reason:
+                self.name += f", since {reason}"
+
+    def encode(self, text: str, *, add_special_tokens: bool = False, most: int | None = None) -> list[int]:
+        return self.encode_packed(text, add_special_tokens=add_special_tokens, most=most).tolist()
+
+    def encode_packed(self, text: str, *, add_special_tokens: bool = False, most: int | None = None) -> Packed:
+        """Text that is plainly more than `most` tokens is refused, at a cost that depends on `most` alone."""
+        parts = _PINNED.split(text) if _PIN in text else [text]
+        free, pinned = parts[::2], parts[1::2]
+        if most is not None:
+            self.refuse_if_longer("".join(free), most)
+        stop_if_abandoned()
+        ids = self._encode(free[0], add_special_tokens=add_special_tokens)
+        for numbers, after in zip(pinned, free[1:], strict=True):
+            ids.extend(map(int, numbers.split(",")))
+            ids += self._encode(SEAM + after)
+        return ids
+
+    def encode_more(self, text: str, *, most: int | None = None) -> list[int]:
+        """For text that follows other tokens."""
+        return self.encode(SEAM + text, most=most)
+
+    def escape(self, text: str) -> str:
+        """Text in which `encode` finds no added token."""
+        return self.markers.escape(text)
+
+    @cached_property
+    def markers(self) -> Markers:
+        """Not the added tokens that are only white space, or words that a fine-tune gave the vocabulary."""
+        vocabulary = self.vocabulary
+        words = {token for token in vocabulary.added if self._decode([token]).strip().isalnum()}
+        return self.markers_of(vocabulary.added - (words - vocabulary.special))
+
+    def markers_of(self, tokens: Collection[int]) -> Markers:
+        """In every spelling that the tokenizer takes for these."""
+        texts = {text for token in tokens if len(text := self._decode([token]).strip()) > 1}
+        normalizer = getattr(getattr(self._tokenizer, "backend_tokenizer", None), "normalizer", None)
+        entries = self._tokenizer.added_tokens_decoder
+        if normalizer is None or not any(entries[token].normalized for token in tokens if token in entries):
+            return Markers(texts)
+        normal = normalizer.normalize_str(" \u212a\uff1c")  # the Kelvin sign, and a wide <
+        if "▁" in normal:
+            texts |= {text.replace("▁", " ") for text in texts}
+        if "<" in normal:
+            return Markers(texts, "NFKD")
+        return Markers(texts, "NFD" if "K" in normal else None)
+
+    def pin(self, ids: list[int]) -> str:
+        """Text that encodes to these ordinary tokens. A search for a marker finds none in it."""
+        return f"{_PIN}<{self.escape(self._decode(ids))}{_PIN}={','.join(map(str, ids))}>"
+
+    def text_of(self, ids: list[int]) -> str:
+        """Text that encodes to exactly these IDs. It is pinned only where it would get others."""
+        text = self._decode(ids)
+        if self._encode(text).tolist() == ids:
+            return text
+        parts: list[str] = []
+        for is_added, group in groupby(ids, self.vocabulary.added.__contains__):
+            run = list(group)
+            text = self._decode(run)
+            is_usual = is_added or self._encode(SEAM + text if parts else text).tolist() == run
+            parts.append(text if is_usual else self.pin(run))
+        return "".join(parts)
+
+    def refuse_if_longer(self, text: str, most: int) -> None:
+        """`tokenizers` takes 300 bytes of memory for each byte, so the text is counted piece by piece."""
+        if len(text if self._fast else text.encode(errors="replace")) <= most * _USUAL_BYTES:
+            return
+        count = 0
+        for start in range(0, len(text), _PIECE):
+            count += len(self.encode_packed(text[start : start + _PIECE])) - _CUT_ERROR
+            if count > most:
+                raise TooLong(count, most)
+
+    def _encode(self, text: str, *, add_special_tokens: bool = False) -> Packed:
+        first, *rest = text.split(SEAM)
+        ids = self._encode_part(first, add_special_tokens=add_special_tokens)
+        for part in rest:
+            stop_if_abandoned()
+            lead, count = self._lead
+            ids += self._encode_part(lead + part, add_special_tokens=False)[count:]
+        return ids
+
+    def _encode_part(self, text: str, *, add_special_tokens: bool) -> Packed:
+        if self._fast and len(text) > (_FEW_ON_LOOP if current_thread() is main_thread() else _FEW):
+            with suppress(ValueError):
+                return self._fast.encode(text, add_special_tokens=add_special_tokens)
+        return pack(self._tokenizer.encode(text, **({} if add_special_tokens else self._bare)))
+
+    def _decode(self, ids: list[int]) -> str:
+        return self.vocabulary.join(ids).decode(errors="replace")
+
+    @cached_property
+    def _lead(self) -> tuple[str, int]:
+        """Text after which a part is encoded as it stands, and how many tokens that has.
+
+        SentencePiece puts a space before a new text, and some of its kind after a marker too. A marker may swallow one.
+        """
+        for lead in *sorted(self.markers.texts, key=len)[:_LEADS], "\n":
+            count = len(self._encode_part(lead, add_special_tokens=False))
+            parts = "a", " a", "\na"
+            after = [self._encode_part(lead + part, add_special_tokens=False)[count:] for part in parts]
+            if count == 1 and tuple(self._decode(ids.tolist()) for ids in after) == parts:
+                break
+        return lead, count

@@ -1,0 +1,67 @@
+"""`fastokens` in place of `tokenizers` for long text, if it gives a model's own IDs."""
+
+import os
+import random
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import fastokens
+
+from tokenkeep import Vocabulary
+
+from ..core.packed import Packed, pack
+
+CACHE_BYTES = 64 << 20
+"""For the text between markers and its IDs, which each turn of a conversation repeats."""
+
+# fastokens keeps up to 100 MB of words for each thread that it runs in. So it has one, and starts no others.
+_THREAD = ThreadPoolExecutor(1, "tokenkeep-encoder")
+os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
+
+_AWKWARD = (
+    *("word", " word", "  Two  spaces  ", "\n", "\n\n \n", "\r\n\t", " " * 70, "/a//b;\n/", "▁Ġ<0x41>"),
+    *("I'M, he'll; ſ's", "1234567.890", "camelCaseURL", "e\u0301 é \u212b ﬁ ①", "茶とチャ 차", "👨\u200d🎨🫖"),
+    "\x00\x7f\x85\xa0\u2028\u3000\ufeff",
+)
+_CHARACTERS = [chr(point) for point in range(1, 0x20000, 61) if not 0xD800 <= point < 0xE000]
+
+
+class Unfit(Exception):
+    """Says why the model's own tokenizer must do all the work."""
+
+
+class FastEncoder:
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
+        """Raises `Unfit`."""
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        if backend is None:
+            raise Unfit("fastokens needs a tokenizer.json")
+        try:
+            self._tokenizer = fastokens.Tokenizer.from_json_str(backend.to_str())
+            self._tokenizer.no_truncation()
+            self._tokenizer.no_padding()
+            self._tokenizer.enable_segment_cache(CACHE_BYTES)
+            for text in _samples(vocabulary):
+                for special in False, True:
+                    own = tokenizer.encode(text, add_special_tokens=special)
+                    if self.encode(text, add_special_tokens=special).tolist() != own:
+                        raise Unfit("fastokens gives other IDs for this tokenizer")
+        except ValueError:
+            raise Unfit("fastokens lacks a part of this tokenizer") from None
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> Packed:
+        """Raises `ValueError` where a text is too much for its regular expressions."""
+        ids, _ = _THREAD.submit(self._tokenizer.encode_batch_flat, [text], add_special_tokens).result()
+        return pack(ids)
+
+
+def _samples(vocabulary: Vocabulary) -> Iterator[str]:
+    """Text is treated apart at the start and beside a marker, and the cache must not mix those up."""
+    chance = random.Random(0)
+    markers = [vocabulary.pieces[token].decode() for token in sorted(vocabulary.added)]
+    for text in _AWKWARD:
+        yield text + "".join(markers[:1]) + text
+    yield "".join(f"{marker}a{marker} \n{marker} {marker.upper()}{chance.choice(_AWKWARD)}" for marker in markers)
+    yield " ".join(character + chance.choice("a1. ") for character in _CHARACTERS)
+    yield vocabulary.join(chance.choices(sorted(vocabulary.pieces), k=4000)).decode(errors="replace")

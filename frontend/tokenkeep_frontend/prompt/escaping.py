@@ -1,0 +1,132 @@
+"""Text cannot forge a turn: which markers are only text, in which part of a request.
+
+A marker in a text gets a seam. A part of one at a text's edge gets a joint, since the template may write the rest
+beside it, as in `<function=NAME>`, or put the next message there. In the rendered prompt, a joint that stands inside
+a marker becomes a seam, and any other goes.
+"""
+
+import re
+from collections.abc import Callable
+from itertools import accumulate, chain
+from typing import Any
+
+from msgspec.json import encode
+
+from ..core.messages import TOKEN_KEYS, Message
+from ..encoding.markers import SEAM, Markers, any_of, secret_word, with_seams
+from .reshaping.veil import VEIL, unveil
+from .spelling import parse_arguments
+
+_JOINT = secret_word()
+_NONE = Markers(())
+_NO_FIELDS = dict.fromkeys(("role", "content", "reasoning_content", *TOKEN_KEYS))
+
+
+class Escaper:
+    def __init__(self, every: Markers = _NONE, of_turns: Markers = _NONE, *, strict: bool = False) -> None:
+        """`of_turns` open or end a turn. If `strict`, the others are text too, in all but the assistant's words."""
+        self._every = every
+        self._of_turns = of_turns
+        self._in_instructions = every if strict else of_turns
+        texts = of_turns.texts
+        self._beginnings = {text[:length] for text in texts for length in range(1, len(text))}
+        self._last_of_beginning = {text[-1] for text in self._beginnings}
+        self._longest = max(map(len, texts), default=0)
+        insides = [text[1:-1] for text in texts if len(text) > 2]
+        self._lacks_bracket = re.compile(rf"\s*+(?=(?:{any_of(text[1:] for text in texts)}|{any_of(insides)}\Z)).")
+        # In JSON, a quote stands where a string ends, and so where a marker lacks a bracket.
+        spellings = ((f'"{text[1:]}', f'{text[:-1]}"', f'"{text[1:-1]}"') for text in texts)
+        self._in_json = Markers(chain(every.texts, *spellings), every.form)
+        codes = {character.encode("utf-16-be")[:2].hex() for character in "".join(every.texts)}
+        self._escaped_character = re.compile(r"\\u" if every.form else rf"\\u(?i:{any_of(codes)})")
+
+    def answer(self, text: str) -> str:
+        """For the assistant's text or reasoning, once its own markup has been read."""
+        return self._text(text, self._of_turns)
+
+    def messages(self, messages: list[Message], *, parses_arguments: bool) -> list[Message]:
+        """For all else in messages from `link`. `parses_arguments` says that the template gets them as objects."""
+        if self._may_have_marker([message | _NO_FIELDS for message in messages]):
+            messages = [self._fields(message, parses_arguments) for message in messages]
+        return [message if message["role"] == "assistant" else self._content(message) for message in messages]
+
+    def instructions(self, value: Any) -> Any:
+        """For tools' definitions and a template's variables."""
+        return self._value(value, self._in_instructions) if self._may_have_marker(value) else value
+
+    def exempt(self, text: str) -> str:
+        """For markers of our own that go into a message, such as an image's."""
+        return self._every.escape(text).replace(SEAM, VEIL)
+
+    def settle(self, prompt: str) -> str:
+        """The rendered text without joints."""
+        if _JOINT not in prompt:
+            return prompt
+        parts = prompt.split(_JOINT)
+        prompt = "".join(parts)
+        inside = {place for each in self._of_turns.find_all(prompt) for place in range(each.start() + 1, each.end())}
+        return with_seams(prompt, inside.intersection(accumulate(map(len, parts))))
+
+    def _markers_for(self, message: Message) -> Markers:
+        if message["role"] == "tool":
+            return self._every
+        return self._of_turns if message["role"] == "assistant" else self._in_instructions
+
+    def _content(self, message: Message) -> Message:
+        return message | {"content": self._text(message["content"], self._markers_for(message))}
+
+    def _fields(self, message: Message, parses_arguments: bool) -> Message:
+        escaped = dict(message)
+        for key in message.keys() - _NO_FIELDS.keys():
+            if key == "tool_calls":
+                escaped[key] = [self._call(call, parses_arguments) for call in message[key]]
+            else:
+                escaped[key] = self._value(message[key], self._markers_for(message))
+        return escaped
+
+    def _call(self, call: dict[str, Any], parses_arguments: bool) -> Any:
+        function = call["function"]
+        if parses_arguments and (parsed := parse_arguments(function["arguments"])):
+            function = function | {"arguments": parsed}
+        # The ID must stay equal to its result's.
+        return self._value(call | {"function": function}, self._of_turns) | {"id": self._text(call["id"], self._every)}
+
+    def _may_have_marker(self, value: Any) -> bool:
+        """One search of its JSON is far quicker than a walk. Arguments are JSON within that, and may have escapes."""
+        data = encode(value).decode()
+        if "\\" in data:
+            if self._escaped_character.search(data):
+                return True
+            data = data.replace("\\", "")
+        return self._in_json.are_in(data)
+
+    def _value(self, value: Any, markers: Markers) -> Any:
+        return map_strings(value, lambda text: self._text(text, markers))
+
+    def _text(self, text: str, markers: Markers) -> str:
+        if not text:
+            return text
+        text = markers.escape(text)
+        if start := self._lacks_bracket.match(text):
+            text = text[: start.end()] + _JOINT + text[start.end() :]
+        kept = text.rstrip()  # as templates do
+        ends = range(1, self._longest) if kept[-1:] in self._last_of_beginning else ()
+        for length in ends:
+            if kept[-length:] in self._beginnings:
+                return kept + _JOINT + text[len(kept) :]
+        return text
+
+
+def as_written(value: Any) -> Any:
+    """A text, or all the texts in a value, without seams, joints and veils."""
+    return map_strings(value, lambda text: unveil(text).replace(SEAM, "").replace(_JOINT, ""))
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, list):
+        return [map_strings(each, change) for each in value]
+    if isinstance(value, dict):
+        return {map_strings(key, change): map_strings(each, change) for key, each in value.items()}
+    return value

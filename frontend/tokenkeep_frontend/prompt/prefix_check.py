@@ -1,0 +1,111 @@
+"""Whether the tokens that a client gave for a conversation's past are plainly another's.
+
+They replace the messages, so any that they lack would vanish without a word. Rendering again would not give the same
+tokens, so this looks only for what no template or harness changes.
+"""
+
+import re
+import unicodedata
+from collections import Counter
+from functools import cache
+
+from tokenkeep.events import Notice
+
+from ..core.messages import Message
+from ..model.model import Model
+from .escaping import as_written
+from .extending import Extended
+from .reshaping.linking import in_order_of_calls
+from .reshaping.markup import split
+from .spelling import parse_arguments
+
+_WORDS = re.compile(r"[A-Za-z0-9]+(?: [A-Za-z0-9]+){0,30}")
+_SEARCHED = 2000  # characters of a message
+_ANSWERS_END = 40
+_MANY_CHANGED = 20  # texts of one role; each was searched for through the whole prompt
+
+
+def check_prefix(model: Model, prefix: list[int], messages: list[Message], extended: Extended) -> Notice | None:
+    """`messages` are those that `prefix` stands for."""
+    index = _first_missing(model, prefix, messages, extended)
+    if index is None and not extended.lacks_turns:
+        return None
+    what = "some turns" if index is None else f"messages[{index}]"
+    problem = f"the given tokens lack {what}, which the model therefore did not see"
+    return Notice("prefix_mismatch", f"{problem}: are they of an earlier turn, or of another conversation?")
+
+
+def _first_missing(model: Model, prefix: list[int], messages: list[Message], extended: Extended) -> int | None:
+    vocabulary = model.vocabulary
+    rendered, given = _Search(as_written(extended.rendered)), _Search(vocabulary.join(prefix).decode(errors="replace"))
+    added = _Search(vocabulary.join(extended.ids[len(prefix) :]).decode(errors="replace"))
+
+    @cache
+    def shown() -> _Search:
+        """An answer was delivered without the special tokens in it. Few have any."""
+        ordinary = (token for token in prefix if token not in vocabulary.special)
+        return _Search(vocabulary.join(ordinary).decode(errors="replace"))
+
+    changed: Counter[str] = Counter()
+
+    def sign_of(text: str, role: str) -> str:
+        """The template shows how much of a text comes through unchanged: all, its words, or nothing."""
+        if changed[role] < _MANY_CHANGED and rendered.finds(text, role):
+            return text
+        changed[role] += 1
+        words = _longest_words(text)
+        return words if rendered.finds(words, role) else ""
+
+    def has(message: Message) -> bool:
+        role = message["role"]
+        if "tool_calls" in message:  # its text may have stood on both sides of a call
+            functions = [call["function"] for call in message["tool_calls"]]
+            return all(given.finds(_sign_of_call(f), role) for f in functions if rendered.finds(f["name"], role))
+        text = message["content"].strip()
+        if role == "assistant":
+            if parts := split(text, model.template.needs, model.format):  # templates cut reasoning out
+                text = parts.answer.strip()
+            return given.finds(text[-_ANSWERS_END:], role) or shown().finds(text[-_ANSWERS_END:], role)
+        sign = sign_of(text, role)
+        # Some templates move the system's message to the last turn.
+        return given.finds(sign, role) or (role in ("system", "developer") and added.finds(sign, role))
+
+    return next((index for index in in_order_of_calls(messages) if not has(messages[index])), None)
+
+
+class _Search:
+    """Agents repeat themselves, so each search for the same text must find it once more."""
+
+    def __init__(self, text: str) -> None:
+        self._text = _normal(text)
+        self._found: set[tuple[str, int]] = set()
+        self._places: Counter[str] = Counter()
+        """Where each role's latest text was. Its next is seldom far."""
+
+    def finds(self, wanted: str, role: str) -> bool:
+        wanted = _normal(wanted)
+        if not wanted:
+            return True
+        for start in self._places[role], 0:
+            at = self._text.find(wanted, start)
+            while (wanted, at) in self._found:
+                at = self._text.find(wanted, at + len(wanted))
+            if at >= 0:
+                self._found.add((wanted, at))
+                self._places[role] = at + len(wanted)
+                return True
+        return False
+
+
+def _sign_of_call(function: Message) -> str:
+    """Words from a string among its arguments. Their spelling as JSON is the harness's own."""
+    values = parse_arguments(function["arguments"]) or {}
+    return max((_longest_words(value) for value in values.values() if isinstance(value, str)), key=len, default="")
+
+
+def _longest_words(text: str) -> str:
+    return max(_WORDS.findall(_normal(text[:_SEARCHED])), key=len, default="")
+
+
+def _normal(text: str) -> str:
+    return unicodedata.normalize("NFKC", text)  # as some tokenizers do
