@@ -44,7 +44,7 @@ class Case(Struct, frozen=True):
         return steps
 
     def start(self, vocabulary: Vocabulary, path: ParserPath) -> tuple[Generation, Reply]:
-        request, calls = CHAT.parse(self.request), self.workload.tool_parser
+        request, calls = CHAT.read(self.request), self.workload.tool_parser
         options = Options(
             reasoning_parser=calls if isinstance(TOOL_FORMATS[calls], Series) else REASONING_PARSER,
             tool_call_parser=calls,
@@ -52,7 +52,7 @@ class Case(Struct, frozen=True):
             tools=self.request.get("tools", ()),
             stop=self.request["stop"],
         )
-        plan = Plan(ask=request.ask(), prompts=[Prompt([0])], options=options, vocabulary=vocabulary, model="scripted")
+        plan = Plan(ask=request.ask, prompts=[Prompt([0])], options=options, vocabulary=vocabulary, model="scripted")
         generation = Generation(plan)
         return generation, request.reply(generation)
 

@@ -17,6 +17,8 @@ LAYERS = [
     {"turns"},
     {"engines"},
     {"model"},
+    {"prompt"},
+    {"encoding"},
     {"pacing", "files", "settings", "terminal"},
     {"core"},
     {"errors"},

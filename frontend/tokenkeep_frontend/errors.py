@@ -1,5 +1,7 @@
 """Failures, in the two forms that people meet them."""
 
+from collections.abc import Mapping
+
 ABORTED = "engine_aborted"
 FAULT = "engine_fault"
 UNREACHABLE = "engine_unreachable"
@@ -33,6 +35,14 @@ class ApiError(Exception):
     def is_final(self) -> bool:
         """Whether the client's request is bound to fail again."""
         return self.code in _FINAL_CODES or (self.status < 500 and self.status not in (408, 429))
+
+    def renamed(self, names: Mapping[str, str]) -> "ApiError":
+        """With the name that `names` has for its field, if it has one."""
+        name = names.get(self.param or "")
+        if name is None:
+            return self
+        problem = self.message.removeprefix(f"{self.param}: ")
+        return ApiError(self.status, self.code, f"{name}: {problem}", name, retryable=self.retryable)
 
     def adding(self, sentence: str) -> "ApiError":
         kind = EngineDown if isinstance(self, EngineDown) else ApiError

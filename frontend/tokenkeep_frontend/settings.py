@@ -27,6 +27,12 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     """Take the engine's template, revision and defaults. It is no flag: only a resumed `collect` does otherwise."""
     fast_encoder: bool = True
     """No flag either. Only a server has enough long prompts to repay its memory and its seconds of loading."""
+    cache_mb: int = 256
+
+    @property
+    def cache_bytes(self) -> int:
+        """For each of a server's two caches: of messages as they were read, and of what the model makes of them."""
+        return (self.cache_mb << 20) // 2 if self.fast_encoder else 0
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):

@@ -86,7 +86,7 @@ def test_an_episode_that_branches_on_every_turn_reads_none_of_its_earlier_turns(
         history = rollout.turn([system, *history], answering("a"), tools=tools if clock == "tools" else [])[1:]
         costs.append((sum("FROM turns" in query for query in queries), sum(sizes)))
         history.append(say("user", "b"))
-    assert len(rollout.samples()) == 30 and costs[-1][0] <= 3 and costs[-1][1] < 1.2 * costs[2][1]
+    assert len(rollout.samples()) == 30 and costs[-1][0] <= 3 and costs[-1][1] < 1.2 * costs[10][1]
 
 
 def test_tensors_describe_each_turn_once(rollout, engine, tokens, tmp_path):

@@ -15,7 +15,7 @@ import pytest
 from support.engine import Script
 from support.episodes import HELLO, Rollout, answering, as_in_format_1, calling, copy_of, episodes_in, locking, released
 from support.frontend import ApiError, in_this_process
-from tokenkeep_frontend.episodes import database
+from tokenkeep_frontend.episodes.sqlite import database
 
 
 @pytest.fixture
@@ -137,7 +137,7 @@ def test_a_migration_that_is_killed_loses_nothing(tmp_path):
     path = copy_of("format-1-choices", tmp_path)
     program = f"""
 import os, pathlib
-from tokenkeep_frontend.episodes import database
+from tokenkeep_frontend.episodes.sqlite import database
 upgrade = database.upgrade
 database.upgrade = lambda connection: (upgrade(connection), os.kill(os.getpid(), 9))
 database.Database(pathlib.Path({str(path)!r}), writable=True)

@@ -65,7 +65,7 @@ def test_only_their_owner_can_read_the_files(engine, tmp_path, is_from_an_earlie
     with serving("--backend", engine.url, "--episodes", tmp_path / "store", umask=0) as server:
         server.http.put("/episodes/a").raise_for_status()
         modes = {path.name: path.stat().st_mode & 0o777 for path in tmp_path.iterdir()}
-    assert modes == dict.fromkeys(["store", "store-wal", "store-shm", "store.key", "store.lock"], 0o600)
+    assert modes == dict.fromkeys(["store", "store-wal", "store-shm", "store.key", "store.lock", "store.away"], 0o600)
 
 
 @pytest.mark.parametrize(("text", "words"), [("h\n", "must differ"), ("\n", "store.key"), ("a\nb", "one line")])

@@ -338,7 +338,10 @@ def test_a_count_is_of_the_prompt_that_the_episode_would_make(rollout, dialect, 
         ({"input_ids": [1]}, "input_ids"),
         ({"resume_token_ids": [1]}, "resume_token_ids"),
         ({"required_prefix_token_ids": [1]}, "required_prefix_token_ids"),
-        ({"messages": [*HELLO, say("assistant", "Hi", prompt_token_ids=[1]), NEXT]}, "messages[1].prompt_token_ids"),
+        (
+            {"messages": [*HELLO, say("assistant", "Hi", prompt_token_ids=[1], generation_token_ids=[2]), NEXT]},
+            "messages[1]",
+        ),
     ],
 )
 def test_a_clients_own_tokens_are_refused(rollout, fields, param):

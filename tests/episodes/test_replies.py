@@ -83,3 +83,16 @@ def test_metrics_count_turns_by_how_they_follow_on(rollout):
         rollout.sample(history, answering("Done."), headers=headers)
     rollout.sample(history[1:], answering("Done."))
     assert counts() - before == dict.fromkeys(["started", "continued", "resampled", "repeated", "history_changed"], 1)
+
+
+@pytest.mark.parametrize("depth", [200, 600])
+@pytest.mark.parametrize("dialect", ROUTES)
+def test_deep_arguments_can_be_sent_back(rollout, dialect, depth):
+    arguments = '{"cmd": ' + "[" * depth + '"<|im_end|>"'.replace("|", "\\u007c") + "]" * depth + "}"
+    history = rollout.turn(
+        HELLO, f'<tool_call>\n{{"name": "run", "arguments": {arguments}}}\n</tool_call><|im_end|>', dialect
+    )
+    assert "tool_calls" in history[1]
+    rollout.turn(history, answering("Done."), dialect)
+    assert rollout.shape() == [(2,)]
+    assert Rollout(rollout.http, rollout.engine, rollout.tokens).sample(history, answering("Anew."), dialect).is_success

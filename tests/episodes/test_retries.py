@@ -1,5 +1,6 @@
 """A retry gets its own reply again, and never another call's."""
 
+import json
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -99,9 +100,23 @@ def test_attempts_on_another_server_count_and_so_do_those_that_it_turned_away(ro
         engine.play(Script(tokens("one two"), "hang"))
         with Rollout(server.http, engine, tokens).stream(HELLO, "chat"):
             assert elsewhere.send(question).status_code == 429
-        with closing(sqlite3.connect(store)) as connection:
-            eventually(lambda: connection.execute("SELECT 1 FROM turned_away WHERE id = ?", [rollout.id]).fetchone())
         assert content_of(rollout.sample(question, answering("Mine."), headers=RETRY)) == "Mine."
+
+
+def test_a_call_that_a_locked_store_turned_away_counts_at_once(rollout, store, engine, tokens):
+    rollout.sample(HELLO, answering("First."))
+    with serving("--backend", engine.url, "--episodes", store) as server, closing(sqlite3.connect(store)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert Rollout(server.http, engine, tokens, rollout.id).send(HELLO).status_code == 503
+        server.process.kill()
+    assert content_of(rollout.sample(HELLO, answering("Mine."), headers=RETRY)) == "Mine."
+
+
+def test_a_key_gives_one_turn_however_its_body_is_spelled(rollout):
+    first = rollout.sample(HELLO, answering("Hi."), headers=KEY)
+    respelled = json.dumps(json.loads(first.request.content), indent=2, sort_keys=True)
+    again = rollout.http.post(first.request.url, content=respelled, headers=KEY)
+    assert again.text == first.text and rollout.shape() == [(1,)]
 
 
 @pytest.mark.parametrize("is_elsewhere", [False, True])

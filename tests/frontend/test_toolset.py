@@ -162,9 +162,9 @@ def test_a_long_prompt_is_an_error_even_under_auto_truncation(model):
         ({"text": {"format": {"type": "json_object"}}, "regex": "a"}, "regex"),
         (
             {"instructions": "a", "input": [*HELLO, {"role": "assistant", "content": "b", "prompt_token_ids": 1}]},
-            "input[1]",
+            "input[1].prompt_token_ids",
         ),
-        ({"input": [{"type": "function_call", "call_id": "a", "name": "", "arguments": "{}"}]}, "input[0]"),
+        ({"input": [{"type": "function_call", "call_id": "a", "name": "", "arguments": "{}"}]}, "input[0].name"),
         ({"tools": [TOOLS[-1], FIND | {"parameters": []}]}, "tools[1].parameters"),
         ({"tools": [DESK | {"tools": [{"type": "function"}]}]}, "tools[0].tools[0].name"),
         ({"tools": [DESK | {"tools": [TOOLS[-1]]}]}, "tools[0].tools[0].type"),

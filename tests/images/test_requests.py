@@ -266,7 +266,7 @@ def test_what_the_engine_cannot_do_with_an_image_is_refused(front, seeing, count
     said = refusal_of(
         front.post("/v1/responses", input=HELLO + asking(unseen(), dialect="responses"), instructions="a")
     )
-    assert said.startswith("input[1]: ") and problem in said and seeing.requests == []
+    assert said.startswith("input[1].content[0]: ") and problem in said and seeing.requests == []
 
 
 def test_an_engine_that_counts_otherwise_now_is_an_error_once(front, seeing):
@@ -294,7 +294,7 @@ def test_the_flags_for_web_urls_and_escaping(seeing, encode):
 
 
 def test_a_text_only_model_refuses_by_name(server):
-    assert "messages[0].content[1]: scripted takes no images" in refusal_of(server.chat(messages=asking("a", ONE)))
+    assert "messages[0].content[1]: this model takes no images" in refusal_of(server.chat(messages=asking("a", ONE)))
 
 
 def test_a_template_that_shows_no_image_is_refused(tmp_path):

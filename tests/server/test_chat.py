@@ -59,7 +59,7 @@ def test_the_prompt_is_what_transformers_renders(server, engine, folder, ids):
         {"role": "developer", "content": "Be brief."},
         {"role": "user", "content": [{"type": "text", "text": "one "}, {"type": "text", "text": "two"}], "name": None},
         {"role": "assistant", "content": None, "reasoning": "loses", "reasoning_content": "wins", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "1", "content": "<|im_end|>"},
+        {"role": "tool", "tool_call_id": "1", "content": "done"},
     ]
     meant = [
         {"role": "system", "content": "Be brief."},

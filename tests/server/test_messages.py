@@ -186,7 +186,7 @@ def test_count_tokens_counts_the_prompt(client, engine, tokens):
         ({"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "messages[0].content[0]: "),
         ({"system": [{"type": "text"}]}, "system[0].text: "),
         ({"stop_sequences": ["a" * 2000]}, "stop_sequences: "),
-        ({"stop_sequences": [1]}, "stop_sequences: "),
+        ({"stop_sequences": [1]}, "stop_sequences[0]: "),
         ({"tools": [{"name": "f"}]}, "tools[0].input_schema: "),
         ({"tools": TOOLS}, "tools[0].type: "),
         ({"tools": OWN_TOOLS, "tool_choice": {"type": "tool", "name": "fly"}}, "tool_choice: "),

@@ -20,12 +20,12 @@ from msgspec.structs import replace
 
 from tokenkeep import Step
 from tokenkeep_frontend.api import tokenizer as tokenizer_routes
-from tokenkeep_frontend.api.chat import ChatReply
+from tokenkeep_frontend.api.chat.reply import ChatReply
 from tokenkeep_frontend.api.dialects import DIALECTS
-from tokenkeep_frontend.api.origins import own_names
 from tokenkeep_frontend.api.streaming import EventStream
 from tokenkeep_frontend.core import cancellation as cancelling
-from tokenkeep_frontend.core.conversation import Past
+from tokenkeep_frontend.core.conversation import Conversation, Prefix
+from tokenkeep_frontend.core.messages import from_chat
 from tokenkeep_frontend.engines.base import Prompt
 from tokenkeep_frontend.engines.service import Service
 from tokenkeep_frontend.engines.sglang.info import ServerInfo
@@ -34,7 +34,6 @@ from tokenkeep_frontend.errors import ApiError, CommandError
 from tokenkeep_frontend.model.model import Model as Loaded
 from tokenkeep_frontend.pacing.pieces import pieces_of
 from tokenkeep_frontend.prompt import prefix_check, template
-from tokenkeep_frontend.prompt.build import build_prompt
 from tokenkeep_frontend.server.app import App
 from tokenkeep_frontend.server.protocol import protocol_with_timeout
 from tokenkeep_frontend.server.sources import Live
@@ -92,25 +91,26 @@ class Model:
 
     def tokenize(self, /, **body):
         """The reply of `/tokenize`. Unlike chat, it takes tools whose format is not known."""
-        request = tokenizer_routes.read_for_tokenizing(_as_sent(body))
-        return _as_sent(tokenizer_routes.tokenize(self._loaded, request))
+        source = tokenizer_routes.read_for_tokenizing(encode(body), self._loaded.cache)
+        return _as_sent(tokenizer_routes.tokenize(self._loaded, self._measured(source)))
 
     def count(self, route, /, **body):
         """The reply of the route that counts this one's tokens."""
-        request = tokenizer_routes.read_for_counting(DIALECTS[route], _as_sent(body))
-        return _as_sent(tokenizer_routes.count_tokens(DIALECTS[route], self._loaded, request))
+        ask = DIALECTS[route].read_for_counting(encode(body), self._loaded.cache)
+        with _in_clients_names(ask):
+            return _as_sent(tokenizer_routes.count_tokens(DIALECTS[route], self._loaded, self._measured(ask.source)))
 
     def prompt(self, route=CHAT, /, **body):
         return self.jobs(route, **body)[0].prompt.ids
 
     def prompt_in_episode(self, turn, ids, /, **body):
         """Chat's prompt, if the episode has these IDs through the assistant's message at index `turn`."""
-        conversation = self._ask(_read(CHAT, body)).source
-        return build_prompt(self._loaded, replace(conversation, past=Past(turn, ids))).ids
+        conversation = self._measured(self._read(CHAT, body).ask.source)
+        return self._loaded.prompts.build(replace(conversation, prefix=Prefix(ids, turn))).ids
 
     def jobs(self, route=CHAT, /, *, headers=None, **body):
         """What an `Engine` is given, for each choice."""
-        plan = self._plan(_read(route, body), headers)
+        plan = self._plan(self._read(route, body, headers))
         return [plan.job(choice) for choice in plan.choices]
 
     def sent(self, route=CHAT, /, **body):
@@ -120,7 +120,7 @@ class Model:
 
     def answer(self, route, body, engine):
         """The pieces of the reply, as they are written. `engine` is an `Engine`, or the steps of each choice."""
-        request = _read(route, body)
+        request = self._read(route, body)
         return _answer(request, Generation(self._plan(request)), engine)
 
     def choice(self, ids, finish="stop", /, **body):
@@ -129,10 +129,10 @@ class Model:
 
     def generation(self, /, *, resumes=False, **body):
         """For tests of what runs a chat's choices. One that `resumes` does so at once, however often."""
-        return Generation(self._plan(_read(CHAT, body)), _AtOnce if resumes else None)
+        return Generation(self._plan(self._read(CHAT, body)), _AtOnce if resumes else None)
 
     def as_its_template_wants(self, message):
-        return self._loaded.template.needs.spelling.of(message)
+        return self._loaded.template.needs.spelling.of(from_chat(message, "messages"))
 
     @contextmanager
     def renderings(self, before=lambda: None):
@@ -152,22 +152,25 @@ class Model:
         assert self._loaded.template.renderer.quick
         return patch.object(self._loaded.template.renderer, "quick", None)
 
-    def _ask(self, request, headers=None):
-        ask = request.ask(headers)
-        for each in getattr(ask.source, "images", ()):
-            each.image.tokens = self.image_tokens
-        return ask
+    def _read(self, route, body, headers=None):
+        return _read(route, body, headers, self._loaded.cache)
 
-    def _plan(self, request, headers=None):
-        with own_names(request.origins):
-            return make_plan(self._loaded, self._ask(request, headers), plan_id="0" * 32, created=1)
+    def _measured(self, source):
+        if not isinstance(source, Conversation):
+            return source
+        return replace(source, image_tokens={image.identity: self.image_tokens for image in source.images})
+
+    def _plan(self, request):
+        ask = replace(request.ask, source=self._measured(request.ask.source))
+        with _in_clients_names(ask):
+            return make_plan(self._loaded, ask, plan_id="0" * 32, created=1)
 
 
 def answer_as_scripted(stream, route, body, engine):
     """A reply that resumes, and its turns. The library's `Stream` stands in for a model: it has the tokens and formats."""
     request = _read(route, body)
     known = {"options": stream.options, "vocabulary": stream.vocabulary, "model": "m", "id": "0", "created": 1}
-    generation = Generation(Plan(ask=request.ask(), prompts=[Prompt([0])], **known), _AtOnce)
+    generation = Generation(Plan(ask=request.ask, prompts=[Prompt([0])], **known), _AtOnce)
     return b"".join(_answer(request, generation, engine)), generation.turns
 
 
@@ -259,9 +262,17 @@ def _as_sent(value):
     return json.loads(encode(value))
 
 
-def _read(route, body):
+def _read(route, body, *others):
     dialect = DIALECTS[route]
-    return dialect.read(dialect.decode(encode(body)))
+    return dialect.read(dialect.decode(encode(body)), *others)
+
+
+@contextmanager
+def _in_clients_names(ask):
+    try:
+        yield
+    except ApiError as error:
+        raise error.renamed(ask.names) from None
 
 
 def _answer(request, generation, engine):

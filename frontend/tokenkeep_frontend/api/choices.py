@@ -14,9 +14,9 @@ from . import spellings
 from .dialect import Progress, Reply
 from .entries import entries_for
 from .extras import experts_field, prompt_meta, sglext_field, token_meta
+from .fields import View
 from .openai import OPENAI
 from .tokenkeep_object import tokenkeep_field
-from .view import View
 
 
 class ChoicesReply(Reply):

@@ -1,6 +1,7 @@
 """The dialect of `/v1/completions`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import accumulate, chain, pairwise, repeat, starmap
 from typing import Any
 
@@ -12,20 +13,18 @@ from tokenkeep.events import Alternatives
 from ..engines.base import Fetch
 from ..errors import bad_request
 from ..pacing.pieces import Encoded, long_array
-from ..turns.ask import Ask, RawPrompts
+from ..turns.ask import RawPrompts
 from ..turns.turn import Turn
 from .choices import ChoicesReply
-from .decoding import parse
-from .dialect import Dialect, Progress
-from .extra_fields import AlternativeCount
+from .dialect import Dialect, Progress, Request
 from .extras import prompt_logprobs_field
-from .fields import Count, GenerationFields
+from .fields import AlternativeCount, Count, GenerationFields, View
+from .history import Body
 from .openai import OPENAI
 from .text_offsets import Shown, TextOffsets, text_of
-from .view import View
 
 
-class CompletionRequest(GenerationFields, kw_only=True):
+class CompletionFields(GenerationFields, kw_only=True):
     prompt: str | list[int | str | list[int]]
     max_tokens: Count | None = 16
     logprobs: AlternativeCount | None = None
@@ -46,16 +45,16 @@ class CompletionRequest(GenerationFields, kw_only=True):
         if self.nvext_fields and len(self.prompts) > 1:
             raise bad_request("nvext.extra_fields", "there must be only one prompt")
 
-    def ask(self, headers: Mapping[bytes, bytes] | None = None) -> Ask:
-        scored = self.logprobs is not None
-        fetch = Fetch(logprobs=scored, alternatives=self.logprobs or 0)
-        if scored and self.echo:
-            fetch = replace(fetch, prompt_scores=True, prompt_alternatives=fetch.alternatives)
-        return self.ask_for(RawPrompts(self.prompts, self.add_special_tokens), fetch, headers)
 
-    def reply(self, progress: Progress) -> "CompletionsReply":
-        view = View.of(self, echoes_scores=self.echo and self.logprobs is not None)
-        return CompletionsReply(progress, view, echo=self.prompts if self.echo else [])
+def parse_completion(body: Body) -> Request:
+    fields = CompletionFields.of(body)
+    prompts, scored = fields.prompts, fields.logprobs is not None
+    fetch = Fetch(logprobs=scored, alternatives=fields.logprobs or 0)
+    if scored and fields.echo:
+        fetch = replace(fetch, prompt_scores=True, prompt_alternatives=fetch.alternatives)
+    ask = fields.ask_for(RawPrompts(prompts, fields.add_special_tokens), fetch, body.headers)
+    view = View.of(fields, echoes_scores=scored and fields.echo)
+    return Request(ask, partial(CompletionsReply, view=view, echo=prompts if fields.echo else []), fields.check)
 
 
 class CompletionsReply(ChoicesReply):
@@ -177,7 +176,7 @@ class CompletionsReply(ChoicesReply):
 
 COMPLETIONS = Dialect(
     route="/v1/completions",
-    parse=lambda body: parse(body | {"origins": {}}, CompletionRequest),
-    fields=frozenset(CompletionRequest.__struct_fields__),
+    parse=parse_completion,
+    fields=frozenset(CompletionFields.__struct_fields__),
     conventions=OPENAI,
 )

@@ -5,17 +5,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from msgspec import Raw
+
 from tokenkeep import Delta
 from tokenkeep.plain import PlainRun
 
+from ..core.cache import NO_CACHE, Cache
+from ..core.conversation import Conversation
+from ..core.messages import without_nulls
 from ..errors import ApiError
 from ..pacing.pieces import Encoded
 from ..turns.ask import Ask
 from ..turns.plan import Plan
 from ..turns.turn import Report, Turn, Usage
-from .decoding import decode_request
-from .origins import Origins, own_names
-from .unsupported import refuse_unsupported
+from .body import Fields, decode, decode_request
+from .history import Body
+from .unsupported import refuse_image_options, refuse_unsupported
 
 
 class Progress(Protocol):
@@ -53,16 +58,13 @@ class Reply(ABC):
         """The event that ends a stream which has begun."""
 
 
-class Request(Protocol):
-    @property
-    def origins(self) -> Origins: ...
-
-    def check(self) -> None:
-        """Refuse fields that cannot be honoured together."""
-
-    def ask(self, headers: Mapping[bytes, bytes] | None = None) -> Ask: ...
-
-    def reply(self, progress: Progress) -> Reply: ...
+class Request(NamedTuple):
+    ask: Ask
+    reply: Callable[[Progress], Reply]
+    check: Callable[[], None]
+    """Refuses fields that cannot be honoured together."""
+    echo: Callable[[str, str], str] = lambda name, arguments: arguments
+    """From a call's name and arguments, those that are read when the client sends the call back."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,23 +91,34 @@ class Counting(NamedTuple):
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Dialect:
     route: str
-    parse: Callable[[dict[str, Any]], Request]
+    parse: Callable[[Body], Request]
     """A replay uses this in place of `read`, so that a recording outlives a stricter rule."""
     fields: frozenset[str]
     """Those that it honours."""
-    fields_with_state: frozenset[str] = frozenset()
-    """Those that it honours only in an episode."""
+    history: str | None = None
+    """The field that has its messages."""
     conventions: Conventions
     counting: Counting | None = None
-    flatten: Callable[[dict[str, Any]], None] | None = None
-    """Turns into text, in place, what a model may have nested deeper than a body can be."""
 
-    def decode(self, data: bytes) -> dict[str, Any]:
-        return decode_request(data, self.fields, self.flatten)
+    def decode(self, data: bytes, *, whole: bool = False) -> Fields:
+        """Unless it is wanted `whole`, the history and the tools may stay as bytes."""
+        lists = (self.history, "tools") if self.history else ()
+        fields = decode_request(data, self.fields, lists)
+        if whole:
+            fields |= {name: decode(fields[name], where=name) for name in lists if isinstance(fields.get(name), Raw)}
+        return fields
 
-    def read(self, body: dict[str, Any]) -> Request:
-        refuse_unsupported(body, self.fields)
-        request = self.parse(body)
-        with own_names(request.origins):
+    def read(self, fields: Fields, headers: Mapping[bytes, bytes] | None = None, cache: Cache = NO_CACHE) -> Request:
+        refuse_unsupported(fields, self.fields)
+        request = self.parse(Body(without_nulls(fields), headers or {}, cache))
+        try:
             request.check()
+        except ApiError as error:
+            raise error.renamed(request.ask.names) from None
+        if isinstance(request.ask.source, Conversation) and request.ask.source.images:
+            refuse_image_options(fields)
         return request
+
+    def read_for_counting(self, data: bytes, cache: Cache) -> Ask:
+        """Nothing is generated, so no dialect may require a limit."""
+        return self.read({"max_tokens": 0} | self.decode(data), cache=cache).ask

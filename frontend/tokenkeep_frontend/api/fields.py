@@ -1,30 +1,96 @@
-"""The request fields that the dialects share, with the ranges that are safe to give an engine."""
+"""The request fields that every dialect has, with the ranges that are safe to give an engine."""
 
 import json
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from tokenkeep import Options
 
 from ..core import limits
-from ..core.conversation import Conversation, Grammar, ToolChoice
-from ..core.messages import clean_messages, clean_tools
-from ..engines.base import Fetch, Sampling
+from ..core.conversation import Conversation, Grammar, Prefix, ToolChoice
+from ..engines.base import Fetch, Routing, Sampling
 from ..errors import bad_request
-from ..model.images import without_images
 from ..turns.ask import Ask, RawPrompts
-from .decoding import check_depth
-from .extra_fields import AlternativeCount, ExtraFields
-from .image_parts import images_of
-from .routing import Name
-from .spellings import with_thinking
+from .body import check_depth_of_text, convert
+from .history import Body, History
+from .spellings import respell, spelled_as, with_thinking
 from .toolset import Toolset
 
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Count = Annotated[int, Meta(ge=0, le=2**30)]
+AlternativeCount = Annotated[int, Meta(ge=0, le=limits.ALTERNATIVES)]
+Effort = str | Annotated[float, Meta(ge=0, le=1)]
+Stops = Annotated[list[str], Meta(max_length=limits.STOPS)]
+Name = Annotated[str, Meta(max_length=1024)]
+Rank = Annotated[int, Meta(ge=0, lt=2**31)]
+Port = Annotated[int, Meta(ge=0, lt=2**16)]
+Room = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
+class RoutingFields(Struct, kw_only=True):
+    """A list has one value for each prompt."""
+
+    rid: Name | list[Name] | None = None
+    cache_salt: Name | list[Name] | None = None
+    extra_key: Name | list[Name] | None = None
+    priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] | None = None
+    session_id: Name | None = None
+    routing_key: Name | None = None
+    routed_dp_rank: Rank | None = None
+    disagg_prefill_dp_rank: Rank | None = None
+    bootstrap_host: Name | list[Name] | None = None
+    bootstrap_port: Port | list[Port | None] | None = None
+    bootstrap_room: Room | list[Room] | None = None
+
+    def routing(self, prompts: int, n: int, headers: Mapping[bytes, bytes]) -> list[Routing]:
+        """One for each prompt."""
+        fields = {name: getattr(self, name) for name in RoutingFields.__struct_fields__}
+        fields["routing_key"] = headers.get(b"x-smg-routing-key", b"").decode("latin-1") or self.routing_key
+        if fields["routing_key"] and not (fields["routing_key"].isascii() and fields["routing_key"].isprintable()):
+            raise bad_request("routing_key", "this goes into a header, so it must be printable ASCII")
+        if rank := headers.get(b"x-data-parallel-rank"):
+            if not rank.isdigit() or len(rank) > 9:
+                raise bad_request("x-data-parallel-rank", "this header must be a number")
+            fields["routed_dp_rank"] = int(rank)
+        rooms = len(self.bootstrap_room) if isinstance(self.bootstrap_room, list) else 1
+        if self.bootstrap_room is not None and rooms != prompts * n:
+            raise bad_request("bootstrap_room", "each choice needs a room of its own")
+        for name, value in fields.items():
+            if isinstance(value, list) and len(value) != prompts:
+                raise bad_request(name, f"this list has {len(value)} values for {prompts} prompts")
+        return [Routing(**_for_prompt(fields, index), headers=dict(headers)) for index in range(prompts)]
+
+
+class ExtraFields(RoutingFields, kw_only=True):
+    return_routed_experts: bool = False
+    routed_experts_start_len: Annotated[int, Meta(ge=0)] = 0
+    return_sampling_mask: bool = False
+    sampling_logprobs_mode: Literal["selected", "support"] | None = None
+    prompt_logprobs: AlternativeCount | None = None
+    logprob_start_len: Annotated[int, Meta(ge=-1)] = -1
+    token_ids_logprob: Annotated[list[int], Meta(max_length=limits.SCORED_TOKENS)] = []
+
+    def with_extras(self, fetch: Fetch) -> Fetch:
+        if self.sampling_logprobs_mode and not self.return_sampling_mask:
+            raise bad_request("sampling_logprobs_mode", "return_sampling_mask must be true as well")
+        if self.prompt_logprobs is not None:
+            width = max(fetch.prompt_alternatives, self.prompt_logprobs)
+            fetch = replace(fetch, prompt_scores=True, prompt_alternatives=width)
+        elif self.logprob_start_len >= 0:
+            fetch = replace(fetch, prompt_scores=True, prompt_alternatives=fetch.alternatives)
+        return replace(
+            fetch,
+            scores_start=max(0, self.logprob_start_len),
+            token_ids=tuple(self.token_ids_logprob),
+            mask=(self.sampling_logprobs_mode or "selected") if self.return_sampling_mask else None,
+            experts_start=self.routed_experts_start_len if self.return_routed_experts else None,
+        )
+
+
+EXTRA_FIELDS = frozenset(ExtraFields.__struct_fields__) - set(RoutingFields.__struct_fields__)
 
 
 class StreamOptions(Struct):
@@ -62,7 +128,7 @@ class GenerationFields(ExtraFields, kw_only=True):
     json_schema: str | dict[str, Any] | None = None
     structural_tag: str | dict[str, Any] | None = None
 
-    stop: str | Annotated[list[str], Meta(max_length=limits.STOPS)] = []
+    stop: str | Stops = []
     stop_scope: Literal["content", "all"] = "content"
     stop_token_ids: list[int] = []
     include_stop_str_in_output: bool = False
@@ -74,8 +140,9 @@ class GenerationFields(ExtraFields, kw_only=True):
     return_tokens_as_token_ids: bool = False
     nvext: Nvext | None = None
 
-    origins: dict[str, str] = {}
-    """Set by the dialect's reader, as is `toolset`."""
+    @classmethod
+    def of(cls, body: Body) -> Self:
+        return convert(respell(dict(body.fields)), cls, lambda field: spelled_as(field, body.fields))
 
     @property
     def nvext_fields(self) -> tuple[str, ...]:
@@ -86,13 +153,13 @@ class GenerationFields(ExtraFields, kw_only=True):
             raise bad_request("nvext.extra_fields", "n must be 1")
         for name in "json_schema", "structural_tag":
             if isinstance(text := getattr(self, name), str):
-                check_depth(name, text)
+                check_depth_of_text(name, text)
 
     def ask_for(
         self,
         source: Conversation | RawPrompts,
         fetch: Fetch,
-        headers: Mapping[bytes, bytes] | None,
+        headers: Mapping[bytes, bytes],
         tool_choice: ToolChoice | None = None,
         *,
         separate_reasoning: bool = True,
@@ -118,7 +185,7 @@ class GenerationFields(ExtraFields, kw_only=True):
             tool_choice=tool_choice or ToolChoice(),
             reading=reading,
             fetch=fetch,
-            routing=self.routing(len(source.prompts) if isinstance(source, RawPrompts) else 1, self.n, headers or {}),
+            routing=self.routing(len(source.prompts) if isinstance(source, RawPrompts) else 1, self.n, headers),
             stream=self.stream,
             allow_partial=self.allow_partial,
             resume_ids=self.resume_token_ids,
@@ -146,19 +213,21 @@ class GenerationFields(ExtraFields, kw_only=True):
         given: dict[str, Grammar] = {}
         for kind in ("regex", "ebnf", "json_schema", "structural_tag"):
             if value := getattr(self, kind):
-                given[kind] = Grammar(kind, value if isinstance(value, str) else json.dumps(value))
+                given[kind] = Grammar(kind, value if isinstance(value, str) else json.dumps(value), kind)
         match self.response_format:
             case None | {"type": "text"}:
                 pass
             case {"type": "json_object"}:
-                given["response_format"] = Grammar("json_schema", '{"type": "object"}')
+                given["response_format"] = Grammar("json_schema", '{"type": "object"}', "response_format")
             case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {
                 "type": "json_schema",
                 "schema": dict(schema),
             }:
-                given["response_format"] = Grammar("json_schema", json.dumps(schema))
+                given["response_format"] = Grammar("json_schema", json.dumps(schema), "response_format")
             case {"type": "structural_tag"}:
-                given["response_format"] = Grammar("structural_tag", json.dumps(self.response_format))
+                given["response_format"] = Grammar(
+                    "structural_tag", json.dumps(self.response_format), "response_format"
+                )
             case _:
                 raise bad_request("response_format", "expected type text, json_object, or json_schema with its schema")
         if len(given) > 1:
@@ -166,46 +235,14 @@ class GenerationFields(ExtraFields, kw_only=True):
         return next(iter(given.values()), None)
 
 
-class ConversationFields(GenerationFields, kw_only=True):
-    """What a prompt is built from, whether in `messages` or in a dialect's own items."""
+class TurnFields(GenerationFields, kw_only=True):
+    """For the assistant's next turn. The history and the tools are each dialect's own to read."""
 
-    messages: list[dict[str, Any]] = []
-    tools: list[dict[str, Any]] = []
-    toolset: Toolset = field(default_factory=Toolset)
     chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: str | Annotated[float, Meta(ge=0, le=1)] | None = None
+    reasoning_effort: Effort | None = None
     add_generation_prompt: bool = True
-    continue_final_message: bool = False
+    continue_final_message: bool | None = None
     required_prefix_token_ids: list[int] = []
-
-    def conversation(self, prompt_ids: list[int] | None = None) -> Conversation:
-        if prompt_ids is not None and self.required_prefix_token_ids:
-            raise bad_request("required_prefix_token_ids", "this cannot be combined with input_ids")
-        calls = (message.get("tool_calls") for message in self.messages)
-        images = images_of(self.messages)
-        return Conversation(
-            tools=clean_tools(self.tools),
-            messages=clean_messages(without_images(self.messages, images)) if prompt_ids is None else [],
-            images=images,
-            variables=self._variables(),
-            add_generation_prompt=self.add_generation_prompt,
-            continue_final_message=self.continue_final_message,
-            prefix_ids=self.required_prefix_token_ids,
-            prompt_ids=prompt_ids,
-            warnings=self.toolset.warnings,
-            earlier_calls=sum(len(made) for made in calls if isinstance(made, list)),
-        )
-
-    def _variables(self) -> dict[str, Any]:
-        if self.reasoning_effort is None:
-            return self.chat_template_kwargs
-        variables = {"reasoning_effort": self.reasoning_effort} | self.chat_template_kwargs
-        return with_thinking(variables, variables["reasoning_effort"] != "none")
-
-
-class TurnFields(ConversationFields, kw_only=True):
-    """A request for the assistant's next turn."""
-
     input_ids: list[int] | None = None
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
@@ -215,23 +252,80 @@ class TurnFields(ConversationFields, kw_only=True):
     return_prompt_token_ids: bool = False
     return_meta_info: bool = False
 
-    def ask(self, headers: Mapping[bytes, bytes] | None = None) -> Ask:
+    def ask(self, conversation: Conversation, body: Body, tool_choice: ToolChoice) -> Ask:
         if self.top_logprobs and not self.logprobs:
             raise bad_request("top_logprobs", "logprobs must be true as well")
         fetch = Fetch(logprobs=self.logprobs, alternatives=self.top_logprobs, meta_info=self.return_meta_info)
-        conversation = self.conversation(self.input_ids)
-        choice = self.toolset.choice(self.tool_choice, parallel=self.parallel_tool_calls)
-        return self.ask_for(conversation, fetch, headers, choice, separate_reasoning=self.separate_reasoning)
+        return self.ask_for(conversation, fetch, body.headers, tool_choice, separate_reasoning=self.separate_reasoning)
 
+    def conversation(self, history: History, toolset: Toolset) -> Conversation:
+        continued = bool(self.continue_final_message)
+        if self.input_ids is not None and self.required_prefix_token_ids:
+            raise bad_request("required_prefix_token_ids", "this cannot be combined with input_ids")
+        if self.input_ids is None and not history.messages:
+            raise bad_request("messages", "at least one message is needed")
+        if self.input_ids is None:
+            prefix = history.prefix(self.required_prefix_token_ids, continued=continued)
+        else:
+            prefix = Prefix(self.input_ids, None, "input_ids")
+        conversation = Conversation(
+            messages=history.messages,
+            tools=toolset.tools,
+            variables=self.variables(),
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=continued,
+            prefix=prefix,
+            warnings=toolset.warnings,
+        )
+        images = conversation.images
+        if len(images) > limits.IMAGES:
+            raise bad_request(images[limits.IMAGES].where, f"a request has at most {limits.IMAGES} images")
+        return conversation
 
-class SingleTurnFields(TurnFields, kw_only=True):
-    """For a reply that has no `choices`."""
+    def variables(self) -> dict[str, Any]:
+        if self.reasoning_effort is None:
+            return self.chat_template_kwargs
+        variables = {"reasoning_effort": self.reasoning_effort} | self.chat_template_kwargs
+        return with_thinking(variables, variables["reasoning_effort"] != "none")
 
-    def check(self) -> None:
-        super().check()
+    def check_single_choice(self) -> None:
+        """For a reply that has no `choices`."""
         for name, only in ("n", 1), ("nvext", None), ("return_meta_info", False):
             if getattr(self, name) != only:
                 raise bad_request(name, "this is not supported on this route")
+
+
+class View(Struct, frozen=True, kw_only=True):
+    """What a reply is to show. That is each dialect's own affair, and no part of an `Ask`."""
+
+    token_ids: bool = False
+    prompt_ids: bool = False
+    prompt_logprobs: int | None = None
+    """In vLLM's shape, with so many alternatives."""
+    input_logprobs: bool = False
+    """The same in SGLang's shape, if no other shows them."""
+    names_by_id: bool = False
+    usage_at_end: bool = False
+    usage_throughout: bool = False
+    nvext_fields: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, request: GenerationFields, *, prompt_ids: bool = False, echoes_scores: bool = False) -> Self:
+        options = request.stream_options or StreamOptions()
+        return cls(
+            token_ids=request.return_token_ids,
+            prompt_ids=prompt_ids or request.return_token_ids,
+            prompt_logprobs=request.prompt_logprobs,
+            input_logprobs=request.prompt_logprobs is None and not echoes_scores,
+            names_by_id=request.return_tokens_as_token_ids,
+            usage_at_end=bool(options.include_usage),
+            usage_throughout=bool(options.continuous_usage_stats),
+            nvext_fields=request.nvext_fields,
+        )
+
+
+def _for_prompt(fields: dict[str, Any], index: int) -> dict[str, Any]:
+    return {name: value[index] if isinstance(value, list) else value for name, value in fields.items()}
 
 
 def _token_id(key: str) -> int:

@@ -1,18 +1,19 @@
 """A trainer's fields, which take the place of a harness's."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.structs import replace
 
+from ..core.conversation import Conversation, ToolChoice
 from ..core.messages import without_nulls
 from ..errors import ApiError, bad_request
 from ..model.model import Model
+from ..prompt.samples import SAMPLE_QUESTION
 from ..prompt.thinking import SWITCHES
+from ..turns.ask import Ask
 from ..turns.planning import make_plan
-from .decoding import parse
 from .fields import TurnFields
-
-Fields = TypeVar("Fields", bound=TurnFields)
+from .history import Body
 
 _NEUTRAL: dict[str, Any] = {
     "temperature": 1.0,
@@ -46,41 +47,54 @@ def read_overrides(given: dict[str, Any], model: Model | None) -> dict[str, Any]
     if isinstance(given.get("lora_path"), list):
         raise bad_request("sampling.lora_path", "expected the name of one adapter")
     try:
-        request = parse(given | {"messages": [{"role": "user", "content": "Hello"}]}, TurnFields)
-        ask = request.ask()
+        fields = TurnFields.of(Body(given))
+        ask = _ask_of(fields)
         if model:
             make_plan(model, replace(ask, lowers_max_tokens=True))
     except ApiError as error:
         where = f"sampling.{error.param}" if error.param else "sampling"
         raise bad_request(where, error.message.removeprefix(f"{error.param}: ")) from None
-    return {name: getattr(request, name) for name in given}
+    return {name: getattr(fields, name) for name in given}
 
 
-def overridden(request: Fields, overrides: dict[str, Any]) -> Fields:
-    fields = dict(overrides)
+def overridden(ask: Ask, overrides: dict[str, Any]) -> Ask:
+    if not overrides:
+        return ask
     if sets_all_sampling(overrides):
-        _refuse_grammars(request)
-        fields = _NEUTRAL | _UNSET | overrides
-    if "max_tokens" in fields and request.max_tokens is not None:
-        fields["max_tokens"] = min(fields["max_tokens"], request.max_tokens)
-    if "lora_path" in fields:  # an adapter in the harness's `model` would win over it
-        fields |= {"model": None, "origins": request.origins | {"lora_path": "sampling.lora_path"}}
-    variables = overrides.get("chat_template_kwargs", {})
-    theirs = request.chat_template_kwargs
-    # Thinking has several switches, and one that the harness set would win over another of the trainer's.
-    if "reasoning_effort" in overrides or not variables.keys().isdisjoint(SWITCHES):
-        theirs = {name: value for name, value in theirs.items() if name not in (*SWITCHES, "reasoning_effort")}
-    return replace(request, **fields | {"chat_template_kwargs": theirs | variables})
+        grammar = ask.sampling.grammar
+        if grammar and grammar.kind != "json_schema":  # a harness cannot work without a format for the answer
+            raise bad_request(
+                grammar.where, "this episode's trainer sets the sampling, which such a grammar would change"
+            )
+        ask, overrides = replace(ask, constrains_free_calls=False), _NEUTRAL | _UNSET | overrides
+    trainers = _ask_of(TurnFields.of(Body(without_nulls(overrides))))
+    sampling, reading = (
+        {name: getattr(part, name) for name in overrides.keys() & part.__struct_fields__}
+        for part in (trainers.sampling, trainers.reading)
+    )
+    if "max_tokens" in sampling and ask.sampling.max_tokens is not None:
+        sampling["max_tokens"] = min(sampling["max_tokens"], ask.sampling.max_tokens)
+    if "lora_path" in overrides:  # an adapter in the harness's `model` would win over it
+        ask = replace(
+            ask, model=None, lora_path=trainers.lora_path, names=ask.names | {"lora_path": "sampling.lora_path"}
+        )
+    source = replace(
+        ask.conversation, variables=_variables(ask.conversation.variables, trainers.conversation.variables)
+    )
+    return replace(
+        ask, source=source, sampling=replace(ask.sampling, **sampling), reading=replace(ask.reading, **reading)
+    )
 
 
-def _refuse_grammars(request: TurnFields) -> None:
-    """All but a format for the answer, which a harness cannot work without."""
-    given = {
-        "regex": request.regex,
-        "ebnf": request.ebnf,
-        "structural_tag": request.structural_tag,
-        "response_format": (request.response_format or {}).get("type") == "structural_tag",
-    }
-    for name, value in given.items():
-        if value:
-            raise bad_request(name, "this episode's trainer sets the sampling, which such a grammar would change")
+def _ask_of(fields: TurnFields) -> Ask:
+    return fields.ask(Conversation(messages=(SAMPLE_QUESTION,), variables=fields.variables()), Body({}), ToolChoice())
+
+
+def _variables(harness: dict[str, Any], trainers: dict[str, Any]) -> dict[str, Any]:
+    """Thinking has several switches, and one that the harness set would win over another of the trainer's."""
+    switches = [trainers[name] for name in SWITCHES if name in trainers]
+    if not switches:
+        return harness | trainers
+    keeps_effort = all(switches) and harness.get("reasoning_effort") != "none"
+    dropped = SWITCHES if keeps_effort else (*SWITCHES, "reasoning_effort")
+    return {name: value for name, value in harness.items() if name not in dropped} | trainers

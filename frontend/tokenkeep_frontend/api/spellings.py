@@ -70,6 +70,8 @@ def as_bool(value: Any) -> bool | None:
 
 def spelled_as(field: str, body: dict[str, Any]) -> str:
     """The name under which a request gave one of our fields."""
+    if field == "reasoning_effort" and field not in body:
+        return "reasoning.effort"
     return next((theirs for theirs, ours in _ALIASES.items() if ours == field and theirs in body), field)
 
 

@@ -9,7 +9,7 @@ from ..turns.plan import Plan
 from ..turns.turn import Report, Turn
 from .entries import entries_for
 from .extras import prompt_logprobs_field, prompt_meta, sglext_field, token_meta
-from .view import View
+from .fields import View
 
 
 def tokenkeep_object(finish: Finish) -> dict[str, Any]:

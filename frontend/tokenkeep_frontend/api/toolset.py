@@ -7,13 +7,13 @@ from tokenkeep import Completion
 from tokenkeep.events import Notice
 from tokenkeep.parsing.bodies.json import encodable, load
 
-from ..core.conversation import ToolChoice
-from ..core.messages import Tool
+from ..core.conversation import ToolChoice, Tools
 from ..errors import bad_request
-from .shapes import Fields, object_in, objects_in, string_in
+from .body import Fields, object_in, objects_in, string_in
 
 _INPUT = "input"
 _DEFAULT_NAMESPACE = "functions"
+_BARE: Fields = {}
 
 
 class ClientTool(NamedTuple):
@@ -23,9 +23,12 @@ class ClientTool(NamedTuple):
 
 
 class Toolset:
-    def __init__(self) -> None:
-        self.functions: list[Tool] = []
-        self.origins: dict[str, str] = {}
+    """Once it is read, it does not change: later requests may share it."""
+
+    def __init__(self, given: bytes = b"[]") -> None:
+        self.given = given
+        """The client's list, as JSON."""
+        self.tools = Tools()
         self._by_name: dict[str, ClientTool] = {}
         self._hosted: list[str] = []
 
@@ -68,10 +71,11 @@ class Toolset:
         else:
             raise bad_request(f"{where}.type", f"expected function or custom, not {kind!r:.40}")
 
-    def add_function(self, function: Fields, where: str, namespace: str | None = None) -> None:
+    def add_function(self, function: Fields, where: str, namespace: str | None = None, outer: Fields = _BARE) -> None:
+        """`outer` has the keys that chat has around a function, which some templates print."""
         string_in(function, "description", where, default="")
         object_in(function, "parameters", where)
-        self._offer(function, ClientTool(_name(function, where), namespace), where)
+        self._offer(function, ClientTool(_name(function, where), namespace), where, outer)
 
     def add_custom(self, tool: Fields, where: str, namespace: str | None = None) -> None:
         text = {"type": "string", "description": _describe_input(object_in(tool, "format", where), f"{where}.format")}
@@ -90,49 +94,50 @@ class Toolset:
             case "auto" | "none" | "required" as mode:
                 return ToolChoice(mode=mode, parallel=parallel)
             case {"type": "function" | "custom", "name": str()}:
-                return ToolChoice(mode="required", names=self._chosen(fields, "tool_choice"), parallel=parallel)
+                return ToolChoice(mode="required", names=self.chosen(fields, "tool_choice"), parallel=parallel)
             case {"type": "allowed_tools", "mode": "auto" | "required" as mode}:
                 allowed = objects_in(fields, "tools", "tool_choice")
                 names = [name for tool, where in allowed for name in self._allowed(flattened(tool), where)]
                 if not names and mode == "required":
                     raise bad_request("tool_choice", "a call is required, but no tool that is offered is allowed")
-                return ToolChoice(mode=mode if names else "none", names=names, parallel=parallel)
+                return ToolChoice(mode=mode if names else "none", names=tuple(names), parallel=parallel)
             case {"type": str(kind)} if kind not in ("function", "custom", "allowed_tools"):
                 raise bad_request("tool_choice", f"{kind!r:.40} is a hosted tool, which the model is not offered")
         raise bad_request("tool_choice", "expected auto, none, required, a tool by name, or allowed_tools with a mode")
 
-    def _add_namespace(self, tool: Fields, where: str) -> None:
-        namespace, first = _name(tool, where), len(self.functions)
-        for member, path in objects_in(tool, "tools", where):
-            self.add(member, path, namespace)
-        about = string_in(tool, "description", where, default="")
-        if about and self.functions[first:]:  # once only: it may be a server's whole manual
-            function = self.functions[first]["function"]
-            function["description"] = f"About {namespace}: {about}\n\n{function.get('description', '')}".strip()
-
-    def _offer(self, function: Fields, tool: ClientTool, where: str) -> None:
-        name = flat_name(tool.name, tool.namespace)
-        if self._by_name.setdefault(name, tool) != tool:
-            raise bad_request(f"{where}.name", f"the model would know this tool and another both as {name!r}")
-        self.origins[f"tools[{len(self.functions)}]"] = where
-        self.functions.append({"type": "function", "function": function | {"name": name}})
-
-    def _allowed(self, entry: Fields, where: str) -> list[str]:
-        kind = string_in(entry, "type", where)
-        if kind == "namespace":
-            namespace = _name(entry, where)
-            return [name for name, tool in self._by_name.items() if tool.namespace == namespace]
-        return self._chosen(entry, where) if kind in ("function", "custom") else []
-
-    def _chosen(self, entry: Fields, where: str) -> list[str]:
+    def chosen(self, entry: Fields, where: str) -> tuple[str, ...]:
         """A bare name also finds a tool inside a namespace, since `tool_choice` has no field for that."""
         wanted = _name(entry, where)
         exact = flat_name(wanted, string_in(entry, "namespace", where, default=""))
         if wanted in self._hosted and exact not in self._by_name:
             raise bad_request(where, f"{wanted!r} is a hosted tool, which the model is not offered")
         if exact in self._by_name or "namespace" in entry:
-            return [exact]
-        return [name for name, tool in self._by_name.items() if tool.name == wanted] or [exact]
+            return (exact,)
+        return tuple(name for name, tool in self._by_name.items() if tool.name == wanted) or (exact,)
+
+    def _add_namespace(self, tool: Fields, where: str) -> None:
+        functions = self.tools.definitions
+        namespace, first = _name(tool, where), len(functions)
+        for member, path in objects_in(tool, "tools", where):
+            self.add(member, path, namespace)
+        about = string_in(tool, "description", where, default="")
+        if about and functions[first:]:  # once only: it may be a server's whole manual
+            function = functions[first]["function"]
+            function["description"] = f"About {namespace}: {about}\n\n{function.get('description', '')}".strip()
+
+    def _offer(self, function: Fields, tool: ClientTool, where: str, outer: Fields = _BARE) -> None:
+        name = flat_name(tool.name, tool.namespace)
+        if self._by_name.setdefault(name, tool) != tool:
+            raise bad_request(f"{where}.name", f"the model would know this tool and another both as {name!r}")
+        self.tools.definitions.append(outer | {"type": "function", "function": function | {"name": name}})
+        self.tools.places.append(where.removesuffix(".function"))
+
+    def _allowed(self, entry: Fields, where: str) -> list[str]:
+        kind = string_in(entry, "type", where)
+        if kind == "namespace":
+            namespace = _name(entry, where)
+            return [name for name, tool in self._by_name.items() if tool.namespace == namespace]
+        return list(self.chosen(entry, where)) if kind in ("function", "custom") else []
 
 
 def flat_name(name: str, namespace: str | None) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from typing import Any
 
 from ..errors import bad_request
-from .image_parts import has_image_part
 from .spellings import as_bool, thinking_switches
 
 _FIELDS = {
@@ -69,7 +68,6 @@ _NEUTRAL: dict[str, list[Any]] = {
 _ONLY_A_FORMAT = "return_flat_raw_top_logprobs_b64"  # true by default in SGLang, and idle without another field
 
 _ADVICE = {
-    "previous_response_id": "only an episode keeps state: send the whole conversation as input",
     **dict.fromkeys(["conversation", "background"], "this is not supported: send the whole conversation as input"),
     **dict.fromkeys(
         ["text.verbosity", "reasoning.context"],
@@ -86,8 +84,6 @@ def refuse_unsupported(body: dict[str, Any], honoured: Collection[str]) -> None:
         is_known = name in _FIELDS or _is_thinking_budget(name)
         if name not in honoured and (asks_for_more or (is_known and _is_set(name, value))):
             raise bad_request(name, _ADVICE.get(name, "this is not supported on this route"))
-        if name in _FOR_IMAGES and _is_set(name, value) and has_image_part(body.get("messages") or body.get("input")):
-            raise bad_request(name, "this is not supported: the engine's own settings apply to every image")
         for key in _FIELDS_INSIDE.get(name, ()):
             path = f"{name}.{key}"
             if path not in honoured and isinstance(value, dict) and _is_set(key, value.get(key)):
@@ -95,6 +91,13 @@ def refuse_unsupported(body: dict[str, Any], honoured: Collection[str]) -> None:
     for where, value in thinking_switches(body).items():
         if as_bool(value) is None:
             raise bad_request(where, "this neither switches thinking on nor off")
+
+
+def refuse_image_options(body: dict[str, Any]) -> None:
+    """For a request that has images."""
+    for name in sorted(_FOR_IMAGES & body.keys()):
+        if _is_set(name, body[name]):
+            raise bad_request(name, "this is not supported: the engine's own settings apply to every image")
 
 
 def _is_thinking_budget(name: str) -> bool:

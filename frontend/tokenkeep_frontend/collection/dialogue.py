@@ -1,15 +1,17 @@
 """One sample's conversation, made afresh turn by turn. It does no I/O: `plan` is run, and its turn given to `add`."""
 
 import hashlib
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from ..api.chat import CHAT, tool_calls
-from ..core.conversation import Conversation, Past
-from ..core.messages import Message
+from ..api.chat import CHAT
+from ..core.conversation import Prefix
+from ..core.messages import Assistant, Message, ToolResult, User
 from ..episodes.call_ids import as_sampled, written_ids
+from ..episodes.new_turns import reply_of
 from ..errors import TOO_LONG, ApiError, bad_request
 from ..model.model import Model
 from ..turns.ask import Ask
@@ -39,12 +41,11 @@ class Dialogue:
         self._key, self._choice = f"{task.request['seed']} {key}", choice
         self._own_seed: int | None = sample.fields.get("seed")
         # All of it is checked now, and not after some of its turns have been paid for.
-        self._ask = fitting(CHAT.read(_body(task.request, sample)).ask())
-        assert isinstance(self._ask.source, Conversation)
-        self._given = self._ask.source
+        self._ask = fitting(CHAT.read(_body(task.request, sample)).ask)
+        self._given = self._ask.conversation
         if self._given.images:
-            raise bad_request(self._given.images[0].param, "collect takes text alone")
-        self.tools = self._given.tools
+            raise bad_request(self._given.images[0].where, "collect takes text alone")
+        self.tools = self._given.tools.definitions
         self._exchanges = _exchanges(with_call_ids(self._given.messages), task.turns)
         self.messages = self._exchanges[0].asked
         """So far, with the new turns."""
@@ -54,7 +55,7 @@ class Dialogue:
     def add(self, turn: Turn) -> None:
         old_answer = self._exchanges[len(self.turns)].old_answer
         self.turns.append(turn)
-        answer = _message(turn)
+        answer = reply_of(turn)
         self.messages = [*self.messages, answer]
         if turn.output.finish.reason == "length":
             self.end_reason = "length"
@@ -67,26 +68,26 @@ class Dialogue:
 
     def _go_on(self, turn: Turn, asked: list[Message]) -> None:
         model, messages = self._model, [*self.messages, *asked]
-        past = Past(len(self.messages) - 1, turn.prompt.ids + turn.output.ids)
+        index = len(self.messages) - 1
+        prefix = Prefix(turn.prompt.ids + turn.output.ids, index)
         ids = written_ids(model.format.calls, model.vocabulary.join(turn.output.ids), turn.output.finish)
         try:
-            self.plan = self._plan(as_sampled(messages, past.turn, ids), past)
+            self.plan = self._plan(as_sampled(tuple(messages), index, ids), prefix)
         except ApiError as error:  # the turns so far are good all the same
             self.end_reason = "context_full" if error.code == TOO_LONG else "template"
             self.end_message = error.message
         else:
             self.messages = messages
 
-    def _plan(self, messages: list[Message], past: Past | None) -> Plan:
+    def _plan(self, messages: Sequence[Message], prefix: Prefix | None) -> Plan:
         """Each turn has a seed of its own, or an engine in deterministic mode would answer repeated samples alike."""
         key = f"{self._key} {self._choice} {len(self.turns)}" if self._choice or self.turns else self._key
         plan_id = hashlib.sha256(key.encode(errors="replace")).hexdigest()[:32]
         seed = int(plan_id[:7], 16) if self._own_seed is None else self._own_seed + self._choice
-        calls = sum(len(message.get("tool_calls", ())) for message in messages)
-        source = replace(self._given, messages=messages, past=past, earlier_calls=calls)
+        source = replace(self._given, messages=tuple(messages), prefix=prefix)
         ask = replace(self._ask, source=source, sampling=replace(self._ask.sampling, seed=seed))
-        if past and ask.fetch.experts_start is not None:  # the earlier turns brought all but their last token's
-            ask = replace(ask, fetch=replace(ask.fetch, experts_start=len(past.ids) - 1))
+        if prefix and ask.fetch.experts_start is not None:  # the earlier turns brought all but their last token's
+            ask = replace(ask, fetch=replace(ask.fetch, experts_start=len(prefix.ids) - 1))
         return make_plan(self._model, ask, plan_id)
 
 
@@ -109,7 +110,7 @@ def _exchanges(messages: list[Message], turns: Turns) -> list[_Exchange]:
     """One for each turn to make. What the assistant says before it is asked anything stays in the prompt."""
     exchanges: list[_Exchange] = []
     asked: list[Message] = []
-    for is_answer, group in groupby(messages, lambda message: message["role"] == "assistant"):
+    for is_answer, group in groupby(messages, lambda message: isinstance(message, Assistant)):
         if is_answer and _asks(asked):
             exchanges.append(_Exchange(asked, list(group)))
             asked = []
@@ -119,21 +120,11 @@ def _exchanges(messages: list[Message], turns: Turns) -> list[_Exchange]:
         exchanges.append(_Exchange(asked, []))
     if turns == "last":
         history = [message for each in exchanges[:-1] for message in (*each.asked, *each.old_answer)]
-        if NO_ANSWER in history:
+        if any(message.as_chat() == NO_ANSWER for message in history):
             raise bad_request(None, "this has several questions and no answers: pass --turns all, or --turns first")
         return [_Exchange(history + exchanges[-1].asked, [])]
     return exchanges[:1] if turns == "first" else exchanges
 
 
 def _asks(messages: list[Message]) -> bool:
-    return any(message["role"] in ("user", "tool") for message in messages)
-
-
-def _message(turn: Turn) -> Message:
-    """As `clean_messages` would have it."""
-    message: Message = {"role": "assistant", "content": turn.output.content}
-    if turn.output.reasoning:
-        message["reasoning_content"] = turn.output.reasoning
-    if turn.output.calls:
-        message["tool_calls"] = tool_calls(turn)
-    return message
+    return any(isinstance(message, User | ToolResult) for message in messages)

@@ -8,7 +8,7 @@ from msgspec.json import encode
 
 from tokenkeep import Completion
 
-from ..api.chat import tool_calls
+from ..api.chat.reply import tool_calls
 from ..core.messages import Message
 from ..core.sample import Sample, SampleTurn, with_ranges
 from ..engines.base import MASK, MASK_LOGPROBS, Fetch
@@ -56,7 +56,10 @@ def row_of(dialogue: Dialogue, source: DatasetSource, number: int, choice: int) 
 
 
 def conversation_columns(dialogue: Dialogue) -> dict[str, Any]:
-    return {"conversations": list(map(_flat, dialogue.messages)), "tools": encode(dialogue.tools).decode()}
+    return {
+        "conversations": list(map(_flat, dialogue.messages)),
+        "tools": encode(dialogue.tools).decode(),
+    }
 
 
 def _sample(dialogue: Dialogue) -> Sample:
@@ -98,4 +101,5 @@ def _notes(turn: SampleTurn) -> dict[str, Any]:
 
 
 def _flat(message: Message) -> dict[str, str]:
-    return {key: as_text(message.get(key, "")) for key in MESSAGE_KEYS}
+    fields = message.as_chat()
+    return {key: as_text(fields.get(key, "")) for key in MESSAGE_KEYS}

@@ -39,7 +39,7 @@ class Sampler:
         """Before a dataset is bound to a name that the engine does not know. Only a generation shows that."""
         body = {"input_ids": [0], "max_tokens": 1, "lora_path": name}
         try:
-            await self.generate(make_plan(self.model, CHAT.read(body).ask()))
+            await self.generate(make_plan(self.model, CHAT.read(body).ask))
         except ApiError as error:
             raise CommandError(f"--lora-path could not be tried: {error.message}") from None
 

@@ -10,7 +10,7 @@ from ..api.chat import CHAT
 from ..errors import ApiError, CommandError
 from ..model.defaults import EngineDefaults
 from ..model.model import Model
-from ..prompt.template import SAMPLE_QUESTION
+from ..prompt.samples import SAMPLE_QUESTION
 from ..turns.planning import make_plan
 from .dialogue import fitting
 from .files import ENGINE_FLAGS, ESCAPING, REPAIRS
@@ -19,7 +19,7 @@ from .task import Task
 
 def settings_of(task: Task, model: Model) -> dict[str, Any]:
     try:
-        trial = make_plan(model, fitting(CHAT.read({**task.request, "messages": [SAMPLE_QUESTION]}).ask()))
+        trial = make_plan(model, fitting(CHAT.read({**task.request, "messages": [SAMPLE_QUESTION.as_chat()]}).ask))
     except ApiError as error:
         raise CommandError(f"no sample could be generated with these options: {error.message}") from None
     source, options = Path(model.source), model.options

@@ -11,10 +11,11 @@ import typer
 from msgspec.json import encode
 
 from ..episodes.as_json import describe
-from ..episodes.database import is_database
 from ..episodes.export import rows_of
+from ..episodes.sqlite.database import is_database
+from ..episodes.sqlite.store import SqliteStore
 from ..episodes.store import Store
-from ..episodes.tree import Tree
+from ..episodes.tree import Outline
 from ..errors import ApiError, CommandError
 from ..pacing.pieces import pieces_of
 from ..terminal import printable, printable_json
@@ -32,7 +33,8 @@ def episodes(
         if export:
             print(printable(_export(store, export)))
             return
-        summaries = list(store.read_each(store.page(), _summary))
+        outlines = filter(None, (store.outline(each.id) for each in store.page()))
+        summaries = list(map(_summary, outlines))
     if as_json:
         for summary in summaries:
             print(printable_json(encode(summary)))
@@ -43,7 +45,7 @@ def episodes(
 @contextmanager
 def reading(path: Path) -> Iterator[Store]:
     try:
-        with closing(Store(path, writable=False)) as store:
+        with closing(SqliteStore(path, writable=False)) as store:
             yield store
     except ApiError as error:
         raise CommandError(f"{path}: {error.message}") from None
@@ -68,11 +70,15 @@ def _export(store: Store, target: Path) -> str:
     return f"Wrote {target}. Samples: {count:,}. Episodes: {len(found):,}, of which {still_open:,} still open."
 
 
-def _summary(tree: Tree) -> dict[str, Any]:
-    branches = tree.branches()
+def _summary(outline: Outline) -> dict[str, Any]:
+    branches = outline.branches()
     reasons = Counter(branch.reason for branch in branches.values() if branch)
-    figures = {"turns": len(branches), "sampled_tokens": tree.sampled_tokens(), "branches": dict(reasons.most_common())}
-    return describe(tree.episode) | figures
+    figures = {
+        "turns": len(branches),
+        "sampled_tokens": outline.sampled_tokens,
+        "branches": dict(reasons.most_common()),
+    }
+    return describe(outline.episode) | figures
 
 
 def _table(summaries: list[dict[str, Any]]) -> str:

@@ -8,7 +8,8 @@ import typer
 from msgspec.json import encode
 
 from ..episodes.as_json import episode_as_json
-from ..episodes.database import is_database
+from ..episodes.sqlite.database import is_database
+from ..episodes.store import not_found
 from ..errors import CommandError
 from ..files import is_recording, parse_saved, read_text
 from ..inspection.episode import EpisodeReport, report_on_episode, show_episode
@@ -148,12 +149,14 @@ def _inspect_episode(file: Path, episode: str | None, html: Path | None, *, as_j
             if len(found) != 1:
                 raise CommandError("choose one with --episode ID; `tokenkeep episodes` lists those that there are")
             episode = found[0].id
-        with store.reading(episode) as tree:
-            report, document = report_on_episode(tree), episode_as_json(tree) if as_json else None
+        tree = store.tree(episode)
+        if tree is None:
+            raise not_found(episode)
+        report = report_on_episode(tree, store.pieces(tree.episode))
     if html:
         _write_page(report, html)
-    if document:
-        print(printable_json(b"".join(pieces_of(document))))
+    if as_json:
+        print(printable_json(b"".join(pieces_of(episode_as_json(tree)))))
     else:
         show_episode(report)
 

@@ -31,6 +31,9 @@ def serve(
     chat_template: flags.ChatTemplate = None,
     max_model_len: flags.MaxModelLen = None,
     escape_special_tokens: flags.EscapeSpecialTokens = None,
+    cache_mb: Annotated[
+        int, flag("--cache-mb", "Model", "For each worker, to keep the work of earlier turns. 0: none.", min=0)
+    ] = ModelSettings().cache_mb,
     allow_image_urls: Annotated[
         bool, flag("--allow-image-urls", "Model", "Let clients have the engine fetch images from any web URL.")
     ] = False,

@@ -1,49 +1,89 @@
 """What a prompt and its grammar are made from, whichever dialect asked."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.json import encode
 
 from tokenkeep.events import Notice
 
-from ..model.images import PlacedImage
-from .messages import Message, Tool
+from .messages import Image, Message
+
+Tool = dict[str, Any]
+"""In the shape of OpenAI's chat, which templates and parsers read."""
 
 
-class Past(NamedTuple):
-    """The exact tokens through the assistant's message at index `turn`."""
+@dataclass(frozen=True)
+class Tools:
+    definitions: list[Tool] = field(default_factory=list)
+    places: list[str] = field(default_factory=list)
+    """Of each in the client's body, for errors."""
 
-    turn: int
+    @cached_property
+    def json(self) -> bytes:
+        """What caches know them by."""
+        return encode(self.definitions)
+
+    def __bool__(self) -> bool:
+        return bool(self.definitions)
+
+
+NO_TOOLS = Tools()
+
+
+class Prefix(Struct, frozen=True):
+    """Exact tokens with which a prompt is to begin."""
+
     ids: Sequence[int]
+    message: int | None
+    """The index of the assistant's message that they end with. None if they are the whole prompt."""
+    where: str = ""
+    """The client's field that has them. Our own, from an episode or an earlier turn, have none."""
+
+    @property
+    def from_client(self) -> bool:
+        return bool(self.where)
 
 
 class Conversation(Struct, frozen=True, kw_only=True):
-    messages: list[Message]
-    """From `clean_messages`."""
-    images: list[PlacedImage] = []
-    """In the order of the messages."""
-    tools: list[Tool] = []
-    """From `clean_tools`."""
+    messages: tuple[Message, ...]
+    tools: Tools = NO_TOOLS
     variables: dict[str, Any] = {}
     """For the template."""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    prefix_ids: list[int] = []
-    """The exact tokens through the assistant's last turn, if the client has them."""
-    past: Past | None = None
-    """From an episode. Unlike a client's tokens, these need no check."""
-    prompt_ids: list[int] | None = None
-    """The whole prompt, if it is rendered already. A client that gives it has no `messages`."""
-    earlier_calls: int = 0
-    """Some families number calls over the whole conversation."""
+    prefix: Prefix | None = None
+    previous_turn: str | None = None
+    """The ID of an earlier request, whose messages and reply an episode is to put after the instructions."""
+    has_instructions: bool = False
+    """Its first message is for this request alone: one that names it as its previous turn does not inherit that."""
+    image_tokens: Mapping[str, int] = {}
+    """How many the engine makes of each image, by its identity, once it has been asked."""
     warnings: list[Notice] = []
     """About what the client sent and the model is not shown."""
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for message in self.messages if message.images for image in message.images]
+
+    @property
+    def is_given_whole(self) -> bool:
+        """Whether the client sent the prompt's IDs. Its messages then only bring their images."""
+        return self.prefix is not None and self.prefix.from_client and self.prefix.message is None
+
+    def with_images_as_text(self, text_for: Callable[[Image], str]) -> tuple[Message, ...]:
+        def as_text(message: Message) -> Message:
+            return message.with_parts(text_for(part) if isinstance(part, Image) else part for part in message.parts())
+
+        return tuple([as_text(message) if message.images else message for message in self.messages])
 
 
 class ToolChoice(Struct, frozen=True, kw_only=True):
     mode: Literal["auto", "none", "required"] = "auto"
-    names: list[str] = []
+    names: tuple[str, ...] = ()
     """If there are any, only these tools may be called. The prompt has all of them still."""
     parallel: bool = True
 
@@ -51,3 +91,5 @@ class ToolChoice(Struct, frozen=True, kw_only=True):
 class Grammar(Struct, frozen=True):
     kind: Literal["regex", "ebnf", "json_schema", "structural_tag"]
     source: str
+    where: str = ""
+    """The client's field that asked for it."""

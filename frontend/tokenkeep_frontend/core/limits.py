@@ -1,6 +1,10 @@
 """The limits that no flag changes. docs/deployment.md lists them."""
 
+import gc
+from typing import Any
+
 JSON_DEPTH = 128
+ARGUMENTS_DEPTH = 256
 JSON_CONTAINERS = 2_000_000
 CHOICES = 1024
 STOPS = 64
@@ -10,3 +14,11 @@ SCORED_TOKENS = 1024
 HEADER_BYTES = 64 << 10
 IMAGES = 256
 IMAGE_BYTES = 20 << 20
+
+
+def is_deeper(value: Any, depth: int) -> bool:
+    level = [value]
+    for _ in range(depth):
+        if not (level := gc.get_referents(*level)):  # all that lists and dicts hold, with no step of Python for each
+            return False
+    return any(isinstance(each, dict | list) for each in level)

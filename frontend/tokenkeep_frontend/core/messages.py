@@ -1,133 +1,214 @@
-"""A request's messages and tools, checked and in one spelling."""
+"""A conversation's messages, whichever dialect they came in.
 
+They are frozen and compare by value, so a history that comes again is made of the very objects that were read from it
+before, and can be a cache's key. That is why JSON stays text here: as objects, 1 would equal 1.0.
+"""
+
+import base64
+import hashlib
 import json
-from typing import Any
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple, Self
 
-from ..errors import bad_request
+import msgspec
+from msgspec import Struct
+from msgspec.structs import astuple, replace
 
-Message = dict[str, Any]
-Tool = dict[str, Any]
+from .limits import ARGUMENTS_DEPTH, is_deeper
 
-TOKEN_KEYS = ("prompt_token_ids", "generation_token_ids")
-"""Under these, an assistant's message may have the exact tokens of its turn."""
-
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content", "reasoning", "refusal")
-_OTHER_TEXTS = frozenset(("refusal", "reasoning", "thinking"))
+_OVERHEAD = 400  # bytes for an object, its short strings and its entry in a cache
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
-def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    if None not in fields.values():
-        return dict(fields)
-    return {key: value for key, value in fields.items() if value is not None}
+class Image(Struct, frozen=True):
+    url: str
+    """As the engine is given it: a `data:` URL in our own spelling, or a web URL."""
+    digest: str | None
+    """Of its bytes. A web URL has none, since what lies behind it may change."""
+    where: str
+    offset: int = 0
+    """In its message's text."""
+
+    @classmethod
+    def of(cls, media_type: str, data: bytes, where: str) -> Self:
+        url = f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+        return cls(url, hashlib.sha256(data).hexdigest(), where)
+
+    @property
+    def identity(self) -> str:
+        return self.digest or self.url
+
+
+class ImageSpan(NamedTuple):
+    """An image's pad tokens in a prompt."""
+
+    image: Image
+    start: int
+    end: int
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    """Empty if the client gave none."""
+    name: str
+    arguments: str
+    """JSON, unless the model or the client broke it."""
+    given: str = ""
+    """The client's keys as JSON, if they are not the usual ones in the usual order. Some templates print them."""
+
+    def parsed_arguments(self) -> dict[str, Any] | None:
+        return parse_object(self.arguments)
+
+    def as_chat(self, arguments: Any = None) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": self.arguments if arguments is None else arguments}
+        if not self.given:
+            return {"id": self.id, "type": "function", "function": function}
+        given = _decode_object(self.given)
+        return given | {"id": self.id, "type": "function", "function": given["function"] | function}
+
+
+class Message(Struct, frozen=True, kw_only=True, cache_hash=True):
+    role: ClassVar[str]
+
+    text: str = ""
+    images: tuple[Image, ...] = ()
+    """Only a user's message and a result have any."""
+    name: str | None = None
+    extra: str = ""
+    """As JSON, the keys that only a template may know."""
+    where: str = "messages"
+    """Its place in the client's body, for errors."""
+
+    def parts(self) -> Iterator[str | Image]:
+        start = 0
+        for image in self.images:
+            yield self.text[start : image.offset]
+            yield image
+            start = image.offset
+        yield self.text[start:]
+
+    def with_parts(self, parts: Iterable[str | Image]) -> Self:
+        texts, images, length = [], [], 0
+        for part in parts:
+            if isinstance(part, Image):
+                images.append(replace(part, offset=length))
+            else:
+                texts.append(part)
+                length += len(part)
+        return replace(self, text="".join(texts), images=tuple(images))
+
+    def as_chat(self) -> dict[str, Any]:
+        """In the keys of OpenAI's chat, without its images."""
+        fields = {"role": self.role, "content": self.text}
+        if self.name is not None:
+            fields["name"] = self.name
+        return fields | _decode_object(self.extra) if self.extra else fields
+
+    def size(self) -> int:
+        """The bytes that it holds."""
+        urls = sum(len(image.url) + _OVERHEAD for image in self.images)
+        return _OVERHEAD + urls + sum(map(sys.getsizeof, (self.text, self.name, self.extra)))
+
+
+class System(Message, frozen=True):
+    role = "system"
+
+
+class Developer(System, frozen=True):
+    role = "developer"
+
+
+class User(Message, frozen=True, kw_only=True):
+    role = "user"
+
+    was_result: bool = False
+    """It stands for a result that the template cannot show as one."""
+
+
+class Assistant(Message, frozen=True, kw_only=True):
+    role = "assistant"
+
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    ends_prefix: bool = False
+    """The tokens through it are given. What is rendered before its end is thrown away, so nothing may move there."""
+
+    def as_chat(self) -> dict[str, Any]:
+        fields = super().as_chat()
+        if self.reasoning:
+            fields["reasoning_content"] = self.reasoning
+        if self.calls:
+            fields["tool_calls"] = [call.as_chat() for call in self.calls]
+        return fields
+
+    def size(self) -> int:
+        calls = sum(sum(map(sys.getsizeof, (call, *astuple(call)))) for call in self.calls)
+        return super().size() + sys.getsizeof(self.reasoning) + calls
+
+
+class ToolResult(Message, frozen=True, kw_only=True):
+    role = "tool"
+
+    call_id: str = ""
+
+    def as_chat(self) -> dict[str, Any]:
+        return super().as_chat() | {"tool_call_id": self.call_id}
+
+    def size(self) -> int:
+        return super().size() + sys.getsizeof(self.call_id)
+
+
+BY_ROLE: dict[str, type[Message]] = {kind.role: kind for kind in (System, Developer, User, Assistant, ToolResult)}
+
+
+def from_chat(fields: dict[str, Any], where: str) -> Message:
+    """The inverse of `as_chat`, for fields that are known to be right. Their content may be texts and images."""
+    rest = dict(fields)
+    kind, content = BY_ROLE[rest.pop("role")], rest.pop("content")
+    own: dict[str, Any] = {"name": rest.pop("name", None), "where": where}
+    if kind is Assistant:
+        own |= {"reasoning": rest.pop("reasoning_content", ""), "calls": tuple(map(_call, rest.pop("tool_calls", ())))}
+    if kind is ToolResult:
+        own["call_id"] = rest.pop("tool_call_id", "")
+    if rest:
+        own["extra"] = _as_text(rest)
+    return kind(text=content, **own) if isinstance(content, str) else kind(**own).with_parts(content)
+
+
+def _call(fields: dict[str, Any]) -> ToolCall:
+    function = fields["function"]
+    arguments = function["arguments"]
+    call = ToolCall(
+        fields.get("id", ""), function["name"], arguments if isinstance(arguments, str) else _as_text(arguments)
+    )
+    if list(fields) == ["id", "type", "function"] and list(function) == ["name", "arguments"]:
+        return call
+    return replace(call, given=_as_text(fields | {"function": function | {"arguments": None}}))
+
+
+def _as_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def calls_of(message: Message) -> tuple[ToolCall, ...]:
+    return message.calls if isinstance(message, Assistant) else ()
+
+
+def parse_object(text: str) -> dict[str, Any] | None:
+    """Nothing if the JSON is cut short, is not an object, or is too deep for a template to walk."""
+    try:
+        parsed = _decode_object(text)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    return None if is_deeper(parsed, ARGUMENTS_DEPTH) else parsed
 
 
 def join_texts(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def clean_messages(messages: list[Message]) -> list[Message]:
-    """Each has a string as `content`, its reasoning as `reasoning_content`, and no null or empty list of calls."""
-    if not messages:
-        raise bad_request("messages", "at least one message is needed")
-    return [_clean(without_nulls(message), f"messages[{index}]") for index, message in enumerate(messages)]
-
-
-def clean_tools(tools: list[Tool]) -> list[Tool]:
-    cleaned = []
-    for index, tool in enumerate(tools):
-        if tool.get("type") not in ("function", None):
-            raise bad_request(f"tools[{index}].type", f"only function tools are supported, not {tool['type']!r}")
-        function = _function(tool, f"tools[{index}]")
-        for key, kind, what in ("parameters", dict, "a JSON Schema object"), ("description", str, "a string"):
-            if not isinstance(function.get(key, kind()), kind):
-                raise bad_request(f"tools[{index}].function.{key}", f"expected {what}")
-        cleaned.append({**without_nulls(tool), "type": "function", "function": function})
-    return cleaned
-
-
-def _clean(message: Message, where: str) -> Message:
-    if message.get("role") not in _ROLES:
-        raise bad_request(f"{where}.role", f"expected one of {', '.join(_ROLES)}")
-    for key in _TEXT_FIELDS:
-        if not isinstance(message.get(key, ""), str):
-            raise bad_request(f"{where}.{key}", "expected a string")
-    for key in "audio", "function_call", "tools":
-        if message.get(key):
-            raise bad_request(f"{where}.{key}", "this is not supported")
-    if "content" not in message and message["role"] != "assistant":
-        raise bad_request(f"{where}.content", "this field is required")
-    if message["role"] == "assistant":
-        _gather_texts(message, where)
-    else:
-        message["content"] = text_of(message["content"], f"{where}.content")
-    calls = message.pop("tool_calls", [])
-    if not isinstance(calls, list):
-        raise bad_request(f"{where}.tool_calls", "expected a list")
-    if calls and message["role"] != "assistant":
-        raise bad_request(f"{where}.tool_calls", "only the assistant's messages have calls")
-    if calls:
-        message["tool_calls"] = [_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
-    return message
-
-
-def _gather_texts(message: Message, where: str) -> None:
-    """Leaves the assistant's words in `content` and its reasoning in `reasoning_content`, wherever they were."""
-    content, thought = message.setdefault("content", ""), ""
-    if isinstance(content, str) and message.get("reasoning_content") != "" and _OTHER_TEXTS.isdisjoint(message):
-        return  # as nearly always
-    if isinstance(content, list):
-        read = [_read_part(part, f"{where}.content[{index}]") for index, part in enumerate(content)]
-        content, thought = "".join(text for text, _ in read), join_texts(*(thinking for _, thinking in read))
-    message["content"] = join_texts(text_of(content, f"{where}.content"), message.pop("refusal", ""))
-    spellings = [message.pop(key, None) for key in ("reasoning_content", "reasoning", "thinking")]
-    reasoning = next((each for each in spellings if each and isinstance(each, str)), "")
-    if reasoning or thought:
-        # Proxies send the same reasoning in both ways.
-        message["reasoning_content"] = reasoning if thought in reasoning else join_texts(reasoning, thought)
-
-
-def _read_part(part: Any, where: str) -> tuple[str, str]:
-    """The text and the reasoning in a part of the assistant's content."""
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind == "thinking":  # Anthropic's holds a string, and Mistral's a list of text parts
-        return "", text_of(part.get("thinking"), f"{where}.thinking")
-    if kind == "redacted_thinking":  # only the provider that wrote it can read it
-        return "", ""
-    if kind not in ("text", "refusal"):
-        raise bad_request(where, f"only text, refusal and thinking parts are supported, not {kind!r}")
-    if not isinstance(part.get(kind), str):
-        raise bad_request(f"{where}.{kind}", "expected a string")
-    return part[kind], ""
-
-
-def text_of(content: Any, where: str, kinds: tuple[str, ...] = ("text",)) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise bad_request(where, "expected a string or a list of text parts")
-    for index, part in enumerate(content):
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in kinds:
-            raise bad_request(f"{where}[{index}]", f"only text parts are supported, not {kind!r}")
-        if not isinstance(part.get("text"), str):
-            raise bad_request(f"{where}[{index}].text", "expected a string")
-    return "".join(part["text"] for part in content)
-
-
-def _call(call: Any, where: str) -> dict[str, Any]:
-    function = _function(call, where)
-    arguments = function.get("arguments", "")
-    if not isinstance(arguments, str | dict):  # a client has parsed what the model wrote, and it was no object
-        arguments = json.dumps(arguments, ensure_ascii=False)
-    function["arguments"] = arguments or "{}"
-    if not isinstance(call.get("id"), str | None):
-        raise bad_request(f"{where}.id", "expected a string")
-    return {**without_nulls(call), "type": "function", "function": function}
-
-
-def _function(holder: Any, where: str) -> dict[str, Any]:
-    function = holder.get("function") if isinstance(holder, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
-        raise bad_request(f"{where}.function.name", "expected the function's name")
-    return without_nulls(function)
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    if None not in fields.values():
+        return dict(fields)
+    return {key: value for key, value in fields.items() if value is not None}

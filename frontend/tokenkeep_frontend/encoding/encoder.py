@@ -1,5 +1,6 @@
 """From text to IDs, with ways to keep chosen text from becoming marker tokens, or to dictate its IDs."""
 
+import math
 import re
 import secrets
 from collections.abc import Collection
@@ -25,6 +26,7 @@ _FEW = 400  # characters, which are not worth handing to the fast encoder's thre
 _FEW_ON_LOOP = 4096  # more than a tiny body's; the event loop must not queue there behind a long text
 _USUAL_BYTES = 6  # few prompts have more for each token, so few that fit are encoded twice
 _LEADS = 20  # markers to try
+_NEVER_CUT, _LONGEST_TRIED = 20_000, 2_000_000  # characters
 _PIECE = 1 << 15
 _CUT_ERROR = 64  # more tokens than cutting a word or a marker in two can add
 
@@ -89,6 +91,22 @@ class Encoder:
             return Markers(texts, "NFKD")
         return Markers(texts, "NFD" if "K" in normal else None)
 
+    def last_marker(self, text: bytes, end: int) -> int:
+        """Where the last one before `end` starts, or -1."""
+        reach = 256
+        while True:
+            ending = text[max(0, end - reach) : end].decode(errors="ignore")
+            found = max(self.markers.find_all(ending), key=lambda marker: marker.start(), default=None)
+            if found:
+                return text.rfind(found[0].encode(), 0, end)
+            if reach >= end:
+                return -1
+            reach *= 16
+
+    def cuts_text_of(self, length: int) -> bool:
+        """Whether the tokenizer may cut so long a text at a fixed place, whatever stands there, as Kimi K2's does."""
+        return length > _NEVER_CUT and length > self._first_cut
+
     def pin(self, ids: list[int]) -> str:
         """Text that encodes to these ordinary tokens. A search for a marker finds none in it."""
         return f"{_PIN}<{self.escape(self._decode(ids))}{_PIN}={','.join(map(str, ids))}>"
@@ -133,6 +151,18 @@ class Encoder:
 
     def _decode(self, ids: list[int]) -> str:
         return self.vocabulary.join(ids).decode(errors="replace")
+
+    @cached_property
+    def _first_cut(self) -> float:
+        if hasattr(self._tokenizer, "backend_tokenizer") or not self.markers.texts:
+            return math.inf
+        unit = self.markers.texts[0] + " internationalization" * 11
+        ids, count = self._encode(unit), _LONGEST_TRIED // len(unit)
+        whole = self._encode(unit * count)
+        for number in range(count):
+            if whole[number * len(ids) : (number + 1) * len(ids)] != ids:
+                return number * len(unit)
+        return count * len(unit)
 
     @cached_property
     def _lead(self) -> tuple[str, int]:

@@ -12,10 +12,10 @@ from msgspec.json import encode
 from tokenkeep import Step
 
 from ..core.conversation import Grammar
+from ..core.messages import ImageSpan
 from ..core.packed import Packed, as_json, pack
 from ..errors import NO_ADAPTER, ApiError
 from ..model.defaults import EngineDefaults
-from ..model.images import ImageSpan
 
 NOT_FINITE = -9999.0
 """Stands for a logprob that JSON cannot hold."""

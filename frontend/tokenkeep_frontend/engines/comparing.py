@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from ..core.conversation import Conversation
+from ..core.messages import System, User
 from ..encoding.tokenizer import load_tokenizer
 from ..errors import ApiError, CommandError
 from ..model.model import Model
-from ..prompt.build import build_prompt
 from .base import Engine
 
 # Tokenizers with one vocabulary still split differently at digits, runs of white space, contractions and accents.
 _PLAIN_TEXT = "Steps:\n\n1. a\n\n2. b  1234567.89\n\tif  x<1:   return I'LL don't camelCase/path"
 _AWKWARD_TEXT = _PLAIN_TEXT + "\r\nnaïve e\u0301 茶 한글 🍵 \n\n\n"
-_CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": _AWKWARD_TEXT + "End."}]
+_CHAT = System(text="Be brief."), User(text=_AWKWARD_TEXT + "End.")
 
 
 async def compare_tokenizers(model: Model, engine: Engine, their_source: str) -> list[str]:
@@ -51,10 +51,10 @@ async def _compare_chats(model: Model, engine: Engine) -> list[str]:
     if model.settings.chat_template:  # the difference is meant
         return []
     try:
-        ours = build_prompt(model, Conversation(messages=_CHAT)).ids
+        ours = model.prompts.build(Conversation(messages=_CHAT)).ids
     except ApiError:
         return []
-    theirs = await engine.tokenize({"messages": _CHAT})
+    theirs = await engine.tokenize({"messages": [message.as_chat() for message in _CHAT]})
     if theirs is None or theirs == ours:
         return []
     difference = _difference(model, ours, theirs)

@@ -6,9 +6,11 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
+from msgspec.structs import replace
+
+from ..core.conversation import Conversation
 from ..errors import FAULT, UNREACHABLE, ApiError, CommandError, EngineDown, bad_request, engine_unavailable
 from ..model.defaults import EngineDefaults
-from ..model.images import PlacedImage
 from ..model.imports import import_transformers
 from ..model.model import Model
 from ..settings import DEFAULT_MODEL, EngineSettings, ModelSettings
@@ -84,17 +86,19 @@ class Service:
             await self.new_retries().wait(error)
         return await self.ready()
 
-    async def measure(self, images: list[PlacedImage]) -> None:
-        """Sets each image's `tokens`."""
-        for each in images:
-            if not each.image.digest and not self._settings.allow_image_urls:
-                raise bad_request(each.param, "send a data: URL, or start with --allow-image-urls for web URLs")
+    async def measured(self, conversation: Conversation) -> Conversation:
+        """With the tokens that the engine makes of its images."""
+        images = conversation.images
+        if not images:
+            return conversation
+        for image in images:
+            if not image.digest and not self._settings.allow_image_urls:
+                raise bad_request(image.where, "send a data: URL, or start with --allow-image-urls for web URLs")
 
-        async def measure() -> None:
-            await self._meter.measure(await self.wait_until_ready(), images)
+        async def measure() -> dict[str, int]:
+            return await self._meter.measure(await self.wait_until_ready(), images)
 
-        if images:
-            await self._through_breaks(measure)
+        return replace(conversation, image_tokens=await self._through_breaks(measure))
 
     async def adapters_seen(self, wanted: str) -> list[str]:
         return await self._through_breaks(partial(self.engine.adapters_seen, wanted))

@@ -1,4 +1,4 @@
-"""An episode and its samples in JSON. The store is read at once, and the rest is done as the pieces are taken."""
+"""An episode and its samples in JSON. The work is done as the pieces are taken."""
 
 from itertools import chain
 from typing import Any

@@ -37,8 +37,8 @@ class _Tensor:
 
 
 def episode_as_safetensors(tree: Tree) -> Iterator[bytes]:
-    """The store is read at once. The tensors of sample N are named `N.key`."""
-    samples, columns, has_images = samples_of(tree), tree.episode.settings.columns, tree.images.exist()
+    """The tensors of sample N are named `N.key`."""
+    samples, columns, has_images = samples_of(tree), tree.episode.settings.columns, tree.has_images
     named: list[tuple[str, _Tensor]] = []
     for sample in samples:
         tensors = _columns_of(sample, columns) | (_images_of(sample) if has_images else {})

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 
-from .records import Branch, Place, Reason
+from ..core.sample import Branch, Reason
+from .records import Position
 
 
 class Nearest(IntEnum):
@@ -22,20 +23,20 @@ _REASONS: dict[Nearest, Reason] = {
 }
 
 
-def reason_for(place: Place, nearest: Nearest) -> Reason | None:
+def reason_for(position: Position, nearest: Nearest) -> Reason | None:
     """The first of the siblings continues its parent, and each later one is a branch."""
     if nearest == Nearest.NO_SIBLING:
         return None
-    return place.cause.reason if place.cause else _REASONS[nearest]
+    return position.cause.reason if position.cause else _REASONS[nearest]
 
 
-def branches_of(turns: Iterable[tuple[int, Place, bytes]]) -> Iterator[tuple[int, Branch | None]]:
-    """Takes each turn's key, place and answer's digest, in the order that they began."""
+def branches_of(turns: Iterable[tuple[int, Position, bytes]]) -> Iterator[tuple[int, Branch | None]]:
+    """Takes each turn's key, position and answer's digest, in the order that they began."""
     families: dict[int | None, _Siblings] = {}
-    for key, place, answered in turns:
-        siblings = families.setdefault(place.parent, _Siblings())
-        yield key, siblings.branch(place)
-        siblings.add(place, answered)
+    for key, position, answered in turns:
+        siblings = families.setdefault(position.parent, _Siblings())
+        yield key, siblings.branch(position)
+        siblings.add(position, answered)
 
 
 class _Siblings:
@@ -44,28 +45,30 @@ class _Siblings:
         self._histories: dict[bytes, set[bytes]] = {}
         """By their tools. A digest stands for all the messages up to its own, so one set serves for every sibling."""
 
-    def add(self, place: Place, answered: bytes) -> None:
-        histories = self._histories.setdefault(place.tools, set())
+    def add(self, position: Position, answered: bytes) -> None:
+        histories = self._histories.setdefault(position.tools, set())
         histories.add(answered)
-        if (place.tools, place.asked) not in self._requests:
-            self._requests.add((place.tools, place.asked))
-            histories.update(place.history)
+        if (position.tools, position.asked) not in self._requests:
+            self._requests.add((position.tools, position.asked))
+            histories.update(position.history)
 
-    def branch(self, place: Place) -> Branch | None:
-        reason = reason_for(place, self._nearest(place))
+    def branch(self, position: Position) -> Branch | None:
+        reason = reason_for(position, self._nearest(position))
         if reason is None:
             return None
-        if place.cause:
-            return place.cause
+        if position.cause:
+            return position.cause
         if reason == "tools_changed":
             return Branch(reason, 0)
         if reason == "resampled":
-            return Branch(reason, place.first + len(place.history))
-        return Branch(reason, place.first + sum(digest in self._histories[place.tools] for digest in place.history))
+            return Branch(reason, position.first + len(position.history))
+        return Branch(
+            reason, position.first + sum(digest in self._histories[position.tools] for digest in position.history)
+        )
 
-    def _nearest(self, place: Place) -> Nearest:
-        if (place.tools, place.asked) in self._requests:
+    def _nearest(self, position: Position) -> Nearest:
+        if (position.tools, position.asked) in self._requests:
             return Nearest.REQUEST
-        if place.tools in self._histories:
+        if position.tools in self._histories:
             return Nearest.TOOLS
         return Nearest.PARENT if self._histories else Nearest.NO_SIBLING

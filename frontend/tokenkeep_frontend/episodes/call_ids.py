@@ -1,12 +1,14 @@
 """Some families write their calls' IDs themselves. A result must cite those, and not the ones that were issued."""
 
 import re
-from collections import deque
+
+from msgspec.structs import replace
 
 from tokenkeep import Finish
 from tokenkeep.declarations import Calls
 
-from ..core.messages import Message
+from ..core.messages import Assistant, Message, ToolResult, calls_of
+from ..core.pairing import pair_results
 
 
 def written_ids(calls: Calls | None, raw: bytes, finish: Finish) -> list[str]:
@@ -28,27 +30,27 @@ def written_ids(calls: Calls | None, raw: bytes, finish: Finish) -> list[str]:
     return ids if any(ids) else []
 
 
-def as_sampled(messages: list[Message], index: int, ids: list[str]) -> list[Message]:
+def as_sampled(messages: tuple[Message, ...], index: int, ids: list[str]) -> tuple[Message, ...]:
     """The reply that ends at `index` has all its calls there, and they and their results have the model's `ids`."""
-    messages, start = list(messages), index
-    while start and messages[start - 1]["role"] == "assistant":
+    start, end = index, index + 1
+    while start and isinstance(messages[start - 1], Assistant):
         start -= 1
-    calls = [call for message in messages[start : index + 1] for call in message.get("tool_calls", ())]
-    if not calls:
+    while end < len(messages) and not isinstance(messages[end], Assistant):
+        end += 1
+    *parts, last = messages[start : index + 1]
+    calls = [call for message in (*parts, last) for call in calls_of(message)]
+    if not calls or not (parts or ids):
         return messages
-    renamed: dict[str | None, deque[str]] = {}
-    for position, written in enumerate(ids if len(ids) == len(calls) else ()):
-        if written:
-            renamed.setdefault(calls[position].get("id"), deque()).append(written)
-            calls[position] = calls[position] | {"id": written}
-    messages[start:index] = [{"role": "assistant", "content": each["content"]} for each in messages[start:index]]
-    messages[index] = messages[index] | {"tool_calls": calls}
-    for position in range(index + 1, len(messages)):
-        if messages[position]["role"] == "assistant":
-            break
-        if messages[position]["role"] == "tool" and (waiting := renamed.get(messages[position].get("tool_call_id"))):
-            messages[position] = messages[position] | {"tool_call_id": waiting.popleft()}
-    return messages
+    following = list(messages[index + 1 : end])
+    if len(ids) == len(calls):
+        calls = [replace(call, id=written or call.id) for call, written in zip(calls, ids, strict=True)]
+        for position, number in pair_results(messages[start:end], lambda result: False).items():
+            result = messages[start + position]
+            assert isinstance(result, ToolResult)
+            following[start + position - index - 1] = replace(result, call_id=calls[number].id)
+    assert isinstance(last, Assistant)
+    reply = *(Assistant(text=part.text, where=part.where) for part in parts), replace(last, calls=tuple(calls))
+    return *messages[:start], *reply, *following, *messages[end:]
 
 
 def _first_match(patterns: list[str], text: str) -> str:

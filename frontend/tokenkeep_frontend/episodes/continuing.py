@@ -1,38 +1,37 @@
-"""One request in an episode: the plan that continues the right turn, and what is stored of its own."""
+"""One request in an episode: the plan that continues the right turn, and the record of its own."""
 
+import sys
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
-from ..core.conversation import Conversation, Past
-from ..core.messages import TOKEN_KEYS, Message
+from ..core.cache import ENTRY_BYTES
+from ..core.conversation import Conversation, Prefix
+from ..core.messages import Assistant
 from ..core.packed import pack
-from ..engines.base import Fetch, Sampling
-from ..errors import bad_request
-from ..model.images import ImageSpan
+from ..core.sample import Branch
+from ..engines.base import Fetch
+from ..errors import ApiError, bad_request
 from ..model.model import Model
-from ..prompt.extending import NoEndOfTurn
-from ..prompt.images import PadsMismatch
+from ..prompt.extending import Unextendable
 from ..turns.ask import Ask
 from ..turns.plan import Plan
 from ..turns.planning import make_plan
 from ..turns.turn import Turn
-from .arrays import arrays_of
 from .call_ids import as_sampled, written_ids
-from .digests import digest_of, signs_of, with_reasoning_apart
-from .images import with_image_references
+from .digests import digest_of, tiebreakers_of, with_reasoning_apart
 from .matching import Match, Matcher
-from .records import Answer, Branch, Columns, Episode, Origin, Outcome, Place, StoredPrompt, Tokens
+from .new_turns import Echo, arrays_of, as_sent, outcome_of, reply_of, tokens_of
+from .records import Answer, Columns, Episode, Lineage, NewTurn, NewTurns, Origin, Position, StoredPrompt
 from .store import Store, check_vocabulary
-from .tree import NewTurn, NewTurns, compressed
+from .stored_messages import store_asked, store_reply
 
 Result = TypeVar("Result")
 
-Echo = Callable[[str, str], str]
-"""From a call's name and arguments, the arguments that its dialect reads when the harness sends it back."""
+_ROOT = Lineage(pack([]), 0)
 
 
 def in_episode(ask: Ask, episode: Episode) -> Ask:
@@ -56,22 +55,28 @@ def with_columns(fetch: Fetch, columns: Columns, experts_start: int = 0) -> Fetc
     return fetch
 
 
-def conversation_of(ask: Ask) -> Conversation:
+def refuse_what_cannot_be_kept(ask: Ask) -> None:
     """Tokens from the client could not be told from those that were sampled."""
-    conversation = ask.source
-    assert isinstance(conversation, Conversation)
-    given = {
-        "input_ids": conversation.prompt_ids is not None,
-        "required_prefix_token_ids": conversation.prefix_ids,
-        "resume_token_ids": ask.resume_ids,
-    }
-    for index, message in enumerate(conversation.messages):
-        for key in message.keys() & TOKEN_KEYS:
-            given[f"messages[{index}].{key}"] = message[key]
-    for name, value in given.items():
-        if value:
-            raise bad_request(name, "an episode keeps the tokens itself: send the messages alone")
-    return conversation
+    prefix = ask.conversation.prefix
+    if prefix or ask.resume_ids:
+        where = prefix.where if prefix else "resume_token_ids"
+        raise bad_request(where, "an episode keeps the tokens itself: send the messages alone")
+    for image in ask.conversation.images:
+        if not image.digest:
+            raise bad_request(image.where, "an episode keeps each image's bytes: send a data: URL, not a web URL")
+
+
+def with_previous_turn(store: Store, episode: Episode | None, conversation: Conversation) -> tuple[Conversation, int]:
+    """With the messages through the reply of the turn that it names, but for that turn's instructions; and its key."""
+    assert conversation.previous_turn is not None
+    turns = store.replies_to(episode, conversation.previous_turn) if episode else []
+    if not episode or not turns:
+        problem = "previous_turn: this episode has no such response"
+        raise ApiError(400, "previous_response_not_found", problem, "previous_turn")
+    earlier = store.messages_through(episode, turns[0].key)[int(turns[0].origin.has_instructions) :]
+    own, instructions = conversation.messages, int(conversation.has_instructions)
+    messages = *own[:instructions], *earlier, *own[instructions:]
+    return replace(conversation, messages=messages, previous_turn=None), turns[0].key
 
 
 class Continuation:
@@ -79,93 +84,91 @@ class Continuation:
         """Without an episode, nothing is continued. `named` is the key of a turn that the request names."""
         self._model = model
         self._ask = ask
-        self._given = conversation_of(ask)
+        self._given = ask.conversation
         self._matcher = Matcher(model, self._given, named)
-        self._match, self._past = Match(), pack([])
+        self._match, self._lineage = Match(), _ROOT
         self._columns = episode.settings.columns if episode else Columns()
-        self._experts_start = 0
-        """The first token that has no row of experts in the store."""
-        self._images: list[ImageSpan] = []
-        """Those that the plan adds to the parent's tokens."""
         if episode:
             check_vocabulary(episode, model.vocabulary)
-            with store.continuing(episode) as tree:
-                self._match = self._matcher.match(tree)
-                self._past = tree.tokens_through(self._parent_key)
-                if self._columns.routed_experts:
-                    self._experts_start = tree.expert_rows_through(self._parent_key)
+            self._match = self._matcher.match(store, episode)
         parent = self._match.parent
+        if episode and parent:
+            # Another worker may have made it. Once a turn is continued, few requests want it again.
+            self._lineage = model.cache.take((Lineage, episode.key, parent.key)) or store.lineage(episode, parent.key)
         self._began = max(time.time_ns(), parent.origin.began + 1 if parent else 0)  # clocks can be set back
 
     def made(self, make: Callable[[Conversation], Result]) -> Result:
         """What `make` gives for the conversation that extends the parent's tokens."""
-        if not self._match.parent:
+        parent, index, _ = self._match
+        if not parent:
             return make(self._given)
-        messages = as_sampled(self._given.messages, self._match.message, self._match.parent.answer.written_ids)
+        messages = as_sampled(self._given.messages, index, parent.answer.written_ids)
         try:
-            return make(replace(self._given, messages=messages, past=Past(self._match.message, self._past)))
-        except (NoEndOfTurn, PadsMismatch):  # a branch is still on policy
-            self._match, self._past = Match(cause=Branch("history_changed", self._match.message)), pack([])
-            self._experts_start = 0
+            return make(replace(self._given, messages=messages, prefix=Prefix(self._lineage.ids, index)))
+        except Unextendable:  # a branch is still on policy
+            self._match, self._lineage = Match(cause=Branch("history_changed", index)), _ROOT
             return make(self._given)
 
     def plan(self, plan_id: str, created: int) -> Plan:
         def plan_for(source: Conversation) -> Plan:
-            fetch = with_columns(self._ask.fetch, self._columns, self._experts_start)
+            fetch = with_columns(self._ask.fetch, self._columns, self._lineage.expert_rows)
             return make_plan(self._model, replace(self._ask, source=source, fetch=fetch), plan_id, created)
 
-        plan = self.made(plan_for)
-        self._images = [span for span in plan.prompts[0].images if span.start >= len(self._past)]
-        return plan
+        return self.made(plan_for)
 
-    def new_turns(self, plan: Plan, turns: list[Turn], echo: Echo, has_instructions: bool) -> NewTurns:
-        packed, matcher, first = plan.prompts[0].packed, self._matcher, self._match.message + 1
-        if packed[: len(self._past)] != self._past:
+    def new_turns(self, plan: Plan, turns: list[Turn], echo: Echo) -> NewTurns:
+        prompt, known, first = plan.prompts[0], len(self._lineage.ids), self._match.message + 1
+        if prompt.packed[:known].tobytes() != self._lineage.ids.tobytes():
             raise AssertionError("a prompt does not extend its parent's tokens")
         origin = Origin(
             id=plan.id,
             created=plan.created,
             began=self._began,
             variables=self._given.variables,
-            has_instructions=has_instructions,
+            has_instructions=self._given.has_instructions,
         )
-        parent, history = self._parent_key, matcher.history[first:]
-        added = np.asarray(packed[len(self._past) :])
+        position = Position(
+            parent=self._match.parent.key if self._match.parent else None,
+            tools=self._matcher.tools,
+            first=first,
+            history=self._matcher.history.digests[first:],
+            cause=self._match.cause,
+        )
+        added = np.asarray(prompt.packed[known:])
         return NewTurns(
             origin=origin,
-            place=Place(parent=parent, tools=matcher.tools, first=first, history=history, cause=self._match.cause),
-            prompt=StoredPrompt(parent=parent, added=added, sampling=_as_sent(plan.sampling)),
-            messages=compressed(with_image_references(self._given)[first:]),
-            images=self._images,
+            position=position,
+            prompt=StoredPrompt(parent=position.parent, added=added, sampling=as_sent(plan.sampling)),
+            messages=store_asked(self._given.messages[first:]),
+            images=[span for span in prompt.images if span.start >= known],
             turns=[self._new_turn(turn, plan.seeds[turn.choice], echo) for turn in turns],
         )
 
-    @property
-    def _parent_key(self) -> int | None:
-        return self._match.parent.key if self._match.parent else None
+    def remember(self, episode: Episode, plan: Plan, new: NewTurns, keys: list[int]) -> None:
+        """So that the next turn need not read this one's tokens from the store. Of many choices, few go on."""
+        turn = new.turns[0]
+        ids = plan.prompts[0].packed + pack(turn.tokens.ids.tobytes())
+        rows = self._lineage.expert_rows + (0 if turn.arrays.experts is None else len(turn.arrays.experts))
+        self._model.cache.put((Lineage, episode.key, keys[0]), Lineage(ids, rows), sys.getsizeof(ids) + ENTRY_BYTES)
 
     def _new_turn(self, turn: Turn, seed: int | None, echo: Echo) -> NewTurn:
-        output, reply = turn.output, _reply(turn, echo)
-        tokens = Tokens(
-            ids=np.array(output.ids, np.uint32),
-            logprobs=np.array(output.logprobs, np.float64),
-            alternatives=list(map(list, output.alternatives)),
-        )
+        reply = reply_of(turn, echo)
         return NewTurn(
-            answer=self._answer(turn, with_reasoning_apart(reply, self._model)),
-            outcome=_outcome(turn, seed),
-            tokens=tokens,
-            arrays=arrays_of(turn, self._columns, self._experts_start),
-            message=compressed(reply),
+            answer=self._answer(turn, with_reasoning_apart(reply, self._model.template)),
+            outcome=outcome_of(turn, seed),
+            tokens=tokens_of(turn),
+            arrays=arrays_of(turn, self._columns, self._lineage.expert_rows),
+            message=store_reply(reply),
         )
 
-    def _answer(self, turn: Turn, reply: Message) -> Answer:
+    def _answer(self, turn: Turn, reply: Assistant) -> Answer:
         raw = self._model.vocabulary.join(turn.output.ids) if turn.output.calls else b""
+        history = self._matcher.history.copy()
         return Answer(
-            digest=self._matcher.digest_with(reply),
-            signs=signs_of([*self._matcher.messages, reply]),
-            reasoned=bool(reply.get("reasoning_content", "").strip()),
-            cut_texts=self._cut_texts(turn, reply["content"]),
+            digest=history.add(reply),
+            tiebreakers=tiebreakers_of(history.messages),
+            reasoned=bool(reply.reasoning.strip()),
+            cut_texts=self._cut_texts(turn, reply.text),
             written_ids=written_ids(self._model.format.calls, raw, turn.output.finish),
         )
 
@@ -174,45 +177,5 @@ class Continuation:
         if turn.output.finish.reason != "length" or turn.output.calls or not text.strip() or text.endswith("\ufffd"):
             return []
         if self._given.continue_final_message:
-            text = self._matcher.messages[-1]["content"] + text
+            text = self._matcher.history.messages[-1].text + text
         return [digest_of(text), digest_of(text.rstrip())]  # Anthropic's API takes no white space at the end
-
-
-def _reply(turn: Turn, echo: Echo) -> Message:
-    """As `clean_messages` will have it."""
-    output = turn.output
-    message: Message = {"role": "assistant", "content": output.content, "reasoning_content": output.reasoning}
-    for call_id, call in zip(turn.call_ids, output.calls, strict=True):
-        function = {"name": call.name, "arguments": echo(call.name, call.arguments) or "{}"}
-        message.setdefault("tool_calls", []).append({"id": call_id, "type": "function", "function": function})
-    return message
-
-
-def _as_sent(sampling: Sampling) -> dict[str, Any]:
-    """The values that the engine got. Each choice has a seed of its own."""
-    others = {
-        "logit_bias": sampling.logit_bias,
-        "min_tokens": sampling.min_tokens,
-        "ignore_eos": sampling.ignore_eos,
-        "stop_token_ids": sampling.stop_token_ids,
-    }
-    return {
-        **sampling.distribution(),
-        **{name: value for name, value in others.items() if value},
-        "max_tokens": sampling.max_tokens,
-        "grammar": sampling.grammar is not None,
-    }
-
-
-def _outcome(turn: Turn, seed: int | None) -> Outcome:
-    finish = turn.output.finish
-    spans = [(str(span.kind), *span.tokens, *span.bytes, span.index) for span in finish.spans or ()]
-    return Outcome(
-        finish_reason=finish.reason,
-        ends_on_token=finish.stop is not None and finish.stop.kind != "string",
-        warnings=[(warning.code, warning.message) for warning in finish.warnings],
-        spans=None if finish.spans is None else spans,
-        weight_versions=[(each.version, *each.tokens) for each in finish.weight_versions],
-        cached_tokens=turn.report.cached_tokens,
-        seed=seed,
-    )

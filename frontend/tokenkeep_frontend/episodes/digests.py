@@ -1,25 +1,28 @@
 """Histories as digests, which are equal if a harness has only passed the messages through its own types.
 
-Every turn hashes its whole conversation, so the hash is a fast one. A collision would choose the wrong parent, and the
+The hash is a fast one. A collision would choose the wrong parent, and the
 sample would still be on policy. Stores hold these digests, so a change here needs a new format.
 """
 
 import copy
+from collections.abc import Sequence
 from typing import Any, Self
 
 import msgspec
 import xxhash
+from msgspec.structs import replace
 
-from ..core.messages import Message
+from ..core.conversation import Conversation
+from ..core.messages import Assistant, Image, Message, ToolResult
 from ..model.model import Model
-from ..prompt.reshaping.markup import split
-from ..prompt.spelling import arguments_text
+from ..prompt.template import Template
 
 LAST_REASONING = 2
-"""Its place among the signs."""
+"""Its index among the tiebreakers."""
 
 _BYTES = 15
-_SIGN_BYTES = 6  # they only choose among twins, any of which would do
+_HELD_BYTES = 100  # for each message, beside the message itself
+_TIEBREAKER_BYTES = 6  # they only choose among twins, any of which would do
 _encode = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -31,54 +34,77 @@ def digest_of_bytes(data: bytes) -> bytes:
     return xxhash.xxh3_128_digest(data)[:_BYTES]
 
 
-def with_reasoning_apart(message: Message, model: Model) -> Message:
+def with_reasoning_apart(reply: Assistant, template: Template) -> Assistant:
     """A reply may have its reasoning in its text, and a harness may put it there or take it out."""
-    if message["role"] != "assistant" or not (parts := split(message["content"], model.template.needs, model.format)):
-        return message
-    return message | {"content": parts.answer, "reasoning_content": parts.reasoning}
+    parts = template.split(reply.text)
+    return replace(reply, text=parts.answer, reasoning=parts.reasoning) if parts else reply
 
 
 class History:
-    """Takes messages from `with_reasoning_apart`, one by one."""
+    """A conversation as matching sees it."""
 
     def __init__(self) -> None:
-        self._digest = b""
+        self.messages: list[Message] = []
+        """Their reasoning is apart, and another image is another text."""
+        self.digests: list[bytes] = []
+        """Through each message."""
         self._reply: _Reply | None = None
         self._calls = 0
-        self._call_places: dict[str | None, int] = {}
+        self._call_numbers: dict[str, int] = {}
         """Of the last reply's calls, by their IDs."""
         self._results = 0
 
+    @classmethod
+    def of(cls, model: Model, conversation: Conversation) -> "History":
+        """It goes on from the last turn's. The caller must not add to it."""
+        earlier = model.cache.take_earlier("digests", conversation.messages)
+        history: History = earlier.value.copy() if earlier else cls()
+        for message in conversation.messages[len(history.messages) :]:
+            if isinstance(message, Assistant):
+                history.add(with_reasoning_apart(message, model.template))
+            else:
+                history.add(message.with_parts(map(_as_text, message.parts())) if message.images else message)
+        model.cache.put_latest("digests", conversation.messages, earlier, history, _HELD_BYTES * len(history.messages))
+        return history
+
     def copy(self) -> Self:
         other = copy.copy(self)
-        other._call_places = dict(self._call_places)
+        other.messages, other.digests = list(self.messages), list(self.digests)
+        other._call_numbers = dict(self._call_numbers)
         other._reply = self._reply and self._reply.copy()
         return other
 
     def add(self, message: Message) -> bytes:
-        """The digest of all the messages so far."""
-        if message["role"] == "assistant":
-            self._digest = self._add_reply(message)
+        """Returns the digest of all the messages so far."""
+        before = self.digests[-1] if self.digests else b""
+        if isinstance(message, Assistant):
+            digest = self._add_reply(message, before)
         else:
             self._reply = None
-            facts = [message["role"], message.get("name"), self._call_answered(message), message["content"]]
-            self._digest = digest_of([self._digest, *facts])
-        return self._digest
+            digest = digest_of([before, message.role, message.name, self._call_answered(message), message.text])
+        self.messages.append(message)
+        self.digests.append(digest)
+        return digest
 
-    def _add_reply(self, message: Message) -> bytes:
+    def _add_reply(self, message: Assistant, before: bytes) -> bytes:
         if self._reply is None:
-            self._reply, self._calls, self._call_places, self._results = _Reply(self._digest), 0, {}, 0
-        for call in message.get("tool_calls", ()):
-            self._call_places.setdefault(call.get("id"), self._calls)
+            self._reply, self._calls, self._call_numbers, self._results = _Reply(before), 0, {}, 0
+        for call in message.calls:
+            if call.id:
+                self._call_numbers.setdefault(call.id, self._calls)
             self._calls += 1
         return self._reply.add(message)
 
     def _call_answered(self, message: Message) -> int | None:
-        """By its place in its turn, since proxies rewrite IDs."""
-        if message["role"] != "tool":
+        """By its number in its turn, since proxies rewrite IDs."""
+        if not isinstance(message, ToolResult):
             return None
         self._results += 1
-        return self._call_places.get(message.get("tool_call_id", ""), self._results - 1)
+        return self._call_numbers.get(message.call_id, self._results - 1)
+
+
+def _as_text(part: str | Image) -> str:
+    return f"\0{part.digest}\0" if isinstance(part, Image) else part
 
 
 class _Reply:
@@ -95,25 +121,24 @@ class _Reply:
         other._text = self._text.copy()
         return other
 
-    def add(self, message: Message) -> bytes:
-        text = message["content"].lstrip() if self._space is None else self._space + message["content"]
+    def add(self, message: Assistant) -> bytes:
+        text = message.text.lstrip() if self._space is None else self._space + message.text
         if text:
             words = text.rstrip()
             self._text.update(words.encode())
             self._space = text[len(words) :]
-        for call in message.get("tool_calls", ()):
-            function = call["function"]
-            self._calls = digest_of([self._calls, function["name"], _respelled(arguments_text(function["arguments"]))])
+        for call in message.calls:
+            self._calls = digest_of([self._calls, call.name, _respelled(call.arguments)])
         return digest_of([self._calls, self._text.digest()])
 
 
-def signs_of(messages: list[Message]) -> list[bytes]:
+def tiebreakers_of(messages: Sequence[Message]) -> list[bytes]:
     """What tells twins apart, the surest first: the last reply's call IDs, all call IDs, and the same for reasoning."""
-    replies = [message for message in messages if message["role"] == "assistant"]
-    ids = [[call.get("id") for call in reply.get("tool_calls", ())] for reply in replies]
-    thoughts = [reply.get("reasoning_content", "").strip() for reply in replies]
-    signs: list[list[Any]] = [ids[-1:], ids, thoughts[-1:], thoughts]
-    return [digest_of(sign)[:_SIGN_BYTES] if any(sign) else b"" for sign in signs]
+    replies = [message for message in messages if isinstance(message, Assistant)]
+    ids = [[call.id or None for call in reply.calls] for reply in replies]
+    thoughts = [reply.reasoning.strip() for reply in replies]
+    facts: list[list[Any]] = [ids[-1:], ids, thoughts[-1:], thoughts]
+    return [digest_of(each)[:_TIEBREAKER_BYTES] if any(each) else b"" for each in facts]
 
 
 def _respelled(arguments: str) -> bytes:

@@ -11,30 +11,31 @@ from .as_json import columns_of, describe_turns
 from .records import Episode
 from .samples import samples_of
 from .store import Store
-from .tree import Tree
+from .tree import Outline
 
 FORMAT = 1
 
 
 def rows_of(store: Store, episodes: list[Episode]) -> Iterator[Encoded]:
-    """Each is a line of JSON."""
-    keys_by_episode = dict(store.read_each(episodes, lambda tree: (tree.episode.key, _optional_keys(tree))))
+    """Each is a line of JSON. An episode that is removed meanwhile is left out."""
+    outlines = filter(None, (store.outline(each.id) for each in episodes))
+    keys_by_episode = {outline.episode.key: _optional_keys(outline) for outline in outlines}
     all_keys = sorted({key for keys in keys_by_episode.values() for key in keys})
     # `datasets` takes a column's type from the first rows, so those with nulls or empty lists go last.
     ordered = sorted(episodes, key=lambda each: (each.reward is None, -len(keys_by_episode.get(each.key, ()))))
-    for episode, samples in store.read_each(ordered, lambda tree: (tree.episode, samples_of(tree))):
-        for sample in samples:
-            row = _row(episode, sample)
+    for tree in filter(None, (store.tree(each.id) for each in ordered)):
+        for sample in samples_of(tree):
+            row = _row(tree.episode, sample)
             yield encode_document(row | {key: [] for key in all_keys if key not in row}, after=b"\n")
 
 
-def _optional_keys(tree: Tree) -> list[str]:
-    columns = tree.episode.settings.columns
+def _optional_keys(outline: Outline) -> list[str]:
+    columns = outline.episode.settings.columns
     groups = {
         ("top_token_ids", "top_logprobs"): bool(columns.top_logprobs),
         ("routed_experts",): columns.routed_experts,
         ("sampling_mask", "sampling_logprobs"): columns.sampling_mask,
-        ("images", "image_tokens"): tree.images.exist(),
+        ("images", "image_tokens"): outline.has_images,
     }
     return [key for keys, is_kept in groups.items() if is_kept for key in keys]
 

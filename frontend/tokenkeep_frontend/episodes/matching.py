@@ -1,19 +1,23 @@
 """Which turn a request continues."""
 
 import secrets
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
-from ..core.conversation import Conversation
-from ..core.messages import Message
-from ..model.model import Model
-from ..prompt.samples import SAMPLE_QUESTION, SAMPLE_TOOL
-from .digests import LAST_REASONING, History, digest_of, signs_of, with_reasoning_apart
-from .images import with_image_digests
-from .records import Branch, Node
-from .tree import Tree
+from msgspec.structs import replace
 
-_SAMPLE = [SAMPLE_QUESTION, {"role": "assistant", "content": "An answer."}, SAMPLE_QUESTION]
+from ..core.conversation import Conversation
+from ..core.messages import Assistant
+from ..core.sample import Branch
+from ..model.model import Model
+from ..prompt.samples import SAMPLE_QUESTION
+from .digests import LAST_REASONING, History, digest_of, tiebreakers_of
+from .records import Episode, Node
+from .store import Store
+
+_MOST_DIGESTS = 512  # in one query
 
 
 class Match(NamedTuple):
@@ -26,30 +30,24 @@ class Match(NamedTuple):
 
 class Matcher:
     def __init__(self, model: Model, conversation: Conversation, named: int | None) -> None:
-        self.messages = [with_reasoning_apart(message, model) for message in with_image_digests(conversation)]
-        self.tools = digest_of(conversation.tools)
-        self._history = History()
-        self.history = list(map(self._history.add, self.messages))
-        self._model = model
+        """`named` is the key of a turn that the request names."""
+        self.history = History.of(model, conversation)
+        self.tools = digest_of(conversation.tools.definitions)
+        self._template = model.template
         self._named = named
         self._conversation = conversation
 
-    def digest_with(self, reply: Message) -> bytes:
-        return self._history.copy().add(reply)
-
-    def match(self, tree: Tree) -> Match:
-        match = self._deepest(tree)
-        if match.parent and not tree.episode.settings.keep_reasoning:
-            return self._before_dropped_reasoning(tree.lineage(match.parent.key)) or match
+    def match(self, store: Store, episode: Episode) -> Match:
+        match = self._deepest(store, episode)
+        if match.parent and not episode.settings.keep_reasoning:
+            return self._before_dropped_reasoning(store.ancestry(episode, match.parent.key)) or match
         return match
 
-    def _deepest(self, tree: Tree) -> Match:
+    def _deepest(self, store: Store, episode: Episode) -> Match:
         cause = None
-        replies = [index for index, message in enumerate(self.messages) if message["role"] == "assistant"][::-1]
-        candidates = tree.answering([self.history[index] for index in replies], self.tools)
-        for index, found in zip(replies, candidates, strict=True):
+        for index, found in self._candidates(store, episode):
             twins = found
-            if self._conversation.continue_final_message and index == len(self.messages) - 1:
+            if self._conversation.continue_final_message and index == len(self.history.messages) - 1:
                 twins = [node for node in twins if self._asks_for_the_rest(node)]
             origins = {node.origin.id: node.origin for node in twins}
             alike = {origin.id for origin in origins.values() if self._renders_alike(origin.variables)}
@@ -60,20 +58,32 @@ class Matcher:
                 cause = Branch("history_changed", 0)
         return Match(cause=cause)
 
+    def _candidates(self, store: Store, episode: Episode) -> Iterator[tuple[int, list[Node]]]:
+        """From the last reply back, its index and the turns that it repeats. Most requests need only the last."""
+        messages, digests = self.history.messages, self.history.digests
+        replies = (index for index in reversed(range(len(messages))) if isinstance(messages[index], Assistant))
+        size = 1
+        while batch := list(islice(replies, size)):
+            found: dict[bytes, list[Node]] = {}
+            for node in store.answering(episode, [digests[index] for index in batch], self.tools):
+                found.setdefault(node.answer.digest, []).append(node)
+            yield from ((index, found.get(digests[index], [])) for index in batch)
+            size = min(8 * size, _MOST_DIGESTS)
+
     def _asks_for_the_rest(self, node: Node) -> bool:
         """Whatever a harness added to a reply that was cut, even white space, is there to steer what follows."""
-        last = self.messages[-1]
-        reasoning = signs_of([last])[LAST_REASONING]
-        same_reasoning = reasoning in (b"", node.answer.signs[LAST_REASONING])
-        return same_reasoning and digest_of(last["content"]) in node.answer.cut_texts
+        last = self.history.messages[-1]
+        reasoning = tiebreakers_of([last])[LAST_REASONING]
+        same_reasoning = reasoning in (b"", node.answer.tiebreakers[LAST_REASONING])
+        return same_reasoning and digest_of(last.text) in node.answer.cut_texts
 
     def _likeliest(self, twins: list[Node], index: int) -> Node:
         if len(twins) == 1:
             return twins[0]
-        signs = signs_of(self.messages[: index + 1])
+        asked = tiebreakers_of(self.history.messages[: index + 1])
 
         def rank(node: Node) -> tuple[bool, list[bool], int]:
-            shared = [bool(own) and own == sign for own, sign in zip(node.answer.signs, signs, strict=True)]
+            shared = [bool(own) and own == other for own, other in zip(node.answer.tiebreakers, asked, strict=True)]
             return node.key == self._named, shared, node.key
 
         return max(twins, key=rank)
@@ -87,26 +97,24 @@ class Matcher:
         return self._sample_under(self._conversation.variables)
 
     def _sample_under(self, variables: dict[str, Any]) -> str:
-        tools = [SAMPLE_TOOL] if self._conversation.tools else []
-        return self._model.template.render(_SAMPLE, tools, variables, add_generation_prompt=False)
+        like = replace(self._conversation, variables=variables)
+        return self._template.render_sample(like, Assistant(text="An answer."), SAMPLE_QUESTION)
 
-    def _before_dropped_reasoning(self, lineage: list[Node]) -> Match | None:
+    def _before_dropped_reasoning(self, ancestry: list[Node]) -> Match | None:
         """The template is tried on this very conversation, with a word in place of each reasoning that we hold."""
-        indexes = {digest: index for index, digest in enumerate(self.history)}
+        indexes = {digest: index for index, digest in enumerate(self.history.digests)}
         # A prefill's reply is joined to the turn before it, which then has no message of its own.
-        turns = [(node, indexes[node.answer.digest]) for node in lineage if node.answer.digest in indexes]
+        turns = [(node, indexes[node.answer.digest]) for node in ancestry if node.answer.digest in indexes]
         words = {index: f"thought{secrets.token_hex(8)}" for node, index in turns if node.answer.reasoned}
         if not words:
             return None
-        messages = [_reasoning(message, words.get(index)) for index, message in enumerate(self.messages)]
-        prompt = self._model.template.render_for(self._conversation, messages)
+        messages = list(self.history.messages)
+        for index, word in words.items():
+            messages[index] = replace(messages[index], reasoning=word)
+        prompt = self._template.render(replace(self._conversation, messages=tuple(messages)))
         kept = Match()
         for node, index in turns:
             if words.get(index, "") not in prompt:
                 return kept._replace(cause=Branch("reasoning_dropped", index))
             kept = Match(node, index)
         return None
-
-
-def _reasoning(message: Message, text: str | None) -> Message:
-    return message | {"reasoning_content": text} if text else message

@@ -1,15 +1,16 @@
-"""What a store holds. A field may be added with a default. Any other change needs a new format, in `schema.py`."""
+"""What a store holds. A field may be added with a default. Any other change needs a new format."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Meta, Struct, field
 from numpy.typing import NDArray
 
 from ..core import limits
-from ..core.sample import Branch as Branch
-from ..core.sample import Reason as Reason
-from ..core.sample import StoredImage as StoredImage
+from ..core.messages import ImageSpan
+from ..core.packed import Packed
+from ..core.sample import Branch, StoredImage
 from ..engines.experts import Integers
 
 
@@ -51,7 +52,7 @@ class Origin(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Its first message came from `instructions`, which a later response does not inherit."""
 
 
-class Place(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Position(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Where a prompt stands among the others. The digests are those of `digests.py`."""
 
     parent: int | None
@@ -75,7 +76,7 @@ class Answer(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     digest: bytes
     """Of the history through the reply."""
-    signs: list[bytes]
+    tiebreakers: list[bytes]
     reasoned: bool = False
     cut_texts: list[bytes] = []
     """If the token limit cut its answer, the texts with which a request can ask for the rest."""
@@ -141,3 +142,52 @@ class StoredTurn(Struct, frozen=True, kw_only=True):
     def __len__(self) -> int:
         """How many tokens it adds to its parent's."""
         return len(self.prompt.added) + len(self.tokens.ids)
+
+
+class Lineage(NamedTuple):
+    """What a turn and its ancestors hand on to a prompt that continues it."""
+
+    ids: Packed
+    expert_rows: int
+    """How many of those tokens have a row of experts in the store."""
+
+
+class NewTurn(NamedTuple):
+    answer: Answer
+    outcome: Outcome
+    tokens: Tokens
+    arrays: Arrays
+    message: bytes
+    """The reply, from `stored_messages.py`."""
+
+
+class NewTurns(NamedTuple):
+    """The choices of one request, ready to be stored."""
+
+    origin: Origin
+    position: Position
+    prompt: StoredPrompt
+    messages: bytes
+    """Those that the request adds to its parent's, from `stored_messages.py`."""
+    images: Sequence[ImageSpan]
+    turns: list[NewTurn]
+
+
+class Call(NamedTuple):
+    """A harness's request to generate."""
+
+    id: str
+    episode_id: str
+    arrived: float
+    body: bytes
+    """A digest, as is the next."""
+    idempotency_key: bytes = b""
+    is_retry: bool = False
+    """By its SDK's count."""
+
+
+class Attempt(NamedTuple):
+    """An earlier call of which another is a repeat."""
+
+    id: str
+    is_answered: bool

@@ -14,8 +14,8 @@ _CONSTRAINED = ("constrained", "a grammar masked the model's choices, so a forwa
 
 
 def samples_of(tree: Tree) -> list[Sample]:
-    """One for each leaf. They need the store no more."""
-    turns, columns = tree.turns(), tree.episode.settings.columns
+    """One for each leaf."""
+    turns, columns = tree.turns, tree.episode.settings.columns
     samples: list[Sample] = []
     # For each turn: the first sample that has it, and that sample's turns and tokens through it.
     homes: dict[int | None, tuple[Sample | None, int, int]] = {None: (None, 0, 0)}

@@ -31,8 +31,8 @@ class EpisodeReport:
     """Each with its heading."""
 
 
-def report_on_episode(tree: Tree) -> EpisodeReport:
-    episode, pieces = tree.episode, tree.pieces()
+def report_on_episode(tree: Tree, pieces: dict[int, bytes]) -> EpisodeReport:
+    episode = tree.episode
     reward = "no reward" if episode.reward is None else f"reward {episode.reward:g}"
     samples = [(_heading(each), list(_stretches(each, pieces))) for each in samples_of(tree)]
     return EpisodeReport(f"Episode {episode.id}: {episode.status}, {reward}", samples)

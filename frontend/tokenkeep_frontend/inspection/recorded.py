@@ -7,9 +7,9 @@ import msgspec
 
 from tokenkeep.recording import Recording
 
-from ..api.chat import ChatReply
+from ..api.chat.reply import ChatReply
+from ..api.fields import View
 from ..api.openai import OPENAI
-from ..api.view import View
 from ..engines.recorded import RecordedEngine, recorded_failure
 from ..errors import CommandError
 from ..files import parse_saved

@@ -1,1 +1,1 @@
-"""A model, from its files alone: its tokenizer, template and formats, and the prompts and grammars made with them."""
+"""A model, from its files alone: its tokenizer, template and formats, and the grammars made with them."""

@@ -1,6 +1,5 @@
 """What the frontend knows of a model, from its tokenizer and config files alone."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +7,14 @@ from tokenkeep import Keeper, Options, Vocabulary
 from tokenkeep.declarations import markers_of
 from tokenkeep.formats import Format
 
+from ..core.cache import Cache
 from ..encoding.encoder import Encoder
 from ..encoding.tokenizer import load_tokenizer, read_config
-from ..errors import CommandError, bad_request
+from ..errors import CommandError
 from ..files import read_text
+from ..prompt.build import PromptBuilder
 from ..prompt.escaping import Escaper
+from ..prompt.images import Vision
 from ..prompt.renderers.base import Missing
 from ..prompt.renderers.choosing import choose_renderer
 from ..prompt.template import Template
@@ -20,7 +22,6 @@ from ..settings import ModelSettings
 from .defaults import EngineDefaults
 from .detection.boundaries import find_boundaries
 from .detection.choosing import choose_parsers
-from .vision import find_vision
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 # In SGLang's order of preference.
@@ -51,6 +52,8 @@ class Model:
         self.longest_prompt: int | None = None
         defaults = generation if engine.uses_generation_config else {}
         self.sampling_defaults = {key: defaults[key] for key in _SAMPLING_DEFAULTS if defaults.get(key) is not None}
+        self.cache = Cache(settings.cache_bytes)
+        """Of prompts, and of all else that depends on the model."""
         template = self._other_template()
         try:
             self.vocabulary = Vocabulary.from_tokenizer(self.tokenizer, eos=[*_eos(config), *_eos(generation)])
@@ -60,12 +63,12 @@ class Model:
             renderer = choose_renderer(self.tokenizer, self.encoder, template, outer_config)
             if isinstance(renderer, Missing):
                 self.warnings.append(f"{renderer.problem}. Until then, chat is a 400.")
-            self.template = Template(renderer, engine.template_variables)
+            self.template = Template(renderer, self.encoder, engine.template_variables, self.cache)
             if unfollowed := engine.template_variables.keys() - self.template.defaults.keys():
                 self.warnings.append(
                     f"{min(unfollowed)} in the engine's --default-chat-template-kwargs is not followed."
                 )
-            self.vision = find_vision(config, self.template, self.vocabulary)
+            self.vision = Vision(self.template, config)
             self.parsers = choose_parsers(self.template, self.encoder, settings)
             self.options = self._parsing_options()
             self.format = Format.of(self.options)
@@ -75,6 +78,7 @@ class Model:
                 self.template.escaper = Escaper(
                     self.encoder.markers, of_turns, strict=bool(settings.escape_special_tokens)
                 )
+            self.prompts = PromptBuilder(self.template, self.vision, self.vocab_size, self.cache)
             Keeper(self.vocabulary, self.options)  # so that a wrong parser's name fails now, not on every request
         except ValueError as error:
             raise CommandError(str(error)) from None
@@ -83,12 +87,6 @@ class Model:
     def capacity(self) -> int | None:
         """For a prompt and its output together."""
         return self.context_length - self.reserved_tokens if self.context_length else None
-
-    def check_ids(self, param: str, ids: Iterable[Any]) -> None:
-        """A single ID beyond the vocabulary kills SGLang."""
-        for token in ids:
-            if type(token) is not int or not 0 <= token < self.vocab_size:
-                raise bad_request(param, f"{token!r:.40} is not a token ID of this model, which has {self.vocab_size}")
 
     def _other_template(self) -> str | None:
         """One that replaces the tokenizer's own."""

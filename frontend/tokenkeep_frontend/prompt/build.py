@@ -1,20 +1,20 @@
 """The one way from a conversation to prompt IDs."""
 
-from typing import NamedTuple
-
-from msgspec.structs import replace
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from tokenkeep.events import Notice
 
-from ..core.conversation import Conversation, Past
-from ..core.messages import TOKEN_KEYS
+from ..core.cache import Cache
+from ..core.conversation import Conversation
+from ..core.messages import Assistant, ImageSpan
 from ..core.packed import Packed, pack
 from ..errors import TooLong, bad_request
-from ..model.images import ImageSpan
-from ..model.model import Model
 from .extending import extend
-from .images import ImagePrompt, refuse_lost_images
+from .images import Vision
+from .incremental import Incremental
 from .prefix_check import check_prefix
+from .template import Template
 
 
 class BuiltPrompt(NamedTuple):
@@ -27,63 +27,57 @@ class BuiltPrompt(NamedTuple):
         return self.packed.tolist()
 
 
-def build_prompt(model: Model, conversation: Conversation, most: int | None = None) -> BuiltPrompt:
-    """A conversation that is plainly more than `most` tokens is refused before all the work is done."""
-    if not conversation.images:
-        return _build(model, conversation, most)
-    images = ImagePrompt(model, conversation)
-    built = _build(model, conversation, most, images)
-    ids, spans = images.expand(built.ids)
-    return BuiltPrompt(pack(ids), built.warnings, spans)
+class PromptBuilder:
+    def __init__(self, template: Template, vision: Vision, vocab_size: int, cache: Cache) -> None:
+        self._template = template
+        self._vision = vision
+        self._vocab_size = vocab_size
+        self.incremental = Incremental(template, cache)
+
+    def build(self, conversation: Conversation, most: int | None = None) -> BuiltPrompt:
+        """A conversation that is plainly more than `most` tokens is refused before all the work is done."""
+        _check(conversation, most)
+        prefix, has_images = conversation.prefix, bool(conversation.images)
+        if prefix and prefix.from_client:
+            self.check_ids(prefix.where, prefix.ids)
+            if not has_images:
+                self._vision.refuse_lost_images(prefix.ids, prefix.where)
+        if not has_images:
+            return self._build(conversation, conversation, most)
+        shown, images = self._vision.as_text(conversation, self.incremental.text)
+        built = self._build(conversation, shown, most)
+        ids, spans = self._vision.expand(conversation, images, built.packed)
+        return BuiltPrompt(ids, built.warnings, spans)
+
+    def check_ids(self, param: str, ids: Iterable[Any]) -> None:
+        """A single ID beyond the vocabulary kills SGLang."""
+        for token in ids:
+            if type(token) is not int or not 0 <= token < self._vocab_size:
+                raise bad_request(param, f"{token!r:.40} is not a token ID of this model, which has {self._vocab_size}")
+
+    def _build(self, given: Conversation, shown: Conversation, most: int | None) -> BuiltPrompt:
+        """`shown` has text in place of images."""
+        prefix, last = given.prefix, len(given.messages) - 1
+        if prefix is None:
+            return BuiltPrompt(self.incremental.ids(shown, most), [])
+        if prefix.message is None or (given.continue_final_message and prefix.message == last):
+            return BuiltPrompt(pack(prefix.ids), [])
+        extended, mismatch = extend(self._template, shown, prefix, most), None
+        if prefix.from_client:
+            mismatch = check_prefix(self._template, prefix.ids, given.messages[: prefix.message + 1], extended)
+        return BuiltPrompt(extended.ids, [mismatch] if mismatch else [])
 
 
-def _build(
-    model: Model, conversation: Conversation, most: int | None, images: ImagePrompt | None = None
-) -> BuiltPrompt:
-    if conversation.prompt_ids is not None:
-        model.check_ids("input_ids", conversation.prompt_ids)
-        if not conversation.messages:
-            refuse_lost_images(model, conversation, conversation.prompt_ids)
-        return BuiltPrompt(pack(conversation.prompt_ids), [])
+def _check(conversation: Conversation, most: int | None) -> None:
+    if conversation.previous_turn is not None:
+        raise bad_request("previous_turn", "only an episode keeps state: send the whole conversation as input")
+    if conversation.is_given_whole:
+        return
     messages = conversation.messages
     if most is not None and len(messages) > most:
         raise TooLong(len(messages), most)  # each has at least one token
-    if conversation.continue_final_message and messages[-1]["role"] != "assistant":
-        raise bad_request("continue_final_message", "the final message must be the assistant's")
-    if conversation.continue_final_message and "tool_calls" in messages[-1]:
-        raise bad_request("continue_final_message", "a message with tool calls cannot be continued")
-    shown = replace(conversation, messages=images.with_markers()) if images else conversation
-    if past := conversation.past:
-        goes_on = conversation.continue_final_message and past.turn == len(messages) - 1
-        return BuiltPrompt(pack(past.ids) if goes_on else extend(model, shown, *past, most).ids, [])
-    if past := _given_past(model, conversation):
-        prefix = list(past.ids)
-        refuse_lost_images(model, conversation, prefix)
-        extended = extend(model, shown, *past, most)
-        mismatch = check_prefix(model, prefix, messages[: past.turn + 1], extended)
-        return BuiltPrompt(extended.ids, [mismatch] if mismatch else [])
-    text = model.template.render_for(conversation, shown.messages)
-    return BuiltPrompt(model.encoder.encode_packed(text, most=most), [])
-
-
-def _given_past(model: Model, conversation: Conversation) -> Past | None:
-    """Through the assistant's last turn whose tokens the client gives."""
-    messages = conversation.messages
-    whole_messages = messages[:-1] if conversation.continue_final_message else messages
-    turns = [index for index, message in enumerate(whole_messages) if message["role"] == "assistant"]
-    if prefix := conversation.prefix_ids:
-        if not turns:
-            raise bad_request("required_prefix_token_ids", "messages has no turn of the assistant's for these to end")
-        model.check_ids("required_prefix_token_ids", prefix)
-        return Past(turns[-1], prefix)
-    for turn in reversed(turns):
-        given = {key: messages[turn].get(key) for key in TOKEN_KEYS}
-        if any(given.values()):
-            prefix = []
-            for key, ids in given.items():
-                if not isinstance(ids, list):
-                    raise bad_request(f"messages[{turn}].{key}", "expected a list of token IDs")
-                model.check_ids(f"messages[{turn}].{key}", ids)
-                prefix += ids
-            return Past(turn, prefix)
-    return None
+    if conversation.continue_final_message:
+        if not isinstance(messages[-1], Assistant):
+            raise bad_request("continue_final_message", "the final message must be the assistant's")
+        if messages[-1].calls:
+            raise bad_request("continue_final_message", "a message with tool calls cannot be continued")

@@ -5,21 +5,29 @@ beside it, as in `<function=NAME>`, or put the next message there. In the render
 a marker becomes a seam, and any other goes.
 """
 
+import json
 import re
+import secrets
 from collections.abc import Callable
 from itertools import accumulate, chain
 from typing import Any
 
 from msgspec.json import encode
+from msgspec.structs import replace
 
-from ..core.messages import TOKEN_KEYS, Message
+from ..core.messages import Assistant, Message, ToolCall, ToolResult, calls_of
 from ..encoding.markers import SEAM, Markers, any_of, secret_word, with_seams
-from .reshaping.veil import VEIL, unveil
-from .spelling import parse_arguments
+
+INVISIBLE = f"v{secrets.token_hex(6)}"
+"""Letters that the template sees and the prompt does not.
+
+Inside a marker, they keep the template from cutting the text there or refusing it. As a message's whole text, they
+pass a check that it is not empty.
+"""
 
 _JOINT = secret_word()
+_TAG_START = re.compile(r"<(?=[^<>\s]{2,40}>)")
 _NONE = Markers(())
-_NO_FIELDS = dict.fromkeys(("role", "content", "reasoning_content", *TOKEN_KEYS))
 
 
 class Escaper:
@@ -46,9 +54,9 @@ class Escaper:
 
     def messages(self, messages: list[Message], *, parses_arguments: bool) -> list[Message]:
         """For all else in messages from `link`. `parses_arguments` says that the template gets them as objects."""
-        if self._may_have_marker([message | _NO_FIELDS for message in messages]):
+        if self._may_have_marker(list(map(_other_fields, messages))):
             messages = [self._fields(message, parses_arguments) for message in messages]
-        return [message if message["role"] == "assistant" else self._content(message) for message in messages]
+        return [message if isinstance(message, Assistant) else self._content(message) for message in messages]
 
     def instructions(self, value: Any) -> Any:
         """For tools' definitions and a template's variables."""
@@ -56,7 +64,7 @@ class Escaper:
 
     def exempt(self, text: str) -> str:
         """For markers of our own that go into a message, such as an image's."""
-        return self._every.escape(text).replace(SEAM, VEIL)
+        return self._every.escape(text).replace(SEAM, INVISIBLE)
 
     def settle(self, prompt: str) -> str:
         """The rendered text without joints."""
@@ -68,28 +76,34 @@ class Escaper:
         return with_seams(prompt, inside.intersection(accumulate(map(len, parts))))
 
     def _markers_for(self, message: Message) -> Markers:
-        if message["role"] == "tool":
+        if isinstance(message, ToolResult):
             return self._every
-        return self._of_turns if message["role"] == "assistant" else self._in_instructions
+        return self._of_turns if isinstance(message, Assistant) else self._in_instructions
 
     def _content(self, message: Message) -> Message:
-        return message | {"content": self._text(message["content"], self._markers_for(message))}
+        return replace(message, text=self._text(message.text, self._markers_for(message)))
 
     def _fields(self, message: Message, parses_arguments: bool) -> Message:
-        escaped = dict(message)
-        for key in message.keys() - _NO_FIELDS.keys():
-            if key == "tool_calls":
-                escaped[key] = [self._call(call, parses_arguments) for call in message[key]]
-            else:
-                escaped[key] = self._value(message[key], self._markers_for(message))
-        return escaped
+        markers = self._markers_for(message)
+        message = replace(message, name=self._value(message.name, markers), extra=self._json(message.extra, markers))
+        if isinstance(message, ToolResult):
+            return replace(message, call_id=self._text(message.call_id, markers))
+        if isinstance(message, Assistant):
+            return replace(message, calls=tuple(self._call(call, parses_arguments) for call in message.calls))
+        return message
 
-    def _call(self, call: dict[str, Any], parses_arguments: bool) -> Any:
-        function = call["function"]
-        if parses_arguments and (parsed := parse_arguments(function["arguments"])):
-            function = function | {"arguments": parsed}
-        # The ID must stay equal to its result's.
-        return self._value(call | {"function": function}, self._of_turns) | {"id": self._text(call["id"], self._every)}
+    def _call(self, call: ToolCall, parses_arguments: bool) -> ToolCall:
+        markers = self._of_turns
+        escape_arguments = self._json if parses_arguments and call.parsed_arguments() else self._text
+        return ToolCall(
+            id=self._text(call.id, self._every),  # it must stay equal to its result's
+            name=self._text(call.name, markers),
+            arguments=escape_arguments(call.arguments, markers),
+            given=self._json(call.given, markers),
+        )
+
+    def _json(self, text: str, markers: Markers) -> str:
+        return text and json.dumps(self._value(json.loads(text), markers), ensure_ascii=False)
 
     def _may_have_marker(self, value: Any) -> bool:
         """One search of its JSON is far quicker than a walk. Arguments are JSON within that, and may have escapes."""
@@ -117,9 +131,22 @@ class Escaper:
         return text
 
 
+def _other_fields(message: Message) -> list[Any]:
+    return [message.name, message.extra, message.call_id if isinstance(message, ToolResult) else calls_of(message)]
+
+
+def hide_tags(text: str) -> str:
+    """From the template alone."""
+    return _TAG_START.sub(f"<{INVISIBLE}", text)
+
+
+def visible(text: str) -> str:
+    return text.replace(INVISIBLE, "")
+
+
 def as_written(value: Any) -> Any:
-    """A text, or all the texts in a value, without seams, joints and veils."""
-    return map_strings(value, lambda text: unveil(text).replace(SEAM, "").replace(_JOINT, ""))
+    """A text, or all the texts in a value, without seams, joints and invisible letters."""
+    return map_strings(value, lambda text: visible(text).replace(SEAM, "").replace(_JOINT, ""))
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:

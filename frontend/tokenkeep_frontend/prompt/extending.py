@@ -4,25 +4,31 @@ Rendering a turn again changes its text, so the place where it ends cannot be fo
 replaced by a sentinel instead, and the template shows what follows that.
 """
 
+import json
 import secrets
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from tokenkeep.declarations import literals
 
-from ..core.conversation import Conversation
-from ..core.messages import Message
+from ..core.conversation import Conversation, Prefix
+from ..core.messages import Assistant, Message, ToolCall, ToolResult, calls_of
 from ..core.packed import Packed, pack
 from ..errors import ApiError
-from ..model.model import Model
-from .reshaping.sealing import seal
-from .rounds import render_ending
-from .samples import SAMPLE_QUESTION, SAMPLE_TOOL
+from .rounds import MANY_ROUNDS, rounds_in, without
+from .template import Template
+
+_SENTINEL = f"turn{secrets.token_hex(12)}"
+_NO_END = "cannot find where the template ends this turn, to extend its tokens"
 
 
-class NoEndOfTurn(ApiError):
-    def __init__(self, param: str) -> None:
-        problem = "cannot find where the template ends this turn, to extend its tokens"
+class Unextendable(ApiError):
+    """The prefix cannot be gone on from. A client gets this as a 400, and an episode branches."""
+
+    def __init__(self, param: str, problem: str) -> None:
         super().__init__(400, "invalid_request", f"{param}: {problem}", param)
 
 
@@ -30,75 +36,93 @@ class Extended(NamedTuple):
     ids: Packed
     rendered: str
     """The conversation, with stand-ins for the assistant's words."""
-    lacks_turns: bool
-    """Fewer turns end in the prefix than in the messages that it stands for."""
+    lacks_turns: bool = False
+    """Fewer turns end in a client's prefix than in the messages that it stands for."""
 
 
-def extend(model: Model, conversation: Conversation, turn: int, prefix: Sequence[int], most: int | None) -> Extended:
-    """`prefix`, the end of the assistant's message at index `turn` exactly once, and what follows that message."""
-    template, vocabulary, messages = model.template, model.vocabulary, conversation.messages
-    sentinel = f"turn{secrets.token_hex(12)}"
-    stand_in = _stand_in(messages[turn], sentinel)
-    repeated_calls = _calls_set_apart(model, messages[turn])
+def extend(template: Template, conversation: Conversation, prefix: Prefix, most: int | None) -> Extended:
+    """The prefix, the end of its last message exactly once, and what follows that message."""
+    assert prefix.message is not None
+    vocabulary, messages, turn = template.encoder.vocabulary, conversation.messages, prefix.message
+    stand_in, repeated_calls = _stand_in(messages[turn], _SENTINEL), _calls_set_apart(template, messages[turn])
+    has_calls, last = bool(stand_in.calls), prefix.ids[-1]
+    ending = replace(stand_in, ends_prefix=True)
     if repeated_calls:
-        stand_in["tool_calls"][1:] = repeated_calls
-
-    def render(messages: list[Message], turn: int) -> str:
-        earlier = [_stand_in(message, "earlier") for message in messages[:turn]]
-        return template.render_for(conversation, [*earlier, seal(stand_in), *messages[turn + 1 :]])
-
-    # Only a client's tokens are checked against the earlier messages.
-    rendered = render_ending(render, messages, turn, sentinel) if conversation.past else render(messages, turn)
-    before, found, after = rendered.rpartition(sentinel)
-    after = _without_calls(model, conversation, after, repeated_calls)
-
+        ending = replace(ending, calls=(stand_in.calls[0], *repeated_calls))
+    rendered = _render_around(template, conversation, prefix, ending)
+    before, found, after = rendered.rpartition(_SENTINEL)
     if not found:
-        raise NoEndOfTurn(f"messages[{turn}]")
-    has_calls = "tool_calls" in stand_in
-    rest = _from_the_end(model, after, has_calls, most)
+        raise Unextendable(ending.where, _NO_END)
+    after = _without_calls(template, conversation, after, repeated_calls)
+    rest = _from_the_end(template, after, has_calls, most)
     end_text = vocabulary.join(rest[:1]).decode(errors="replace")
-    alone = _render_sample(model, conversation, _stand_in(stand_in, sentinel)).rpartition(sentinel)[2]
+    alone = template.render_sample(conversation, stand_in).rpartition(_SENTINEL)[2]
     # A template with no end of its own leaves that to the next role's marker, which no other EOS can stand in for.
-    own_end = _from_the_end(model, alone, has_calls, most)
+    own_end = _from_the_end(template, alone, has_calls, most)
     if not rest or not (own_end or after.removeprefix(alone.rstrip()).lstrip().startswith(end_text.strip())):
-        if not conversation.past:  # a client can be told to do without its tokens, and a harness cannot
-            raise NoEndOfTurn(f"messages[{turn}]")
-        text = _after_plain_turn(model, conversation, after, alone, prefix)
-        template.check_shown(messages, text, start=turn + 1)
-        return Extended(pack(prefix) + pack(model.encoder.encode_more(text, most=most)), rendered, lacks_turns=False)
-    template.check_shown(messages, after[after.find(end_text.strip()) :], start=turn + 1)
+        if prefix.from_client:  # a client can be told to do without its tokens, and a harness cannot
+            raise Unextendable(ending.where, _NO_END)
+        text = _after_plain_turn(template, conversation, after, alone, prefix.ids)
+        template.check_shown(messages[turn:], text, start=1)
+        return Extended(pack(prefix.ids) + pack(template.encoder.encode_more(text, most=most)), rendered)
+    template.check_shown(messages[turn:], after[after.find(end_text.strip()) :], start=1)
 
     length = _length_of_end(rest, own_end, vocabulary.eos)
     end, following = rest[:length], rest[length:]
     # An end of one token has stand-ins: the template's own for a final turn, and any that the format has.
-    closers = {*own_end[:1], *map(vocabulary.marker_id, model.format.turn_ends)} if length == 1 else set()
+    closers = {*own_end[:1], *map(vocabulary.marker_id, template.format.turn_ends)} if length == 1 else set()
     lacks_turns = False
-    if not conversation.past:  # an episode's own tokens need no check
-        ends_given = sum(map({end[-1], *closers, *vocabulary.eos}.__contains__, prefix[:-1]))
+    if prefix.from_client:
+        ends_given = sum(map({end[-1], *closers, *vocabulary.eos}.__contains__, prefix.ids[:-1]))
         ends_rendered = before.count(vocabulary.join(end[-1:]).decode(errors="replace"))
-        lacks_turns = ends_given < ends_rendered - sum(len(_calls_set_apart(model, each)) for each in messages[:turn])
+        ends_added = sum(len(_calls_set_apart(template, each)) for each in messages[:turn])
+        lacks_turns = ends_given < ends_rendered - ends_added
     # An end that a word follows also opens the next message, which no other token does.
     opens_next = vocabulary.join(following[:1])[:1].isalnum()
-    has_ended = prefix[-1] in closers or (prefix[-1] in vocabulary.eos and own_end and not opens_next)
-    unwritten = [] if has_ended else _unwritten(model, prefix, end)
-    return Extended(pack(prefix) + pack(unwritten + following), rendered, lacks_turns)
+    has_ended = last in closers or (last in vocabulary.eos and own_end and not opens_next)
+    unwritten = [] if has_ended else _unwritten(template, prefix.ids, end)
+    return Extended(pack(prefix.ids) + pack(unwritten + following), rendered, lacks_turns)
 
 
-def _from_the_end(model: Model, text: str, has_calls: bool, most: int | None) -> list[int]:
+def _render_around(template: Template, conversation: Conversation, prefix: Prefix, ending: Message) -> str:
+    """The conversation, with `ending` for the prefix's last message.
+
+    Only a client's tokens are checked against the earlier messages. For our own, the earlier rounds are left out,
+    unless one of them changes what follows, as it does where calls are numbered.
+    """
+    assert prefix.message is not None
+    earlier, later = conversation.messages[: prefix.message], conversation.messages[prefix.message + 1 :]
+
+    def render(earlier: Sequence[Message]) -> str:
+        stand_ins = [_stand_in(each, "earlier") if isinstance(each, Assistant) else each for each in earlier]
+        return template.render(replace(conversation, messages=(*stand_ins, ending, *later)))
+
+    rounds = [] if prefix.from_client else rounds_in(earlier)
+    own_ids = {call.id for message in (ending, *later) for call in calls_of(message)} - {""}
+    stands_alone = all(message.call_id in own_ids for message in later if isinstance(message, ToolResult))
+    if len(rounds) >= MANY_ROUNDS and stands_alone:
+        with suppress(ApiError):  # the whole conversation may be taken all the same
+            with_none, with_one = render(without(rounds, earlier)), render(without(rounds[:-1], earlier))
+            if with_none.rpartition(_SENTINEL)[1:] == with_one.rpartition(_SENTINEL)[1:]:
+                return with_one
+    return render(earlier)
+
+
+def _from_the_end(template: Template, text: str, has_calls: bool, most: int | None) -> list[int]:
     """`text` follows a turn's last word. What closes its calls is the model's to write, and what ends it is kept."""
-    ids, block = model.encoder.encode(text, most=most), model.format.block
-    start = next((index for index, token in enumerate(ids) if _ends_turn(model, token, has_calls)), len(ids))
+    ids, block = template.encoder.encode(text, most=most), template.format.block
+    start = next((index for index, token in enumerate(ids) if _ends_turn(template, token, has_calls)), len(ids))
     # A block's closers may be plain text, or be built of the same tokens as a call's.
-    passed = model.vocabulary.join(ids[:start])
+    passed = template.encoder.vocabulary.join(ids[:start])
     closers = literals((block.answer_close, block.turn_close)) if block and start < len(ids) else ()
     if places := [passed.index(closer) for closer in closers if closer in passed]:
-        return model.encoder.encode_more(passed[min(places) :].decode()) + ids[start:]
+        return template.encoder.encode_more(passed[min(places) :].decode()) + ids[start:]
     return ids[start:]
 
 
-def _unwritten(model: Model, prefix: Sequence[int], end: list[int]) -> list[int]:
+def _unwritten(template: Template, prefix: Sequence[int], end: list[int]) -> list[int]:
     """What the prefix lacks of a turn's end. By bytes, since a model may spell the words in it with other tokens."""
-    vocabulary = model.vocabulary
+    vocabulary = template.encoder.vocabulary
     if prefix[-1] == end[-1]:
         return []
     whole, but_last = vocabulary.join(end), vocabulary.join(end[:-1])
@@ -107,26 +131,28 @@ def _unwritten(model: Model, prefix: Sequence[int], end: list[int]) -> list[int]
     shortest = len(vocabulary.pieces[end[0]]) if end[0] in vocabulary.added else 1
     for written in range(len(but_last), shortest - 1, -1):
         if tail.endswith(whole[:written]):
-            return model.encoder.encode_more(whole[written:].decode(errors="ignore"))
+            return template.encoder.encode_more(whole[written:].decode(errors="ignore"))
     return end
 
 
-def _after_plain_turn(model: Model, conversation: Conversation, after: str, alone: str, prefix: Sequence[int]) -> str:
+def _after_plain_turn(
+    template: Template, conversation: Conversation, after: str, alone: str, prefix: Sequence[int]
+) -> str:
     """For a template whose turns end in plain text: `after` from that end on, but for what the model wrote of it.
 
     `alone` is what follows the turn's last word when no message does: a call's closers, and the end.
     """
     word = secrets.token_hex(12)
-    end = _render_sample(model, conversation, {"role": "assistant", "content": word}).rpartition(word)[2]
+    end = template.render_sample(conversation, Assistant(text=word)).rpartition(word)[2]
     text = after.removeprefix(alone.removesuffix(end))
-    tail = (token for token in prefix[-len(end.encode()) - 1 :] if token not in model.vocabulary.eos)
-    has_end = model.vocabulary.join(tail).rstrip().endswith(end.strip().encode())
+    tail = (token for token in prefix[-len(end.encode()) - 1 :] if token not in template.encoder.vocabulary.eos)
+    has_end = template.encoder.vocabulary.join(tail).rstrip().endswith(end.strip().encode())
     return text.removeprefix(end.rstrip()) if has_end else text
 
 
-def _ends_turn(model: Model, token: int, has_calls: bool) -> bool:
-    vocabulary, series = model.vocabulary, model.format.series
-    calls = series.calls if series else model.format.calls
+def _ends_turn(template: Template, token: int, has_calls: bool) -> bool:
+    vocabulary, series = template.encoder.vocabulary, template.format.series
+    calls = series.calls if series else template.format.calls
     piece = vocabulary.pieces[token].strip()
     if token in vocabulary.eos:
         return True
@@ -144,38 +170,27 @@ def _length_of_end(rest: list[int], own_end: list[int], eos: Collection[int]) ->
     return length if rest[:length] == own_end[:length] else 1
 
 
-def _stand_in(message: Message, text: str) -> Message:
+def _stand_in(message: Message, text: str) -> Assistant:
     """An assistant's message of the same shape, which renders whatever the model really wrote."""
-    if message["role"] != "assistant":
-        return message
-    if "tool_calls" not in message:
-        return {"role": "assistant", "content": text}
-    calls = [{**call, "function": {**call["function"], "arguments": {"text": text}}} for call in message["tool_calls"]]
-    return {"role": "assistant", "content": "", "tool_calls": calls}
+    calls = tuple(replace(call, arguments=json.dumps({"text": text})) for call in calls_of(message))
+    return Assistant(text="" if calls else text, calls=calls, where=message.where)
 
 
-def _calls_set_apart(model: Model, message: Message) -> list[dict[str, Any]]:
+def _calls_set_apart(template: Template, message: Message) -> tuple[ToolCall, ...]:
     """Those that the model wrote in this turn, and that are rendered as later turns."""
-    needs = model.template.needs
-    return message.get("tool_calls", [])[1:] if needs.shows_calls and not needs.shows_several_calls else []
+    return calls_of(message)[1:] if template.needs.shows_calls and not template.needs.shows_several_calls else ()
 
 
-def _without_calls(model: Model, conversation: Conversation, text: str, calls: list[dict[str, Any]]) -> str:
+def _without_calls(template: Template, conversation: Conversation, text: str, calls: Sequence[ToolCall]) -> str:
     """`text` without the turns of these calls, which the prefix has already. Their results stay."""
     if not calls:
         return text
-    question = _render_sample(model, conversation)
+    question = template.render_sample(conversation)
     kept, position = [], 0
     for call in calls:
-        alone = _render_sample(model, conversation, {"role": "assistant", "content": "", "tool_calls": [call]})
-        turn = alone.removeprefix(question)
-        if (start := text.find(turn, position)) >= 0:
+        turn = template.render_sample(conversation, Assistant(calls=(call,))).removeprefix(question)
+        start = text.find(turn, position)
+        if start >= 0:
             kept.append(text[position:start])
             position = start + len(turn)
     return "".join(kept) + text[position:]
-
-
-def _render_sample(model: Model, conversation: Conversation, *turns: Message) -> str:
-    """A short question stands in for the conversation, which may be long."""
-    tools = [SAMPLE_TOOL] if conversation.tools else []
-    return model.template.render([SAMPLE_QUESTION, *turns], tools, conversation.variables, add_generation_prompt=False)

@@ -1,136 +1,126 @@
-"""Images in a prompt: as markers while it is text, and then as runs of the pad token, as long as the engine's."""
+"""Images in a prompt: as markers while it is text, and then as runs of the pad token, as long as the engine's.
+
+A model's config names the pad token, and its template shows what stands around that.
+"""
 
 import re
 import secrets
 from collections import Counter
-from itertools import groupby, pairwise
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
 
+import numpy as np
 from msgspec.json import encode
+from msgspec.structs import replace
 
 from ..core.conversation import Conversation
-from ..core.messages import Message
-from ..errors import ApiError, bad_request
-from ..model.images import ImageSpan, PlacedImage, with_images_as_text
-from ..model.model import Model
-from ..model.vision import Vision
+from ..core.messages import Image, ImageSpan
+from ..core.packed import Packed, pack
+from ..errors import bad_request
+from .escaping import as_written
+from .extending import Unextendable
+from .template import Template
+
+_PAD_KEYS = ("image_token_id", "image_token_index", "media_placeholder_token_id")
+_OTHER_MEDIA_KEYS = ("video_token_id", "video_token_index", "audio_token_id", "audio_token_index")
+_WORD = f"image{secrets.token_hex(12)}"
 
 
-class PadsMismatch(ApiError):
-    """Tokens that were not rendered just now do not go with the conversation's images."""
+class Vision:
+    def __init__(self, template: Template, config: dict[str, Any]) -> None:
+        self._template = template
+        self._vocabulary = vocabulary = template.encoder.vocabulary
 
-    def __init__(self, param: str, problem: str) -> None:
-        super().__init__(400, "invalid_request", f"{param}: {problem}", param)
+        def tokens(keys: tuple[str, ...]) -> list[int]:
+            return [config[key] for key in keys if type(config.get(key)) is int and config[key] in vocabulary.added]
 
+        pads = tokens(_PAD_KEYS)[:1]
+        self.pad = pads[0] if pads else None
+        """The engine is sent one for each image, and repeats it for each of the image's tokens."""
+        self._pad_texts = [vocabulary.pieces[token].decode() for token in (*pads, *tokens(_OTHER_MEDIA_KEYS))]
 
-def vision_for(model: Model, image: PlacedImage) -> Vision:
-    if not model.vision:
-        raise bad_request(image.param, f"{model.name} takes no images: its config.json names no token for them")
-    return model.vision
+    def markers(self, images: list[Image], variables: dict[str, Any]) -> list[str]:
+        """The text for each, since a template may number them."""
+        if self.pad is None:
+            raise bad_request(images[0].where, "this model takes no images: its config.json names no token for them")
+        word, pad = {"type": "text", "text": _WORD}, self._pad_texts[0]
+        parts = [word, *[{"type": "image"}, word] * len(images)]
+        markers = self._template.apply([{"role": "user", "content": parts}], variables).split(_WORD)[1:-1]
+        if len(markers) != len(images) or any(marker.count(pad) != 1 for marker in markers):
+            problem = f"this model's chat template does not put one {pad} in an image's place"
+            raise bad_request(images[0].where, f"{problem}, so images are not supported")
+        return markers
 
+    def as_text(
+        self, conversation: Conversation, render: Callable[[Conversation], str]
+    ) -> tuple[Conversation, list[Image]]:
+        """The conversation with the template's own text for each image, and the images in the prompt's order."""
+        images = conversation.images
+        markers = self.markers(images, conversation.variables)
+        if conversation.is_given_whole:
+            return conversation, images
+        images = self._in_prompt_order(conversation, render)
+        texts = dict(zip(images, map(self._template.escaper.exempt, markers), strict=True))
+        return replace(conversation, messages=conversation.with_images_as_text(texts.__getitem__)), images
 
-def markers_for(model: Model, images: list[PlacedImage], variables: dict[str, object]) -> list[str]:
-    vision = vision_for(model, images[0])
-    markers = vision.markers(len(images), variables)
-    if markers is None:
-        problem = f"the chat template of {model.name} does not put one {vision.pad_text} in an image's place"
-        raise bad_request(images[0].param, f"{problem}, so images are not supported")
-    return markers
-
-
-class ImagePrompt:
-    def __init__(self, model: Model, conversation: Conversation) -> None:
-        self._model = model
-        self._conversation = conversation
-        self._vision = vision_for(model, conversation.images[0])
-        for each in conversation.images:
-            if each.image.tokens is None:
-                raise bad_request(each.param, "only `tokenkeep serve` takes images")
-        self._check_texts()
-        self._ordered = self._in_prompt_order() if conversation.messages else conversation.images
-
-    def with_markers(self) -> list[Message]:
-        """The messages, with the template's own text for each image."""
-        conversation = self._conversation
-        markers = markers_for(self._model, self._ordered, conversation.variables)
-        texts = {each.param: marker for each, marker in zip(self._ordered, markers, strict=True)}
-        exempt = self._model.template.escaper.exempt
-        return with_images_as_text(conversation.messages, conversation.images, lambda each: exempt(texts[each.param]))
-
-    def expand(self, ids: list[int]) -> tuple[list[int], tuple[ImageSpan, ...]]:
-        """In `ids`, an image has one pad, or all of them if it is among tokens that were given."""
-        pad, param = self._vision.pad, _given_param(self._conversation)
-        runs = [list(run) for _, run in groupby(ids, pad.__eq__)]
-        found, wanted = sum(run[0] == pad for run in runs), len(self._ordered)
-        if found != wanted:
-            raise PadsMismatch(param, f"the tokens have places for {found} images, and the messages have {wanted}")
-        expanded: list[int] = []
-        spans: list[ImageSpan] = []
-        for run in runs:
-            if run[0] != pad:
-                self._check_tokens(run)
-                expanded += run
-                continue
-            image = self._ordered[len(spans)].image
-            assert image.tokens
-            if len(run) not in (1, image.tokens):
-                problem = (
-                    f"image {len(spans) + 1} has {len(run)} tokens here, and the engine makes {image.tokens} of it"
-                )
-                raise PadsMismatch(param, f"{problem}: are these the tokens of another image?")
-            spans.append(ImageSpan(image, len(expanded), len(expanded) + image.tokens))
-            expanded += [pad] * image.tokens
+    def expand(
+        self, conversation: Conversation, images: list[Image], ids: Packed
+    ) -> tuple[Packed, tuple[ImageSpan, ...]]:
+        """In `ids`, an image has one pad, or all of them if it is in the prefix."""
+        assert self.pad is not None
+        param = conversation.prefix.where if conversation.prefix and conversation.prefix.from_client else "messages"
+        edges = np.flatnonzero(np.diff(np.asarray(ids) == self.pad, prepend=False, append=False)).tolist()
+        starts, ends = edges[::2], edges[1::2]
+        if len(starts) != len(images):
+            problem = f"the tokens have places for {len(starts)} images, and the messages have {len(images)}"
+            raise Unextendable(param, problem)
+        between = [ids[start:end] for start, end in zip([0, *ends], [*starts, len(ids)], strict=True)]
+        if conversation.prefix:
+            for run in between:
+                if text := self._pad_in(self._vocabulary.join(run).decode(errors="replace")):
+                    raise Unextendable(param, _taken_for_media(text))
+        expanded, spans = between[0], list[ImageSpan]()
+        for image, start, end, after in zip(images, starts, ends, between[1:], strict=True):
+            count = conversation.image_tokens.get(image.identity)
+            if count is None:
+                raise bad_request(image.where, "only `tokenkeep serve` takes images")
+            if end - start not in (1, count):
+                problem = f"image {len(spans) + 1} has {end - start} tokens here, and the engine makes {count} of it"
+                raise Unextendable(param, f"{problem}: are these the tokens of another image?")
+            spans.append(ImageSpan(image, len(expanded), len(expanded) + count))
+            expanded += pack([self.pad]) * count + after
         return expanded, tuple(spans)
 
-    def _in_prompt_order(self) -> list[PlacedImage]:
+    def refuse_lost_images(self, ids: Sequence[int], where: str) -> None:
+        """For a request without images. The engine would read an image's tokens as nonsense, and say nothing."""
+        if self.pad is not None and self.pad in ids and (self.pad, self.pad) in pairwise(ids):
+            raise bad_request(where, "the tokens have an image's, and the messages have no image")
+
+    def _in_prompt_order(self, conversation: Conversation, render: Callable[[Conversation], str]) -> list[Image]:
         """Results are put in the order of their calls, and a template may move more. A word shows where each goes."""
-        conversation = self._conversation
-        stem = f"image{secrets.token_hex(12)}"
-        words = {each.param: f"{stem}n{number}n" for number, each in enumerate(conversation.images)}
-        messages = with_images_as_text(conversation.messages, conversation.images, lambda each: words[each.param])
-        text = self._model.template.render(
-            messages,
-            conversation.tools,
-            conversation.variables,
-            add_generation_prompt=conversation.add_generation_prompt,
-            continue_final_message=conversation.continue_final_message and messages[-1]["role"] == "assistant",
-        )
-        numbers = [int(number) for number in re.findall(rf"{stem}n(\d+)n", text)]
+        images = conversation.images
+        words = {image: f"{_WORD}n{number}n" for number, image in enumerate(images)}
+        text = render(replace(conversation, messages=conversation.with_images_as_text(words.__getitem__)))
+        # Escaping would not do: for many models the engine decodes a prompt with images, and finds pads in that.
+        if pad := self._pad_in(as_written(text)):
+            raise bad_request(_field_with(pad, conversation), _taken_for_media(pad))
+        numbers = [int(number) for number in re.findall(rf"{_WORD}n(\d+)n", text)]
         counts = Counter(numbers)
-        for number, each in enumerate(conversation.images):
+        for number, image in enumerate(images):
             if counts[number] != 1:
-                raise bad_request(each.param, "the model's chat template does not show this image exactly once")
-        return [conversation.images[number] for number in numbers]
+                raise bad_request(image.where, "the model's chat template does not show this image exactly once")
+        return [images[number] for number in numbers]
 
-    def _check_texts(self) -> None:
-        """Escaping would not do: for many models the engine decodes a prompt with images, and finds pads in that."""
-        conversation = self._conversation
-        fields: dict[str, object] = {f"messages[{index}]": each for index, each in enumerate(conversation.messages)}
-        fields |= {f"tools[{index}]": each for index, each in enumerate(conversation.tools)}
-        fields["chat_template_kwargs"] = conversation.variables
-        for param, value in fields.items():
-            if text := self._pad_in(encode(value)):
-                raise bad_request(param, _taken_for_media(text))
-
-    def _check_tokens(self, ids: list[int]) -> None:
-        if text := self._pad_in(self._model.vocabulary.join(ids)):
-            raise PadsMismatch(_given_param(self._conversation), _taken_for_media(text))
-
-    def _pad_in(self, data: bytes) -> str | None:
-        texts = self._vision.pad_text, *self._vision.other_pad_texts
-        return next((text for text in texts if text.encode() in data), None)
+    def _pad_in(self, text: str) -> str | None:
+        return next((pad for pad in self._pad_texts if pad in text), None)
 
 
-def refuse_lost_images(model: Model, conversation: Conversation, given: list[int]) -> None:
-    """Without its image, the engine would read an image's tokens as nonsense, and say nothing."""
-    vision = model.vision
-    if vision and not conversation.images and vision.pad in given and (vision.pad, vision.pad) in pairwise(given):
-        raise bad_request(_given_param(conversation), "the tokens have an image's, and the messages have no image")
-
-
-def _given_param(conversation: Conversation) -> str:
-    if conversation.prompt_ids is not None:
-        return "input_ids"
-    return "required_prefix_token_ids" if conversation.prefix_ids else "messages"
+def _field_with(text: str, conversation: Conversation) -> str:
+    fields: list[tuple[str, Any]] = [(message.where, message) for message in conversation.messages]
+    fields += zip(conversation.tools.places, conversation.tools.definitions, strict=False)
+    fields.append(("chat_template_kwargs", conversation.variables))
+    return next((where for where, value in fields if text.encode() in encode(value)), "messages")
 
 
 def _taken_for_media(text: str) -> str:

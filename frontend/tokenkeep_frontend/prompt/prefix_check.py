@@ -7,17 +7,16 @@ tokens, so this looks only for what no template or harness changes.
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Sequence
 from functools import cache
 
 from tokenkeep.events import Notice
 
-from ..core.messages import Message
-from ..model.model import Model
+from ..core.messages import Assistant, Message, System, ToolCall, calls_of
 from .escaping import as_written
 from .extending import Extended
 from .reshaping.linking import in_order_of_calls
-from .reshaping.markup import split
-from .spelling import parse_arguments
+from .template import Template
 
 _WORDS = re.compile(r"[A-Za-z0-9]+(?: [A-Za-z0-9]+){0,30}")
 _SEARCHED = 2000  # characters of a message
@@ -25,18 +24,22 @@ _ANSWERS_END = 40
 _MANY_CHANGED = 20  # texts of one role; each was searched for through the whole prompt
 
 
-def check_prefix(model: Model, prefix: list[int], messages: list[Message], extended: Extended) -> Notice | None:
+def check_prefix(
+    template: Template, prefix: Sequence[int], messages: Sequence[Message], extended: Extended
+) -> Notice | None:
     """`messages` are those that `prefix` stands for."""
-    index = _first_missing(model, prefix, messages, extended)
+    index = _first_missing(template, prefix, messages, extended)
     if index is None and not extended.lacks_turns:
         return None
-    what = "some turns" if index is None else f"messages[{index}]"
+    what = "some turns" if index is None else messages[index].where
     problem = f"the given tokens lack {what}, which the model therefore did not see"
     return Notice("prefix_mismatch", f"{problem}: are they of an earlier turn, or of another conversation?")
 
 
-def _first_missing(model: Model, prefix: list[int], messages: list[Message], extended: Extended) -> int | None:
-    vocabulary = model.vocabulary
+def _first_missing(
+    template: Template, prefix: Sequence[int], messages: Sequence[Message], extended: Extended
+) -> int | None:
+    vocabulary = template.encoder.vocabulary
     rendered, given = _Search(as_written(extended.rendered)), _Search(vocabulary.join(prefix).decode(errors="replace"))
     added = _Search(vocabulary.join(extended.ids[len(prefix) :]).decode(errors="replace"))
 
@@ -57,18 +60,17 @@ def _first_missing(model: Model, prefix: list[int], messages: list[Message], ext
         return words if rendered.finds(words, role) else ""
 
     def has(message: Message) -> bool:
-        role = message["role"]
-        if "tool_calls" in message:  # its text may have stood on both sides of a call
-            functions = [call["function"] for call in message["tool_calls"]]
-            return all(given.finds(_sign_of_call(f), role) for f in functions if rendered.finds(f["name"], role))
-        text = message["content"].strip()
-        if role == "assistant":
-            if parts := split(text, model.template.needs, model.format):  # templates cut reasoning out
+        role = message.role
+        if calls := calls_of(message):  # its text may have stood on both sides of a call
+            return all(given.finds(_words_of(call), role) for call in calls if rendered.finds(call.name, role))
+        text = message.text.strip()
+        if isinstance(message, Assistant):
+            if parts := template.split(text):  # templates cut reasoning out
                 text = parts.answer.strip()
             return given.finds(text[-_ANSWERS_END:], role) or shown().finds(text[-_ANSWERS_END:], role)
         sign = sign_of(text, role)
         # Some templates move the system's message to the last turn.
-        return given.finds(sign, role) or (role in ("system", "developer") and added.finds(sign, role))
+        return given.finds(sign, role) or (isinstance(message, System) and added.finds(sign, role))
 
     return next((index for index in in_order_of_calls(messages) if not has(messages[index])), None)
 
@@ -97,9 +99,9 @@ class _Search:
         return False
 
 
-def _sign_of_call(function: Message) -> str:
+def _words_of(call: ToolCall) -> str:
     """Words from a string among its arguments. Their spelling as JSON is the harness's own."""
-    values = parse_arguments(function["arguments"]) or {}
+    values = call.parsed_arguments() or {}
     return max((_longest_words(value) for value in values.values() if isinstance(value, str)), key=len, default="")
 
 

@@ -1,48 +1,36 @@
-"""An agent's earlier rounds of calls and results, which most templates do not need to render its latest results."""
+"""An agent's rounds, each a turn with calls and their results. Most templates render one without the earlier ones."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Sequence
 
-from ..core.messages import Message
-from ..errors import ApiError
+from ..core.messages import Assistant, Message, ToolResult
 
-_MANY_ROUNDS = 8
-
-
-def render_ending(render: Callable[[list[Message], int], str], messages: list[Message], turn: int, word: str) -> str:
-    """Text that ends as `render(messages, turn)` does, from the last `word` on, which the message at `turn` has.
-
-    The earlier rounds are left out, unless one of them makes a difference, as it does where calls are numbered.
-    """
-    rounds = _rounds(messages[: turn + 1])
-    if len(rounds) >= _MANY_ROUNDS and _stands_alone(messages[turn:]):
-        with suppress(ApiError):  # it would name the wrong message
-            with_none, with_one = (render(*_without(each, messages, turn)) for each in (rounds, rounds[:-1]))
-            if with_none.rpartition(word)[1:] == with_one.rpartition(word)[1:]:
-                return with_one
-    return render(messages, turn)
+MANY_ROUNDS = 8
+"""Fewer are not worth leaving out."""
 
 
-def _rounds(messages: list[Message]) -> list[range]:
-    """Each is a message with calls and then results, after which the assistant goes on. So no question is in one."""
-    rounds, start = [], None
+def rounds_in(messages: Sequence[Message]) -> list[range]:
+    """Those that can be left out: each result names one of its calls, and another turn follows, or nothing."""
+    rounds = []
+    start: int | None = None
+    call_ids: set[str] = set()
     for index, message in enumerate(messages):
-        if message["role"] == "assistant":
-            if start is not None and index > start + 1:
+        if isinstance(message, Assistant):
+            follows_turn = index > 0 and isinstance(messages[index - 1], Assistant)
+            if start is not None and not follows_turn:
                 rounds.append(range(start, index))
-            follows_turn = index > 0 and messages[index - 1]["role"] == "assistant"
-            start = index if "tool_calls" in message and not follows_turn else None
-        elif message["role"] != "tool":
+            start = index if message.calls and not follows_turn else None
+            call_ids = {call.id for call in message.calls}
+        elif not (isinstance(message, ToolResult) and message.call_id and message.call_id in call_ids):
             start = None
+    if start is not None and start + 1 < len(messages):
+        rounds.append(range(start, len(messages)))
     return rounds
 
 
-def _stands_alone(messages: list[Message]) -> bool:
-    """Whether every result among them names one of their own calls."""
-    calls = {call.get("id") for message in messages for call in message.get("tool_calls", ())}
-    return all(message.get("tool_call_id", "") in calls for message in messages if message["role"] == "tool")
-
-
-def _without(rounds: list[range], messages: list[Message], turn: int) -> tuple[list[Message], int]:
-    dropped = set().union(*rounds)
-    return [message for index, message in enumerate(messages) if index not in dropped], turn - len(dropped)
+def without(rounds: list[range], messages: Sequence[Message]) -> tuple[Message, ...]:
+    kept: list[Message] = []
+    position = 0
+    for each in rounds:
+        kept += messages[position : each.start]
+        position = each.stop
+    return (*kept, *messages[position:])

@@ -1,17 +1,22 @@
 """Small conversations to try a template on."""
 
+import json
 from typing import Any, Protocol
 
-from ..core.messages import Message, Tool
+from ..core.conversation import Tool, Tools
+from ..core.messages import Assistant, ToolCall, ToolResult, User
+
+TemplateMessage = dict[str, Any]
+"""A message as a template reads it."""
 
 SAMPLE_NAME = "sample_tool"
 SAMPLE_ID = "sample123"
 SAMPLE_ARGUMENTS = {"text": "sample value", "count": 1}
-SAMPLE_QUESTION: Message = {"role": "user", "content": "A sample question."}
+SAMPLE_QUESTION = User(text="A sample question.")
 
 
 class Attempt(Protocol):
-    def __call__(self, messages: list[Message], tools: list[Tool], /, **variables: Any) -> str:
+    def __call__(self, messages: list[TemplateMessage], tools: list[Tool], /, **variables: Any) -> str:
         """What the template makes of these, or nothing if it refuses."""
 
 
@@ -20,15 +25,15 @@ def sample_tool(**properties: Any) -> Tool:
     return {"type": "function", "function": {"name": SAMPLE_NAME, "description": "A sample.", "parameters": parameters}}
 
 
-def sample_call(arguments: Any = SAMPLE_ARGUMENTS, call_id: str = SAMPLE_ID, **fields: Any) -> Message:
-    call = {"id": call_id, "type": "function", "function": {"name": SAMPLE_NAME, "arguments": arguments}}
-    return {"role": "assistant", "tool_calls": [call], **fields}
+def sample_call(arguments: dict[str, Any] = SAMPLE_ARGUMENTS, call_id: str = SAMPLE_ID, **fields: Any) -> Assistant:
+    return Assistant(calls=(ToolCall(call_id, SAMPLE_NAME, json.dumps(arguments)),), **fields)
 
 
-def sample_result(content: str, call_id: str = SAMPLE_ID) -> Message:
-    return {"role": "tool", "tool_call_id": call_id, "content": content}
+def sample_result(text: str, call_id: str = SAMPLE_ID) -> ToolResult:
+    return ToolResult(text=text, call_id=call_id)
 
 
 SAMPLE_TOOL = sample_tool(
     text={"type": "string", "description": "Text."}, count={"type": "integer", "description": "A count."}
 )
+SAMPLE_TOOLS = Tools([SAMPLE_TOOL])

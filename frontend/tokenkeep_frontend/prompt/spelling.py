@@ -1,75 +1,57 @@
-"""One message, in the keys and types that a template reads."""
+"""Where a message becomes a template's dict, in the keys and types that this template reads."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
-
-from ..core.messages import Message, join_texts
-from .reshaping.veil import VEIL
+from ..core.messages import Assistant, Message, ToolCall, join_texts
+from .escaping import INVISIBLE
+from .samples import TemplateMessage
 
 AS_PART = "content part"
-
-_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 @dataclass(frozen=True, kw_only=True)
 class Spelling:
-    takes_objects: bool
+    takes_objects: bool = True
     """As a call's arguments."""
-    takes_text: bool
+    takes_text: bool = True
     """Any text as a call's arguments, JSON or not."""
-    no_content: Message = field(default_factory=lambda: {"content": ""})
+    no_content: TemplateMessage = field(default_factory=lambda: {"content": ""})
     """For a message that has only calls."""
     reasoning_key: str = "reasoning_content"
-    no_reasoning: Message = field(default_factory=dict)
+    no_reasoning: TemplateMessage = field(default_factory=dict)
     """For an assistant's message that has none."""
     one_text_beside_calls: bool = False
     """Reasoning or content, but not both."""
     never_empty: frozenset[str] = frozenset()
     """The roles whose messages must have some text."""
 
-    def of(self, message: Message) -> Message:
-        message = dict(message)
-        reasoning = message.pop("reasoning_content", "")
-        if calls := message.get("tool_calls"):
-            message["tool_calls"] = [self._call(call) for call in calls]
+    def of(self, message: Message) -> TemplateMessage:
+        fields = message.as_chat()
+        if not message.text and message.role in self.never_empty and "tool_calls" not in fields:
+            fields["content"] = INVISIBLE
+        return self._assistant(message, fields) if isinstance(message, Assistant) else fields
+
+    def _assistant(self, message: Assistant, fields: TemplateMessage) -> TemplateMessage:
+        reasoning = fields.pop("reasoning_content", "")
+        if message.calls:
+            fields["tool_calls"] = [call.as_chat(self._arguments(call)) for call in message.calls]
             if reasoning and self.one_text_beside_calls:
-                reasoning, message["content"] = join_texts(reasoning, message["content"]), ""
-            if not message["content"]:
-                del message["content"]
-                message |= self.no_content
-        elif not message["content"] and message["role"] in self.never_empty:
-            message["content"] = VEIL
+                reasoning, fields["content"] = join_texts(reasoning, message.text), ""
+            if not fields["content"]:
+                del fields["content"]
+                fields |= self.no_content
         if not reasoning:
-            return message | self.no_reasoning if message["role"] == "assistant" else message
+            return fields | self.no_reasoning
         if self.reasoning_key != AS_PART:
-            return message | {self.reasoning_key: reasoning}
-        parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message.get("content") or ""}]
-        return message | {"content": parts}
+            return fields | {self.reasoning_key: reasoning}
+        parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": fields.get("content") or ""}]
+        return fields | {"content": parts}
 
-    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
-        return {**call, "function": {**call["function"], "arguments": self._arguments(call["function"]["arguments"])}}
-
-    def _arguments(self, given: str | dict[str, Any]) -> str | dict[str, Any]:
-        parsed = parse_arguments(given)
-        if parsed is None:
-            if self.takes_text:
-                return given
-            return {} if self.takes_objects else "{}"
-        return parsed if self.takes_objects else arguments_text(given)
-
-
-def parse_arguments(arguments: str | dict[str, Any]) -> dict[str, Any] | None:
-    """Nothing if they are cut short, or are not an object."""
-    if isinstance(arguments, dict):
-        return arguments
-    try:
-        return _decode_object(arguments)
-    except (msgspec.DecodeError, RecursionError):
-        return None
-
-
-def arguments_text(arguments: str | dict[str, Any]) -> str:
-    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    def _arguments(self, call: ToolCall) -> str | dict[str, Any]:
+        parsed = call.parsed_arguments()
+        if parsed is not None:
+            return parsed if self.takes_objects else call.arguments
+        if self.takes_text:
+            return call.arguments
+        return {} if self.takes_objects else "{}"

@@ -2,29 +2,30 @@
 
 import inspect
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
+from msgspec.structs import replace
 
 from tokenkeep.formats import Format
 
-from ..core.conversation import Conversation
-from ..core.messages import Message, Tool
+from ..core.cache import OBJECTS_PER_JSON_BYTE, Cache
+from ..core.conversation import NO_TOOLS, Conversation, Tool, Tools
+from ..core.messages import Message
+from ..encoding.encoder import Encoder
 from ..encoding.markers import SEAM
 from ..errors import ApiError, bad_request
-from .escaping import Escaper, as_written
+from .escaping import Escaper, as_written, visible
 from .renderers.base import Missing, Renderer
+from .reshaping import reshape
+from .reshaping.markup import Parts, split
 from .reshaping.missing import first_missing
 from .reshaping.needs import Needs
-from .reshaping.reshape import reshape
-from .reshaping.veil import unveil
-from .samples import SAMPLE_ARGUMENTS, SAMPLE_NAME, SAMPLE_QUESTION, SAMPLE_TOOL, sample_call
+from .samples import SAMPLE_QUESTION, SAMPLE_TOOLS, TemplateMessage
 from .thinking import Thinking
 from .tools import ToolFitter
-
-__all__ = ["SAMPLE_ARGUMENTS", "SAMPLE_NAME", "SAMPLE_QUESTION", "SAMPLE_TOOL", "Template", "sample_call"]
 
 
 class _Refused(Exception):
@@ -32,19 +33,21 @@ class _Refused(Exception):
 
 
 class Template:
-    def __init__(self, renderer: Renderer, defaults: dict[str, Any] | None = None) -> None:
+    def __init__(self, renderer: Renderer, encoder: Encoder, defaults: dict[str, Any], cache: Cache) -> None:
         """`defaults` are for the variables that a request does not set."""
         self.renderer = renderer
+        self.encoder = encoder
         self.source = renderer.source
+        self._cache = cache
         self._reserved = _reserved_names()
-        self.defaults = {name: value for name, value in (defaults or {}).items() if name not in self._reserved}
+        self.defaults = {name: value for name, value in defaults.items() if name not in self._reserved}
         self.format = Format()
         """How the model writes a turn. It is detected by rendering, and so is set afterwards."""
         self.escaper = Escaper()
         """Likewise."""
 
         self._no_tools: list[Tool] | None = None
-        if not self._try([SAMPLE_QUESTION], []):  # some loop over their tools without looking
+        if not self._try([SAMPLE_QUESTION.as_chat()], []):  # some loop over their tools without looking
             self._no_tools = []
         self._thinking = Thinking(self._try, renderer.code, self.defaults)
         thinking_on = self._thinking.translate({"thinking": True, "enable_thinking": True})
@@ -54,99 +57,116 @@ class Template:
         self.shows_reasoning = self.needs.shows_reasoning
         self.switches_thinking = self._thinking.has_switch
 
-    def render(
-        self,
-        messages: list[Message],
-        tools: list[Tool],
-        variables: dict[str, Any] | None = None,
-        *,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-    ) -> str:
-        """The prompt's text, for messages from `clean_messages`. What cannot be in it is a 400."""
-        if isinstance(self.renderer, Missing):
-            raise bad_request("messages", self.renderer.problem)
-        if reserved := self._reserved.intersection(variables or ()):
-            raise bad_request(f"chat_template_kwargs.{min(reserved)}", "this name is reserved")
-        variables = self.defaults | self._thinking.translate(self.escaper.instructions(variables or {}))
-        arguments = variables | {
-            "add_generation_prompt": add_generation_prompt and not continue_final_message,
-            "continue_final_message": continue_final_message,
-        }
-        # Samples cannot show what a template does about particular text, so a failure gets a second, wary try.
+    def render(self, conversation: Conversation) -> str:
+        """The prompt's text, whatever its prefix and images. What cannot be in it is a 400."""
+        text = self.render_plainly(conversation)
+        return self.render_defensively(conversation) if text is None else text
+
+    def render_plainly(self, conversation: Conversation) -> str | None:
+        """Nothing if the template refuses or drops a message. Samples cannot show what it does about any text."""
         try:
-            text = self._render(messages, tools, arguments, wary=False)
-            if self._first_missing(messages, text) is None:
-                return text
+            text = self._render(conversation, defensive=False)
         except _Refused:
-            pass
+            return None
+        return text if self._first_missing(conversation.messages, text) is None else None
+
+    def render_defensively(self, conversation: Conversation) -> str:
         try:
-            text = self._render(messages, tools, arguments, wary=True)
+            text = self._render(conversation, defensive=True)
         except _Refused as refusal:
-            culprit = self._culprit(messages, tools, variables)
+            culprit = self._culprit(conversation)
             raise bad_request(culprit, f"the model's chat template refused this: {refusal}") from None
-        self.check_shown(messages, text)
+        self.check_shown(conversation.messages, text)
         return text
 
-    def render_for(self, conversation: Conversation, messages: list[Message]) -> str:
-        """As `render`, with these messages in place of the conversation's."""
-        return self.render(
-            messages,
-            conversation.tools,
-            conversation.variables,
-            add_generation_prompt=conversation.add_generation_prompt,
-            continue_final_message=conversation.continue_final_message,
+    def render_sample(self, like: Conversation, *turns: Message) -> str:
+        """These turns after a short question, under the conversation's variables and with no generation prompt."""
+        sample = Conversation(
+            messages=(SAMPLE_QUESTION, *turns),
+            tools=SAMPLE_TOOLS if like.tools else NO_TOOLS,
+            variables=like.variables,
+            add_generation_prompt=False,
         )
+        return self.render(sample)
 
-    def sample(self, messages: list[Message], variables: dict[str, Any]) -> str:
+    def apply(self, messages: list[TemplateMessage], variables: dict[str, Any]) -> str:
         """What the template makes of these very messages, or nothing if it refuses."""
         return self._try(messages, [], **self.defaults | self._thinking.translate(variables))
 
-    def check_shown(self, messages: list[Message], text: str, start: int = 0) -> None:
+    def check_shown(self, messages: Sequence[Message], text: str, start: int = 0) -> None:
         """Raises unless `text` has the messages from index `start` on."""
         index = self._first_missing(messages, text, start)
         if index is not None:
-            raise bad_request(f"messages[{index}]", "the model's chat template leaves this message out")
+            raise bad_request(messages[index].where, "the model's chat template leaves this message out")
 
-    def _first_missing(self, messages: list[Message], text: str, start: int = 0) -> int | None:
+    def split(self, text: str) -> Parts | None:
+        """The reasoning and the answer in an assistant's text, if it has them as the model wrote them."""
+        return split(text, self.needs, self.format)
+
+    def _first_missing(self, messages: Sequence[Message], text: str, start: int = 0) -> int | None:
         """Both sides are compared as they were written. Only a message with an image is not so already."""
         text = text.replace(SEAM, "")
         if first_missing(messages, text, self.needs, self.format, start) is None:
             return None
-        written = [each | {"content": as_written(each["content"])} for each in messages]
+        written = [replace(each, text=as_written(each.text)) for each in messages]
         return first_missing(written, text, self.needs, self.format, start)
 
-    def _render(self, messages: list[Message], tools: list[Tool], arguments: dict[str, Any], *, wary: bool) -> str:
-        continued = arguments.get("continue_final_message", False)
+    def _render(self, conversation: Conversation, *, defensive: bool) -> str:
+        if isinstance(self.renderer, Missing):
+            raise bad_request("messages", self.renderer.problem)
+        if reserved := self._reserved.intersection(conversation.variables):
+            raise bad_request(f"chat_template_kwargs.{min(reserved)}", "this name is reserved")
+        continued, tools = conversation.continue_final_message, conversation.tools
         try:
+            variables = self.escaper.instructions(conversation.variables)
             history = reshape(
-                messages, self.needs, self.format, self.escaper, with_tools=bool(tools), continued=continued, wary=wary
+                conversation.messages,
+                self.needs,
+                self.format,
+                self.escaper,
+                with_tools=bool(tools),
+                continued=continued,
+                defensive=defensive,
             )
-            shown = self.escaper.instructions([self._tools.fit(tool, wary=wary) for tool in tools])
+            shown = self._shown(tools, defensive) if tools else []
         except RecursionError:
             raise _Refused("it is nested too deeply") from None
-        return self.escaper.settle(self._apply(history, shown, arguments))
+        arguments = self.defaults | self._thinking.translate(variables)
+        arguments["add_generation_prompt"] = conversation.add_generation_prompt and not continued
+        arguments["continue_final_message"] = continued
+        return self.escaper.settle(self._apply(list(map(self.needs.spelling.of, history)), shown, arguments))
 
-    def _culprit(self, messages: list[Message], tools: list[Tool], variables: dict[str, Any]) -> str:
+    def _shown(self, tools: Tools, defensive: bool) -> list[Tool]:
+        def fit() -> list[Tool]:
+            fitted = [self._tools.fit(tool, defensive=defensive) for tool in tools.definitions]
+            return list(self.escaper.instructions(fitted))
+
+        key = "tools", tools.json, defensive, self.escaper
+        return self._cache.get_or_make(key, fit, lambda _: OBJECTS_PER_JSON_BYTE * len(tools.json))
+
+    def _culprit(self, conversation: Conversation) -> str:
         """The field that the template refuses."""
+        messages, tools, variables = conversation.messages, conversation.tools, conversation.variables
 
-        def refuses(messages: list[Message], tools: list[Tool], variables: dict[str, Any]) -> bool:
+        def refuses(messages: Sequence[Message], count: int, variables: dict[str, Any]) -> bool:
+            trial = Conversation(messages=tuple(messages), tools=Tools(tools.definitions[:count]), variables=variables)
             try:
-                self._render(messages, tools, variables | {"add_generation_prompt": True}, wary=True)
+                self._render(trial, defensive=True)
             except _Refused:
                 return True
             return False
 
-        question = [SAMPLE_QUESTION]
-        if refuses(question, [], variables) and not refuses(question, [], {}):
+        question, all_tools = [SAMPLE_QUESTION], len(tools.definitions)
+        if refuses(question, 0, variables) and not refuses(question, 0, {}):
             pairs = list(variables.items())
-            name = pairs[_first_refused(len(pairs), lambda count: refuses(question, [], dict(pairs[:count])))][0]
+            name = pairs[_first_refused(len(pairs), lambda count: refuses(question, 0, dict(pairs[:count])))][0]
             return name if name == "reasoning_effort" else f"chat_template_kwargs.{name}"
-        if tools and refuses(question, tools, variables) and not refuses(question, [], variables):
-            return f"tools[{_first_refused(len(tools), lambda count: refuses(question, tools[:count], variables))}]"
-        return f"messages[{_first_refused(len(messages), lambda count: refuses(messages[:count], tools, variables))}]"
+        if tools.places and refuses(question, all_tools, variables) and not refuses(question, 0, variables):
+            return tools.places[_first_refused(all_tools, lambda count: refuses(question, count, variables))]
+        index = _first_refused(len(messages), lambda count: refuses(messages[:count], all_tools, variables))
+        return messages[index].where
 
-    def _apply(self, messages: list[Message], tools: list[Tool], arguments: dict[str, Any]) -> str:
+    def _apply(self, messages: list[TemplateMessage], tools: list[Tool], arguments: dict[str, Any]) -> str:
         try:
             text = self.renderer.render(messages, tools or self._no_tools, arguments)
         except ApiError:
@@ -155,9 +175,9 @@ class Template:
             raise ValueError(f"the chat template is not valid Jinja, at line {error.lineno}: {error.message}") from None
         except Exception as error:  # a template is a program, and can raise anything
             raise _Refused(as_written(str(error))) from None
-        return unveil(text)
+        return visible(text)
 
-    def _try(self, messages: list[Message], tools: list[Tool], /, **variables: Any) -> str:
+    def _try(self, messages: list[TemplateMessage], tools: list[Tool], /, **variables: Any) -> str:
         try:
             return self._apply(messages, tools, variables)
         except _Refused:

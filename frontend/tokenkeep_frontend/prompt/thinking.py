@@ -29,7 +29,7 @@ _KNOWN = (
 class Thinking:
     def __init__(self, attempt: Attempt, source: str, defaults: dict[str, Any]) -> None:
         def render(variables: dict[str, Any]) -> str:
-            return attempt([SAMPLE_QUESTION], [], add_generation_prompt=True, **variables)
+            return attempt([SAMPLE_QUESTION.as_chat()], [], add_generation_prompt=True, **variables)
 
         self._switch: Switch | None = None
         self._has_own_level = False

@@ -5,7 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from ..core.cancellation import stop_if_abandoned
-from ..core.messages import Tool, join_texts
+from ..core.conversation import Tool
+from ..core.messages import join_texts
 from .samples import SAMPLE_NAME, SAMPLE_QUESTION, SAMPLE_TOOL, Attempt, sample_tool
 from .schemas import COMBINING, Schema, parts_of, simplify, spell_out, words_of
 
@@ -20,8 +21,8 @@ class ToolFitter:
         self._wants_all_fields = not self._try({"type": "function", "function": {"name": SAMPLE_NAME}})
         self._dropped = {keyword for keyword in COMBINING if _PROBE not in self._try(_sample_with(keyword))}
 
-    def fit(self, tool: Tool, *, wary: bool) -> Tool:
-        """Only a tool that combines schemas is tried on its own, or any if `wary`."""
+    def fit(self, tool: Tool, *, defensive: bool) -> Tool:
+        """Only a tool that combines schemas is tried on its own, or any if `defensive`."""
         if self._wants_all_fields:
             tool = tool | {"function": {"description": "", "parameters": _NO_PARAMETERS} | tool["function"]}
         if not self.shows_tools:
@@ -30,7 +31,7 @@ class ToolFitter:
         loses_parts = bool(self._dropped) and any(self._dropped & each.keys() for each in parts_of(schema))
         # Many templates read only the `properties` at the top.
         combines = loses_parts or any(keyword in schema for keyword in COMBINING)
-        if not combines and not wary:
+        if not combines and not defensive:
             return tool
         stop_if_abandoned()
         words = words_of(schema) if combines else set()
@@ -50,7 +51,7 @@ class ToolFitter:
         return _with(tool, description=description, parameters=taken[0] if taken else _NO_PARAMETERS)
 
     def _try(self, tool: Tool) -> str:
-        return self._attempt([SAMPLE_QUESTION], [tool])
+        return self._attempt([SAMPLE_QUESTION.as_chat()], [tool])
 
 
 def _sample_with(keyword: str) -> Tool:

@@ -16,7 +16,7 @@ from ..engines.sglang.events import EventReader
 from ..errors import ApiError, CommandError, engine_fault
 from ..files import Saved
 from ..model.model import Model
-from ..prompt.template import SAMPLE_NAME, SAMPLE_QUESTION
+from ..prompt.samples import SAMPLE_NAME, SAMPLE_QUESTION
 from ..turns.plan import Plan
 from ..turns.planning import make_plan
 from .recorder import end_line
@@ -30,9 +30,9 @@ def read_capture(saved: Saved, model: Model, given: dict[str, Any], *, stream: b
     body |= {"n": 1, "stream": stream, "stream_options": {"include_usage": True}}
     has_prompt = "input_ids" in body or "messages" in body
     if not has_prompt:  # the output is read as following the template's usual ending
-        body |= {"messages": [SAMPLE_QUESTION]} if model.template.source else {"input_ids": [0]}
+        body |= {"messages": [SAMPLE_QUESTION.as_chat()]} if model.template.source else {"input_ids": [0]}
     request = CHAT.read(body)
-    plan = make_plan(model, request.ask())
+    plan = make_plan(model, request.ask)
     if not has_prompt:
         if plan.ask.fetch.prompt_scores or plan.ask.fetch.experts_start is not None:
             raise CommandError("routed experts and the prompt's scores need the prompt: put it in --request")

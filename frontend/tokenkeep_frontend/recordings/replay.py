@@ -9,8 +9,8 @@ from tokenkeep.recording import Recording
 
 from ..api.dialect import Conventions, Progress, Reply, Request
 from ..api.dialects import DIALECTS
-from ..api.extra_fields import EXTRA_FIELDS
-from ..api.routing import RoutingFields
+from ..api.fields import EXTRA_FIELDS, RoutingFields
+from ..api.history import Body
 from ..api.streaming import EventStream
 from ..engines.base import Prompt
 from ..engines.recorded import RecordedEngine, recorded_failure
@@ -41,9 +41,10 @@ def recorded_plan(recording: Recording, body: dict[str, Any]) -> tuple[Request, 
     routing = {*RoutingFields.__struct_fields__, "data_parallel_rank", "request_id"}
     routing.add("lora_path")  # nor does the adapter, whose tokens are recorded
     ignored = routing | EXTRA_FIELDS if head.tokenkeep_recording == 1 else routing
-    request = DIALECTS[head.route].parse({name: value for name, value in body.items() if name not in ignored})
+    fields = {name: value for name, value in body.items() if name not in ignored and value is not None}
+    request = DIALECTS[head.route].parse(Body(fields))
     plan = Plan(
-        ask=request.ask(),
+        ask=request.ask,
         prompts=[Prompt(ids) for ids in recording.prompts],
         options=recording.options,
         vocabulary=recording.vocabulary,

@@ -8,29 +8,25 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.json import encode
 
 from ..api import tokenizer
-from ..api.chat import CHAT
-from ..api.decoding import decode_body, decode_request
+from ..api.body import decode_body
 from ..api.dialect import Conventions, Dialect
 from ..api.dialects import DIALECTS
-from ..api.fields import ConversationFields, TurnFields
-from ..api.messages import MESSAGES
 from ..api.messages.conventions import ANTHROPIC
 from ..api.openai import OPENAI
-from ..api.responses import RESPONSES
 from ..core import limits
+from ..episodes.sqlite.store import SqliteStore
 from ..errors import ApiError, bad_request
-from ..model.model import Model
 from ..settings import ServerSettings
 from .aborts import Aborts
 from .episodes import Episodes
 from .generating import GenerationHandler
-from .harness import Harness, with_state
-from .http import Exchange, Message, Receive, Send, as_api_error
+from .harness import Harness
+from .http import Exchange, Message, Receive, Send
 from .metrics import CONTENT_TYPE, Metrics
 from .output import HungUp
 from .protocol import headers_too_large
@@ -39,8 +35,6 @@ from .sources import Live, Planner, Source
 from .trainer import Trainer
 
 log = logging.getLogger("tokenkeep")
-
-Counted = TypeVar("Counted", bound=ConversationFields)
 
 _PROBES = ("/health", "/metrics")
 """These answer however busy the server is, and are logged only when they fail."""
@@ -57,12 +51,14 @@ class App:
         self._metrics = Metrics()
         self._started = int(time.time())
         self._in_flight = 0
-        self._episodes = Episodes(Path(settings.episodes), settings.episode_ttl) if settings.episodes else None
+        self._episodes = None
+        if settings.episodes:
+            self._episodes = Episodes(SqliteStore(Path(settings.episodes), writable=True), settings.episode_ttl)
         self._router = Router(
             [
-                *(route for dialect in DIALECTS.values() for route in self._routes_of(dialect)),
-                Route("POST", "/tokenize", partial(self._count, _read_for_tokenizing, tokenizer.tokenize)),
-                Route("POST", "/detokenize", partial(self._ask_model, _decode_tokens, self._detokenize)),
+                *(route for dialect in DIALECTS.values() for route in self._routes_of(dialect, source)),
+                Route("POST", "/tokenize", partial(self._answer, source.tokenize)),
+                Route("POST", "/detokenize", partial(self._answer, self._detokenize)),
                 Route("GET", "/tokenizer_info", self._tokenizer_info),
                 *self._model_routes(""),
                 Route("POST", "/abort_request", self._abort),
@@ -96,7 +92,7 @@ class App:
         except HungUp:
             outcome = "abandoned"
         except (Exception, asyncio.CancelledError) as failure:
-            error = as_api_error(failure)
+            error = exchange.error_of(failure)
             self._source.note(error)
             outcome = error.code
             if exchange.status is None:  # else the stream has told of it, or uvicorn breaks the body off
@@ -110,11 +106,12 @@ class App:
             facts = (exchange.id, template, exchange.status or "-", outcome, seconds, exchange.summary)
             log.log(level, "id=%s route=%s status=%s outcome=%s seconds=%.3f%s", *facts)
 
-    def _routes_of(self, dialect: Dialect) -> Iterator[Route]:
-        yield Route("POST", dialect.route, partial(self._generate, dialect, self._source), dialect.conventions)
+    def _routes_of(self, dialect: Dialect, planner: Planner, prefix: str = "", **more: Any) -> Iterator[Route]:
+        generate = partial(self._generate, dialect, planner)
+        yield Route("POST", prefix + dialect.route, generate, dialect.conventions, **more)
         if dialect.counting:
-            count = partial(self._count, partial(_read_for_counting, dialect), partial(tokenizer.count_tokens, dialect))
-            yield Route("POST", dialect.counting.route, count, dialect.conventions)
+            count = partial(self._answer, partial(planner.count, dialect))
+            yield Route("POST", prefix + dialect.counting.route, count, dialect.conventions)
 
     def _model_routes(self, prefix: str) -> Iterator[Route]:
         yield Route("GET", f"{prefix}/v1/models", self._models, _EITHER_KEY)
@@ -123,12 +120,9 @@ class App:
     def _episode_routes(self, episodes: Episodes) -> Iterator[Route]:
         assert isinstance(self._source, Live)
         harness, prefix = Harness(episodes, self._source.service, self._metrics), "/episodes/{episode}"
-        for dialect in map(with_state, (CHAT, RESPONSES, MESSAGES)):
-            generate = partial(self._generate, dialect, harness)
-            yield Route("POST", prefix + dialect.route, generate, dialect.conventions, around=episodes.following)
-            if dialect.counting:
-                count = partial(self._ask_model, dialect.decode, partial(harness.count, dialect))
-                yield Route("POST", prefix + dialect.counting.route, count, dialect.conventions)
+        for dialect in DIALECTS.values():
+            if dialect.history:
+                yield from self._routes_of(dialect, harness, prefix, around=episodes.following)
         yield from self._model_routes(prefix)
         yield from Trainer(episodes, self._source.service, self._settings).routes()
 
@@ -164,35 +158,13 @@ class App:
     async def _generate(self, dialect: Dialect, planner: Planner, exchange: Exchange) -> None:
         await GenerationHandler(exchange, dialect, planner, self._settings, self._metrics, self._aborts).handle()
 
-    async def _detokenize(self, exchange: Exchange, model: Model, body: dict[str, Any]) -> bytes:
-        return await exchange.offload(lambda: encode(tokenizer.detokenize(model, body)))
+    async def _answer(self, answer: Callable[[Exchange], Awaitable[bytes]], exchange: Exchange) -> None:
+        await exchange.body(self._settings.max_body_bytes, self._settings.client_timeout)
+        await exchange.respond(200, await exchange.while_connected(answer(exchange)))
 
-    async def _count(
-        self, read: Callable[[bytes], Counted], answer: Callable[[Model, Counted], Any], exchange: Exchange
-    ) -> None:
-        data = await exchange.body(self._settings.max_body_bytes, self._settings.client_timeout)
-
-        async def work() -> bytes:
-            model = await self._source.model()
-            request = await exchange.offload(partial(read, data))
-            await self._source.measure(request)
-            return await exchange.offload(lambda: encode(answer(model, request)))
-
-        await exchange.respond(200, await exchange.while_connected(work()))
-
-    async def _ask_model(
-        self,
-        decode: Callable[[bytes], dict[str, Any]],
-        answer: Callable[[Exchange, Model, dict[str, Any]], Awaitable[bytes]],
-        exchange: Exchange,
-    ) -> None:
-        data = await exchange.body(self._settings.max_body_bytes, self._settings.client_timeout)
-
-        async def work() -> bytes:
-            body = await exchange.offload(partial(decode, data))
-            return await answer(exchange, await self._source.model(), body)
-
-        await exchange.respond(200, await exchange.while_connected(work()))
+    async def _detokenize(self, exchange: Exchange) -> bytes:
+        model = await self._source.model()
+        return await exchange.offload(lambda: encode(tokenizer.detokenize(model, exchange.data)))
 
     async def _tokenizer_info(self, exchange: Exchange) -> None:
         await exchange.respond(200, encode(tokenizer.tokenizer_info(await self._source.model())))
@@ -231,15 +203,3 @@ class App:
 
     async def _render_metrics(self, exchange: Exchange) -> None:
         await exchange.respond(200, self._metrics.render(), CONTENT_TYPE)
-
-
-def _read_for_counting(dialect: Dialect, data: bytes) -> TurnFields:
-    return tokenizer.read_for_counting(dialect, dialect.decode(data))
-
-
-def _read_for_tokenizing(data: bytes) -> tokenizer.TokenizeRequest:
-    return tokenizer.read_for_tokenizing(decode_request(data, tokenizer.TokenizeRequest.__struct_fields__))
-
-
-def _decode_tokens(data: bytes) -> dict[str, Any]:
-    return decode_request(data, tokenizer.DetokenizeRequest.__struct_fields__)

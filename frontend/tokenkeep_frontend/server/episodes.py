@@ -8,16 +8,13 @@ from collections.abc import Awaitable, Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
 from tokenkeep import Vocabulary
 
 from ..episodes.branches import Nearest
-from ..episodes.calls import LEASE_SECONDS, Call
-from ..episodes.records import Episode
-from ..episodes.store import Store, ended
-from ..episodes.tree import NewTurns
+from ..episodes.records import Call, Episode, NewTurns
+from ..episodes.store import LEASE_SECONDS, Store, ended
 from ..errors import ApiError, bad_request
 from ..turns.racing import racing
 from .http import Exchange, in_thread
@@ -40,16 +37,15 @@ def episode_id(exchange: Exchange) -> str:
 
 
 class Episodes:
-    def __init__(self, path: Path, ttl: float | None) -> None:
-        self.store = Store(path, writable=True)
+    def __init__(self, store: Store, ttl: float | None) -> None:
+        self.store = store
         self._writer = ThreadPoolExecutor(1, "tokenkeep-store")
         self._generating: dict[asyncio.Future[None], int] = {}
         """For each call that is generating, what ends it, and its episode's key."""
         self._begun: dict[str, bool] = {}
         """For each call that the store has been told of, whether it is in flight there."""
         self._ended: set[str] = set()
-        self._turned_away: set[str] = set()
-        """This and the last are what the store is still to be told: IDs of calls, and of episodes."""
+        """The calls whose end the store is still to be told of."""
         self._tasks = [asyncio.create_task(self._watch()), asyncio.create_task(self._keep_reporting())]
         if ttl:
             self._tasks.append(asyncio.create_task(self._sweep(ttl)))
@@ -67,7 +63,7 @@ class Episodes:
         except BaseException as failure:
             may_be_retried = not isinstance(failure, ApiError) or not failure.is_final
             if may_be_retried and exchange.id not in self._begun:
-                self._turned_away.add(wanted)
+                self.store.turn_away(wanted)
             raise
         finally:
             if self._begun.pop(exchange.id, False):
@@ -75,8 +71,6 @@ class Episodes:
 
     async def begin(self, call: Call) -> tuple[Episode, str | None]:
         """The call's episode, and the ID of the request whose reply it asks for again, if it does."""
-        if call.is_retry and call.episode_id in self._turned_away:
-            await self._report()
         while True:
             try:
                 episode, earlier = await self.write(partial(self.store.begin, call))
@@ -100,15 +94,17 @@ class Episodes:
         finally:
             del self._generating[over]
 
-    async def add(self, episode: Episode, call: Call, new: NewTurns, vocabulary: Vocabulary) -> Nearest:
-        nearest = await self.write(partial(self.store.add, episode, call, new, vocabulary))
+    async def add(
+        self, episode: Episode, call: Call, new: NewTurns, vocabulary: Vocabulary
+    ) -> tuple[list[int], Nearest]:
+        added = await self.write(partial(self.store.add, episode, call, new, vocabulary))
         self._begun[call.id] = False
-        return nearest
+        return added
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        if self._ended or self._turned_away:
+        if self._ended:
             with suppress(ApiError):
                 await self._report()
         self._writer.shutdown(cancel_futures=True)
@@ -134,15 +130,14 @@ class Episodes:
             in_flight = []
             if time.monotonic() - renewed > _RENEW_SECONDS:
                 renewed, in_flight = time.monotonic(), list(self._begun)
-            if in_flight or self._ended or self._turned_away:
+            if in_flight or self._ended:
                 with suppress(ApiError):  # the news waits, and the calls themselves tell of the failure
                     await self._report(in_flight)
 
     async def _report(self, in_flight: Collection[str] = ()) -> None:
-        ended, turned_away = set(self._ended), set(self._turned_away)
-        await self.write(partial(self.store.report, in_flight, ended, turned_away))
+        ended = set(self._ended)
+        await self.write(partial(self.store.report, in_flight, ended))
         self._ended -= ended
-        self._turned_away -= turned_away
 
     async def _sweep(self, ttl: float) -> None:
         while True:

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 from ..api.dialect import Dialect, Reply
-from ..api.origins import own_names
 from ..api.streaming import EventStream
 from ..errors import ApiError
 from ..pacing.pieces import Encoded
@@ -15,7 +14,7 @@ from ..recordings.recorder import Recorder
 from ..settings import ServerSettings
 from ..turns.generation import Generation
 from .aborts import Aborts
-from .http import Exchange, as_api_error
+from .http import Exchange
 from .metrics import Metrics
 from .output import HungUp
 from .sources import Planner
@@ -49,14 +48,14 @@ class GenerationHandler:
     async def handle(self) -> None:
         """The recording, an episode's turn and the counts are complete before the client has the reply's end."""
         exchange = self._exchange
-        data = await exchange.body(self._settings.max_body_bytes, self._settings.client_timeout)
+        await exchange.body(self._settings.max_body_bytes, self._settings.client_timeout)
         try:
-            ending = await exchange.while_connected(self._generate(data))
+            ending = await exchange.while_connected(self._generate())
         except HungUp:
             self._conclude(None, abandoned=True)
             raise
         except (Exception, asyncio.CancelledError) as failure:
-            error = as_api_error(failure)
+            error = exchange.error_of(failure)
             self._conclude(error)
             if self._reply and self._stream and self._stream.has_begun:
                 await exchange.end(self._output, self._reply.failure(error))
@@ -67,16 +66,15 @@ class GenerationHandler:
         else:
             await exchange.respond(200, ending)
 
-    async def _generate(self, data: bytes) -> Encoded:
+    async def _generate(self) -> Encoded:
         """Returns all of the reply that is not written yet."""
         exchange, recorder = self._exchange, self._recorder
-        body = await exchange.offload(partial(self._dialect.decode, data))
         if recorder:
-            recorder.body = body
-        planned = await self._planner.plan(exchange, self._dialect, body, self._created)
+            recorder.body = await exchange.offload(partial(self._dialect.decode, exchange.data, whole=True))
+        planned = await self._planner.plan(exchange, self._dialect, self._created)
         plan, engine, keep = planned.plan, planned.engine, planned.keep
         generation = Generation(plan, planned.new_retries)
-        with own_names(planned.origins), ExitStack() as stack:
+        with ExitStack() as stack:
             for rid, abort in generation.aborts.items():
                 stack.enter_context(self._aborts.listening(rid, abort.set))
             if recorder:

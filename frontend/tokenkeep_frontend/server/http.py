@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
@@ -37,7 +37,7 @@ _FOR_HUGE = ThreadPoolExecutor(2, "tokenkeep-huge")
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
-def as_api_error(failure: BaseException) -> ApiError:
+def _as_api_error(failure: BaseException) -> ApiError:
     if isinstance(failure, ApiError):
         return failure
     if isinstance(failure, asyncio.CancelledError):
@@ -73,6 +73,8 @@ class Exchange:
         """The response has `id` in these."""
         self.status: int | None = None
         """None until the response has begun."""
+        self.names: Mapping[str, str] = {}
+        """For errors: what the client calls our fields, once its request is read."""
         self.summary = ""
         """More for the log."""
         self._size = 0
@@ -102,6 +104,9 @@ class Exchange:
             if not message.get("more_body"):
                 self.data = b"".join(parts)
                 return self.data
+
+    def error_of(self, failure: BaseException) -> ApiError:
+        return _as_api_error(failure).renamed(self.names)
 
     def query(self) -> dict[str, str]:
         return dict(parse_qsl(self._query.decode("latin-1")))

@@ -22,7 +22,8 @@ import uvloop
 from msgspec.structs import replace
 
 from ..engines.service import Service
-from ..episodes.store import Store, fingerprint
+from ..episodes.sqlite.store import SqliteStore
+from ..episodes.store import fingerprint
 from ..errors import ApiError, CommandError
 from ..model.imports import prepare_imports
 from ..settings import ServerSettings, Settings
@@ -48,7 +49,7 @@ def serve(settings: Settings) -> None:
         except OSError as error:
             raise CommandError(f"cannot create --record {settings.server.record}: {error.strerror}") from None
     if settings.server.episodes:  # made once, and found wrong before the model loads
-        Store(Path(settings.server.episodes), writable=True).close()
+        SqliteStore(Path(settings.server.episodes), writable=True).close()
         settings = replace(settings, server=with_trainer_key(settings.server))
     with _bind(settings.server) as listener:
         if settings.server.workers == 1:

@@ -6,13 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from msgspec.json import encode
 from msgspec.structs import replace
 
 from ..api.dialect import Dialect, Progress, Reply, Request
-from ..api.fields import ConversationFields
-from ..api.image_parts import images_of
 from ..api.narrowing import narrowed
-from ..api.origins import Origins, own_names
+from ..api.tokenizer import count_tokens, read_for_tokenizing, tokenize
+from ..core.cache import NO_CACHE
+from ..core.conversation import Conversation
 from ..engines.base import Engine
 from ..engines.recorded import RecordedEngine
 from ..engines.retries import Retries
@@ -22,7 +23,6 @@ from ..model.model import Model
 from ..recordings.folder import RecordingFolder
 from ..recordings.replay import recorded_plan
 from ..turns.adapters import full_name
-from ..turns.ask import Ask
 from ..turns.plan import Plan
 from ..turns.planning import make_plan
 from ..turns.turn import Turn
@@ -37,21 +37,24 @@ class Planned(NamedTuple):
     plan: Plan
     engine: Engine
     new_reply: Callable[[Progress], Reply]
-    origins: Origins
     new_retries: Callable[[], Retries] | None = None
     keep: Callable[[Awaitable[list[Turn]]], Awaitable[list[Turn]]] = _as_it_is
     """Awaits the turns, and stores them."""
 
 
 class Planner(Protocol):
-    async def plan(self, exchange: Exchange, dialect: Dialect, body: dict[str, Any], created: int) -> Planned: ...
+    """It takes an exchange whose body has arrived."""
+
+    async def plan(self, exchange: Exchange, dialect: Dialect, created: int) -> Planned: ...
+
+    async def count(self, dialect: Dialect, exchange: Exchange) -> bytes:
+        """The reply of the dialect's route for counting."""
 
 
 class Source(Planner, Protocol):
     async def model(self) -> Model: ...
 
-    async def measure(self, request: Request | ConversationFields) -> None:
-        """Have the engine count the tokens of its images."""
+    async def tokenize(self, exchange: Exchange) -> bytes: ...
 
     async def models(self) -> dict[str, dict[str, Any]]:
         """What to tell of each model and adapter, by its name."""
@@ -68,18 +71,31 @@ class Live:
     def __init__(self, service: Service) -> None:
         self.service = service
 
-    async def plan(self, exchange: Exchange, dialect: Dialect, body: dict[str, Any], created: int) -> Planned:
+    async def plan(self, exchange: Exchange, dialect: Dialect, created: int) -> Planned:
+        service = self.service
         # A bad request is a 400 even while the engine is away.
-        request, ask = await exchange.offload(partial(_read, dialect, body, exchange.headers))
-        await self.measure(request)
-        model = await self.service.wait_until_ready()
-        ask = replace(ask, model=await full_name(self.service, model, ask.model, ask.lora_path))
-        with own_names(request.origins):
-            plan = await exchange.offload(partial(make_plan, model, ask, exchange.id, created))
-        return Planned(plan, self.service.engine, request.reply, request.origins, self.service.new_retries)
+        request = await exchange.offload(partial(read_request, exchange, dialect, service))
+        ask = request.ask
+        if isinstance(ask.source, Conversation):
+            ask = replace(ask, source=await service.measured(ask.source))
+        model = await service.wait_until_ready()
+        ask = replace(ask, model=await full_name(service, model, ask.model, ask.lora_path))
+        plan = await exchange.offload(partial(make_plan, model, ask, exchange.id, created))
+        return Planned(plan, service.engine, request.reply, service.new_retries)
 
-    async def measure(self, request: Request | ConversationFields) -> None:
-        await measure_images(self.service, request)
+    async def count(self, dialect: Dialect, exchange: Exchange) -> bytes:
+        model = await self.model()
+        ask = await exchange.offload(partial(dialect.read_for_counting, exchange.data, model.cache))
+        exchange.names = ask.names
+        conversation = await self.service.measured(ask.conversation)
+        return await exchange.offload(lambda: encode(count_tokens(dialect, model, conversation)))
+
+    async def tokenize(self, exchange: Exchange) -> bytes:
+        model = await self.model()
+        source = await exchange.offload(partial(read_for_tokenizing, exchange.data, model.cache))
+        if isinstance(source, Conversation):
+            source = await self.service.measured(source)
+        return await exchange.offload(lambda: encode(tokenize(model, source)))
 
     async def model(self) -> Model:
         return self.service.model or await self.service.ready()
@@ -111,16 +127,20 @@ class Replayed:
     def __init__(self, folder: Path) -> None:
         self.recordings = RecordingFolder(folder)
 
-    async def plan(self, exchange: Exchange, dialect: Dialect, body: dict[str, Any], created: int) -> Planned:
+    async def plan(self, exchange: Exchange, dialect: Dialect, created: int) -> Planned:
+        body = await exchange.offload(partial(dialect.decode, exchange.data, whole=True))
         recording = self.recordings.find(dialect.route, body)
         request, plan = recorded_plan(recording, body)
-        return Planned(plan, RecordedEngine(recording), narrowed(request.reply, plan.ask.fetch), request.origins)
+        return Planned(plan, RecordedEngine(recording), narrowed(request.reply, plan.ask.fetch))
 
-    async def measure(self, request: Request | ConversationFields) -> None:
-        """A recording has its prompt."""
+    async def count(self, dialect: Dialect, exchange: Exchange) -> bytes:
+        raise _no_tokenizer()
+
+    async def tokenize(self, exchange: Exchange) -> bytes:
+        raise _no_tokenizer()
 
     async def model(self) -> Model:
-        raise ApiError(404, "not_recorded", "a server that replays has no tokenizer")
+        raise _no_tokenizer()
 
     async def models(self) -> dict[str, dict[str, Any]]:
         return {name: {"max_model_len": None} for name in sorted(self.recordings.models)}
@@ -135,13 +155,12 @@ class Replayed:
         """Nothing is held open."""
 
 
-async def measure_images(service: Service, request: Request | ConversationFields) -> None:
-    if isinstance(request, ConversationFields):
-        with own_names(request.origins):
-            await service.measure(images_of(request.messages))
+def read_request(exchange: Exchange, dialect: Dialect, service: Service) -> Request:
+    cache = service.model.cache if service.model else NO_CACHE
+    request = dialect.read(dialect.decode(exchange.data), exchange.headers, cache)
+    exchange.names = request.ask.names
+    return request
 
 
-def _read(dialect: Dialect, body: dict[str, Any], headers: dict[bytes, bytes]) -> tuple[Request, Ask]:
-    request = dialect.read(body)
-    with own_names(request.origins):
-        return request, request.ask(headers)
+def _no_tokenizer() -> ApiError:
+    return ApiError(404, "not_recorded", "a server that replays has no tokenizer")

@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from msgspec import Meta, Struct
 from msgspec.json import encode
 
-from ..api.decoding import convert, decode_request
-from ..api.origins import own_names
+from ..api.body import convert, decode_request
 from ..api.overrides import read_overrides, sets_all_sampling
 from ..core.messages import without_nulls
 from ..engines.base import Fetch
@@ -18,6 +17,7 @@ from ..episodes.as_json import describe, episode_as_json
 from ..episodes.as_safetensors import episode_as_safetensors
 from ..episodes.continuing import with_columns
 from ..episodes.records import Columns, Settings
+from ..episodes.store import not_found
 from ..errors import bad_request
 from ..pacing.pieces import Encoded
 from ..settings import ServerSettings
@@ -82,8 +82,8 @@ class Trainer:
         wanted, body = episode_id(exchange), await self._body(exchange, _Opening)
         reading, model = convert(exchange.query(), _Reading), self._service.model
         if model:
-            with own_names(_COLUMNS):
-                check_fetch(model, with_columns(Fetch(alternatives=body.columns.top_logprobs), body.columns))
+            exchange.names = _COLUMNS
+            check_fetch(model, with_columns(Fetch(alternatives=body.columns.top_logprobs), body.columns))
         sampling = read_overrides(body.sampling, model) if body.sampling else {}
         has_no_cut = sets_all_sampling(sampling) and sampling.get("top_k", -1) < 1 and sampling.get("temperature") != 0
         if body.columns.sampling_mask and has_no_cut:
@@ -110,8 +110,10 @@ class Trainer:
         wanted, is_json = episode_id(exchange), reading.format == "json"
 
         def read() -> Encoded:
-            with self._store.reading(wanted) as tree:
-                return episode_as_json(tree) if is_json else episode_as_safetensors(tree)
+            tree = self._store.tree(wanted)
+            if tree is None:
+                raise not_found(wanted)
+            return episode_as_json(tree) if is_json else episode_as_safetensors(tree)
 
         body = await in_thread(read, _FOR_SAMPLES)
         await exchange.respond(200, body, JSON if is_json else "application/octet-stream")

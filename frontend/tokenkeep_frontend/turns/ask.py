@@ -44,3 +44,11 @@ class Ask(Struct, frozen=True, kw_only=True):
     allow_partial: bool = False
     resume_ids: list[int] = []
     """The start of the output, which the client has."""
+    names: dict[str, str] = {}
+    """For errors: what the client calls a field, where that is not our name for it."""
+
+    @property
+    def conversation(self) -> Conversation:
+        """For an ask that is known to have one."""
+        assert isinstance(self.source, Conversation)
+        return self.source

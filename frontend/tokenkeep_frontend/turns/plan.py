@@ -12,6 +12,7 @@ from tokenkeep.events import Notice
 from tokenkeep.formats import Format
 
 from ..core.conversation import Conversation
+from ..core.messages import Assistant
 from ..engines.base import Adapter, Fetch, Job, Prompt, Routing, Sampling, new_id
 from .ask import Ask
 
@@ -95,9 +96,14 @@ class Plan:
         """Empty for the rest of a call that the client has the start of, and so the ID."""
         if self.resumed and index < len(self.resumed.calls):
             return ""
+        return self.format.call_id(name, self._earlier_calls + index, seed=f"{self.id} {choice} {index}")
+
+    @cached_property
+    def _earlier_calls(self) -> int:
+        """Some families number calls over the whole conversation."""
         source = self.ask.source
-        earlier = source.earlier_calls if isinstance(source, Conversation) else 0
-        return self.format.call_id(name, earlier + index, seed=f"{self.id} {choice} {index}")
+        messages = source.messages if isinstance(source, Conversation) else ()
+        return sum([len(message.calls) for message in messages if isinstance(message, Assistant)])
 
     @cached_property
     def _keepers(self) -> list[Keeper]:

@@ -11,12 +11,11 @@ from tokenkeep.parsing import ends_in_call
 
 from ..core import limits
 from ..core.conversation import Conversation, Grammar, ToolChoice
+from ..core.messages import ImageSpan
 from ..engines.base import Fetch, Prompt, Sampling, new_id
 from ..errors import ApiError, TooLong, bad_request
 from ..model.grammars.constraints import chat_grammar
-from ..model.images import ImageSpan
 from ..model.model import Model
-from ..prompt.build import build_prompt
 from .adapters import adapters_of, name_in_reply
 from .ask import Ask, RawPrompts
 from .penalties import forgotten, penalties_in
@@ -34,13 +33,13 @@ def make_plan(model: Model, ask: Ask, plan_id: str | None = None, created: int |
         prompts, options = _encode(model, ask, ask.source), ask.reading
     else:
         options = _chat_options(model, ask, ask.source)
-        prompt, warnings, images = build_prompt(model, ask.source, model.capacity)
-        warnings += [*ask.source.warnings, *_unknown_formats(model, ask.source)]
+        prompt, warnings, images = model.prompts.build(ask.source, model.capacity)
+        warnings = [*warnings, *ask.source.warnings, *_unknown_formats(model, ask.source)]
         if ask.lowers_max_tokens and sampling.max_tokens and model.capacity:
             is_cut_to_context = len(prompt) + sampling.max_tokens > model.capacity
             sampling = replace(sampling, max_tokens=max(1, min(sampling.max_tokens, model.capacity - len(prompt))))
-        _check_prompt(model, sampling, prompt, "messages" if ask.source.messages else "input_ids")
-        if not ask.source.messages and ends_in_call(model.vocabulary, options, prompt):
+        _check_prompt(model, sampling, prompt, "input_ids" if ask.source.is_given_whole else "messages")
+        if ask.source.is_given_whole and ends_in_call(model.vocabulary, options, prompt):
             problem = "these end inside a tool call: send the prompt alone, and the output so far as resume_token_ids"
             raise bad_request("input_ids", problem)
         try:
@@ -87,7 +86,7 @@ def check_fetch(model: Model, fetch: Fetch) -> None:
             raise bad_request(name, f"the model has only {model.vocab_size} tokens")
     if fetch.experts_start is not None and not model.experts_shape:
         raise bad_request("return_routed_experts", "this model has no experts, according to its config.json")
-    model.check_ids("token_ids_logprob", fetch.token_ids)
+    model.prompts.check_ids("token_ids_logprob", fetch.token_ids)
 
 
 def _check(model: Model, ask: Ask) -> None:
@@ -101,8 +100,8 @@ def _check(model: Model, ask: Ask) -> None:
         raise bad_request("token_ids_logprob", "nothing would be scored: for the next token, set max_tokens to 1")
     if sampling.stop_token_ids and sampling.ignore_eos:
         raise bad_request("stop_token_ids", "the engine ignores these under ignore_eos")
-    model.check_ids("stop_token_ids", sampling.stop_token_ids)
-    model.check_ids("logit_bias", sampling.logit_bias)
+    model.prompts.check_ids("stop_token_ids", sampling.stop_token_ids)
+    model.prompts.check_ids("logit_bias", sampling.logit_bias)
 
 
 def _check_starts(fetch: Fetch, prompt_tokens: int) -> None:
@@ -120,7 +119,7 @@ def _with_defaults(model: Model, given: Sampling) -> Sampling:
 
 
 def _chat_options(model: Model, ask: Ask, conversation: Conversation) -> Options:
-    tools = [] if ask.tool_choice.mode == "none" else conversation.tools
+    tools = [] if ask.tool_choice.mode == "none" else conversation.tools.definitions
     calls = model.parsers.calls
     if tools and not calls.name:
         # Calls that the template shows come back as text, with a warning. But none can be forced.
@@ -129,7 +128,7 @@ def _chat_options(model: Model, ask: Ask, conversation: Conversation) -> Options
         tools = []
     shows_special_tokens = not model.options.skip_special_tokens or (calls.unknown and conversation.tools)
     # To continue a message that has no words yet is to start a turn.
-    has_words = not conversation.messages or bool(conversation.messages[-1]["content"].strip())
+    has_words = conversation.is_given_whole or bool(conversation.messages[-1].text.strip())
     return replace(
         ask.reading,
         reasoning_parser=model.options.reasoning_parser,
@@ -149,8 +148,8 @@ def _grammar(model: Model, ask: Ask, options: Options, prompt: Sequence[int]) ->
         is_forced = choice.mode == "required"
         if not is_forced and not ask.sampling.grammar:
             return None
-        choice = ToolChoice(mode=choice.mode, names=choice.names if is_forced else [])
-    return chat_grammar(model, ask.sampling.grammar, choice, options, prompt)
+        choice = ToolChoice(mode=choice.mode, names=choice.names if is_forced else ())
+    return chat_grammar(model, ask.sampling.grammar, choice, options, prompt, ask.conversation.tools.json)
 
 
 def _unknown_formats(model: Model, conversation: Conversation) -> list[Notice]:
@@ -174,7 +173,7 @@ def _encode(model: Model, ask: Ask, source: RawPrompts) -> list[Sequence[int]]:
                 model.encoder.encode_packed(given, add_special_tokens=source.add_special_tokens, most=model.capacity)
             )
         else:
-            model.check_ids("prompt", given)
+            model.prompts.check_ids("prompt", given)
             prompts.append(given)
         _check_prompt(model, ask.sampling, prompts[-1], "prompt")
     return prompts
@@ -184,7 +183,7 @@ def _check_prompt(model: Model, sampling: Sampling, prompt: Sequence[int], param
     if not prompt:
         raise bad_request(param, "the prompt is empty")
     if model.lacks_tokens and max(prompt) >= model.vocab_size:
-        model.check_ids(param, prompt)
+        model.prompts.check_ids(param, prompt)
     wanted = max(sampling.min_tokens, 1 if sampling.max_tokens is None else sampling.max_tokens)
     # Behind a router, the engine's own refusals would open the circuit for everyone.
     if model.longest_prompt and len(prompt) > model.longest_prompt:
@@ -208,7 +207,7 @@ def _check_resumed(model: Model, plan: Plan) -> None:
     prompt = plan.prompts[0].ids
     if model.capacity and len(prompt) + len(ids) > model.capacity:
         raise TooLong(len(prompt), model.capacity, len(ids))
-    model.check_ids(param, ids)
+    model.prompts.check_ids(param, ids)
     if plan.prompts[0].has_pad_in(ids):
         raise bad_request(param, "these hold an image's pad token, which the engine would take for one more image")
     if ending := [token for token in set(ids) if plan.stops_on(token)]:

@@ -6,16 +6,18 @@ from msgspec import Raw
 
 from tokenkeep import CallPart, Delta, Text
 
+from ...core.messages import parse_object
 from ...errors import ApiError
 from ...pacing.pieces import Encoded, encode_document, joined, named_event
-from ...prompt.spelling import parse_arguments
 from ...turns.plan import Plan
 from ...turns.turn import Turn
 from ..dialect import Progress, Reply
+from ..fields import View
 from ..tokenkeep_object import token_fields
-from ..view import View
 from .conventions import ANTHROPIC
-from .history import INVALID_JSON
+
+INVALID_JSON = "INVALID_JSON"
+"""A call's `input` is always an object, so arguments that are not one stand under this key, as text."""
 
 _STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens", "abort": "pause_turn"}
 _DELTAS = {
@@ -129,7 +131,7 @@ def _with_neighbours_joined(events: list[Text | CallPart]) -> list[Text | CallPa
 
 def _input(arguments: str) -> Raw | dict[str, str]:
     """The model's own bytes, if they are an object."""
-    return {INVALID_JSON: arguments} if parse_arguments(arguments) is None else Raw(arguments)
+    return {INVALID_JSON: arguments} if parse_object(arguments) is None else Raw(arguments)
 
 
 def _stop_fields(plan: Plan, turn: Turn) -> dict[str, Any]:

@@ -1,112 +1,213 @@
-"""A request to `/v1/messages`, read as chat's fields."""
+"""A request to `/v1/messages`."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from ...core.messages import without_nulls
+from ...core.conversation import ToolChoice
+from ...core.messages import Assistant, Image, Message, System, ToolCall, ToolResult, User
 from ...errors import bad_request
-from ...turns.ask import Ask
-from ..decoding import parse
-from ..dialect import Progress
-from ..fields import Count, SingleTurnFields
-from ..origins import own_names
-from ..shapes import Fields, list_in, object_in, objects_in, string_in
+from ..body import Fields, list_in, object_in, objects_in, string_in
+from ..dialect import Request
+from ..fields import Count, Effort, Stops, TurnFields, View
+from ..history import Body, Item, read_history, read_tools, tokens_in
+from ..images import messages_image
 from ..toolset import Toolset
-from ..view import View
-from .history import History
-from .reply import MessagesReply
+from .reply import INVALID_JSON, MessagesReply
+
+_BILLING = "x-anthropic-billing-header:"
 
 
-class MessagesRequest(SingleTurnFields, kw_only=True):
-    reasoning_budget: Count | None = None
+class _Thinking(Struct):
+    budget_tokens: Count | None = None
+
+
+class _OutputConfig(Struct, frozen=True):
+    effort: Effort | None = None
+    format: Any = None
+
+
+class MessagesFields(TurnFields, kw_only=True):
+    stop_sequences: Stops | None = None
+    thinking: _Thinking | bool | None = None
+    output_config: _OutputConfig = _OutputConfig()
+    output_format: Any = None
 
     def check(self) -> None:
         super().check()
+        self.check_single_choice()
         if self.max_tokens is None:
             raise bad_request("max_tokens", "this field is required")
 
-    def ask(self, headers: Mapping[bytes, bytes] | None = None) -> Ask:
-        return replace(super().ask(headers), reasoning_budget=self.reasoning_budget)
 
-    def reply(self, progress: Progress) -> MessagesReply:
-        return MessagesReply(progress, View.of(self, prompt_ids=self.return_prompt_token_ids))
-
-
-FIELDS = frozenset(MessagesRequest.__struct_fields__) - {"reasoning_budget"} | {
-    *("system", "stop_sequences", "thinking.budget_tokens", "context_management")
-}
+FIELDS = frozenset(
+    [*MessagesFields.__struct_fields__, "messages", "tools", "system", "thinking.budget_tokens", "context_management"]
+)
 
 
-def parse_messages(body: Fields) -> MessagesRequest:
-    fields = without_nulls(body)
-    _refuse_what_needs_state(fields)
-    history, toolset = History(fields), _toolset(fields)
-    origins = {"reasoning_budget": "thinking.budget_tokens", **history.origins, **toolset.origins}
-    fields |= {"messages": history.messages, "tools": toolset.functions, "toolset": toolset, "origins": origins}
-    fields |= _tool_choice(fields)
-    thinking = fields.get("thinking")
-    fields["reasoning_budget"] = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
+def parse_messages(body: Body) -> Request:
+    _refuse_what_needs_state(body.fields)
+    fields, first, names = MessagesFields.of(body), _system(body.fields), dict[str, str]()
+    history = read_history(body, "messages", _read_message, Item(first), joins_turns=True)
+    if len(history.messages) == len(first):
+        raise bad_request("messages", "at least one message is needed")
 
-    def read_as(ours: str, theirs: str, value: Any) -> None:
-        if ours in body and body[ours] not in (None, value):
+    def take(ours: str, theirs: str, value: Any) -> None:
+        """One of this API's fields, for which a client may also use ours."""
+        if body.fields.get(ours, value) != value:
             raise bad_request(ours, f"this cannot be combined with {theirs}")
-        fields[ours], origins[ours] = value, theirs
+        setattr(fields, ours, value)
+        names[ours] = theirs
 
-    if history.ends_in_prefill and "continue_final_message" not in fields:
-        read_as("continue_final_message", f"messages[{len(body['messages']) - 1}]", True)
-    if "stop_sequences" in fields:
-        read_as("stop", "stop_sequences", list_in(fields, "stop_sequences"))
-    config = object_in(fields, "output_config")
-    if "effort" in config:
-        read_as("reasoning_effort", "output_config.effort", config["effort"])
-    for where, format in ("output_config.format", config.get("format")), ("output_format", fields.get("output_format")):
+    if isinstance(history.messages[-1], Assistant) and fields.continue_final_message is None:
+        take("continue_final_message", history.messages[-1].where, True)
+    if fields.stop_sequences is not None:
+        take("stop", "stop_sequences", fields.stop_sequences)
+    if fields.output_config.effort is not None:
+        take("reasoning_effort", "output_config.effort", fields.output_config.effort)
+    for where, format in ("output_config.format", fields.output_config.format), ("output_format", fields.output_format):
         if format is not None:
-            read_as("response_format", where, _response_format(format, where))
-    with own_names(origins):
-        return parse(fields, MessagesRequest)
+            take("response_format", where, _response_format(format, where))
+    toolset = read_tools(body, _add_tool, [])
+    ask = fields.ask(fields.conversation(history, toolset), body, _tool_choice(body.fields, fields, toolset))
+    budget = fields.thinking.budget_tokens if isinstance(fields.thinking, _Thinking) else None
+    reply = partial(MessagesReply, view=View.of(fields, prompt_ids=fields.return_prompt_token_ids))
+    return Request(replace(ask, reasoning_budget=budget, names=names), reply, fields.check)
 
 
-def _toolset(fields: Fields) -> Toolset:
-    toolset = Toolset()
-    for tool, where in objects_in(fields, "tools"):
-        kind = string_in(tool, "type", where, default="custom")
-        if kind == "function":
-            raise bad_request(f"{where}.type", "a tool of this API has a name and an input_schema, and no type")
-        if kind != "custom":  # `bash_20250124` and its like: only Anthropic has their schemas
-            toolset.add_hosted(string_in(tool, "name", where, default=kind))
-            continue
-        if "input_schema" not in tool:
-            raise bad_request(f"{where}.input_schema", "this field is required")
-        function: Fields = {key: tool[key] for key in ("name", "description") if key in tool}
-        function["parameters"] = object_in(tool, "input_schema", where)
-        if examples := list_in(tool, "input_examples", where):
-            function["parameters"]["examples"] = examples
-        if "strict" in tool:
-            function["strict"] = tool["strict"]
-        toolset.add_function(function, where)
-    return toolset
+def _system(fields: Fields) -> tuple[Message, ...]:
+    # Claude Code's bookkeeping changes from one request to the next, and no two prompts would share a prefix.
+    texts = [text for text in _texts(fields, "system", "") if not text.startswith(_BILLING) or "\n" in text]
+    return (System(text="\n".join(texts), where="system"),) if any(texts) else ()
 
 
-def _tool_choice(fields: Fields) -> Fields:
-    given = object_in(fields, "tool_choice")
-    choice: str | Fields
-    match given:
-        case {"type": "auto" | "none" as mode}:
-            choice = mode
-        case {"type": "any"}:
-            choice = "required"
-        case {"type": "tool", "name": str(name)}:
-            choice = {"type": "function", "name": name}
-        case _ if "tool_choice" in fields:
-            raise bad_request("tool_choice", "expected type auto, any, none, or tool with its name")
-        case _:
-            return {}
-    single = given.get("disable_parallel_tool_use", False)
+def _read_message(message: Fields, where: str) -> Item:
+    """It may be nested to any depth, since a model's arguments must come back."""
+    role = message.get("role")
+    if role not in ("user", "assistant", "system"):
+        raise bad_request(f"{where}.role", "expected one of user, assistant, system")
+    if "content" not in message:
+        raise bad_request(f"{where}.content", "this field is required")
+    for key in "clear_at", "output_config":
+        if message.get(key, "never") != "never":
+            raise bad_request(f"{where}.{key}", "this is not supported")
+    if role == "assistant":
+        return Item((_assistant(message, where),), tokens_in(message))
+    if role == "system":
+        return Item((System(text="\n".join(_texts(message, "content", where)), where=where),))
+    # Results come first, wherever they stand, since a template wants them right after their calls.
+    messages: list[Message] = []
+    parts = []
+    for block, path in _blocks(message, "content", where):
+        if block.get("type") == "tool_result":
+            messages.append(_result(block, path))
+        else:
+            parts.append(_part(block, path))
+    if parts or not messages:
+        messages.append(User(where=where).with_parts(_in_lines(parts)))
+    return Item(tuple(messages))
+
+
+def _assistant(message: Fields, where: str) -> Assistant:
+    texts, thoughts, calls = [], [], []
+    for block, path in _blocks(message, "content", where):
+        if block.get("type") == "thinking":
+            thoughts.append(string_in(block, "thinking", path))
+        elif block.get("type") == "tool_use":
+            calls.append(_call(block, path))
+        elif block.get("type") != "redacted_thinking":  # only the provider that wrote it can read it
+            texts.append(_text(block, path))
+    return Assistant(text="".join(texts), reasoning="".join(thoughts), calls=tuple(calls), where=where)
+
+
+def _call(block: Fields, where: str) -> ToolCall:
+    object_in(block, "input", where)
+    given = block.get("input", {})  # with its nulls, which are arguments like any other
+    is_wrapped = list(given) == [INVALID_JSON] and isinstance(given[INVALID_JSON], str)
+    try:
+        arguments = given[INVALID_JSON] if is_wrapped else json.dumps(given, ensure_ascii=False)
+    except RecursionError:
+        raise bad_request(f"{where}.input", "this is nested too deep") from None
+    if not string_in(block, "name", where):
+        raise bad_request(f"{where}.name", "expected the tool's name")
+    return ToolCall(string_in(block, "id", where), block["name"], arguments or "{}")
+
+
+def _result(block: Fields, where: str) -> ToolResult:
+    parts = _in_lines([_part(*each) for each in _blocks(block, "content", where)])
+    result = ToolResult(call_id=string_in(block, "tool_use_id", where), where=where).with_parts(parts)
+    has_failed = block.get("is_error") or block.get("status") == "failed"
+    if has_failed and "error" not in result.text[:20].lower():  # no template has a place for the flag
+        return result.with_parts(["Error: ", *parts])
+    return result
+
+
+def _part(block: Fields, where: str) -> str | Image:
+    return messages_image(block, where) if block.get("type") == "image" else _text(block, where)
+
+
+def _in_lines(parts: list[str | Image]) -> list[str | Image]:
+    """A line break stands between two texts, and nothing beside an image."""
+    lines: list[str | Image] = []
+    for part in parts:
+        if lines and isinstance(lines[-1], str) and isinstance(part, str):
+            lines.append("\n")
+        lines.append(part)
+    return lines
+
+
+def _blocks(holder: Fields, name: str, where: str) -> Iterator[tuple[Fields, str]]:
+    if isinstance(holder.get(name), str):
+        return iter([({"type": "text", "text": holder[name]}, where)])
+    return objects_in(holder, name, where)
+
+
+def _texts(holder: Fields, name: str, where: str) -> list[str]:
+    return [_text(block, path) for block, path in _blocks(holder, name, where)]
+
+
+def _text(block: Fields, where: str) -> str:
+    if block.get("type") != "text":
+        raise bad_request(where, f"blocks of type {block.get('type')!r:.40} are not supported here")
+    return string_in(block, "text", where)
+
+
+def _add_tool(toolset: Toolset, tool: Fields, where: str) -> None:
+    kind = string_in(tool, "type", where, default="custom")
+    if kind == "function":
+        raise bad_request(f"{where}.type", "a tool of this API has a name and an input_schema, and no type")
+    if kind != "custom":  # `bash_20250124` and its like: only Anthropic has their schemas
+        toolset.add_hosted(string_in(tool, "name", where, default=kind))
+        return
+    if "input_schema" not in tool:
+        raise bad_request(f"{where}.input_schema", "this field is required")
+    function: Fields = {key: tool[key] for key in ("name", "description") if key in tool}
+    function["parameters"] = object_in(tool, "input_schema", where)
+    if examples := list_in(tool, "input_examples", where):
+        function["parameters"]["examples"] = examples
+    if "strict" in tool:
+        function["strict"] = tool["strict"]
+    toolset.add_function(function, where)
+
+
+def _tool_choice(given: Fields, fields: TurnFields, toolset: Toolset) -> ToolChoice:
+    choice = object_in(given, "tool_choice") if "tool_choice" in given else {"type": "auto"}
+    single = choice.get("disable_parallel_tool_use", False)
     if not isinstance(single, bool):
         raise bad_request("tool_choice.disable_parallel_tool_use", "expected true or false")
-    return {"tool_choice": choice, "parallel_tool_calls": False} if single else {"tool_choice": choice}
+    parallel = fields.parallel_tool_calls and not single
+    match choice:
+        case {"type": "auto" | "none" as mode}:
+            return ToolChoice(mode=mode, parallel=parallel)
+        case {"type": "any"}:
+            return ToolChoice(mode="required", parallel=parallel)
+        case {"type": "tool", "name": str()}:
+            return ToolChoice(mode="required", names=toolset.chosen(choice, "tool_choice"), parallel=parallel)
+    raise bad_request("tool_choice", "expected type auto, any, none, or tool with its name")
 
 
 def _response_format(format: Any, where: str) -> Fields:

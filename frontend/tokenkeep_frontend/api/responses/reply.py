@@ -9,10 +9,10 @@ from ...pacing.pieces import Encoded, encode_document, joined, named_event
 from ...turns.turn import Turn
 from ..dialect import Progress, Reply
 from ..entries import entries_for
+from ..fields import View
 from ..openai import error_fields
 from ..tokenkeep_object import token_fields
 from ..toolset import Toolset
-from ..view import View
 from .items import CUT_SHORT, Items
 
 

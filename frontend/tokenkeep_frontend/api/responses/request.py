@@ -1,90 +1,151 @@
-"""A request to `/v1/responses`, read as chat's fields."""
+"""A request to `/v1/responses`."""
 
-from typing import Any, Self
+from functools import partial
+from typing import Any
 
+from msgspec import Raw
 from msgspec.structs import replace
 
-from ...core.messages import Message, without_nulls
+from ...core.messages import Assistant, Developer, Image, Message, System, ToolCall, ToolResult, User
 from ...errors import bad_request
-from ..decoding import parse
-from ..dialect import Progress
-from ..fields import SingleTurnFields
-from ..origins import own_names
-from ..shapes import Fields, list_in, objects_in
-from ..toolset import Toolset
-from ..view import View
-from .history import History
+from ..body import Fields, check_depth, objects_in, string_in
+from ..dialect import Request
+from ..fields import Name, TurnFields, View
+from ..history import Body, History, Item, read_history, read_tools, tokens_in
+from ..images import responses_image
+from ..toolset import Toolset, custom_arguments, flat_name
 from .reply import ResponsesReply
 
 _LOGPROBS = "message.output_text.logprobs"
+_TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
+_NAMES = {"messages": "input", "reasoning_effort": "reasoning.effort", "previous_turn": "previous_response_id"}
 _ECHOED: Fields = {
     **dict.fromkeys(["instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "top_p"]),
     "tool_choice": "auto",
     "parallel_tool_calls": True,
-    "tools": [],
     "text": {"format": {"type": "text"}},
 }
-"""The fields that a response repeats, with their defaults."""
+"""The fields that a response repeats beside the tools, with their defaults."""
 
 
-class ResponsesRequest(SingleTurnFields, kw_only=True):
-    echoed: dict[str, Any] = {}
+class ResponsesFields(TurnFields, kw_only=True):
+    instructions: str = ""
+    include: list[Any] = []
+    text: Any = None
     truncation: str = "disabled"
-    previous_response_id: str | None = None
-
-    @property
-    def has_instructions(self) -> bool:
-        return bool(self.echoed["instructions"])
-
-    def after(self, earlier: list[Message]) -> Self:
-        """With these messages between its instructions and its input."""
-        start = 1 if self.has_instructions else 0
-        origins = [self.origins[f"messages[{index}]"] for index in range(len(self.messages))]
-        origins[start:start] = ["previous_response_id"] * len(earlier)
-        return replace(
-            self,
-            messages=[*self.messages[:start], *earlier, *self.messages[start:]],
-            origins=self.origins | {f"messages[{index}]": origin for index, origin in enumerate(origins)},
-            echoed=self.echoed | {"previous_response_id": self.previous_response_id},
-        )
+    previous_response_id: str = ""
+    request_id: Name | None = None
+    """SGLang's name for `rid` on this route."""
 
     def check(self) -> None:
         super().check()
+        self.check_single_choice()
         # Cutting a history would lose messages without a word, so even under `auto` a long prompt is an error.
         if self.truncation not in ("auto", "disabled"):
             raise bad_request("truncation", "expected auto or disabled")
 
-    def reply(self, progress: Progress) -> ResponsesReply:
-        view = View.of(self, prompt_ids=self.return_prompt_token_ids)
-        return ResponsesReply(progress, view, self.toolset, self.echoed)
+
+FIELDS = frozenset([*ResponsesFields.__struct_fields__, "input", "tools"])
 
 
-FIELDS_WITH_STATE = frozenset(["previous_response_id"])
-FIELDS = frozenset([*ResponsesRequest.__struct_fields__, "input", "instructions", "text"]) - {"messages"}
-FIELDS -= FIELDS_WITH_STATE
-
-
-def parse_responses(body: Fields) -> ResponsesRequest:
-    fields = without_nulls(body)
-    fields["echoed"] = {name: fields.get(name, default) for name, default in _ECHOED.items()}
-    if "personality" in fields:
+def parse_responses(body: Body) -> Request:
+    if "personality" in body.fields:
         raise bad_request("personality", "this is not supported")
-    toolset = Toolset()
-    for tool, where in objects_in(fields, "tools"):
-        toolset.add(tool, where)
-    history = History(fields, toolset)
-    origins = {"messages": "input", "reasoning_effort": "reasoning.effort", **history.origins, **toolset.origins}
-    fields |= {"messages": history.messages, "tools": toolset.functions, "toolset": toolset, "origins": origins}
-    if "request_id" in fields and "rid" not in fields:  # SGLang's name for it on this route
-        fields["rid"], origins["rid"] = fields["request_id"], "request_id"
-    if _LOGPROBS in list_in(fields, "include") or fields.get("top_logprobs"):
-        fields["logprobs"] = True
-    if response_format := _response_format(fields.get("text", {})):
-        fields["response_format"], origins["response_format"] = response_format, "text.format"
-    if "max_output_tokens" in fields:
-        origins["max_tokens"] = "max_output_tokens"
-    with own_names(origins):
-        return parse(fields, ResponsesRequest)
+    fields, names = ResponsesFields.of(body), dict(_NAMES)
+    if _LOGPROBS in fields.include or fields.top_logprobs:
+        fields.logprobs = True
+    if fields.rid is None and fields.request_id is not None:
+        fields.rid, names["rid"] = fields.request_id, "request_id"
+    if response_format := _response_format(fields.text):
+        fields.response_format, names["response_format"] = response_format, "text.format"
+    history = _history(body, fields.instructions)
+    toolset = read_tools(body, Toolset.add, history.tools)
+    conversation = replace(
+        fields.conversation(history, toolset),
+        previous_turn=fields.previous_response_id.removeprefix("resp_") if fields.previous_response_id else None,
+        has_instructions=bool(fields.instructions),
+    )
+    ask = fields.ask(conversation, body, toolset.choice(fields.tool_choice, parallel=fields.parallel_tool_calls))
+    echoed = {name: body.fields.get(name, default) for name, default in _ECHOED.items()} | {"tools": Raw(toolset.given)}
+    if fields.previous_response_id:
+        echoed["previous_response_id"] = fields.previous_response_id
+    view = View.of(fields, prompt_ids=fields.return_prompt_token_ids)
+    reply = partial(ResponsesReply, view=view, toolset=toolset, echoed=echoed)
+    return Request(replace(ask, names=names), reply, fields.check, toolset.echo)
+
+
+def _history(body: Body, instructions: str) -> History:
+    first = (System(text=instructions, where="instructions"),) if instructions else ()
+    given = body.fields.get("input")
+    if isinstance(given, str):
+        return History((*first, User(text=given, where="input")), {}, [])
+    history = (
+        read_history(body, "input", _read_item, Item(first), joins_turns=True)
+        if isinstance(given, list | Raw)
+        else None
+    )
+    if history is None or (len(history.messages) == len(first) and not history.tools):
+        raise bad_request("input", "expected a string or a list of items")
+    return history
+
+
+def _read_item(item: Fields, where: str) -> Item:
+    check_depth(where, item, within=2)
+    kind, role = item.get("type", "message"), item.get("role")
+    message: Message
+    if kind == "additional_tools":
+        return Item(tools=list(objects_in(item, "tools", where)))
+    if kind in ("function_call_output", "custom_tool_call_output"):
+        message = ToolResult(call_id=string_in(item, "call_id", where), where=where)
+        return Item((message.with_parts(_content(item, "output", where, has_images=True)),))
+    if kind != "message" or role == "assistant":
+        return Item((_part_of_turn(item, kind, where),), tokens_in(item))
+    if role not in ("system", "developer", "user"):
+        raise bad_request(f"{where}.role", "expected one of system, developer, user, assistant")
+    message = {"system": System, "developer": Developer, "user": User}[role](where=where)
+    return Item((message.with_parts(_content(item, "content", where, has_images=role == "user")),))
+
+
+def _part_of_turn(item: Fields, kind: Any, where: str) -> Assistant:
+    """One turn of the assistant's comes as several items."""
+    if kind == "message":
+        return Assistant(text=_text(item, "content", where), where=where)
+    if kind == "reasoning":
+        key = "content" if item.get("content") else "summary"
+        return Assistant(reasoning=_text(item, key, where) if key in item else "", where=where)
+    if kind == "function_call":
+        arguments = string_in(item, "arguments", where) or "{}"
+    elif kind == "custom_tool_call":
+        arguments = custom_arguments(string_in(item, "input", where))
+    else:
+        raise bad_request(f"{where}.type", f"items of type {kind!r:.40} are not supported")
+    if not string_in(item, "name", where):
+        raise bad_request(f"{where}.name", "expected the function's name")
+    name = flat_name(item["name"], string_in(item, "namespace", where, default=""))
+    return Assistant(calls=(ToolCall(string_in(item, "call_id", where), name, arguments),), where=where)
+
+
+def _text(item: Fields, name: str, where: str) -> str:
+    return "".join(part for part in _content(item, name, where, has_images=False) if isinstance(part, str))
+
+
+def _content(item: Fields, name: str, where: str, *, has_images: bool) -> list[str | Image]:
+    if isinstance(item.get(name), str):
+        return [item[name]]
+    if not isinstance(item.get(name), list):
+        raise bad_request(f"{where}.{name}", "expected a string or a list of text parts")
+    parts: list[str | Image] = []
+    for part, path in objects_in(item, name, where):
+        kind = part.get("type")
+        if kind in _TEXT_PARTS:
+            parts.append(string_in(part, "text", path))
+        elif kind == "refusal":
+            parts.append(string_in(part, "refusal", path))
+        elif kind == "input_image" and has_images:
+            parts.append(responses_image(part, path))
+        else:
+            raise bad_request(path, f"only text parts are supported, not {kind!r}")
+    return parts
 
 
 def _response_format(text: Any) -> Fields | None:
@@ -93,6 +154,8 @@ def _response_format(text: Any) -> Fields | None:
             return {"type": "json_schema", "json_schema": {"schema": schema}}
         case {"format": {"type": "text" | "json_object" as kind}}:
             return {"type": kind}
+        case None:
+            return None
         case dict() if text.get("format") is None:
             return None
     raise bad_request("text.format", "expected type text, json_object, or json_schema with its schema")

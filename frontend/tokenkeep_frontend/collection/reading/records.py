@@ -7,7 +7,7 @@ from io import BufferedReader, TextIOWrapper
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...api.decoding import decode_body
+from ...api.body import decode_body
 from ...errors import CommandError
 from ...files import standard_json
 

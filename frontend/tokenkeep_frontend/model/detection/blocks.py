@@ -8,7 +8,6 @@ from itertools import product
 from tokenkeep import Vocabulary
 from tokenkeep.declarations import Block, literals
 
-from ...core.messages import Message
 from ...prompt.samples import SAMPLE_QUESTION
 from ...prompt.template import Template
 from .phrases import between, shared_start
@@ -63,8 +62,8 @@ class Blocks:
     def _is_cut_out(self, block: Block) -> bool:
         if block.close not in self._text:
             return False
-        raw: Message = {"role": "assistant", "content": f"{block.open}{WORDS}{block.close}{ANSWER}"}
-        text = self._template.sample([SAMPLE_QUESTION, raw, SAMPLE_QUESTION], {})
+        raw = {"role": "assistant", "content": f"{block.open}{WORDS}{block.close}{ANSWER}"}
+        text = self._template.apply([SAMPLE_QUESTION.as_chat(), raw, SAMPLE_QUESTION.as_chat()], {})
         return ANSWER in text and WORDS not in text
 
     def _shown_pair(self) -> Iterator[tuple[str, str]]:

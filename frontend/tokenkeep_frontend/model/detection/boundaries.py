@@ -4,22 +4,17 @@ import re
 from collections import Counter
 from collections.abc import Collection
 
-from ...core.messages import Message
+from ...core.conversation import NO_TOOLS, Conversation
+from ...core.messages import Assistant, Developer, Message, System, User
 from ...encoding.encoder import Encoder
 from ...errors import ApiError
-from ...prompt.samples import SAMPLE_TOOL, sample_call, sample_result
+from ...prompt.samples import SAMPLE_TOOLS, sample_call, sample_result
 from ...prompt.template import Template
 
 _WORD = "sampleword"
-_SYSTEM, _DEVELOPER, _USER, _ANSWER = (
-    {"role": role, "content": _WORD + role} for role in ("system", "developer", "user", "assistant")
-)
+_SYSTEM, _DEVELOPER, _USER, _ANSWER = (kind(text=_WORD + kind.role) for kind in (System, Developer, User, Assistant))
 _IDS = "sample123", "sample456"  # two, since a template may end a turn with calls by opening the first result
-_CALLS = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [call for each in _IDS for call in sample_call({"text": _WORD}, each)["tool_calls"]],
-}
+_CALLS = Assistant(calls=tuple(sample_call({"text": _WORD}, each).calls[0] for each in _IDS))
 _RESULTS = [sample_result("A result.", each) for each in _IDS]
 _PROSE = re.compile(r"(?:[A-Za-z]+ ){4}")
 
@@ -37,14 +32,13 @@ class _Samples:
         self._variables = {"enable_thinking": thinking}
 
     def boundaries(self, within_turn: Collection[int | None]) -> set[int]:
-        after_question = self._render(_USER, _ANSWER, _USER, _ANSWER).partition(_USER["content"])[2]
-        before_answer, *after_answers = after_question.split(_ANSWER["content"])
-        ends = {token for text in after_answers for token in self._beside_messages(text.partition(_USER["content"])[0])}
+        after_question = self._render(_USER, _ANSWER, _USER, _ANSWER).partition(_USER.text)[2]
+        before_answer, *after_answers = after_question.split(_ANSWER.text)
+        ends = {token for text in after_answers for token in self._beside_messages(text.partition(_USER.text)[0])}
         others = self._beside_messages(before_answer)
 
         calls, answered = (
-            self._render(_USER, _CALLS, *results, tools=True).partition(_USER["content"])[2]
-            for results in ([], _RESULTS)
+            self._render(_USER, _CALLS, *results, tools=True).partition(_USER.text)[2] for results in ([], _RESULTS)
         )
         if calls:
             # What opens a call's argument may also stand around a result's text.
@@ -65,8 +59,9 @@ class _Samples:
         return Counter(token for token in self._encoder.encode(text) if token in self._encoder.vocabulary.added)
 
     def _render(self, *messages: Message, tools: bool = False) -> str:
+        offered = SAMPLE_TOOLS if tools else NO_TOOLS
+        sample = Conversation(messages=messages, tools=offered, variables=self._variables, add_generation_prompt=False)
         try:
-            offered = [SAMPLE_TOOL] if tools else []
-            return self._template.render(list(messages), offered, self._variables, add_generation_prompt=False)
+            return self._template.render(sample)
         except ApiError:
             return ""

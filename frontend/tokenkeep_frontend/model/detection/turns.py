@@ -1,10 +1,12 @@
 """Sample turns, as the template shows that a model writes them."""
 
+import json
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ...core.messages import Message, Tool
+from ...core.conversation import Conversation, Tool, Tools
+from ...core.messages import Assistant, Message, ToolCall, User, calls_of
 from ...encoding.encoder import Encoder
 from ...errors import ApiError
 from ...prompt.samples import SAMPLE_QUESTION, sample_result
@@ -34,7 +36,7 @@ _TYPES = {str: "string", int: "integer", bool: "boolean", float: "number", dict:
 _Switch = dict[str, bool]
 _ON = {"thinking": True, "enable_thinking": True}
 _SWITCHES: tuple[_Switch, ...] = (_ON, dict.fromkeys(_ON, False), {})
-_FOLLOW_UP: Message = {"role": "user", "content": "What came next"}
+_FOLLOW_UP = User(text="What came next")
 NUMBERED = "functions."
 
 
@@ -155,16 +157,18 @@ class Turns:
         """From the question's end through this message."""
         if not self._from_history:
             return self._render([message], tools, switch)
-        results = [sample_result(_FOLLOW_UP["content"], call["id"]) for call in message.get("tool_calls", [])]
-        return self._render([message, *(results or [_FOLLOW_UP])], tools, switch).partition(_FOLLOW_UP["content"])[0]
+        results: list[Message] = [sample_result(_FOLLOW_UP.text, call.id) for call in calls_of(message)]
+        return self._render([message, *(results or [_FOLLOW_UP])], tools, switch).partition(_FOLLOW_UP.text)[0]
 
     def _render(self, turns: list[Message], tools: list[Tool], switch: _Switch = _ON) -> str:
         """What follows the question, or nothing if the template refuses."""
+        messages = SAMPLE_QUESTION, *turns
+        sample = Conversation(messages=messages, tools=Tools(tools), variables=switch, add_generation_prompt=not turns)
         try:
-            text = self._template.render([SAMPLE_QUESTION, *turns], tools, switch, add_generation_prompt=not turns)
+            text = self._template.render(sample)
         except ApiError:
             return ""
-        return text.rpartition(SAMPLE_QUESTION["content"])[2]
+        return text.rpartition(SAMPLE_QUESTION.text)[2]
 
     def _phrases(self, *texts: str) -> Phrases:
         vocabulary = self._encoder.vocabulary
@@ -173,14 +177,11 @@ class Turns:
 
 
 def _message(reasoning: str, content: str, calls: Sequence[Call] = (), *, numbered: bool = False) -> Message:
-    message: Message = {"role": "assistant", "content": content}
-    if reasoning:
-        message["reasoning_content"] = reasoning
+    made = []
     for index, (name, arguments) in enumerate(calls):
-        function = {"name": name, "arguments": arguments}
         own_id = f"{NUMBERED}{name}:{index}" if numbered else call_id(index)
-        message.setdefault("tool_calls", []).append({"id": own_id, "type": "function", "function": function})
-    return message
+        made.append(ToolCall(own_id, name, json.dumps(arguments, ensure_ascii=False)))
+    return Assistant(text=content, reasoning=reasoning, calls=tuple(made))
 
 
 def _present(*turns: Turn | None) -> list[Turn]:

@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from tokenkeep import Options
 from tokenkeep.declarations import Block, Calls, Series
 from tokenkeep.parsing.start import Start, find_start
 
-from ...core.conversation import Grammar, ToolChoice
-from ...core.messages import Tool
+from ...core.conversation import Grammar, Tool, ToolChoice
 from ...errors import bad_request
 from ..model import Model
 from .rules import Rule, constant, either, json_value, optional, regex, sequence
@@ -17,8 +17,9 @@ from .writer import Writer
 
 
 def chat_grammar(
-    model: Model, given: Grammar | None, choice: ToolChoice, options: Options, prompt: Sequence[int]
+    model: Model, given: Grammar | None, choice: ToolChoice, options: Options, prompt: Sequence[int], tools_json: bytes
 ) -> Grammar | None:
+    """`tools_json` is what the tools of `options` are known by, if it has any."""
     tools, forced = _callable(choice, list(options.tools)), choice.mode == "required"
     strict = any(tool["function"].get("strict") for tool in tools)
     restricted = bool(tools) and (forced or strict or not choice.parallel or len(tools) < len(options.tools))
@@ -32,15 +33,26 @@ def chat_grammar(
     if format.undeclared_reasoning or (tools and format.undeclared_calls):
         problem = "no grammar can be written for this model's formats, which only SGLang's parsers know"
         raise bad_request("tool_choice" if restricted else "response_format", problem)
+    start, tools_json = _start(model, options, prompt), tools_json if options.tools else b""
+    write = partial(_write, model, given, choice, options, start, prompt[-1])
+    size = len(tools_json) + (len(given.source) if given else 0)
+    key = "grammar", given, choice, tools_json, start, prompt[-1]
+    return model.cache.get_or_make(key, write, lambda grammar: size + len(grammar.source))
 
-    writer = _writer(model)
+
+def _write(
+    model: Model, given: Grammar | None, choice: ToolChoice, options: Options, start: Start, last: int
+) -> Grammar:
+    """`last` is the prompt's last token."""
+    tools, forced = _callable(choice, list(options.tools)), choice.mode == "required"
+    format, writer = model.format, _writer(model)
     answer = json_value(_schema(given.source)) if given else None
     if series := format.series:
         endings = [writer.addressed(series, tools, parallel=choice.parallel)] if tools else []
         if not forced:
             endings.append(writer.final(series, answer))
-        return _tag(sequence(_before_header(model, writer, series, prompt), writer.thought(series), either(*endings)))
-    block, start = format.block, _start(model, options, prompt)
+        return _tag(sequence(_before_header(model, writer, series, last), writer.thought(series), either(*endings)))
+    block = format.block
     wrapper = _Wrapper(writer, block, start)
     if tools and format.calls:
         calls = _calls(model, writer, format.calls, tools, parallel=choice.parallel)
@@ -59,7 +71,7 @@ def chat_grammar(
         rule = sequence(rule, writer.literal(block.turn_close))
     if block and (start.place == "reasoning" or (start.place == "fresh" and not start.after_block)):
         return _tag(sequence(writer.reasoning(block, opened=start.place == "reasoning"), rule))
-    return given if rule is answer else _tag(rule)
+    return given if given and rule is answer else _tag(rule)
 
 
 class _Wrapper:
@@ -81,9 +93,9 @@ class _Wrapper:
         return self.around(text) if self._is_open else optional(self.around(text))
 
 
-def _before_header(model: Model, writer: Writer, series: Series, prompt: Sequence[int]) -> Rule:
+def _before_header(model: Model, writer: Writer, series: Series, last: int) -> Rule:
     """Some prompts end before the first message's start."""
-    is_between_messages = bool(prompt) and model.vocabulary.pieces[prompt[-1]] in series.closers
+    is_between_messages = model.vocabulary.pieces[last] in series.closers
     return writer.literal(*(series.start, series.role) if is_between_messages else ())
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from tokenkeep import Vocabulary
 from tokenkeep.declarations import Block, Calls, Envelope, Series
 
-from ...core.messages import Tool
+from ...core.conversation import Tool
 from .arguments import Arguments
 from .rules import Rule, Speller, constant, either, json_value, optional, regex, sequence, star
 

@@ -2,7 +2,8 @@
 
 from typing import Any, Protocol
 
-from ...core.messages import Message, Tool
+from ...core.conversation import Tool
+from ..samples import TemplateMessage
 
 
 class Renderer(Protocol):
@@ -11,8 +12,10 @@ class Renderer(Protocol):
     """Jinja. Empty if nothing can be rendered."""
     code: str
     """Where to look for the names of the variables and roles that it knows."""
+    renders_messages_apart: bool
+    """False if one message can change the IDs of the others without changing their text."""
 
-    def render(self, messages: list[Message], tools: list[Tool] | None, arguments: dict[str, Any]) -> str:
+    def render(self, messages: list[TemplateMessage], tools: list[Tool] | None, arguments: dict[str, Any]) -> str:
         """Text that `Encoder.encode` turns into the prompt's IDs. It may raise anything.
 
         `arguments` are the variables, `add_generation_prompt` and `continue_final_message`.
@@ -24,12 +27,13 @@ class Missing:
 
     name = "none"
     source = code = ""
+    renders_messages_apart = False
 
     def __init__(self, problem: str) -> None:
         self.problem = problem
         """Says what is needed."""
 
-    def render(self, messages: list[Message], tools: list[Tool] | None, arguments: dict[str, Any]) -> str:
+    def render(self, messages: list[TemplateMessage], tools: list[Tool] | None, arguments: dict[str, Any]) -> str:
         raise ValueError(self.problem)
 
 

@@ -1,16 +1,16 @@
 """DeepSeek V4's and V4.1's prompts, from the maker's `deepseek-recipe`. Only imported where that is installed."""
 
+import json
 import re
 from typing import Any
 
 import deepseek_recipe as recipe
 from tokenizers import Tokenizer
 
-from ...core.messages import Message, Tool
+from ...core.conversation import Tool
 from ...encoding.encoder import Encoder
 from ..escaping import as_written
-from ..samples import SAMPLE_QUESTION, SAMPLE_TOOL, sample_call
-from ..spelling import arguments_text
+from ..samples import SAMPLE_QUESTION, SAMPLE_TOOL, TemplateMessage, sample_call
 from .base import source_for
 
 _CONTEXT = 1 << 20
@@ -20,6 +20,7 @@ _BUDGET = re.compile(r"(?<=Reasoning Effort: )\d+")
 
 class DeepSeek:
     code = "thinking"
+    renders_messages_apart = True
 
     def __init__(self, version: str, tokenizer: Any, encoder: Encoder) -> None:
         self.name = f"deepseek-recipe {recipe.__version__} for {version}"
@@ -35,11 +36,13 @@ class DeepSeek:
 
     def lacking_marker(self) -> str | None:
         """One that prompts need, and that is no token."""
-        rendered = self._render([SAMPLE_QUESTION, sample_call(content="")], [SAMPLE_TOOL], True, None, continued=False)
+        rendered = self._render(
+            [SAMPLE_QUESTION.as_chat(), sample_call().as_chat()], [SAMPLE_TOOL], True, None, continued=False
+        )
         markers = (rendered.prompt[start:end] for start, end in rendered.special_ranges)
         return next((each for each in markers if self._encoder.vocabulary.marker_id(each.encode()) is None), None)
 
-    def render(self, messages: list[Message], tools: list[Tool] | None, arguments: dict[str, Any]) -> str:
+    def render(self, messages: list[TemplateMessage], tools: list[Tool] | None, arguments: dict[str, Any]) -> str:
         thinking = bool(arguments.get("thinking"))  # off unless asked for, as in SGLang
         continued = arguments.get("continue_final_message", False)
         level, budget = self._effort(arguments.get("reasoning_effort"))
@@ -51,12 +54,12 @@ class DeepSeek:
         return self._exact(prompt, markers, budget if thinking else None)
 
     def _render(
-        self, messages: list[Message], tools: list[Tool], thinking: bool, level: str | None, *, continued: bool
+        self, messages: list[TemplateMessage], tools: list[Tool], thinking: bool, level: str | None, *, continued: bool
     ) -> recipe.RenderedPrompt:
         # Its conversion would refuse a call that has no result yet, so that is used for the settings alone.
         body = {
             "model": self._model,
-            "messages": [SAMPLE_QUESTION],
+            "messages": [SAMPLE_QUESTION.as_chat()],
             "tools": tools or None,
             "reasoning_effort": level,
             "thinking": {"type": "enabled" if thinking else "disabled"},
@@ -101,7 +104,7 @@ class DeepSeek:
         return self._encoder.pin(self._plain.encode(text).ids)
 
 
-def _message(message: Message, *, thinking: bool, continued: bool) -> recipe.Message:
+def _message(message: TemplateMessage, *, thinking: bool, continued: bool) -> recipe.Message:
     content = message["content"]
     match message["role"]:
         case "system":
@@ -112,9 +115,13 @@ def _message(message: Message, *, thinking: bool, continued: bool) -> recipe.Mes
             return recipe.ToolMessage(content, message["tool_call_id"])
         case "assistant":
             calls = [
-                recipe.ToolCall(call["id"], call["function"]["name"], arguments_text(call["function"]["arguments"]))
+                recipe.ToolCall(call["id"], call["function"]["name"], _as_text(call["function"]["arguments"]))
                 for call in message.get("tool_calls", ())
             ]
             reasoning = message.get("reasoning_content", "") if thinking else None
             return recipe.AssistantMessage(content, reasoning, calls or None, prefix=continued)
     raise ValueError(f"there is no role {message['role']}")
+
+
+def _as_text(arguments: str | dict[str, Any]) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

@@ -6,20 +6,22 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from ...core.messages import Message, Tool
-from ..samples import SAMPLE_QUESTION, SAMPLE_TOOL, sample_call, sample_result
+from ...core.conversation import Tool
+from ..samples import SAMPLE_QUESTION, SAMPLE_TOOL, TemplateMessage, sample_call, sample_result
+from ..spelling import Spelling
 from .quick_jinja import QuickJinja
 
-_ANSWER: Message = {"role": "assistant", "content": " An answer.\n"}
+_ANSWER: TemplateMessage = {"role": "assistant", "content": " An answer.\n"}
 _TURNS = (
     _ANSWER,
     *(_ANSWER | {key: "A thought."} for key in ("reasoning_content", "thinking", "reasoning")),
-    *(sample_call(content=content) for content in ("", None)),
+    *(Spelling().of(sample_call()) | {"content": content} for content in ("", None)),
 )
 
 
 class Jinja:
     name = "Jinja"
+    renders_messages_apart = True
 
     def __init__(self, tokenizer: Any, *, bypass_class: bool) -> None:
         """`bypass_class` is for a class that would ignore the template. Others may prepare variables for it."""
@@ -37,7 +39,7 @@ class Jinja:
                 quick = QuickJinja(tokenizer, self.source)
                 self.quick = quick if self._agrees_with(quick) else None
 
-    def render(self, messages: list[Message], tools: list[Tool] | None, arguments: dict[str, Any]) -> str:
+    def render(self, messages: list[TemplateMessage], tools: list[Tool] | None, arguments: dict[str, Any]) -> str:
         if self.quick and not arguments.get("continue_final_message"):
             variables = {name: value for name, value in arguments.items() if name != "continue_final_message"}
             return self.quick.render(messages, tools, variables)
@@ -46,7 +48,11 @@ class Jinja:
     def _agrees_with(self, quick: QuickJinja) -> bool:
         switches: tuple[dict[str, Any], ...] = ({}, {"add_generation_prompt": True, "enable_thinking": False})
         for turn, tools, variables in product(_TURNS, (None, [SAMPLE_TOOL]), switches):
-            messages = [SAMPLE_QUESTION, turn, *([sample_result("A result.")] if "tool_calls" in turn else [])]
+            messages = [
+                SAMPLE_QUESTION.as_chat(),
+                turn,
+                *([sample_result("A result.").as_chat()] if "tool_calls" in turn else []),
+            ]
             theirs = _text_or_none(partial(self._apply, messages, tools=tools, **variables))
             if _text_or_none(partial(quick.render, messages, tools, variables)) != theirs:
                 return False

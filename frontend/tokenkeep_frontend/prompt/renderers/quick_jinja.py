@@ -12,7 +12,9 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...core.cancellation import stop_if_abandoned
-from ...core.messages import Message, Tool, without_nulls
+from ...core.conversation import Tool
+from ...core.messages import without_nulls
+from ..samples import TemplateMessage
 
 _OF_DICT = frozenset(dir(dict))
 _HARMLESS = frozenset(("strip", "lstrip", "rstrip", "split", "startswith", "endswith"))
@@ -89,11 +91,11 @@ class QuickJinja:
         self._template = _Sandbox(_compile_jinja_template(source).environment).from_string(source)
         self._defaults = {"documents": None, "add_generation_prompt": False, **tokenizer.special_tokens_map}
 
-    def render(self, messages: list[Message], tools: list[Tool] | None, variables: dict[str, Any]) -> str:
+    def render(self, messages: list[TemplateMessage], tools: list[Tool] | None, variables: dict[str, Any]) -> str:
         return self._template.render(self._defaults | variables, messages=list(map(_as_given, messages)), tools=tools)
 
 
-def _as_given(message: Message) -> Message:
+def _as_given(message: TemplateMessage) -> TemplateMessage:
     """As `apply_chat_template` gives it to a template."""
     if None in message.values():
         message = without_nulls(message)

@@ -10,11 +10,10 @@ from bisect import bisect_right
 from itertools import accumulate
 from typing import Any
 
-from ...core.messages import Message, Tool
+from ...core.conversation import Tool
 from ...encoding.encoder import Encoder
-from ..escaping import as_written, map_strings
-from ..reshaping.veil import unveil
-from ..samples import SAMPLE_QUESTION
+from ..escaping import as_written, map_strings, visible
+from ..samples import SAMPLE_QUESTION, TemplateMessage
 from .base import source_for
 
 # Kimi K3's class takes this for an image's place, wherever it stands. SGLang spaces it out in the same way.
@@ -25,7 +24,7 @@ def makes_own_prompts(tokenizer: Any) -> bool:
     """Not a class that only prepares the arguments for a Jinja template, as Kimi K2's does."""
     template, tokenizer.chat_template = tokenizer.chat_template, None
     try:
-        return SAMPLE_QUESTION["content"] in tokenizer.apply_chat_template([SAMPLE_QUESTION], tokenize=False)
+        return SAMPLE_QUESTION.text in tokenizer.apply_chat_template([SAMPLE_QUESTION.as_chat()], tokenize=False)
     except Exception:  # a model's own code raises all kinds
         return False
     finally:
@@ -40,8 +39,9 @@ class TokenizerClass:
         self.source = source_for(self.name)
         self.code = inspect.getsource(tokenizer.apply_chat_template)
         self._lets_markers_in = self._takes_text_for_markers()
+        self.renders_messages_apart = not self._lets_markers_in
 
-    def render(self, messages: list[Message], tools: list[Tool] | None, arguments: dict[str, Any]) -> str:
+    def render(self, messages: list[TemplateMessage], tools: list[Tool] | None, arguments: dict[str, Any]) -> str:
         variables = {"add_generation_prompt": False} | arguments
         if variables.get("reasoning_effort") not in (None, "none"):
             variables.setdefault("thinking_effort", variables["reasoning_effort"])  # Kimi K3's name for it
@@ -54,16 +54,16 @@ class TokenizerClass:
         return text + str(final["content"])
 
     def _text(
-        self, messages: list[Message], tools: list[Tool] | None, variables: dict[str, Any], until: str = ""
+        self, messages: list[TemplateMessage], tools: list[Tool] | None, variables: dict[str, Any], until: str = ""
     ) -> str:
         given = [messages, tools, variables]
-        if self._lets_markers_in and as_written(given) != map_strings(given, unveil):  # only text can keep them out
+        if self._lets_markers_in and as_written(given) != map_strings(given, visible):  # only text can keep them out
             text: str = self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **variables)
             return text[: text.index(until)] if until else text
         ids = self._ids(messages, tools, variables)
         return self._before(until, ids) if until else self._encoder.text_of(ids)
 
-    def _ids(self, messages: list[Message], tools: list[Tool] | None, variables: dict[str, Any]) -> list[int]:
+    def _ids(self, messages: list[TemplateMessage], tools: list[Tool] | None, variables: dict[str, Any]) -> list[int]:
         messages, tools, variables = map_strings(messages, _cleaned), as_written(tools), as_written(variables)
         return list(
             self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=True, return_dict=False, **variables)
@@ -82,7 +82,8 @@ class TokenizerClass:
 
         def markers_for(text: str) -> int:
             return sum(
-                token in vocabulary.added for token in self._ids([SAMPLE_QUESTION | {"content": text}], None, {})
+                token in vocabulary.added
+                for token in self._ids([SAMPLE_QUESTION.as_chat() | {"content": text}], None, {})
             )
 
         return markers_for(vocabulary.join(vocabulary.eos).decode()) > markers_for("Words.")

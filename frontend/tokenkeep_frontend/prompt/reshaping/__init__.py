@@ -1,1 +1,35 @@
-"""Fitting a conversation to what its template can show."""
+"""Fitting a conversation to what its template can show. Each step leaves alone what the template shows as it is."""
+
+from collections.abc import Sequence
+
+from tokenkeep.formats import Format
+
+from ...core.messages import Assistant, Message
+from ..escaping import Escaper
+from .calls import fit_calls
+from .linking import link
+from .markup import read_markup
+from .needs import Needs
+from .roles import arrange
+
+
+def reshape(
+    messages: Sequence[Message],
+    needs: Needs,
+    format: Format,
+    escaper: Escaper,
+    *,
+    with_tools: bool,
+    continued: bool,
+    defensive: bool,
+) -> list[Message]:
+    """If `continued`, the model is to go on with the final message. If `defensive`, the template has failed once."""
+    history = link(messages, needs, format)
+    for index, message in enumerate(history):
+        if isinstance(message, Assistant):
+            goes_on = continued and index == len(history) - 1
+            history[index] = read_markup(message, needs, format, escaper.answer, continued=goes_on, defensive=defensive)
+    # The later steps make user text of a result, and write markers of their own.
+    history = escaper.messages(history, parses_arguments=needs.shows_calls and needs.spelling.takes_objects)
+    history = fit_calls(history, needs, format)
+    return arrange(history, needs, with_tools=with_tools, defensive=defensive)

@@ -1,144 +1,84 @@
 """Calls get IDs that the template takes, and results get their calls' IDs and order."""
 
 import hashlib
-from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import groupby, pairwise
+
+from msgspec.structs import replace
 
 from tokenkeep.formats import Format
 
-from ...core.messages import Message
+from ...core.messages import Assistant, Message, ToolCall, ToolResult
+from ...core.pairing import pair_results
 from .needs import Needs
 
 _SHORT_ID = 9  # letters and digits
 
 
-@dataclass
-class _Call:
-    number: int
-    id: str
-    name: str
-    answered: bool = False
+def link(messages: Sequence[Message], needs: Needs, format: Format) -> list[Message]:
+    def may_guess(result: ToolResult) -> bool:
+        """Not if the model can see for itself that this is another call's."""
+        return not (needs.shows_ids and has_own_form(result.call_id, None, needs, format))
+
+    pairs = pair_results(messages, may_guess)
+    linked: list[Message] = []
+    calls: list[ToolCall] = []
+    used_ids: set[str] = set()
+    for index in in_order_of_calls(messages, pairs):
+        message = messages[index]
+        if isinstance(message, ToolResult):
+            message = _result(message, calls[pairs[index]] if index in pairs else None, needs)
+        elif isinstance(message, Assistant) and message.calls:
+            for position, call in enumerate(message.calls):
+                # A template that does not show IDs may still match results by them.
+                is_repeated = call.id in used_ids and not needs.shows_ids
+                if has_own_form(call.id, call.name, needs, format) and not is_repeated:
+                    calls.append(call)
+                else:
+                    calls.append(replace(call, id=_new_id(call, len(calls), position, needs, format)))
+                used_ids.add(calls[-1].id)
+            message = replace(message, calls=tuple(calls[-len(message.calls) :]))
+        linked.append(message)
+    return linked
 
 
-def link(messages: list[Message], needs: Needs, format: Format) -> list[Message]:
-    linker = _Linker(needs, format)
-    history: list[Message] = []
-    for role, run in groupby(messages, key=lambda message: message["role"]):
-        if role == "assistant":
-            history += linker.turns(list(run))
-        elif role == "tool":
-            history += linker.results(list(run))
-        else:
-            history += run
-    return history
-
-
-def in_order_of_calls(messages: list[Message]) -> Sequence[int]:
-    """Their indexes, about as `link` orders them, so that a search for each in a prompt need not go far."""
-    roles = [message["role"] for message in messages]
-    if ("tool", "tool") not in pairwise(roles):
+def in_order_of_calls(messages: Sequence[Message], pairs: dict[int, int] | None = None) -> Sequence[int]:
+    """Their indexes, with neighbouring results in the order of their calls, and any that have none last."""
+    kinds = list(map(type, messages))
+    if (ToolResult, ToolResult) not in pairwise(kinds):
         return range(len(messages))  # as nearly always
-    numbers: dict[str | None, int] = {}
+    numbers = pair_results(messages) if pairs is None else pairs
     order: list[int] = []
-    next_number = 0
-    for role, run in groupby(range(len(messages)), roles.__getitem__):
-        if role == "tool":
-            order += sorted(run, key=lambda index: numbers.get(messages[index].get("tool_call_id", ""), next_number))
-            continue
-        for index in run:
-            order.append(index)
-            for call in messages[index].get("tool_calls", ()):
-                numbers[call.get("id")] = next_number
-                next_number += 1
+    for _, run in groupby(range(len(messages)), kinds.__getitem__):
+        order += sorted(run, key=lambda index: numbers.get(index, float("inf")))
     return order
 
 
-class _Linker:
-    def __init__(self, needs: Needs, format: Format) -> None:
-        self._needs = needs
-        self._format = format
-        self._prefix = format.calls.numbered if format.calls else ""
-        self._count = 0
-        self._used_ids: set[str] = set()
-        self._by_given_id: dict[str, deque[_Call]] = {}
-        """Some clients use an ID again, so it stands for the latest calls that had it."""
-        self._latest: deque[_Call] = deque()
+def has_own_form(call_id: str, name: str | None, needs: Needs, format: Format) -> bool:
+    """Whether the model's family spells IDs so: for a call of this name, if one is given."""
+    if format.calls and format.calls.numbered:
+        head, _, number = call_id.rpartition(":")
+        is_named = head == format.calls.numbered + name if name else head.startswith(format.calls.numbered)
+        return is_named and number.isdecimal()
+    return len(call_id) == _SHORT_ID if needs.wants_short_ids else bool(call_id)
 
-    def turns(self, messages: list[Message]) -> list[Message]:
-        """Neighbours, since some clients send each of a turn's calls as a message."""
-        by_given_id: dict[str, deque[_Call]] = {}
-        made: deque[_Call] = deque()
-        linked = []
-        for message in messages:
-            calls = []
-            for position, given in enumerate(message.get("tool_calls", ())):
-                call = self._new_call(given.get("id", ""), given["function"]["name"], position)
-                made.append(call)
-                if given.get("id"):
-                    by_given_id.setdefault(given["id"], deque()).append(call)
-                calls.append(given | {"id": call.id})
-            linked.append(message | {"tool_calls": calls} if calls else message)
-        self._by_given_id |= by_given_id
-        self._latest = made
-        return linked
 
-    def results(self, messages: list[Message]) -> list[Message]:
-        if len(messages) == 1 and (call := self._named_call(messages[0].get("tool_call_id", ""))):
-            return [self._result(messages[0], call)]  # as nearly always
-        # Those that name their call choose first.
-        named = [self._named_call(message.get("tool_call_id", "")) for message in messages]
-        calls = [call or self._unanswered_call(message) for call, message in zip(named, messages, strict=True)]
-        pairs = sorted(zip(calls, messages, strict=True), key=lambda pair: pair[0].number if pair[0] else self._count)
-        return [self._result(message, call) for call, message in pairs]
+def _new_id(call: ToolCall, number: int, position: int, needs: Needs, format: Format) -> str:
+    """`number` counts the calls of the conversation, and `position` those of the message."""
+    if format.calls and format.calls.numbered:
+        return format.call_id(call.name, position if needs.writes_own_ids else number, seed="")
+    return _short_id(f"{number} {call.id}")
 
-    def _new_call(self, given_id: str, name: str, position: int) -> _Call:
-        number, call_id = self._count, given_id
-        self._count += 1
-        # A template that does not show IDs may still match results by them.
-        repeated = given_id in self._used_ids and not self._needs.shows_ids
-        if repeated or not self._is_own_form(given_id, name):
-            if self._prefix:
-                call_id = self._format.call_id(name, position if self._needs.writes_own_ids else number, seed="")
-            else:
-                call_id = _short_id(f"{number} {given_id}")
-        self._used_ids.add(call_id)
-        return _Call(number, call_id, name)
 
-    def _is_own_form(self, call_id: str, name: str | None = None) -> bool:
-        if self._prefix:
-            head, _, number = call_id.rpartition(":")
-            return number.isdecimal() and (head == self._prefix + name if name else head.startswith(self._prefix))
-        return len(call_id) == _SHORT_ID if self._needs.wants_short_ids else bool(call_id)
-
-    def _named_call(self, given_id: str) -> _Call | None:
-        calls = self._by_given_id.get(given_id)
-        if not calls:
-            return None
-        call = calls.popleft() if len(calls) > 1 else calls[0]
-        call.answered = True
-        return call
-
-    def _unanswered_call(self, result: Message) -> _Call | None:
-        if self._needs.shows_ids and self._is_own_form(result.get("tool_call_id", "")):
-            return None  # the model can see for itself that this is another call's
-        while self._latest:
-            call = self._latest.popleft()
-            if not call.answered:
-                return call
-        return None
-
-    def _result(self, message: Message, call: _Call | None) -> Message:
-        if call is None:
-            given_id = message.get("tool_call_id", "")
-            refused = self._needs.wants_short_ids and len(given_id) != _SHORT_ID
-            message = message | {"tool_call_id": _short_id(given_id) if refused else given_id}
-        else:
-            message = message | {"tool_call_id": call.id}
-        if self._needs.wants_result_names:
-            message.setdefault("name", call.name if call else "unknown")
-        return message
+def _result(result: ToolResult, call: ToolCall | None, needs: Needs) -> ToolResult:
+    call_id, name = result.call_id, result.name
+    if call:
+        call_id = call.id
+    elif needs.wants_short_ids and len(call_id) != _SHORT_ID:
+        call_id = _short_id(call_id)
+    if needs.wants_result_names and name is None:
+        name = call.name if call else "unknown"
+    return replace(result, call_id=call_id, name=name)
 
 
 def _short_id(seed: str) -> str:

@@ -4,12 +4,14 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from tokenkeep.declarations import Block, Series
 from tokenkeep.formats import Format
 
-from ...core.messages import Message, join_texts
+from ...core.messages import Assistant, join_texts
+from ..escaping import hide_tags
 from .needs import Needs
-from .veil import veil_tags
 
 Escape = Callable[[str], str]
 
@@ -20,30 +22,30 @@ class Parts(NamedTuple):
 
 
 def read_markup(
-    message: Message, needs: Needs, format: Format, escape: Escape, *, continued: bool, wary: bool
-) -> Message:
-    """The assistant's message with its reasoning apart, its text escaped, and no marker for the template to cut at.
+    message: Assistant, needs: Needs, format: Format, escape: Escape, *, continued: bool, defensive: bool
+) -> Assistant:
+    """The message with its reasoning apart, its text escaped, and no marker for the template to cut at.
 
-    If `wary`, the template has failed once, so nothing is left to it, and any tag is taken for a marker.
+    If `defensive`, the template has failed once, so nothing is left to it, and any tag is taken for a marker.
     """
-    content, reasoning = message["content"], message.get("reasoning_content", "")
+    text, reasoning = message.text, message.reasoning
     markers = format.block.pair if format.block else format.series.body_openers if format.series else ()
-    if not wary and not any(marker.decode() in text for marker in markers for text in (content, reasoning)):
-        return message | {"content": escape(content), "reasoning_content": escape(reasoning)}
-    parts = None if reasoning else split(content, needs, format)
-    if parts and (block := format.block):
-        thought, closer, answer = content.partition(block.close)
+    if not defensive and not any(marker.decode() in each for marker in markers for each in (text, reasoning)):
+        return replace(message, text=escape(text), reasoning=escape(reasoning))
+    parts = None if reasoning else split(text, needs, format)
+    if parts and format.block:
+        block = format.block
+        thought, closer, answer = text.partition(block.close)
         goes_on_reasoning = continued and not closer
-        if goes_on_reasoning or (not wary and (not needs.shows_reasoning or (closer and needs.reads_markup(block)))):
+        can_stay_raw = not defensive and (not needs.shows_reasoning or (closer and needs.reads_markup(block)))
+        if goes_on_reasoning or can_stay_raw:
             thought = block.open.join(map(escape, thought.split(block.open, 1)))
-            return message | {"content": thought + closer + veil_tags(escape(answer))}
+            return replace(message, text=thought + closer + hide_tags(escape(answer)))
     elif parts and format.series and continued and not parts.answer:
-        raw = _message_of(format.series).sub(
-            lambda found: found["head"] + escape(found["body"]) + found["end"], content
-        )
-        return message | {"content": raw}
-    reasoning, content = parts or (reasoning, content)
-    return message | {"content": veil_tags(escape(content)), "reasoning_content": veil_tags(escape(reasoning))}
+        raw = _message_of(format.series).sub(lambda found: found["head"] + escape(found["body"]) + found["end"], text)
+        return replace(message, text=raw)
+    reasoning, text = parts or (reasoning, text)
+    return replace(message, text=hide_tags(escape(text)), reasoning=hide_tags(escape(reasoning)))
 
 
 def split(content: str, needs: Needs, format: Format) -> Parts | None:

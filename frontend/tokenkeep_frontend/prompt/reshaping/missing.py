@@ -5,11 +5,12 @@ Templates trim and quote text, so this looks for a few words from either end of 
 
 import json
 import re
+from collections.abc import Sequence
 from itertools import product
 
 from tokenkeep.formats import Format
 
-from ...core.messages import Message
+from ...core.messages import Assistant, Message, User
 from .linking import in_order_of_calls
 from .markup import split
 from .needs import Needs
@@ -19,19 +20,19 @@ _END = 60  # characters
 _FRAMING = 1000  # more than usually lies between two messages
 
 
-def first_missing(messages: list[Message], prompt: str, needs: Needs, format: Format, start: int = 0) -> int | None:
+def first_missing(messages: Sequence[Message], prompt: str, needs: Needs, format: Format, start: int = 0) -> int | None:
     """From index `start` on. The template may drop reasoning, and the assistant's words before the last question."""
-    question = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=-1)
+    question = max((index for index, message in enumerate(messages) if isinstance(message, User)), default=-1)
     position = 0
     by_role: dict[str, int] = {}  # a template may gather a role's messages in one place
     for index in in_order_of_calls(messages):
-        role, text = messages[index]["role"], messages[index]["content"]
+        role, text = messages[index].role, messages[index].text
         if not text or index < start:
             continue
-        if (found := prompt.find(text[:_END], position, position + _FRAMING)) >= 0 and role != "assistant":
+        if (found := prompt.find(text[:_END], position, position + _FRAMING)) >= 0 and role != Assistant.role:
             position = by_role[role] = found + len(text)  # as nearly always
             continue
-        if role == "assistant":
+        if role == Assistant.role:
             if index < question:
                 continue
             parts = split(text, needs, format)

@@ -1,13 +1,15 @@
 """What a template needs of a history, found by trying it on samples."""
 
+import dataclasses
 import re
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from msgspec.structs import replace
+
 from tokenkeep.declarations import Block
 
-from ...core.messages import Message
+from ...core.messages import BY_ROLE, Assistant, Developer, Message, System, ToolCall, ToolResult
 from ..samples import (
     SAMPLE_ARGUMENTS,
     SAMPLE_ID,
@@ -15,18 +17,19 @@ from ..samples import (
     SAMPLE_QUESTION,
     SAMPLE_TOOL,
     Attempt,
+    TemplateMessage,
     sample_call,
     sample_result,
 )
-from ..spelling import AS_PART, Spelling, arguments_text
+from ..spelling import AS_PART, Spelling
 from .shapes import sample_of
 
 _PROBE = "probe text"
 _OTHER = "other words"
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thoughts", "tool_plan", AS_PART)
-_CALL = sample_call(content="")
+_CALL = sample_call()
 _RESULT = sample_result("A sample result.")
-_ANSWER: Message = {"role": "assistant", "content": "A sample answer."}
+_ANSWER = Assistant(text="A sample answer.")
 
 
 class Needs:
@@ -35,11 +38,11 @@ class Needs:
         self._attempt = attempt
         self.spelling = self._spelling_of_calls()
         self.shows_reasoning = self._learn_reasoning()
-        self.spelling = replace(self.spelling, never_empty=self._roles_never_empty())
+        self.spelling = dataclasses.replace(self.spelling, never_empty=self._roles_never_empty())
 
         self.shows_calls = "sample value" in self._try(_CALL)
         self.shows_several_calls = self._shows_several_calls()
-        spoken = sample_call(content=_PROBE)
+        spoken = sample_call(text=_PROBE)
         self.shows_text_beside_calls = _PROBE in self._try(spoken, _RESULT)
         self.shows_text_beside_later_calls = _PROBE in self._try(_CALL, _RESULT, spoken, _RESULT)
         self.keeps_text_beside_calls = _PROBE in self._try(spoken, _RESULT, _ANSWER)
@@ -48,17 +51,17 @@ class Needs:
         self.shows_ids = SAMPLE_ID in self._try(_CALL, _RESULT)
         self.writes_own_ids = SAMPLE_ID not in self._try(_CALL)
         """In calls, whatever it shows in their results."""
-        self.wants_short_ids = self.shows_calls and not self._try(sample_call(call_id="call_" + "0" * 24, content=""))
+        self.wants_short_ids = self.shows_calls and not self._try(sample_call(call_id="call_" + "0" * 24))
         self.wants_result_names = self._wants_result_names()
 
-        system = {"role": "system", "content": _PROBE}
+        system = System(text=_PROBE)
         # Some put the system's text into the final message, and only if that is the user's.
         self.system_needs_final_user = _PROBE in self._try(first=system) and _PROBE not in self._try(
             _ANSWER, first=system
         )
         # One that prints any role's name would show this one too, to a model that has never seen it.
-        self.knows_developer = "developer" in source and _PROBE in self._try(first=system | {"role": "developer"})
-        twice = self._try({"role": "assistant", "content": _PROBE}, {"role": "assistant", "content": _OTHER})
+        self.knows_developer = "developer" in source and _PROBE in self._try(first=Developer(text=_PROBE))
+        twice = self._try(Assistant(text=_PROBE), Assistant(text=_OTHER))
         self.joins_answers = re.search(rf"{_PROBE}\s*{_OTHER}", twice) is not None
         self._describes_tools = SAMPLE_TOOL["function"]["description"] in self._try()
 
@@ -80,7 +83,7 @@ class Needs:
         """Where each message of a sample is in its prompt, or -1."""
         messages, words = sample_of(shape)
         if self.wants_result_names:
-            messages = [each | {"name": SAMPLE_NAME} if each["role"] == "tool" else each for each in messages]
+            messages = [replace(each, name=SAMPLE_NAME) if isinstance(each, ToolResult) else each for each in messages]
         tools = [SAMPLE_TOOL] if with_tools else []
         text = self._attempt([self.spelling.of(each) for each in messages], tools, add_generation_prompt=True)
         if with_tools and self._describes_tools and SAMPLE_TOOL["function"]["description"] not in text:
@@ -92,8 +95,8 @@ class Needs:
 
     def _reads_markup(self, block: Block) -> bool:
         """Whether reasoning that stands between its markers in the content comes out as reasoning does."""
-        apart = {"role": "assistant", "reasoning_content": _PROBE, "content": _OTHER}
-        raw = {"role": "assistant", "content": f"{block.open}{_PROBE}{block.close}{_OTHER}"}
+        apart = Assistant(reasoning=_PROBE, text=_OTHER)
+        raw = Assistant(text=f"{block.open}{_PROBE}{block.close}{_OTHER}")
         return self._try(raw) == self._try(apart)
 
     def _opens_block(self, block: Block) -> bool:
@@ -106,60 +109,58 @@ class Needs:
         return self._attempt([self.spelling.of(each) for each in messages], [SAMPLE_TOOL], **variables)
 
     def _try_spelled(self, spelling: Spelling, message: Message) -> str:
-        return self._attempt([SAMPLE_QUESTION, spelling.of(message)], [SAMPLE_TOOL])
+        return self._attempt([spelling.of(SAMPLE_QUESTION), spelling.of(message)], [SAMPLE_TOOL])
 
     def _spelling_of_calls(self) -> Spelling:
-        verbatim = Spelling(takes_objects=True, takes_text=True, no_reasoning=self._no_reasoning())
+        verbatim = Spelling(no_reasoning=self._no_reasoning())
         from_object = self._try_spelled(verbatim, _CALL)
-        cut_short = arguments_text(SAMPLE_ARGUMENTS)[:-1]
-        found = replace(
+        cut_short = ToolCall(SAMPLE_ID, SAMPLE_NAME, _CALL.calls[0].arguments[:-1])
+        found = dataclasses.replace(
             verbatim,
             takes_objects="sample value" in from_object and str(SAMPLE_ARGUMENTS) not in from_object,
-            takes_text=cut_short in self._try_spelled(verbatim, sample_call(cut_short, content="")),
+            takes_text=cut_short.arguments in self._try_spelled(verbatim, Assistant(calls=(cut_short,))),
         )
         # The wrong spelling of "no content" raises, prints None, or adds an empty turn.
-        absences: list[Message] = [{"content": ""}, {}, {"content": None}]
-        spellings = [replace(found, no_content=each) for each in absences]
+        absences: list[TemplateMessage] = [{"content": ""}, {}, {"content": None}]
+        spellings = [dataclasses.replace(found, no_content=each) for each in absences]
         return min(spellings, key=lambda each: len(self._try_spelled(each, _CALL)) or 1e9)
 
-    def _no_reasoning(self) -> Message:
+    def _no_reasoning(self) -> TemplateMessage:
         """Some templates refuse an answer that lacks the key."""
-        absences: list[Message] = [{}, *({key: ""} for key in _REASONING_KEYS)]
-        return next((each for each in absences if self._attempt([SAMPLE_QUESTION, _ANSWER | each], [SAMPLE_TOOL])), {})
+        absences: list[TemplateMessage] = [{}, *({key: ""} for key in _REASONING_KEYS)]
+        return next((each for each in absences if self._try_spelled(Spelling(no_reasoning=each), _ANSWER)), {})
 
     def _learn_reasoning(self) -> bool:
         """Puts it into `spelling`, and says whether the template shows any."""
         for key in _REASONING_KEYS:
-            spelling = replace(self.spelling, reasoning_key=key)
-            text = "".join(
-                self._try_spelled(spelling, each | {"reasoning_content": _PROBE}) for each in (_CALL, _ANSWER)
-            )
+            spelling = dataclasses.replace(self.spelling, reasoning_key=key)
+            text = "".join(self._try_spelled(spelling, replace(each, reasoning=_PROBE)) for each in (_CALL, _ANSWER))
             # In quotes, it is only the template printing a structure that it does not know.
             if re.search(f"(?<!['\"]){_PROBE}", text):
-                both = self._try_spelled(spelling, sample_call(content=_OTHER, reasoning_content=_PROBE))
-                self.spelling = replace(spelling, one_text_beside_calls=not both)
+                both = self._try_spelled(spelling, sample_call(text=_OTHER, reasoning=_PROBE))
+                self.spelling = dataclasses.replace(spelling, one_text_beside_calls=not both)
                 return True
         return False
 
     def _roles_never_empty(self) -> frozenset[str]:
-        def render(role: str, content: str) -> str:
-            message = {"role": role, "content": content}
+        def render(role: str, text: str) -> str:
+            message = sample_result(text) if role == "tool" else BY_ROLE[role](text=text)
             if role == "system":
                 return self._try(first=message)
             before = {"user": [_ANSWER], "assistant": [], "tool": [_CALL]}[role]
-            return self._try(*before, _RESULT | message if role == "tool" else message)
+            return self._try(*before, message)
 
         roles = ("system", "user", "assistant", "tool")
         return frozenset(role for role in roles if not render(role, "") and render(role, _PROBE))
 
     def _shows_several_calls(self) -> bool:
         second = sample_call({"text": _PROBE}, "sample456")
-        text = self._try(_CALL | {"tool_calls": _CALL["tool_calls"] + second["tool_calls"]})
+        text = self._try(Assistant(calls=_CALL.calls + second.calls))
         return "sample value" in text and _PROBE in text
 
     def _wants_result_names(self) -> bool:
         """Not if the template has something better to show in a name's place, such as the role."""
-        named, nameless = self._try(_CALL, _RESULT | {"name": _PROBE}), self._try(_CALL, _RESULT)
-        if _RESULT["content"] not in nameless:
-            return _RESULT["content"] in named
+        named, nameless = self._try(_CALL, replace(_RESULT, name=_PROBE)), self._try(_CALL, _RESULT)
+        if _RESULT.text not in nameless:
+            return _RESULT.text in named
         return _PROBE in named and nameless in (named.replace(_PROBE, gap) for gap in ("", "None", "null", "unknown"))

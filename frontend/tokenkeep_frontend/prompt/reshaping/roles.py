@@ -4,33 +4,34 @@ Each is added as it is if the template shows a sample of the resulting shape. Th
 so a conversation that grows keeps its beginning.
 """
 
+from msgspec.structs import replace
+
 from ...core.cancellation import stop_if_abandoned
-from ...core.messages import Message, join_texts
+from ...core.messages import Assistant, Developer, Message, System, ToolResult, User, calls_of, join_texts
 from .needs import Needs
-from .sealing import is_sealed
 from .shapes import letter_of, shorten
 
 
-def arrange(messages: list[Message], needs: Needs, *, with_tools: bool, wary: bool) -> list[Message]:
-    """For messages from `link`. If `wary`, a result is kept as one only right after its call, and only once."""
-    order = _Order(messages, needs, with_tools, wary)
+def arrange(messages: list[Message], needs: Needs, *, with_tools: bool, defensive: bool) -> list[Message]:
+    """For messages from `link`. If `defensive`, a result is kept as one only right after its call, and only once."""
+    order = _Order(messages, needs, with_tools, defensive)
     for message in messages:
         stop_if_abandoned()
         order.add(message)
     history = order.finish()
-    if needs.system_needs_final_user and history[0]["role"] == "system" and history[-1]["role"] != "user":
+    if needs.system_needs_final_user and history[0].role == System.role and not isinstance(history[-1], User):
         return _system_in_last_question(history)
     return history
 
 
 class _Order:
-    def __init__(self, messages: list[Message], needs: Needs, with_tools: bool, wary: bool) -> None:
+    def __init__(self, messages: list[Message], needs: Needs, with_tools: bool, defensive: bool) -> None:
         self._needs = needs
         self._with_tools = with_tools
-        self._wary = wary
-        self._has_user = any(message["role"] == "user" for message in messages)
-        self._has_seal = any(map(is_sealed, messages))
-        self._past_seal = False
+        self._defensive = defensive
+        self._has_user = any(isinstance(message, User) for message in messages)
+        self._has_prefix = any(map(_ends_prefix, messages))
+        self._is_past_prefix = False
         self._groups: list[list[Message]] = []
         """Each becomes one message."""
         self._shape = ""
@@ -38,65 +39,66 @@ class _Order:
         self._awaited_ids: set[str] = set()
 
     def add(self, message: Message) -> None:
-        if message["role"] in ("system", "developer"):
+        if isinstance(message, System):
             self._add_instructions(message)
-        elif message["role"] == "tool":
+        elif isinstance(message, ToolResult):
             self._add_result(message)
         else:
             self._add_turn(message)
-            self._past_seal |= is_sealed(message)
+            self._is_past_prefix |= _ends_prefix(message)
 
     def finish(self) -> list[Message]:
         if _only_instructions(self._shape) and not self._needs.takes(self._shape, self._with_tools):
-            self._append({"role": "user", "content": ""})
+            self._append(User())
         return [_joined(group) for group in self._groups]
 
     def _add_instructions(self, message: Message) -> None:
-        known = message["role"] == "system" or self._needs.knows_developer
-        if known and self._takes_instructions(message["role"][0]):
+        known = not isinstance(message, Developer) or self._needs.knows_developer
+        if known and self._takes_instructions(message.role[0]):
             self._append(message)
         elif self._shape.endswith(("s", "d")):
             self._groups[-1].append(message)
         elif self._takes_instructions("s"):
-            self._append(message | {"role": "system"})
+            self._append(_as(System, message))
         else:
-            self._add_turn(message | {"role": "user"})
+            self._add_turn(_as(User, message))
 
     def _takes_instructions(self, letter: str) -> bool:
-        if not self._has_seal or _only_instructions(self._shape):
+        if not self._has_prefix or _only_instructions(self._shape):
             return self._takes(letter)
         # Given tokens cannot be changed later, so nothing may have to come between this and the assistant's turn.
         if not self._takes(letter) or not self._takes(letter + "a"):
             return False
-        return not self._past_seal or self._needs.keeps_last(self._shape + letter, self._with_tools)
+        return not self._is_past_prefix or self._needs.keeps_last(self._shape + letter, self._with_tools)
 
-    def _add_result(self, message: Message) -> None:
+    def _add_result(self, message: ToolResult) -> None:
         if self._takes_result(message):
             self._append(message)
         else:
-            self._add_turn({"role": "user", "content": message["content"], "tool_call_id": message["tool_call_id"]})
+            self._add_turn(User(text=message.text, was_result=True))
 
-    def _takes_result(self, message: Message) -> bool:
-        if self._wary and message["tool_call_id"] not in self._awaited_ids:
+    def _takes_result(self, message: ToolResult) -> bool:
+        if self._defensive and message.call_id not in self._awaited_ids:
             return False
-        if self._shape.endswith("u") and "tool_call_id" in self._groups[-1][-1]:
+        last = self._groups[-1][-1] if self._groups else None
+        if isinstance(last, User) and last.was_result:
             return False  # the one before it became the user's text
         letter = letter_of(message, self._call_ids)
         one_of_several = letter == "t" and self._shape.endswith("t")
         return one_of_several or self._takes(letter)
 
     def _add_turn(self, message: Message) -> None:
-        by_assistant = message["role"] == "assistant"
-        stays_apart = by_assistant and bool(self._groups) and is_sealed(self._groups[-1][-1])
+        by_assistant = isinstance(message, Assistant)
+        stays_apart = by_assistant and bool(self._groups) and _ends_prefix(self._groups[-1][-1])
         letter = letter_of(message, self._call_ids)
         if self._takes(letter) and not (stays_apart and self._needs.joins_answers):
             self._append(message)
         elif letter != "c" and self._shape.endswith(letter) and not stays_apart:
             self._groups[-1].append(message)
         else:
-            other_role = "user" if by_assistant else "assistant"
-            if self._takes(other_role[0] + letter):
-                self._append({"role": other_role, "content": ""})
+            between = User() if by_assistant else Assistant()
+            if self._takes(between.role[0] + letter):
+                self._append(between)
             self._append(message)
 
     def _takes(self, letters: str) -> bool:
@@ -109,10 +111,10 @@ class _Order:
     def _append(self, message: Message) -> None:
         self._groups.append([message])
         self._shape = shorten(self._shape + letter_of(message, self._call_ids))
-        if message["role"] == "tool":
-            self._awaited_ids.discard(message["tool_call_id"])
+        if isinstance(message, ToolResult):
+            self._awaited_ids.discard(message.call_id)
         else:
-            self._awaited_ids = {call["id"] for call in message.get("tool_calls", ())}
+            self._awaited_ids = {call.id for call in calls_of(message)}
             self._call_ids |= self._awaited_ids
 
 
@@ -123,14 +125,23 @@ def _only_instructions(shape: str) -> bool:
 def _joined(group: list[Message]) -> Message:
     if len(group) == 1:
         return group[0]
-    texts = {key: join_texts(*(each.get(key, "") for each in group)) for key in ("content", "reasoning_content")}
-    return group[0] | texts
+    joined = replace(group[0], text=join_texts(*(each.text for each in group)))
+    thoughts = [each.reasoning for each in group if isinstance(each, Assistant)]
+    return replace(joined, reasoning=join_texts(*thoughts)) if isinstance(joined, Assistant) else joined
+
+
+def _as(kind: type[Message], message: Message) -> Message:
+    return kind(text=message.text, name=message.name, extra=message.extra)
+
+
+def _ends_prefix(message: Message) -> bool:
+    return isinstance(message, Assistant) and message.ends_prefix
 
 
 def _system_in_last_question(history: list[Message]) -> list[Message]:
     """There it stood while that question was the final message."""
-    as_user, rest = history[0] | {"role": "user"}, history[1:]
-    questions = [index for index, message in enumerate(rest) if message["role"] == "user"]
+    as_user, rest = _as(User, history[0]), history[1:]
+    questions = [index for index, message in enumerate(rest) if isinstance(message, User)]
     if not questions:
         return [as_user, *rest]
     rest[questions[-1]] = _joined([as_user, rest[questions[-1]]])

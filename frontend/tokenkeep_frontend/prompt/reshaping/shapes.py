@@ -7,19 +7,19 @@ call, and `r` a result that has no call.
 import re
 from functools import lru_cache
 
-from ...core.messages import Message
+from ...core.messages import Assistant, Developer, Message, System, ToolResult, User, calls_of
 from ..samples import sample_call, sample_result
 
-_ROLES = {"s": "system", "d": "developer", "u": "user", "a": "assistant"}
+_KINDS: dict[str, type[Message]] = {"s": System, "d": Developer, "u": User, "a": Assistant}
 _REPEAT = re.compile(r"(.+)\1$")
 _USUAL_LENGTH = 5
 _LONGEST = 9  # "suctcactc" is the longest turn without repeats whose roles alternate
 
 
 def letter_of(message: Message, call_ids: set[str]) -> str:
-    if message["role"] == "tool":
-        return "t" if message.get("tool_call_id") in call_ids else "r"
-    return "c" if "tool_calls" in message else str(message["role"][0])
+    if isinstance(message, ToolResult):
+        return "t" if message.call_id in call_ids else "r"
+    return "c" if calls_of(message) else message.role[0]
 
 
 @lru_cache(4096)
@@ -34,13 +34,14 @@ def shorten(shape: str) -> str:
 def sample_of(shape: str) -> tuple[list[Message], list[str]]:
     """A conversation, and for each message a word that only it has."""
     words = [f"word{index:02}" for index in range(len(shape))]
-    messages, call_id = [], "forgotten"
+    messages: list[Message] = []
+    call_id = "forgotten"
     for letter, word in zip(shape, words, strict=True):
         if letter == "c":
             call_id = f"{word}abc".replace("word", "call")
-            messages.append(sample_call({"text": word}, call_id, content=""))
+            messages.append(sample_call({"text": word}, call_id))
         elif letter in "tr":
             messages.append(sample_result(word, call_id if letter == "t" else word.replace("word", "unknown")))
         else:
-            messages.append({"role": _ROLES[letter], "content": word})
+            messages.append(_KINDS[letter](text=word))
     return messages, words

@@ -21,9 +21,9 @@ from pathlib import Path
 
 import msgspec
 
-from ..core.cancellation import stop_if_abandoned
-from ..errors import ApiError, CommandError
-from ..files import make_private
+from ...core.cancellation import stop_if_abandoned
+from ...errors import ApiError, CommandError
+from ...files import make_private
 from .schema import APPLICATION, FORMAT, upgrade
 
 LOCK_SECONDS = 5
@@ -200,14 +200,17 @@ class _Writer:
         with suppress(sqlite3.Error, OSError):  # the transaction stands, whatever happens here
             if self._log.stat().st_size <= self._log_limit:
                 return
-            self._connection.execute("PRAGMA busy_timeout = 2000")
+            self._connection.execute("PRAGMA busy_timeout = 100")
             try:
-                self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # waits for the reads that have begun
+                # Each try waits for the reads that have begun. One long try could wait for a slot that new reads share.
+                for _ in range(20):
+                    is_busy, _, _ = self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+                    if not is_busy:
+                        break
             finally:
                 self._connection.execute("PRAGMA busy_timeout = 0")
-                self._log_limit = (
-                    self._log.stat().st_size + LOG_BYTES
-                )  # a read that never ends must not slow each write
+                # A read that never ends must not slow each write.
+                self._log_limit = self._log.stat().st_size + LOG_BYTES
 
 
 def _connect(path: Path) -> sqlite3.Connection:

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import json
 
+from ..stored_messages import compressed
 from . import arrays, calls, images
 
 FORMAT = 2
@@ -38,18 +39,18 @@ _SINCE_FORMAT_2 = (
     """CREATE TABLE prompts (
         key INTEGER PRIMARY KEY,
         episode INTEGER NOT NULL REFERENCES episodes ON DELETE CASCADE,
-        request TEXT NOT NULL,  -- this and the next four repeat parts of `origin` and `place`, for queries
+        request TEXT NOT NULL,  -- this and the next four repeat parts of `origin` and `position`, for queries
         began INTEGER NOT NULL,
         parent INTEGER,
         tools BLOB NOT NULL,
         asked BLOB NOT NULL,
         origin TEXT NOT NULL,  -- JSON
         sampling TEXT NOT NULL,  -- JSON
-        place TEXT NOT NULL,  -- JSON
+        position TEXT NOT NULL,  -- JSON
         added BLOB NOT NULL,  -- little-endian uint32
         messages BLOB NOT NULL  -- JSON in zlib: the request's new messages
     )""",
-    "CREATE INDEX prompts_by_place ON prompts (episode, parent, tools, asked)",
+    "CREATE INDEX prompts_by_position ON prompts (episode, parent, tools, asked)",
     "CREATE INDEX prompts_by_request ON prompts (episode, request)",
     """CREATE TABLE turns (
         key INTEGER PRIMARY KEY,
@@ -106,20 +107,17 @@ def _from_format_1(connection: sqlite3.Connection) -> None:
             values = [prompt, episode, origin["id"], place["began"], parent, tools, asked]
             values += [_pick(origin | place, "id", "created", "began", "variables", "has_instructions"), "null"]
             values += [_pick(place | {"parent": parent}, "parent", "tools", "first", "history", "cause")]
-            values += [added, _compressed(messages)]
+            values += [added, compressed(messages)]
             connection.execute("INSERT INTO prompts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
-        answer = _pick(place | {"digest": digest}, "digest", "signs", "reasoned", "cut_texts", "written_ids")
-        values = [key, episode, prompt, digest, answer, outcome, ids, logprobs, alternatives, _compressed(reply)]
+        answer = place | {"digest": digest, "tiebreakers": place["signs"]}
+        answer = _pick(answer, "digest", "tiebreakers", "reasoned", "cut_texts", "written_ids")
+        values = [key, episode, prompt, digest, answer, outcome, ids, logprobs, alternatives, compressed(reply)]
         connection.execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
     _run(connection, "DROP TABLE old_turns", "DROP TABLE expired")
 
 
 def _pick(fields: dict[str, Any], *names: str) -> str:
     return json.encode({name: fields[name] for name in names if name in fields}).decode()
-
-
-def _compressed(value: Any) -> bytes:
-    return zlib.compress(json.encode(value), 1)
 
 
 def _run(connection: sqlite3.Connection, *statements: str) -> None:

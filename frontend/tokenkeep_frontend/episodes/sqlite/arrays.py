@@ -1,17 +1,13 @@
 """A turn's experts and sampling masks, as arrays, within a transaction."""
 
 import sqlite3
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from msgspec import DecodeError, json
 from numpy.typing import NDArray
 
-from ..engines.base import MASK, MASK_LOGPROBS
-from ..engines.experts import smallest
-from ..turns.turn import Turn
-from .records import Arrays, Columns
+from ..records import Arrays, Columns
 
 SCHEMA = (
     """CREATE TABLE arrays (
@@ -23,23 +19,6 @@ SCHEMA = (
         UNIQUE (turn, name)
     )""",
 )
-
-
-def arrays_of(turn: Turn, columns: Columns, experts_start: int) -> Arrays:
-    """Only what the trainer keeps: the harness may have asked for more."""
-    arrays, output = Arrays(), turn.output
-    if columns.routed_experts and turn.report.routed_experts:
-        arrays.experts = turn.report.routed_experts.since(experts_start).rows
-    if columns.sampling_mask and output.ids:
-        masks, logprobs = output.columns[MASK], output.columns[MASK_LOGPROBS]
-        arrays.masks = smallest(np.concatenate([np.asarray(mask, np.int32) for mask in masks]))
-        arrays.mask_sizes = smallest(np.array([len(mask) for mask in masks], np.int32))
-        arrays.mask_logprobs = np.array(list(map(_own_logprob, output.ids, masks, logprobs)), np.float64)
-    return arrays
-
-
-def _own_logprob(token: int, mask: Sequence[int], logprobs: float | Sequence[float]) -> float:
-    return logprobs[mask.index(token)] if isinstance(logprobs, Sequence) else logprobs
 
 
 def add_arrays(connection: sqlite3.Connection, turn: int, arrays: Arrays) -> None:

@@ -1,4 +1,4 @@
-"""The dialect of `/v1/chat/completions`."""
+"""A chat completion, whole or in chunks."""
 
 from functools import lru_cache
 from typing import Any
@@ -8,20 +8,15 @@ from msgspec.json import encode
 from tokenkeep import CallPart, Delta, Text, Vocabulary
 from tokenkeep.plain import PlainRun
 
-from ..errors import bad_request
-from ..pacing.pieces import Encoded, joined, long_array, pieces_of
-from ..pacing.slices import tokens_per_slice
-from ..turns.turn import Turn
-from . import spellings
-from .chat_tools import with_functions_only
-from .choices import ChoicesReply
-from .decoding import parse
-from .dialect import Dialect, Progress
-from .extras import prompt_logprobs_field
-from .fields import TurnFields
-from .openai import OPENAI
-from .toolset import Toolset, custom_input
-from .view import View
+from ...pacing.pieces import Encoded, joined, long_array, pieces_of
+from ...pacing.slices import tokens_per_slice
+from ...turns.turn import Turn
+from .. import spellings
+from ..choices import ChoicesReply
+from ..dialect import Progress
+from ..extras import prompt_logprobs_field
+from ..fields import View
+from ..toolset import Toolset, custom_input
 
 _CONTENT = b'{"content":%b}'
 _REASONING = b'{"reasoning":%b,"reasoning_content":%b}'
@@ -39,16 +34,6 @@ _MOST_CACHED = 1 << 15  # about 12 MB
 def _halves_for(vocabulary: Vocabulary, names_by_id: bool, with_logprobs: bool, with_ids: bool) -> dict[str, _Halves]:
     """A cache for each kind of text. The arguments are all that a chunk depends on, and only choose the caches."""
     return {"content": {}, "reasoning": {}}
-
-
-class ChatRequest(TurnFields, kw_only=True):
-    def check(self) -> None:
-        super().check()
-        if self.return_meta_info and self.stream:
-            raise bad_request("return_meta_info", "this is not available in a stream")
-
-    def reply(self, progress: Progress) -> "ChatReply":
-        return ChatReply(progress, View.of(self, prompt_ids=self.return_prompt_token_ids), self.toolset)
 
 
 class ChatReply(ChoicesReply):
@@ -183,11 +168,3 @@ def _call(call_id: str, name: str, arguments: str, toolset: Toolset) -> dict[str
     if toolset.called(name).is_custom:
         return {"id": call_id, "type": "custom", "custom": {"name": name, "input": custom_input(arguments)}}
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-CHAT = Dialect(
-    route="/v1/chat/completions",
-    parse=lambda body: parse(with_functions_only(body), ChatRequest),
-    fields=frozenset(ChatRequest.__struct_fields__),
-    conventions=OPENAI,
-)

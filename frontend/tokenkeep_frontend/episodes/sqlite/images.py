@@ -4,15 +4,11 @@ import base64
 import sqlite3
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
 
 from msgspec import DecodeError
 
-from ..core.conversation import Conversation
-from ..core.messages import Message
-from ..errors import bad_request
-from ..model.images import Image, ImageSpan, PlacedImage, contents_of, data_url, with_images_as_text
-from .records import StoredImage
+from ...core.messages import ImageSpan
+from ...core.sample import StoredImage
 
 SCHEMA = (
     "CREATE TABLE images (digest TEXT PRIMARY KEY, media_type TEXT NOT NULL, bytes BLOB NOT NULL)",
@@ -52,50 +48,14 @@ class Images:
     def by_prompt(self) -> dict[int, list[StoredImage]]:
         """By the key of the prompt that added them."""
         images: dict[int, list[StoredImage]] = {}
-        read = cache(self._read)
+        read = cache(self.read)
         query = f"SELECT prompt, turn_images.digest, start, start + tokens {_OF_EPISODE} ORDER BY start"
         for prompt, digest, start, end in self._connection.execute(query, [self._episode]):
             images.setdefault(prompt, []).append(StoredImage(*read(digest), start, end))
         return images
 
-    def restored(self, message: Message) -> Message:
-        """A message from `with_image_references`, as a request has it."""
-        if isinstance(message["content"], str):
-            return message
-        return message | {"content": list(map(self._restored_part, message["content"]))}
-
-    def _restored_part(self, part: dict[str, Any]) -> dict[str, Any] | Image:
-        if part["type"] != "image":
-            return part
-        return Image(data_url(*self._read(part["digest"])), part["digest"], part["tokens"])
-
-    def _read(self, digest: str) -> tuple[str, bytes]:
+    def read(self, digest: str) -> tuple[str, bytes]:
         row = self._connection.execute("SELECT media_type, bytes FROM images WHERE digest = ?", [digest]).fetchone()
         if row is None:
             raise DecodeError(f"the image {digest} is missing")
         return row[0], row[1]
-
-
-def refuse_web_images(images: list[PlacedImage]) -> None:
-    for each in images:
-        if not each.image.digest:
-            raise bad_request(each.param, "an episode keeps each image's bytes: send a data: URL, not a web URL")
-
-
-def with_image_digests(conversation: Conversation) -> list[Message]:
-    """Its messages for matching, in which another image is another text."""
-    return with_images_as_text(conversation.messages, conversation.images, lambda each: f"\0{each.image.digest}\0")
-
-
-def with_image_references(conversation: Conversation) -> list[Message]:
-    """Its messages for the store."""
-    messages = list(conversation.messages)
-    for index, pieces in contents_of(messages, conversation.images).items():
-        messages[index] = messages[index] | {"content": list(map(_stored_part, pieces))}
-    return messages
-
-
-def _stored_part(piece: str | PlacedImage) -> dict[str, Any]:
-    if isinstance(piece, str):
-        return {"type": "text", "text": piece}
-    return {"type": "image", "digest": piece.image.digest, "tokens": piece.image.tokens}

@@ -1,0 +1,154 @@
+"""A body's lists of messages and of tools. Each item is known by the hash of its bytes, and so is read only once."""
+
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from itertools import count, repeat
+from typing import Any, NamedTuple
+
+import msgspec
+import xxhash
+from msgspec import Raw
+
+from ..core.cache import ENTRY_BYTES, NO_CACHE, OBJECTS_PER_JSON_BYTE, Cache
+from ..core.conversation import Prefix
+from ..core.messages import Assistant, Message, without_nulls
+from ..errors import bad_request
+from .body import Fields, check_depth, decode, list_in, objects_in
+from .toolset import Toolset
+
+TOKEN_KEYS = ("prompt_token_ids", "generation_token_ids")
+"""Under these, an assistant's message may have the exact tokens of its turn."""
+
+_SEED = secrets.randbits(64)
+_split_array = msgspec.json.Decoder(list[Raw]).decode
+
+
+class Body(NamedTuple):
+    fields: Fields
+    """Without nulls. Its lists may be `Raw`."""
+    headers: Mapping[bytes, bytes] = {}
+    cache: Cache = NO_CACHE
+
+
+class Item(NamedTuple):
+    """What one item of a history comes to."""
+
+    messages: tuple[Message, ...] = ()
+    tokens: Fields = {}
+    """Its `TOKEN_KEYS`."""
+    tools: list[tuple[Fields, str]] = []
+    """That it offers, each with its place."""
+
+
+class History(NamedTuple):
+    messages: tuple[Message, ...]
+    tokens: dict[int, Fields]
+    """By the index of their message."""
+    tools: list[tuple[Fields, str]]
+
+    def prefix(self, given: list[int], *, continued: bool) -> Prefix | None:
+        """Through the assistant's last turn whose tokens the client has: in a field, or else in that message."""
+        whole = self.messages[:-1] if continued else self.messages
+        if given:
+            turns = [index for index, message in enumerate(whole) if isinstance(message, Assistant)]
+            if not turns:
+                raise bad_request("required_prefix_token_ids", "there is no turn of the assistant's for these to end")
+            return Prefix(given, turns[-1], "required_prefix_token_ids")
+        turn = max((index for index in self.tokens if index < len(whole)), default=None)
+        if turn is None:
+            return None
+        ids, where = [], self.messages[turn].where
+        for key in TOKEN_KEYS:
+            if not isinstance(self.tokens[turn].get(key), list):
+                raise bad_request(f"{where}.{key}", "expected a list of token IDs")
+            ids += self.tokens[turn][key]
+        return Prefix(ids, turn, where)
+
+
+def tokens_in(fields: Fields) -> Fields:
+    return {key: fields[key] for key in TOKEN_KEYS if key in fields}
+
+
+def read_history(
+    body: Body, name: str, read: Callable[[Fields, str], Item], first: Item | None = None, *, joins_turns: bool = False
+) -> History:
+    """`read` takes an item and its place. If it `joins_turns`, neighbouring messages of the assistant's are one."""
+    items = _read_items(body, name, read)
+    if first:
+        items.insert(0, first)
+    messages: list[Message] = []
+    tokens, tools = {}, []
+    for item in _with_turns_joined(items) if joins_turns else items:
+        messages += item.messages
+        if item.tokens and any(item.tokens.values()):
+            tokens[len(messages) - 1] = item.tokens
+        if item.tools:
+            tools += item.tools
+    return History(tuple(messages), tokens, tools)
+
+
+def read_tools(body: Body, add: Callable[[Toolset, Fields, str], None], more: list[tuple[Fields, str]]) -> Toolset:
+    """`add` takes each tool and its place. `more` are those that stand in the history."""
+    given = body.fields.get("tools", [])
+
+    def read() -> Toolset:
+        tools = decode(given, where="tools") if isinstance(given, Raw) else given
+        check_depth("tools", tools, within=1)
+        toolset = Toolset(msgspec.json.encode(tools))
+        for tool, where in *objects_in({"tools": tools}, "tools"), *more:
+            add(toolset, tool, where)
+        return toolset
+
+    if not isinstance(given, Raw):
+        return read()
+    others = msgspec.json.encode(more)
+    key = add, xxhash.xxh3_128_digest(given, _SEED), others
+    return body.cache.get_or_make(key, read, lambda _: OBJECTS_PER_JSON_BYTE * (len(given) + len(others)))
+
+
+def _read_items(body: Body, name: str, read: Callable[[Fields, str], Item]) -> list[Item]:
+    given = body.fields.get(name)
+    if not isinstance(given, Raw):
+        return [_read(read, each, f"{name}[{index}]") for index, each in enumerate(list_in(body.fields, name))]
+    raws = _split_array(given)
+    keys = list(zip(repeat(read), count(), map(xxhash.xxh3_128_digest, raws, repeat(_SEED))))
+    items = body.cache.get_all(keys)
+    for index in [index for index, item in enumerate(items) if item is None]:
+        where = f"{name}[{index}]"
+        item = items[index] = _read(read, decode(raws[index], where=where), where)
+        size = OBJECTS_PER_JSON_BYTE * len(raws[index]) if item.tokens or item.tools else 0
+        body.cache.put(keys[index], item, size + ENTRY_BYTES + sum(message.size() for message in item.messages))
+    return items
+
+
+def _read(read: Callable[[Fields, str], Item], item: Any, where: str) -> Item:
+    if not isinstance(item, dict):
+        raise bad_request(where, "expected an object")
+    return read(without_nulls(item), where)
+
+
+def _with_turns_joined(items: list[Item]) -> Iterator[Item]:
+    turn: list[Item] = []
+    for item in items:
+        if item.messages and isinstance(item.messages[0], Assistant):
+            turn.append(item)
+            continue
+        if turn and item.messages:
+            yield _joined(turn)
+            turn = []
+        yield item
+    if turn:
+        yield _joined(turn)
+
+
+def _joined(items: list[Item]) -> Item:
+    if len(items) == 1:
+        return items[0]
+    parts = [message for item in items for message in item.messages if isinstance(message, Assistant)]
+    turn = Assistant(
+        text="".join([part.text for part in parts if part.text]),
+        reasoning="".join([part.reasoning for part in parts if part.reasoning]),
+        calls=tuple([call for part in parts for call in part.calls]),
+        where=parts[0].where,
+    )
+    return Item((turn,), {key: ids for item in items for key, ids in item.tokens.items()})

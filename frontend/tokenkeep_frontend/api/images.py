@@ -1,0 +1,74 @@
+"""Each dialect's image parts, read as `Image`s. The engine opens whatever it is given, so nothing else gets past."""
+
+import base64
+import re
+
+from ..core import limits
+from ..core.messages import Image
+from ..errors import bad_request
+from .body import Fields, object_in, string_in
+
+_SIGNATURES = {
+    "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),
+    "image/jpeg": re.compile(rb"\xff\xd8\xff"),
+    "image/gif": re.compile(rb"GIF8[79]a"),
+    "image/webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
+}
+
+
+def chat_image(part: Fields, where: str) -> Image:
+    if isinstance(part.get("image_url"), str):  # an older form, which some clients still send
+        return _from_url(part["image_url"], where, "image_url")
+    given, inner = object_in(part, "image_url", where), f"{where}.image_url"
+    if others := given.keys() - {"url", "detail"}:
+        raise bad_request(f"{inner}.{min(others)}", "this is not supported")
+    _check_detail(given, inner)
+    return _from_url(string_in(given, "url", inner), where, "image_url.url")
+
+
+def responses_image(part: Fields, where: str) -> Image:
+    if part.get("file_id"):
+        raise bad_request(f"{where}.file_id", "this server keeps no files: send the image as a data: URL")
+    _check_detail(part, where)
+    return _from_url(string_in(part, "image_url", where), where, "image_url")
+
+
+def messages_image(block: Fields, where: str) -> Image:
+    source, inner = object_in(block, "source", where), f"{where}.source"
+    if source.get("type") == "base64":
+        return _from_base64(string_in(source, "data", inner), where, "source.data")
+    if source.get("type") == "url":
+        return _from_url(string_in(source, "url", inner), where, "source.url")
+    raise bad_request(f"{inner}.type", "expected base64 or url")
+
+
+def _check_detail(fields: Fields, where: str) -> None:
+    if fields.get("detail") not in (None, "auto", "high"):
+        raise bad_request(f"{where}.detail", "expected auto or high: the engine alone decides an image's resolution")
+
+
+def _from_url(url: str, where: str, field: str) -> Image:
+    if url.startswith(("http://", "https://")):  # in any other case, the engine would not take it for a web URL
+        return Image(url, None, where)
+    head, _, encoded = url.partition(",")
+    if not head.lower().startswith("data:") or not head.lower().endswith(";base64"):
+        raise bad_request(
+            f"{where}.{field}", "expected a URL like data:image/png;base64,...; paths and other schemes are refused"
+        )
+    return _from_base64(encoded, where, field)
+
+
+def _from_base64(encoded: str, where: str, field: str) -> Image:
+    """The URL is written anew from the bytes. So it has no dot, and can end in no file's extension."""
+    try:
+        data = base64.b64decode(encoded.replace("\n", "").replace("\r", ""), validate=True)
+    except ValueError:
+        raise bad_request(f"{where}.{field}", "this is not valid base64") from None
+    if len(data) > limits.IMAGE_BYTES:
+        raise bad_request(
+            f"{where}.{field}", f"this image has {len(data)} bytes, and the limit is {limits.IMAGE_BYTES}"
+        )
+    for media_type, signature in _SIGNATURES.items():
+        if signature.match(data):
+            return Image.of(media_type, data, where)
+    raise bad_request(f"{where}.{field}", "expected a PNG, JPEG, GIF or WebP image")

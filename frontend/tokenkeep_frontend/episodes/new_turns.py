@@ -1,0 +1,79 @@
+"""What is stored of the turns that a request made."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core.messages import Assistant, ToolCall
+from ..engines.base import MASK, MASK_LOGPROBS, Sampling
+from ..engines.experts import smallest
+from ..turns.turn import Turn
+from .records import Arrays, Columns, Outcome, Tokens
+
+Echo = Callable[[str, str], str]
+"""From a call's name and arguments, the arguments that its dialect reads when the harness sends it back."""
+
+
+def reply_of(turn: Turn, echo: Echo = lambda name, arguments: arguments) -> Assistant:
+    """As it will be read when it comes back."""
+    calls = tuple(
+        ToolCall(call_id, call.name, echo(call.name, call.arguments) or "{}")
+        for call_id, call in zip(turn.call_ids, turn.output.calls, strict=True)
+    )
+    return Assistant(text=turn.output.content, reasoning=turn.output.reasoning, calls=calls)
+
+
+def tokens_of(turn: Turn) -> Tokens:
+    return Tokens(
+        ids=np.array(turn.output.ids, np.uint32),
+        logprobs=np.array(turn.output.logprobs, np.float64),
+        alternatives=list(map(list, turn.output.alternatives)),
+    )
+
+
+def arrays_of(turn: Turn, columns: Columns, experts_start: int) -> Arrays:
+    """Only what the trainer keeps: the harness may have asked for more."""
+    arrays, output = Arrays(), turn.output
+    if columns.routed_experts and turn.report.routed_experts:
+        arrays.experts = turn.report.routed_experts.since(experts_start).rows
+    if columns.sampling_mask and output.ids:
+        masks, logprobs = output.columns[MASK], output.columns[MASK_LOGPROBS]
+        arrays.masks = smallest(np.concatenate([np.asarray(mask, np.int32) for mask in masks]))
+        arrays.mask_sizes = smallest(np.array([len(mask) for mask in masks], np.int32))
+        arrays.mask_logprobs = np.array(list(map(_own_logprob, output.ids, masks, logprobs)), np.float64)
+    return arrays
+
+
+def _own_logprob(token: int, mask: Sequence[int], logprobs: float | Sequence[float]) -> float:
+    return logprobs[mask.index(token)] if isinstance(logprobs, Sequence) else logprobs
+
+
+def as_sent(sampling: Sampling) -> dict[str, Any]:
+    """The values that the engine got. Each choice has a seed of its own."""
+    others = {
+        "logit_bias": sampling.logit_bias,
+        "min_tokens": sampling.min_tokens,
+        "ignore_eos": sampling.ignore_eos,
+        "stop_token_ids": sampling.stop_token_ids,
+    }
+    return {
+        **sampling.distribution(),
+        **{name: value for name, value in others.items() if value},
+        "max_tokens": sampling.max_tokens,
+        "grammar": sampling.grammar is not None,
+    }
+
+
+def outcome_of(turn: Turn, seed: int | None) -> Outcome:
+    finish = turn.output.finish
+    spans = [(str(span.kind), *span.tokens, *span.bytes, span.index) for span in finish.spans or ()]
+    return Outcome(
+        finish_reason=finish.reason,
+        ends_on_token=finish.stop is not None and finish.stop.kind != "string",
+        warnings=[(warning.code, warning.message) for warning in finish.warnings],
+        spans=None if finish.spans is None else spans,
+        weight_versions=[(each.version, *each.tokens) for each in finish.weight_versions],
+        cached_tokens=turn.report.cached_tokens,
+        seed=seed,
+    )

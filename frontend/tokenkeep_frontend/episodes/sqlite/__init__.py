@@ -1,0 +1,1 @@
+"""The store in a SQLite file, for the workers of one machine."""
