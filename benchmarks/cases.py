@@ -14,9 +14,9 @@ from tokenkeep.options import ParserPath
 from tokenkeep_frontend.api.chat import CHAT
 from tokenkeep_frontend.api.dialect import Reply
 from tokenkeep_frontend.engines.base import Prompt
+from tokenkeep_frontend.generation.generation import Generation
+from tokenkeep_frontend.generation.plan import Plan
 from tokenkeep_frontend.pacing.pieces import Encoded
-from tokenkeep_frontend.turns.generation import Generation
-from tokenkeep_frontend.turns.plan import Plan
 
 from .workloads import REASONING_PARSER, STOPS, Workload, logprob, ranking
 

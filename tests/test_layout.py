@@ -14,7 +14,7 @@ LAYERS = [
     {"server", "collection", "inspection"},
     {"recordings"},
     {"api", "episodes"},
-    {"turns"},
+    {"generation"},
     {"engines"},
     {"model"},
     {"prompt"},

@@ -9,9 +9,9 @@ from support.fields import BODIES, SAMPLES, fate, outcome
 from support.frontend import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ApiError, load
 from support.processes import HELLO
 from tokenkeep import Step
-from tokenkeep_frontend.engines.sglang.carrying import dropped
 from tokenkeep_frontend.engines.sglang.info import ServerInfo
 from tokenkeep_frontend.engines.sglang.request import request_for
+from tokenkeep_frontend.engines.sglang.router import dropped
 
 OF_OTHER_ROUTES = {
     CHAT: {"request_id", "include"},

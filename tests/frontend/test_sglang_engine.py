@@ -13,7 +13,7 @@ from tokenkeep_frontend.engines import service as service_module
 from tokenkeep_frontend.engines.base import Job, Prompt
 from tokenkeep_frontend.engines.service import Service
 from tokenkeep_frontend.engines.sglang.engine import SglangEngine
-from tokenkeep_frontend.engines.sglang.gathering import Gatherer
+from tokenkeep_frontend.engines.sglang.relay import Gatherer
 from tokenkeep_frontend.errors import ApiError
 from tokenkeep_frontend.settings import EngineSettings, ModelSettings
 

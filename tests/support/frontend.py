@@ -31,6 +31,9 @@ from tokenkeep_frontend.engines.service import Service
 from tokenkeep_frontend.engines.sglang.info import ServerInfo
 from tokenkeep_frontend.engines.sglang.request import request_for
 from tokenkeep_frontend.errors import ApiError, CommandError
+from tokenkeep_frontend.generation.generation import Generation
+from tokenkeep_frontend.generation.plan import Plan
+from tokenkeep_frontend.generation.planning import make_plan
 from tokenkeep_frontend.model.model import Model as Loaded
 from tokenkeep_frontend.pacing.pieces import pieces_of
 from tokenkeep_frontend.prompt import prefix_check, template
@@ -38,9 +41,6 @@ from tokenkeep_frontend.server.app import App
 from tokenkeep_frontend.server.protocol import protocol_with_timeout
 from tokenkeep_frontend.server.sources import Live
 from tokenkeep_frontend.settings import EngineSettings, ModelSettings, ServerSettings
-from tokenkeep_frontend.turns.generation import Generation
-from tokenkeep_frontend.turns.plan import Plan
-from tokenkeep_frontend.turns.planning import make_plan
 
 from .engine import StepsEngine
 from .processes import LOOPBACK

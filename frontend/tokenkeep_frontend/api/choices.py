@@ -8,8 +8,8 @@ from msgspec.json import encode
 from tokenkeep import Completion, Delta, Finish
 
 from ..errors import ApiError
+from ..generation.turn import Turn
 from ..pacing.pieces import Encoded, LongArray, encode_document, joined, long_array
-from ..turns.turn import Turn
 from . import spellings
 from .dialect import Progress, Reply
 from .entries import entries_for

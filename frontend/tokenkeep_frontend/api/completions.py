@@ -12,9 +12,9 @@ from tokenkeep.events import Alternatives
 
 from ..engines.base import Fetch
 from ..errors import bad_request
+from ..generation.ask import RawPrompts
+from ..generation.turn import Turn
 from ..pacing.pieces import Encoded, long_array
-from ..turns.ask import RawPrompts
-from ..turns.turn import Turn
 from .choices import ChoicesReply
 from .dialect import Dialect, Progress, Request
 from .extras import prompt_logprobs_field

@@ -14,10 +14,10 @@ from ..core.cache import NO_CACHE, Cache
 from ..core.conversation import Conversation
 from ..core.messages import without_nulls
 from ..errors import ApiError
+from ..generation.ask import Ask
+from ..generation.plan import Plan
+from ..generation.turn import Report, Turn, Usage
 from ..pacing.pieces import Encoded
-from ..turns.ask import Ask
-from ..turns.plan import Plan
-from ..turns.turn import Report, Turn, Usage
 from .body import Fields, decode, decode_request
 from .history import Body
 from .unsupported import refuse_image_options, refuse_unsupported

@@ -18,7 +18,7 @@ _NO_ALTERNATIVES = b',"top_logprobs":[]}'
 _BETWEEN = _NO_ALTERNATIVES + b","
 
 
-class Scored(Protocol):
+class ScoredTokens(Protocol):
     @property
     def ids(self) -> list[int]: ...
     @property
@@ -53,7 +53,7 @@ class Entries(dict[int, bytes]):
         scores = encode(logprobs)[1:-1].split(b",")
         return _BETWEEN.join(map(add, map(self.__getitem__, ids), scores)) + _NO_ALTERNATIVES
 
-    def array(self, tokens: Scored) -> LongArray:
+    def array(self, tokens: ScoredTokens) -> LongArray:
         """The entries of the tokens that there are now, to stand in a document."""
         ids, logprobs, alternatives = tokens.ids, tokens.logprobs, tokens.alternatives
         count, size = len(ids), tokens_per_slice(len(alternatives[0]) if alternatives else 0)

@@ -8,9 +8,9 @@ from tokenkeep import Completion, Delta
 from tokenkeep.events import Alternatives
 
 from ..engines.base import MASK, MASK_LOGPROBS, TOKEN_SCORES
+from ..generation.plan import Plan
+from ..generation.turn import Report, Turn
 from ..pacing.pieces import Base64, long_array
-from ..turns.plan import Plan
-from ..turns.turn import Report, Turn
 
 _NUMBERS_AT_ONCE = 3 << 13
 

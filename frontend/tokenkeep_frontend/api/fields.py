@@ -13,7 +13,7 @@ from ..core import limits
 from ..core.conversation import Conversation, Grammar, Prefix, ToolChoice
 from ..engines.base import Fetch, Routing, Sampling
 from ..errors import bad_request
-from ..turns.ask import Ask, RawPrompts
+from ..generation.ask import Ask, RawPrompts
 from .body import check_depth_of_text, convert
 from .history import Body, History
 from .spellings import respell, spelled_as, with_thinking

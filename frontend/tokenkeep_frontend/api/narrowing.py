@@ -11,12 +11,12 @@ from tokenkeep import Completion, Delta
 
 from ..engines.base import MASK, MASK_LOGPROBS, Fetch
 from ..errors import ApiError
+from ..generation.plan import Plan
+from ..generation.turn import Report, Turn, Usage
 from ..pacing.pieces import Encoded
-from ..turns.plan import Plan
-from ..turns.turn import Report, Turn, Usage
 from .dialect import Progress, Reply
 
-Tokens = TypeVar("Tokens", Delta, Completion)
+Output = TypeVar("Output", Delta, Completion)
 
 
 def narrowed(new_reply: Callable[[Progress], Reply], asked: Fetch) -> Callable[[Progress], Reply]:
@@ -49,7 +49,7 @@ class _NarrowedReply(Reply):
             for turn in turns
         ]
 
-    def _narrow(self, tokens: Tokens) -> Tokens:
+    def _narrow(self, tokens: Output) -> Output:
         width, unasked = self._asked.alternatives, () if self._asked.mask else (MASK, MASK_LOGPROBS)
         return replace(
             tokens,

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 from ..core.conversation import Conversation, ToolChoice
 from ..core.messages import without_nulls
 from ..errors import ApiError, bad_request
+from ..generation.ask import Ask
+from ..generation.planning import make_plan
 from ..model.model import Model
 from ..prompt.samples import SAMPLE_QUESTION
 from ..prompt.thinking import SWITCHES
-from ..turns.ask import Ask
-from ..turns.planning import make_plan
 from .fields import TurnFields
 from .history import Body
 

@@ -7,9 +7,9 @@ import msgspec
 from tokenkeep import Finish
 
 from ..engines.base import Prompt
+from ..generation.turn import Turn
 from ..pacing.pieces import long_array
 from ..prompt.thinking import SWITCHES
-from ..turns.turn import Turn
 
 _ALIASES = {
     "max_new_tokens": "max_tokens",

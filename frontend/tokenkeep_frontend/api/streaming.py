@@ -5,8 +5,8 @@ from typing import Protocol
 from tokenkeep import Delta
 from tokenkeep.plain import PlainRun
 
+from ..generation.turn import Turn
 from ..pacing.pieces import Encoded, joined
-from ..turns.turn import Turn
 from .dialect import Reply
 
 

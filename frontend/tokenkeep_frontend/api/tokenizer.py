@@ -10,8 +10,8 @@ from ..core.cache import NO_CACHE, Cache
 from ..core.conversation import Conversation
 from ..core.messages import without_nulls
 from ..errors import bad_request
+from ..generation.ask import RawPrompts
 from ..model.model import Model
-from ..turns.ask import RawPrompts
 from .body import convert, decode_request
 from .chat.request import read_conversation
 from .dialect import Dialect

@@ -4,9 +4,9 @@ from typing import Any
 
 from tokenkeep import Finish
 
+from ..generation.plan import Plan
+from ..generation.turn import Report, Turn
 from ..pacing.pieces import long_array
-from ..turns.plan import Plan
-from ..turns.turn import Report, Turn
 from .entries import entries_for
 from .extras import prompt_logprobs_field, prompt_meta, sglext_field, token_meta
 from .fields import View

@@ -13,11 +13,11 @@ from ..core.messages import Assistant, Message, ToolResult, User
 from ..episodes.call_ids import as_sampled, written_ids
 from ..episodes.new_turns import reply_of
 from ..errors import TOO_LONG, ApiError, bad_request
+from ..generation.ask import Ask
+from ..generation.plan import Plan
+from ..generation.planning import make_plan
+from ..generation.turn import Turn
 from ..model.model import Model
-from ..turns.ask import Ask
-from ..turns.plan import Plan
-from ..turns.planning import make_plan
-from ..turns.turn import Turn
 from .layouts.prompts import NO_ANSWER
 from .layouts.sample import Example
 from .results import redirected, with_call_ids

@@ -9,8 +9,8 @@ from tokenkeep.formats import Format
 from tokenkeep.parsing.start import find_start
 
 from ..errors import ApiError, CommandError
+from ..generation.plan import Plan
 from ..model.model import Model
-from ..turns.plan import Plan
 from .dataset import Dataset
 from .task import Task
 

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 from ..api.chat import CHAT
 from ..engines.service import Service
 from ..errors import FAULT, NO_ADAPTER, ApiError, CommandError
+from ..generation.generation import Generation
+from ..generation.plan import Plan
+from ..generation.planning import make_plan
+from ..generation.turn import Turn
 from ..model.model import Model
-from ..turns.generation import Generation
-from ..turns.plan import Plan
-from ..turns.planning import make_plan
-from ..turns.turn import Turn
 
 ATTEMPTS = 8
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 15

@@ -8,10 +8,10 @@ from msgspec.json import encode
 
 from ..api.chat import CHAT
 from ..errors import ApiError, CommandError
+from ..generation.planning import make_plan
 from ..model.defaults import EngineDefaults
 from ..model.model import Model
 from ..prompt.samples import SAMPLE_QUESTION
-from ..turns.planning import make_plan
 from .dialogue import fitting
 from .files import ENGINE_FLAGS, ESCAPING, REPAIRS
 from .task import Task

@@ -17,13 +17,13 @@ from ..api.openai import OPENAI
 from ..engines.recorded import RecordedEngine
 from ..errors import ApiError, CommandError
 from ..files import is_recording, parse_saved, read_text
+from ..generation.plan import Plan
 from ..model.imports import prepare_imports
 from ..model.model import Model
 from ..recordings.captures import read_capture
 from ..recordings.replay import load_recording, play, recorded_plan
 from ..settings import ModelSettings
 from ..terminal import printable_json
-from ..turns.plan import Plan
 from . import flags
 
 

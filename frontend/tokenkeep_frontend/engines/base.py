@@ -14,7 +14,7 @@ from tokenkeep import Step
 from ..core.conversation import Grammar
 from ..core.messages import ImageSpan
 from ..core.packed import Packed, as_json, pack
-from ..errors import NO_ADAPTER, ApiError
+from ..errors import NO_ADAPTER, ApiError, engine_aborted
 from ..model.defaults import EngineDefaults
 
 NOT_FINITE = -9999.0
@@ -270,3 +270,29 @@ class Engine(Protocol):
         """Raises if the engine is gone. It generates nothing, since the engine may be paused or asleep."""
 
     async def close(self) -> None: ...
+
+
+async def meta_of(engine: Engine, job: Job) -> dict[str, Any]:
+    """For a job of at most one token, which is thrown away."""
+    sink = _MetaSink()
+    await engine.generate(job, sink)
+    return sink.meta
+
+
+class _MetaSink:
+    def __init__(self) -> None:
+        self.finished = False
+        self.meta: dict[str, Any] = {}
+
+    def push(self, step: Step) -> bool:
+        self.meta |= step.meta or {}
+        self.finished = step.finish is not None
+        if step.finish == "abort":
+            raise engine_aborted()
+        return not self.finished
+
+    def push_token(self, token: int, logprob: float | None) -> bool:
+        return True
+
+    async def drain(self) -> None:
+        """It is never full."""

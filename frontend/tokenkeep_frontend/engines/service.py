@@ -16,11 +16,11 @@ from ..model.model import Model
 from ..settings import DEFAULT_MODEL, EngineSettings, ModelSettings
 from ..terminal import printable
 from .base import Engine, EngineFacts
-from .comparing import compare_tokenizers
-from .measuring import ImageMeter
+from .image_tokens import ImageMeter
 from .probe import Probe
 from .retries import Retries, TimedRetries
 from .sglang.engine import SglangEngine
+from .tokenizer_check import compare_tokenizers
 
 log = logging.getLogger("tokenkeep")
 

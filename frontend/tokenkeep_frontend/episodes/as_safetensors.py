@@ -16,7 +16,7 @@ from .records import Columns
 from .samples import samples_of
 from .tree import Tree
 
-Part = Sequence[Any] | NDArray[Any]
+Rows = Sequence[Any] | NDArray[Any]
 
 _NUMBERS_AT_ONCE = 1 << 15
 _HEADER_BYTES = 100_000_000  # `safetensors` loads no more
@@ -26,7 +26,7 @@ _HEADER_BYTES = 100_000_000  # `safetensors` loads no more
 class _Tensor:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
-    parts: Callable[[], Iterable[Part]]
+    parts: Callable[[], Iterable[Rows]]
     """Of its rows. They are made when they are written, since all samples together may be far larger than the tree."""
 
     def pieces(self) -> Iterator[bytes]:
@@ -78,8 +78,8 @@ def _header(tensors: dict[str, _Tensor], episode: dict[str, Any]) -> bytes:
 def _columns_of(sample: Sample, columns: Columns) -> dict[str, _Tensor]:
     length = len(sample)
 
-    def column(dtype: DTypeLike, of_turn: Callable[[SampleTurn], Part], row: tuple[int, ...] = ()) -> _Tensor:
-        def parts() -> Iterator[Part]:
+    def column(dtype: DTypeLike, of_turn: Callable[[SampleTurn], Rows], row: tuple[int, ...] = ()) -> _Tensor:
+        def parts() -> Iterator[Rows]:
             for gap, turn in sample.trained():
                 yield np.broadcast_to(0, (gap, *row))
                 yield of_turn(turn)

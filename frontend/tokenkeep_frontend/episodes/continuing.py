@@ -15,12 +15,12 @@ from ..core.packed import pack
 from ..core.sample import Branch
 from ..engines.base import Fetch
 from ..errors import ApiError, bad_request
+from ..generation.ask import Ask
+from ..generation.plan import Plan
+from ..generation.planning import make_plan
+from ..generation.turn import Turn
 from ..model.model import Model
 from ..prompt.extending import Unextendable
-from ..turns.ask import Ask
-from ..turns.plan import Plan
-from ..turns.planning import make_plan
-from ..turns.turn import Turn
 from .call_ids import as_sampled, written_ids
 from .digests import digest_of, tiebreakers_of, with_reasoning_apart
 from .matching import Match, Matcher

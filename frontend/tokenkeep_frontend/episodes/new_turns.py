@@ -8,7 +8,7 @@ import numpy as np
 from ..core.messages import Assistant, ToolCall
 from ..engines.base import MASK, MASK_LOGPROBS, Sampling
 from ..engines.experts import smallest
-from ..turns.turn import Turn
+from ..generation.turn import Turn
 from .records import Arrays, Columns, Outcome, Tokens
 
 Echo = Callable[[str, str], str]

@@ -7,10 +7,10 @@ from tokenkeep import Step
 from ..core.conversation import Prefix
 from ..engines.base import Engine
 from ..engines.recorded import StepsEngine
+from ..generation.ask import Ask
+from ..generation.plan import Plan
+from ..generation.planning import make_plan
 from ..model.model import Model
-from ..turns.ask import Ask
-from ..turns.plan import Plan
-from ..turns.planning import make_plan
 from .records import Call, Episode, StoredTurn
 from .store import Store, already_answered
 

@@ -15,10 +15,10 @@ from ..engines.base import Job, Prompt
 from ..engines.sglang.events import EventReader
 from ..errors import ApiError, CommandError, engine_fault
 from ..files import Saved
+from ..generation.plan import Plan
+from ..generation.planning import make_plan
 from ..model.model import Model
 from ..prompt.samples import SAMPLE_NAME, SAMPLE_QUESTION
-from ..turns.plan import Plan
-from ..turns.planning import make_plan
 from .recorder import end_line
 
 

@@ -30,7 +30,7 @@ from tokenkeep.recording import (
 
 from ..api.openai import error_fields
 from ..errors import ApiError
-from ..turns.plan import Plan
+from ..generation.plan import Plan
 
 log = logging.getLogger("tokenkeep")
 

@@ -15,9 +15,9 @@ from ..api.streaming import EventStream
 from ..engines.base import Prompt
 from ..engines.recorded import RecordedEngine, recorded_failure
 from ..errors import ApiError, CommandError
+from ..generation.generation import Generation
+from ..generation.plan import Plan
 from ..pacing.pieces import Encoded, pieces_of
-from ..turns.generation import Generation
-from ..turns.plan import Plan
 
 
 def load_recording(path: Path) -> Recording:

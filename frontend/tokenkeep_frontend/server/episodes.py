@@ -16,7 +16,7 @@ from ..episodes.branches import Nearest
 from ..episodes.records import Call, Episode, NewTurns
 from ..episodes.store import LEASE_SECONDS, Store, ended
 from ..errors import ApiError, bad_request
-from ..turns.racing import racing
+from ..generation.aborting import racing
 from .http import Exchange, in_thread
 
 log = logging.getLogger("tokenkeep")

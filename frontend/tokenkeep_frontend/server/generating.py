@@ -9,10 +9,10 @@ from pathlib import Path
 from ..api.dialect import Dialect, Reply
 from ..api.streaming import EventStream
 from ..errors import ApiError
+from ..generation.generation import Generation
 from ..pacing.pieces import Encoded
 from ..recordings.recorder import Recorder
 from ..settings import ServerSettings
-from ..turns.generation import Generation
 from .aborts import Aborts
 from .http import Exchange
 from .metrics import Metrics

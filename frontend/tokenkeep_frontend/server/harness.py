@@ -17,10 +17,10 @@ from ..episodes.continuing import Continuation, in_episode, refuse_what_cannot_b
 from ..episodes.digests import digest_of, digest_of_bytes
 from ..episodes.records import Call, Episode, NewTurns
 from ..episodes.retries import repeat
-from ..turns.adapters import full_name
-from ..turns.ask import Ask
-from ..turns.plan import Plan
-from ..turns.turn import Turn
+from ..generation.adapters import full_name
+from ..generation.ask import Ask
+from ..generation.plan import Plan
+from ..generation.turn import Turn
 from .episodes import Episodes, episode_id
 from .http import Exchange, in_thread
 from .metrics import Metrics

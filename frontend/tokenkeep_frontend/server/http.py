@@ -16,8 +16,8 @@ from urllib.parse import parse_qsl
 from ..core.cancellation import abandoned
 from ..engines.base import new_id
 from ..errors import ApiError
+from ..generation.aborting import racing
 from ..pacing.pieces import Encoded
-from ..turns.racing import racing
 from .output import ChunkedOutput, HungUp, wait_until_written
 from .protocol import SOCKET
 

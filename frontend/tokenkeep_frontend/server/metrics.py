@@ -5,7 +5,7 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
-from ..turns.turn import Turn, Usage
+from ..generation.turn import Turn, Usage
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 """Workers count in files in the folder that this variable names, and any of them can add those up."""

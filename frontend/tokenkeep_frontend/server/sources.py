@@ -19,13 +19,13 @@ from ..engines.recorded import RecordedEngine
 from ..engines.retries import Retries
 from ..engines.service import Service
 from ..errors import ApiError
+from ..generation.adapters import full_name
+from ..generation.plan import Plan
+from ..generation.planning import make_plan
+from ..generation.turn import Turn
 from ..model.model import Model
 from ..recordings.folder import RecordingFolder
 from ..recordings.replay import recorded_plan
-from ..turns.adapters import full_name
-from ..turns.plan import Plan
-from ..turns.planning import make_plan
-from ..turns.turn import Turn
 from .http import Exchange
 
 

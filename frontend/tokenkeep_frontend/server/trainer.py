@@ -19,9 +19,9 @@ from ..episodes.continuing import with_columns
 from ..episodes.records import Columns, Settings
 from ..episodes.store import not_found
 from ..errors import bad_request
+from ..generation.planning import check_fetch
 from ..pacing.pieces import Encoded
 from ..settings import ServerSettings
-from ..turns.planning import check_fetch
 from .episodes import Episodes, episode_id
 from .http import JSON, Exchange, in_thread
 from .routing import Route

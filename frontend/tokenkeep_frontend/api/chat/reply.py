@@ -8,9 +8,9 @@ from msgspec.json import encode
 from tokenkeep import CallPart, Delta, Text, Vocabulary
 from tokenkeep.plain import PlainRun
 
+from ...generation.turn import Turn
 from ...pacing.pieces import Encoded, joined, long_array, pieces_of
 from ...pacing.slices import tokens_per_slice
-from ...turns.turn import Turn
 from .. import spellings
 from ..choices import ChoicesReply
 from ..dialect import Progress

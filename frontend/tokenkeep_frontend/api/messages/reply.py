@@ -8,9 +8,9 @@ from tokenkeep import CallPart, Delta, Text
 
 from ...core.messages import parse_object
 from ...errors import ApiError
+from ...generation.plan import Plan
+from ...generation.turn import Turn
 from ...pacing.pieces import Encoded, encode_document, joined, named_event
-from ...turns.plan import Plan
-from ...turns.turn import Turn
 from ..dialect import Progress, Reply
 from ..fields import View
 from ..tokenkeep_object import token_fields

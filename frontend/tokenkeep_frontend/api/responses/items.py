@@ -11,7 +11,7 @@ from typing import Any
 from tokenkeep import CallPart, Completion, Delta, Finish, Text
 from tokenkeep.events import Alternatives
 
-from ...turns.plan import Plan
+from ...generation.plan import Plan
 from ..entries import Entries
 from ..toolset import Toolset, custom_input
 

@@ -5,8 +5,8 @@ from typing import Any
 from tokenkeep import Delta
 
 from ...errors import ApiError
+from ...generation.turn import Turn
 from ...pacing.pieces import Encoded, encode_document, joined, named_event
-from ...turns.turn import Turn
 from ..dialect import Progress, Reply
 from ..entries import entries_for
 from ..fields import View

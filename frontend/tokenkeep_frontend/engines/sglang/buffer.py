@@ -16,7 +16,7 @@ from msgspec.json import Decoder
 
 from ..base import NOT_FINITE
 from ..experts import Integers, smallest
-from .scores import Row, Scored, TokenId
+from .wire import PackedRow, Scored, TokenId
 
 Lists = dict[str, list[Any]]
 """By SGLang's name: a value for each position or, for experts, arrays of some of their numbers."""
@@ -33,8 +33,8 @@ _decode_masks = Decoder(list[list[TokenId]]).decode
 _decode_mask_logprobs = Decoder(list[float | list[float | None] | None]).decode
 
 
-def _rows(data: Any) -> list[Row]:
-    return [Row(row or []) for row in _decode_rows(data)]
+def _rows(data: Any) -> list[PackedRow]:
+    return [PackedRow(row or []) for row in _decode_rows(data)]
 
 
 def _masks(data: Any) -> list[Any]:

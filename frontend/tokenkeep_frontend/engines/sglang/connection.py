@@ -10,8 +10,8 @@ from time import monotonic
 
 import httptools
 
-Parts = list[bytes | memoryview]
-"""Of a request. They are written one after another, and never joined."""
+RequestParts = list[bytes | memoryview]
+"""They are written one after another, and never joined."""
 
 READ_SIZE = 1 << 15
 """The most that is handed over at once."""
@@ -58,7 +58,7 @@ class Connection(asyncio.Protocol):
         self._failure: Exception | None = None
         self._last_heard = 0.0
 
-    async def send(self, request: Parts, timeout: float) -> None:  # noqa: ASYNC109
+    async def send(self, request: RequestParts, timeout: float) -> None:  # noqa: ASYNC109
         """Returns when the `status` has come. From now on, `timeout` is the longest silence allowed."""
         if self.state is State.CLOSED:
             raise ConnectionResetError("the connection closed before the request")

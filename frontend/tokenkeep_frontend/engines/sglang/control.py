@@ -8,7 +8,7 @@ import msgspec
 
 from ...errors import engine_fault, engine_timeout, engine_unreachable
 from ...settings import EngineSettings
-from .address import Address, default_tls
+from .pool import Address, default_tls
 from .refusals import refusal_in_body
 
 _TIMEOUT = 25

@@ -11,19 +11,16 @@ from tokenkeep import Step
 from ...errors import ApiError, EngineDown, engine_fault, engine_timeout, engine_unavailable
 from ...settings import EngineSettings
 from ..base import EngineFacts, Job, Sink
-from .aborts import WITHOUT_ABORTS
 from .adapters import AdapterLists, adapter_refusal
-from .address import Address
 from .control import Control
 from .events import EventReader
-from .gathering import Gatherer
 from .info import ServerInfo
-from .miles import MilesRouter, is_miles_router
+from .pool import Address
 from .refusals import ABORTED_STATUS, refusal_in_body
-from .relay import Relay
-from .request import Request, pinned_rank, request_for
-from .router import Router
-from .server import Server
+from .relay import Gatherer, Relay
+from .request import GenerateRequest, pinned_rank, request_for
+from .router import MilesRouter, SglangRouter, is_miles_router
+from .server import WITHOUT_ABORTS, Server
 
 _BUSY_STREAM_INTERVAL = 4
 _CHECKS_BETWEEN_INFOS = 6
@@ -36,7 +33,7 @@ class SglangEngine:
         address = Address(settings.backend or "", settings.backend_api_key)
         self._control = Control(address, settings)
         self._front = Server(address, settings, self._control)
-        self._router: Router | None = None
+        self._router: SglangRouter | None = None
         self._info = ServerInfo()
         self._longest_admitted: int | None = None
         self._adapters = AdapterLists()
@@ -163,14 +160,14 @@ class SglangEngine:
         await front.read_card()
         if not model and await front.status_of("readiness") in (200, 503):  # only SGLang's router has this route
             front.info = None
-            return await self._read_through(Router)
+            return await self._read_through(SglangRouter)
         self._router = None
         model = model or await front.ask("get_model_info")
         if is_due or front.info is None:
             await front.read_info()
         return model
 
-    async def _read_through(self, kind: type[Router]) -> dict[str, Any]:
+    async def _read_through(self, kind: type[SglangRouter]) -> dict[str, Any]:
         router = self._router
         if router is None or type(router) is not kind:
             router = kind(self._front, self._settings, self._control)
@@ -211,7 +208,7 @@ class SglangEngine:
             warnings.append("the router drops --stream-interval: give it to the decode engines themselves.")
         return warnings
 
-    def _request_for(self, job: Job) -> Request:
+    def _request_for(self, job: Job) -> GenerateRequest:
         request = request_for(job, self._info, self._stream_interval(job))
         # SGLang's router would make no limit 128, and an engine would go on until its drafts have no room.
         if job.room is not None and job.sampling.max_tokens is None and (self._router or self._info.reserved_tokens):
@@ -229,7 +226,7 @@ class SglangEngine:
             return max(_BUSY_STREAM_INTERVAL, self._info.stream_interval or 1)
         return self._settings.stream_interval
 
-    async def _generate_on(self, server: Server, job: Job, request: Request, sink: Sink) -> None:
+    async def _generate_on(self, server: Server, job: Job, request: GenerateRequest, sink: Sink) -> None:
         server.in_flight += 1
         self._running[job.id] = server
         try:
@@ -248,7 +245,7 @@ class SglangEngine:
             server.in_flight -= 1
             del self._running[job.id]
 
-    async def _exchange(self, server: Server, job: Job, request: Request, sink: Sink) -> None:
+    async def _exchange(self, server: Server, job: Job, request: GenerateRequest, sink: Sink) -> None:
         reader = EventReader(job, job.id, server.info or self._info)
         body = request.body(pinned_rank(job.routing, server.info))
         connection = await server.pool.post(body, request.headers, answers_at_once=request.is_streamed)

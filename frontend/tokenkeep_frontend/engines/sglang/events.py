@@ -15,8 +15,7 @@ from .buffer import EXPERTS, EventBuffer, Lists
 from .columns import output_columns, prompt_scores, routed_experts
 from .info import ServerInfo
 from .refusals import ABORTED_STATUS, refusal
-from .scores import Row
-from .wire import FinishReason, MetaInfo, decode_event, decode_token
+from .wire import FinishReason, MetaInfo, PackedRow, decode_event, decode_token
 
 _PROMPT_LISTS = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
 _OUTPUT_LISTS = (
@@ -227,7 +226,7 @@ class EventReader:
             rows: list[Any] = info.output_top_logprobs or []
             if len(rows) != len(scored) or not all(rows):
                 raise engine_fault(f"omitted top logprobs after token {self._count}")
-            rows = [row if type(row) is Row else Row(row) for row in rows[-count:]]
+            rows = [row if type(row) is PackedRow else PackedRow(row) for row in rows[-count:]]
             if self._fetch.prompt_alternatives > self._fetch.alternatives:  # the engine has one count for both
                 rows = [row.first(self._fetch.alternatives) for row in rows]
             step.alternatives = rows

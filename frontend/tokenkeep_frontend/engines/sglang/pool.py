@@ -1,15 +1,49 @@
 """Requests to one route of an engine, over pooled connections."""
 
 import asyncio
+import ssl
 from collections import deque
+from contextlib import suppress
+from functools import cache
 from time import monotonic
+from urllib.parse import quote, urlsplit
 
-from ...errors import EngineDown, engine_unreachable
+from ...errors import CommandError, EngineDown, engine_unreachable
 from ...settings import EngineSettings
-from .address import Address
-from .connection import Connection, Parts, State
+from .connection import Connection, RequestParts, State
 
 _ROUND_TRIP = 0.25  # seconds within which a dead connection fails
+
+
+@cache
+def default_tls() -> ssl.SSLContext:
+    return ssl.create_default_context()
+
+
+class Address:
+    """Where an engine is, and the key that it wants."""
+
+    def __init__(self, url: str, key: str | None, key_flag: str = "--backend-api-key") -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        port = None
+        with suppress(ValueError):
+            parts = urlsplit(self.url)
+            port = parts.port or {"http": 80, "https": 443}.get(parts.scheme)
+        if (
+            not port
+            or parts.scheme not in ("http", "https")
+            or not parts.hostname
+            or "@" in parts.netloc
+            or parts.query
+        ):
+            raise CommandError("--backend takes a URL such as http://127.0.0.1:30000; a key goes in --backend-api-key")
+        key = (key or "").strip()
+        if not key.isprintable():
+            raise CommandError(f"{key_flag} holds a control character")
+        self.host, self.port, self.authority = parts.hostname, port, parts.netloc
+        self.path = quote(parts.path, safe="/%")
+        self.tls = default_tls() if parts.scheme == "https" else None
+        self.headers = {"authorization": f"Bearer {key}"} if key else {}
 
 
 class Pool:
@@ -21,7 +55,7 @@ class Pool:
         self._head = "\r\n".join(lines).encode()
         self._idle: deque[Connection] = deque()
 
-    async def post(self, body: Parts, headers: dict[bytes, bytes], *, answers_at_once: bool) -> Connection:
+    async def post(self, body: RequestParts, headers: dict[bytes, bytes], *, answers_at_once: bool) -> Connection:
         """A connection whose reply has begun, for the caller to release.
 
         The request is sent once more if a pooled connection turns out to be dead before anything was generated.
@@ -42,7 +76,7 @@ class Pool:
         while self._idle:
             self._idle.pop().close()
 
-    async def _send(self, connection: Connection, request: Parts) -> Connection:
+    async def _send(self, connection: Connection, request: RequestParts) -> Connection:
         try:
             await connection.send(request, self._settings.idle_timeout)
         except BaseException:

@@ -10,7 +10,7 @@ from msgspec.json import encode
 
 from ...errors import bad_request
 from ..base import Fetch, Job, Prompt, Routing, Sampling
-from .connection import Parts
+from .connection import RequestParts
 from .info import ServerInfo
 
 _PASSED_FIELDS = (
@@ -25,7 +25,7 @@ _PASSED_HEADERS = {
 }
 
 
-class Request(Struct):
+class GenerateRequest(Struct):
     prompt: Prompt
     fields: dict[str, Any]
     sampling: dict[str, Any]
@@ -35,7 +35,7 @@ class Request(Struct):
     def is_streamed(self) -> bool:
         return bool(self.fields["stream"])
 
-    def body(self, rank: int | None = None) -> Parts:
+    def body(self, rank: int | None = None) -> RequestParts:
         """In parts, so that choices share one copy of their prompt."""
         fields = {**self.fields, "sampling_params": self.sampling}
         if rank is not None:
@@ -56,7 +56,7 @@ class Request(Struct):
             self.fields["extra_key"] = encode([salt, self.fields.get("extra_key")]).decode()
 
 
-def request_for(job: Job, info: ServerInfo, stream_interval: int | None) -> Request:
+def request_for(job: Job, info: ServerInfo, stream_interval: int | None) -> GenerateRequest:
     routing = job.routing
     fields: dict[str, Any] = {"rid": job.id, "stream": job.stream}
     fields |= {name: getattr(routing, name) for name in _PASSED_FIELDS if getattr(routing, name) is not None}
@@ -71,7 +71,7 @@ def request_for(job: Job, info: ServerInfo, stream_interval: int | None) -> Requ
     headers = {name: value for name, value in routing.headers.items() if name in _PASSED_HEADERS}
     if routing.routing_key:
         headers[b"x-smg-routing-key"] = routing.routing_key.encode()
-    request = Request(job.prompt, fields, sampling, headers)
+    request = GenerateRequest(job.prompt, fields, sampling, headers)
     if routing.session_id is not None and not info.knows("session_id"):
         raise bad_request("session_id", f"the engine is SGLang {info.version}, which does not know this field")
     if not info.knows("cache_salt"):

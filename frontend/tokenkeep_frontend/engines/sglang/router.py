@@ -1,4 +1,4 @@
-"""The engines behind SGLang's router, and which way a request must take to reach one whole."""
+"""The engines behind a router, SGLang's or miles', and which way a request must take to reach one whole."""
 
 import asyncio
 import hashlib
@@ -11,10 +11,9 @@ from typing import Any
 from ...errors import ApiError, CommandError, bad_request, engine_unavailable
 from ...settings import EngineSettings
 from ..base import Job
-from .address import Address
-from .carrying import dropped
 from .control import Control
-from .request import Request, pinned_rank
+from .pool import Address
+from .request import GenerateRequest, pinned_rank
 from .server import Server
 
 _ASKED_AT_ONCE = 16
@@ -24,7 +23,30 @@ _MOST_ASKED_TO_ABORT = 8
 _REFUSAL_SECONDS = 10
 
 
-class Router:
+# SGLang's router parses a request into its own types, and silently drops the rest. These lists say what is known to
+# arrive, with sglang-router 0.3.2, so that a field which is new to us counts as dropped.
+_FIELDS = {
+    *("rid", "stream", "return_logprob", "top_logprobs_num", "logprob_start_len"),
+    *("extra_key", "priority", "custom_labels"),
+    "lora_path",
+    "routing_key",  # it arrives as a header, which is what the router's own policy reads
+}
+_SAMPLING = {
+    *("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"),
+    *("max_new_tokens", "min_new_tokens", "sampling_seed", "stop_token_ids", "ignore_eos"),
+    *("regex", "ebnf", "json_schema"),
+}
+_HEADERS = {b"traceparent", b"tracestate", b"x-smg-routing-key"}
+
+_CAUSES = {
+    "structural_tag": "structural_tag, which enforces tool_choice, strict tools, and response_format beside reasoning",
+    "return_prompt_token_ids": "return_prompt_token_ids, by which an image's tokens are counted",
+    "sampling_seed": "a negative seed",
+    "max_new_tokens": "a request without max_tokens, while the context length is not known",
+}
+
+
+class SglangRouter:
     name = "SGLang's router"
     passes_hang_ups = True
     """Whether the engine stops generating when we close our connection to the router."""
@@ -62,7 +84,7 @@ class Router:
         unknown = [each for url, each in self._known.items() if url not in before or (each.card and not each.info)]
         self._refreshes += 1
         next_in_turn = engines[self._refreshes % max(1, len(engines)) :][:1]
-        await ask_all(list(dict.fromkeys(unknown + next_in_turn)))
+        await _ask_all(list(dict.fromkeys(unknown + next_in_turn)))
         self.engines = engines
 
     async def model_info(self) -> dict[str, Any]:
@@ -90,7 +112,7 @@ class Router:
         """It had no engine for a request. It calls itself ready while its circuits are open, so only this shows it."""
         self._refused_at = monotonic()
 
-    def choose(self, job: Job, request: Request) -> list[Server]:
+    def choose(self, job: Job, request: GenerateRequest) -> list[Server]:
         """The servers to try, in order. The request is put in the form that they need."""
         request.fold_salt()  # on both ways, so that they share the cache
         if self.is_disaggregated:
@@ -174,7 +196,7 @@ class Router:
         return sorted(ranked, key=lambda server: server.is_suspect)
 
 
-async def ask_all(engines: list[Server]) -> None:
+async def _ask_all(engines: list[Server]) -> None:
     """One that does not answer in time is left unknown, and its turn comes again."""
     slots = asyncio.Semaphore(_ASKED_AT_ONCE)
 
@@ -187,3 +209,53 @@ async def ask_all(engines: list[Server]) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(_ASKING_TIMEOUT):
             await asyncio.gather(*map(ask, engines))
+
+
+def dropped(request: GenerateRequest) -> list[str]:
+    """The parts of a request that would not arrive, in words for its client."""
+    sampling = request.sampling
+    names = [name for name in request.fields if name not in _FIELDS]
+    names += [name for name, value in sampling.items() if name not in _SAMPLING or value is None]
+    names += [name.decode() for name in request.headers if name not in _HEADERS]
+    if sampling.get("sampling_seed", 0) < 0:
+        names.append("sampling_seed")
+    return [_CAUSES.get(name, name) for name in names]
+
+
+async def is_miles_router(front: Server) -> bool:
+    """Early releases of SGLang's router have `/list_workers` too, but they also have `/readiness`."""
+    with suppress(ApiError):
+        return "urls" in await front.ask("list_workers") and await front.status_of("readiness") not in (200, 503)
+    return False
+
+
+class MilesRouter(SglangRouter):
+    """The trainer miles' router passes every route on to its idlest engine, so it looks like an engine.
+
+    It drops nothing of a request, but it holds a stream back until its end, passes on no hang-up, and knows nothing of
+    conversations or adapters.
+    """
+
+    name = "miles' router"
+    passes_hang_ups = False
+
+    async def refresh(self) -> None:
+        await super().refresh()
+        if not self.engines:
+            raise engine_unavailable("the router has no engine yet")
+        if not self.reachable:  # it has to stand in for them
+            await _ask_all([self._front])
+            self.engines = [self._front]
+
+    def choose(self, job: Job, request: GenerateRequest) -> list[Server]:
+        if request.is_streamed or job.routing.affinity or job.adapter:
+            return self._reachable_for(job) or [self._front]
+        return [self._front]
+
+    async def _check_readiness(self) -> None:
+        if not await self._list():
+            raise engine_unavailable("the router has no engine")
+
+    async def _list(self) -> list[dict[str, Any]]:
+        urls = (await self._front.ask("list_workers")).get("urls") or []
+        return [{"url": url} for url in urls]

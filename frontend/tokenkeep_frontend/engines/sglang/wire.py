@@ -1,13 +1,48 @@
 """The parts of an event of `/generate` that we read."""
 
-from typing import Any
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
-from .scores import Scored, TokenId
+from ..base import NOT_FINITE
+
+TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
+Scored = tuple[float | None, TokenId, Any]
+"""The logprob, null if it is not finite; the ID; and a text that we never ask for."""
+
+_PAIR = struct.Struct("<dI")
+
 
 NULL = Raw(b"null")
+
+
+class PackedRow(Sequence[tuple[float, int]]):
+    """One position's alternatives, at 12 bytes each. As tuples they would take 120, and stall the collector."""
+
+    __slots__ = ("_data",)
+
+    def __init__(self, scores: list[Scored]) -> None:
+        pack = _PAIR.pack
+        self._data = b"".join([pack(NOT_FINITE if logprob is None else logprob, token) for logprob, token, _ in scores])
+
+    def first(self, count: int) -> "PackedRow":
+        if count >= len(self):
+            return self
+        row = PackedRow([])
+        row._data = self._data[: count * _PAIR.size]
+        return row
+
+    def __len__(self) -> int:
+        return len(self._data) // _PAIR.size
+
+    def __iter__(self) -> Iterator[tuple[float, int]]:
+        return _PAIR.iter_unpack(self._data)
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index]
 
 
 class FinishReason(Struct):

@@ -16,8 +16,7 @@ from tokenkeep.plain import PlainRun
 from ..engines.base import ExtendedPrompt, Fetch, Job, Sampling, new_id
 from ..engines.experts import Experts
 from ..errors import ABORTED, FAULT, ApiError, engine_aborted, engine_fault
-from .penalties import forgotten
-from .plan import Plan
+from .plan import Plan, forgotten
 from .turn import Report, Turn
 
 

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,6 +16,8 @@ from ..core.conversation import Conversation
 from ..core.messages import Assistant
 from ..engines.base import Adapter, Fetch, Job, Prompt, Routing, Sampling, new_id
 from .ask import Ask
+
+_NEUTRAL = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,3 +130,13 @@ class Plan:
             return secrets.randbits(31) if self.ask.n > 1 else None
         seed = self.sampling.seed + choice % self.ask.n
         return seed - 2**64 if seed >= 2**63 else seed  # the engine's are signed 64-bit numbers
+
+
+def penalties_in(sampling: Sampling) -> list[str]:
+    """An engine's penalties count only the tokens that it sampled in the same job, so they forget at a seam."""
+    return [name for name, neutral in _NEUTRAL.items() if getattr(sampling, name) not in (None, neutral)]
+
+
+def forgotten(penalties: Sequence[str]) -> Notice:
+    message = f"the output was resumed, and {' and '.join(penalties)} did not count the tokens before that"
+    return Notice("penalties_forgotten", message)

@@ -10,8 +10,7 @@ from collections import OrderedDict
 from ..core.messages import Image, ImageSpan
 from ..errors import ApiError, bad_request
 from ..model.model import Model
-from .asking import meta_of
-from .base import Engine, Fetch, Job, Prompt, Sampling
+from .base import Engine, Fetch, Job, Prompt, Sampling, meta_of
 
 _REMEMBERED = 1 << 16  # about 12 MB
 _ASKED_AT_ONCE = 8

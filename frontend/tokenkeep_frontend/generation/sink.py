@@ -9,10 +9,9 @@ from tokenkeep.plain import PlainRun
 
 from ..engines.base import UNKNOWN_VERSION, Engine, Job
 from ..errors import ApiError
-from .aborting import abort_at_stop, abort_when_asked
+from .aborting import abort_at_stop, abort_when_asked, racing
 from .choice import Choice
 from .plan import Plan
-from .racing import racing
 
 Watch = Callable[[int, Step], None]
 """Sees each choice's steps: as they come from the engine, or as they would have without a break."""

@@ -6,14 +6,12 @@ from typing import Any
 
 from tokenkeep import Step
 
-from ..engines.asking import meta_of
-from ..engines.base import Engine, Job
+from ..engines.base import Engine, Job, meta_of
 from ..engines.retries import Retries
 from ..errors import ApiError, engine_aborted
 from .aborting import unless_asked
 from .choice import Choice
-from .penalties import penalties_in
-from .plan import Plan
+from .plan import Plan, penalties_in
 from .sink import ChoiceSink, Listener, Watch
 
 

@@ -18,8 +18,7 @@ from ..model.grammars.constraints import chat_grammar
 from ..model.model import Model
 from .adapters import adapters_of, name_in_reply
 from .ask import Ask, RawPrompts
-from .penalties import forgotten, penalties_in
-from .plan import Plan
+from .plan import Plan, forgotten, penalties_in
 
 
 def make_plan(model: Model, ask: Ask, plan_id: str | None = None, created: int | None = None) -> Plan:

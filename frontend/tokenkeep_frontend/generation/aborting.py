@@ -5,17 +5,20 @@ the reply is not streamed, the tokens. So the engine is asked to abort, and we h
 """
 
 import asyncio
-from collections.abc import Awaitable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager, suppress
+from typing import TypeVar
 
 from ..engines.base import Engine, Job
-from .racing import racing
 
 _SECONDS_BETWEEN_ABORTS = 2  # one may be lost, or overtake its job
 _SECONDS_AFTER_STOP = 10  # a busy engine may read long prompts before its next step
 _SECONDS_AFTER_REFUSAL = 0.5  # the output may be about to end by itself
 _SECONDS_FOR_CLIENT = 2
 _SECONDS_FOR_CLIENTS_EXPERTS = 30  # they may have hundreds of megabytes
+
+
+Result = TypeVar("Result")
 
 
 async def abort_at_stop(engine: Engine, job: Job, stopped: asyncio.Event) -> None:
@@ -58,3 +61,18 @@ async def _abort_until_cancelled(engine: Engine, job: Job) -> None:
     while True:
         await engine.abort(job)
         await asyncio.sleep(_SECONDS_BETWEEN_ABORTS)
+
+
+@asynccontextmanager
+async def racing(work: Awaitable[Result], *interruptions: Awaitable[object]) -> AsyncIterator[asyncio.Future[Result]]:
+    """Gives the work's future once any is done. On leaving, all are cancelled, and the work has wound up."""
+    working = asyncio.ensure_future(work)
+    interrupting = [asyncio.ensure_future(each) for each in interruptions]
+    try:
+        await asyncio.wait([working, *interrupting], return_when=asyncio.FIRST_COMPLETED)
+        yield working
+    finally:
+        for each in interrupting:
+            each.cancel()
+        if working.cancel():
+            await asyncio.wait([working])
