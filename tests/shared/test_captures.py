@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from support.frontend import load
 from support.processes import run
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,6 +25,11 @@ OUTCOMES = {
 }
 
 
+@pytest.fixture(scope="module")
+def smol(shared):
+    return load(MODEL)
+
+
 def test_no_capture_is_left_out(shared):
     assert {
         path.name for path in (shared / "recordings/cumulative").iterdir() if "request" not in path.name
@@ -31,9 +37,9 @@ def test_no_capture_is_left_out(shared):
 
 
 @pytest.mark.parametrize("name", OUTCOMES)
-def test_both_modes_replay_alike(shared, name):
+def test_both_modes_replay_alike(shared, smol, name):
     def outcome(mode):
-        reply = json.loads(run("replay", shared / "recordings" / mode / name, "--model", MODEL).stdout)
+        reply = smol.replay(shared / "recordings" / mode / name)
         if "error" in reply:
             return reply["error"]["code"], None
         return reply["choices"][0]["message"]["content"], reply["choices"][0]["token_ids"]

@@ -27,16 +27,20 @@ from tokenkeep_frontend.core import cancellation as cancelling
 from tokenkeep_frontend.core.conversation import Conversation, Prefix
 from tokenkeep_frontend.core.messages import from_chat
 from tokenkeep_frontend.engines.base import Prompt
+from tokenkeep_frontend.engines.recorded import RecordedEngine
 from tokenkeep_frontend.engines.service import Service
 from tokenkeep_frontend.engines.sglang.info import ServerInfo
 from tokenkeep_frontend.engines.sglang.request import request_for
 from tokenkeep_frontend.errors import ApiError, CommandError
+from tokenkeep_frontend.files import parse_saved, read_text
 from tokenkeep_frontend.generation.generation import Generation
 from tokenkeep_frontend.generation.plan import Plan
 from tokenkeep_frontend.generation.planning import make_plan
 from tokenkeep_frontend.model.model import Model as Loaded
 from tokenkeep_frontend.pacing.pieces import pieces_of
 from tokenkeep_frontend.prompt import prefix_check, template
+from tokenkeep_frontend.recordings.captures import read_capture
+from tokenkeep_frontend.recordings.replay import play
 from tokenkeep_frontend.server.app import App
 from tokenkeep_frontend.server.protocol import protocol_with_timeout
 from tokenkeep_frontend.server.sources import Live
@@ -130,6 +134,11 @@ class Model:
     def generation(self, /, *, resumes=False, **body):
         """For tests of what runs a chat's choices. One that `resumes` does so at once, however often."""
         return Generation(self._plan(self._read(CHAT, body)), _AtOnce if resumes else None)
+
+    def replay(self, path):
+        """What `tokenkeep replay --model` prints for a capture of `/generate`."""
+        request, plan, recording = read_capture(parse_saved(read_text(path), path), self._loaded, {}, stream=False)
+        return json.loads(play(plan, RecordedEngine(recording), request.reply, DIALECTS[CHAT].conventions)[0])
 
     def as_its_template_wants(self, message):
         return self._loaded.template.needs.spelling.of(from_chat(message, "messages"))
