@@ -126,3 +126,111 @@ def test_samples_are_numbered_by_row_and_found_by_line(tmp_path):
     (tmp_path / "q.csv").write_text('Title\nprompt,level\n"a\nb",1\nprompt,level\nc,2,,\n')
     source = source_of(tmp_path / "q.csv")
     assert (len(source), source.sample_id(1), source.where(1)) == (2, "2", f"{tmp_path}/q.csv, line 6")
+
+
+STRAYS = {
+    "plain": {},
+    "doubled quotes": {"middle": 'Explain the ""foo"" idiom'},
+    "empty strings": {"middle": 'print(""+x) or s=""a'},
+    "other IDs": {"start": "x{id}{delimiter}"},
+    "spaces": {"start": "{id}{delimiter} "},
+    "quoted header": {"header": '"id"{delimiter}"prompt"'},
+}
+
+
+def with_strays(delimiter, count, header="id{delimiter}prompt", start="{id}{delimiter}", middle="Why?"):
+    """The quote on line 3 is closed `count` lines later."""
+    later = [middle, *["What?"] * (count - 2), 'A pipe of 5"', "Bye"]
+    lines = [header, "1{delimiter}Hi", '2{delimiter}"Twas brillig', *(start + text for text in later)]
+    return "".join(line.format(id=id, delimiter=delimiter) + "\n" for id, line in enumerate(lines))
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("q.tsv", "\t"), ("q.csv", ","), ("q.csv", ";")])
+@pytest.mark.parametrize(
+    ("count", "how"),
+    [
+        *itertools.product([2, 990], STRAYS.values()),
+        (990, {"start": "{delimiter}"}),
+        (990, {"start": "some words{delimiter} "}),
+    ],
+    ids=str,
+)
+def test_two_stray_quotes_swallow_no_rows(read, name, delimiter, count, how):
+    with pytest.raises(CommandError, match=r'line 3: a quote joins .*: "Twas brillig'):
+        read(name, with_strays(delimiter, count, **how))
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "middle"),
+    [("prompt", '"Hello, world"', "Why?"), ('"prompt"', "Hi", "Why?"), ("prompt", "Hi", 'The ""foo"" idiom')],
+)
+def test_two_stray_quotes_swallow_no_rows_of_one_column(read, header, first, middle):
+    lines = [header, first, '"Twas brillig', middle, *["What?"] * 20, 'A pipe of 5"', "Bye"]
+    with pytest.raises(CommandError, match=r'line 3: a quote joins .*: "Twas brillig'):
+        read("q.csv", "\n".join(lines))
+
+
+LONG_CELLS = [
+    "Fix this:\n{\n" + '  "key": 1,\n' * 40 + "}",
+    "Go on:\n" + "The rose is red,\n" * 30 + "and so",
+    "def f():\n" + "\tif a:\n\t\treturn g(a, b)\n" * 10,
+    "Convert:\nid,text,level\n" + "1,a,b\n" * 20 + "Thanks",
+    "Well, read this.\n\n" + "It rains, it pours.\nNobody knows why.\n" * 10,
+]
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("q.tsv", "\t"), ("q.csv", ","), ("q.csv", ";")])
+@pytest.mark.parametrize("columns", [["prompt"], ["id", "prompt"], ["prompt", "id"]], ids="+".join)
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC], ids=["pandas", "R"])
+def test_cells_of_many_lines_are_read_whole(tmp_path, name, delimiter, columns, quoting):
+    for cell in LONG_CELLS:
+        prompts = [cell, "Hi", 'Say "no"']
+        with (tmp_path / name).open("w", newline="") as file:
+            writer = csv.DictWriter(
+                file, columns, "", "ignore", delimiter=delimiter, quoting=quoting, lineterminator="\n"
+            )
+            writer.writeheader()
+            writer.writerows({"id": id, "prompt": text} for id, text in enumerate(prompts))
+        assert [row["prompt"] for row in rows_of(tmp_path / name)] == prompts
+
+
+def test_a_table_in_a_cell_is_read_once_every_prompt_is_quoted(read):
+    cell = "Add:" + "\n2,3" * 20
+    assert [row["prompt"] for row in read("q.csv", f'"id","prompt"\n1,"{cell}"\n2,"Hi"\n')] == [cell, "Hi"]
+
+
+@pytest.mark.parametrize(
+    "title", ["Question\n\n", "Prompt\n", "Question, set 2\n", "Question,,\n,,\n", "Text\nby Ann\n"]
+)
+@pytest.mark.parametrize("text", ["id,question,answer\n1,a,b\n", "id,prompt\n1,a\n", "id; prompt\n1; a\n"])
+def test_a_title_may_be_the_name_of_a_prompts_column(read, title, text):
+    assert read("q.csv", title + text) == read("clean.csv", text)
+
+
+def test_two_lines_that_could_each_be_the_header_are_named(read):
+    with pytest.raises(CommandError, match="line 1 or line 3 could be the header"):
+        read("q.csv", "Prompt\n\nquestion\nWhy?\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "prompts"),
+    [
+        ("prompt\nExplain context, query, and key\n", ["Explain context, query, and key"]),
+        ("prompt\nWhy?\ntext\n", ["Why?", "text"]),
+        (",prompt\n0,text\n1,b\n", ["text", "b"]),
+        ("prompt,kind\nWhy?,question\n", ["Why?"]),
+    ],
+)
+def test_a_row_that_has_a_columns_name_stays_a_row(read, text, prompts):
+    assert [row["prompt"] for row in read("q.csv", text)] == prompts
+
+
+def test_a_quotation_in_one_column_keeps_its_quotes(read):
+    prompts = ["Who said this?", '"To be or not to be"', "Bye"]
+    assert [row["prompt"] for row in read("q.csv", table("", prompts))] == prompts
+
+
+@pytest.mark.parametrize("prompts", [['"To be"', '"a, b"', "c"], ['"To be, or not"', "Well, who?"]])
+def test_a_quotation_among_cells_that_a_program_may_have_quoted_is_named(read, prompts):
+    with pytest.raises(CommandError, match=r'line 2: the quotes around this cell .*: "To be'):
+        read("q.csv", table("", prompts))

@@ -7,9 +7,9 @@ be either is refused, since the wrong reading would merge its rows or drop its q
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from enum import Enum, auto
-from itertools import islice
+from itertools import islice, tee
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,28 +20,28 @@ from .records import Record, ending, open_text
 _NO_DELIMITER = "\ud800"
 """For a file of one column. No UTF-8 text has this character."""
 
-_DELIMITERS = ",;\t|"
 _FIRST_LINES = 30
-_IN_BRACKETS = re.compile(r"[(\[{][^()\[\]{}]*[)\]}]")
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)
-
+_IN_BRACKETS = re.compile(r"[(\[{][^()\[\]{}]*[)\]}]")
+_ID = re.compile(r"[\w-]*\d[\w-]*")
+_MANY_LINES = 10
 _LONGEST_CELL = 16 << 20
-_QUOTED_WORD = re.compile(r'"\w|\w"')
 _AS_TEXT = 'A quote that is text is written twice, in a cell with quotes around it: """Two"" is from which play?"'
-_AS_QUOTING = "If the quotes only enclose the cell, say so with quotes around the names in the header"
+_EITHER_WAY = f"If the quotes only enclose the cell, put quotes around the header's names and every prompt. {_AS_TEXT}"
 
 
-class _CsvHeader(NamedTuple):
+class _Header(NamedTuple):
     line: int
     names: list[str]
     delimiter: str
+    prompt: int | None
+    """The first column that may hold one."""
     is_quoted: bool
-    """Whoever puts quotes around a name uses them as CSV does."""
     has_tabs: bool
     """The file is TSV, even if it has one column."""
 
 
-class _CsvRow(NamedTuple):
+class _Row(NamedTuple):
     line: int
     cells: list[str]
     lines: list[str]
@@ -50,8 +50,9 @@ class _CsvRow(NamedTuple):
 
 class _Author(Enum):
     PROGRAM = auto()
-    PERSON = auto()
+    LIKELY_PROGRAM = auto()
     UNKNOWN = auto()
+    PERSON = auto()
 
 
 class QuoteError(ValueError):
@@ -60,8 +61,7 @@ class QuoteError(ValueError):
 
 
 def csv_records(path: Path, prompt_columns: set[str]) -> Iterator[Record]:
-    with open_text(path) as file:
-        header = _find_header(file, prompt_columns, is_tsv=ending(path) == ".tsv")
+    header = _find_header(path, prompt_columns)
     if header is None:
         return
     for name, count in Counter(name.strip() for name in header.names).items():
@@ -78,21 +78,6 @@ def csv_records(path: Path, prompt_columns: set[str]) -> Iterator[Record]:
         yield Record(msgspec.json.encode(_named(row.cells, header.names)), number, row.line)
 
 
-def _rows(path: Path, header: _CsvHeader) -> Iterator[_CsvRow]:
-    if header.is_quoted:
-        return _quoted_rows(_lines(path, header), header)
-    author = _author_of(_lines(path, header), header)
-    # Between commas, text needs quotes too often for a file to do without them.
-    if author is _Author.PERSON and (header.has_tabs or header.delimiter == _NO_DELIMITER):
-        return _typed_rows(_lines(path, header), header)
-    return _checked(_quoted_rows(_lines(path, header), header), header, author)
-
-
-def _lines(path: Path, header: _CsvHeader) -> Iterator[str]:
-    with open_text(path) as file:
-        yield from islice(file, header.line, None)
-
-
 def _named(cells: list[str], names: list[str]) -> dict[str, str]:
     """A file that was saved on Windows has its line ends inside the cells too. One typed by hand may have `a, b`."""
     row = {}
@@ -103,21 +88,57 @@ def _named(cells: list[str], names: list[str]) -> dict[str, str]:
     return row
 
 
-def _find_header(lines: Iterable[str], prompt_columns: set[str], *, is_tsv: bool) -> _CsvHeader | None:
-    """The first line that names a column with a prompt, if only titles are above it. Otherwise the first line."""
-    delimiters = _DELIMITERS
-    above: list[tuple[int, str]] = []
-    for number, line in enumerate(islice(lines, _FIRST_LINES), 1):
+def _find_header(path: Path, prompt_columns: set[str]) -> _Header | None:
+    """The line that names a prompt's column and has only titles above it. Otherwise the first line."""
+    delimiters, first, found = ",;\t|", None, None
+    above: list[str] = []
+    for number, line in enumerate(islice(_lines(path, 0), _FIRST_LINES), 1):
         text = line.rstrip("\r\n")
         if not above and (declared := _SEP_LINE.fullmatch(text)):
             delimiters = declared[1]
         elif text.strip(f'{delimiters}" '):
-            for header in _readings(number, text, delimiters, is_tsv):
-                has_prompt = any(name.strip().lower() in prompt_columns for name in header.names)
-                if has_prompt and all(_is_title(title, header) for _, title in above):
-                    return header
-            above.append((number, text))
-    return _readings(*above[0], delimiters, is_tsv)[0] if above else None
+            readings = _readings(number, text, delimiters, prompt_columns, is_tsv=ending(path) == ".tsv")
+            first = first or readings[0]
+            for header in readings:
+                if header.prompt is None or not all(_is_title(title, header) for title in above):
+                    continue
+                # A title such as `Question` names a prompt's column too, but the header below it has more names.
+                if found is None or _count_names(header) > _count_names(found):
+                    found = header
+                elif header.line > found.line and len(above) == 1 and _count_names(header):
+                    raise ValueError(f"line {found.line} or line {number} could be the header: delete any title")
+            if found and found.line == number and not _is_title(text, found):
+                break
+            if found and text.count('"') % 2:  # what follows may be inside a cell
+                break
+            above.append(text)
+    return found or first
+
+
+def _readings(number: int, text: str, delimiters: str, prompt_columns: set[str], *, is_tsv: bool) -> list[_Header]:
+    """With each delimiter that splits the line, the likeliest first."""
+    headers: list[_Header] = []
+    for delimiter in delimiters + _NO_DELIMITER:
+        names = next(csv.reader([text], delimiter=delimiter))
+        if len(names) > 1 or (delimiter == _NO_DELIMITER and not headers):
+            prompt = next((at for at, name in enumerate(names) if name.strip().lower() in prompt_columns), None)
+            is_quoted = text.strip(delimiter).startswith('"') and text.strip(delimiter).endswith('"')
+            has_tabs = delimiter == "\t" or (is_tsv and len(names) == 1)
+            headers.append(_Header(number, names, delimiter, prompt, is_quoted, has_tabs))
+    return sorted(headers, key=lambda header: -len(header.names))
+
+
+def _count_names(header: _Header) -> int:
+    """A sentence with commas has none, and nor has a row that begins with its number."""
+    names = [name for name in header.names if name]
+    is_sentence = any(name.startswith(" ") for name in names) and any(" " in name.strip() for name in names)
+    return 0 if is_sentence or names[0].isdecimal() else len(names)
+
+
+def _is_title(text: str, header: _Header) -> bool:
+    """A line that is as wide as the header may be the real one, or a row."""
+    cells = _count_cells(re.sub(r'"[^"]*"', "", text).strip(header.delimiter), header.delimiter)
+    return cells == 1 or cells < len(header.names)
 
 
 def _count_cells(line: str, delimiter: str) -> int:
@@ -127,172 +148,140 @@ def _count_cells(line: str, delimiter: str) -> int:
     return line.count(delimiter) + 1
 
 
-def _readings(number: int, text: str, delimiters: str, is_tsv: bool) -> list[_CsvHeader]:
-    """With each delimiter that splits the line, the likeliest first."""
-    headers = []
-    for delimiter in delimiters:
-        names = next(csv.reader([text], delimiter=delimiter))
-        if len(names) > 1:
-            headers.append(_CsvHeader(number, names, delimiter, _is_quoted(text, delimiter), delimiter == "\t"))
-    if not headers:
-        names = next(csv.reader([text], delimiter=_NO_DELIMITER))
-        headers.append(_CsvHeader(number, names, _NO_DELIMITER, _is_quoted(text, _NO_DELIMITER), is_tsv))
-    return sorted(headers, key=lambda header: -len(header.names))
+def _lines(path: Path, skipped: int) -> Iterator[str]:
+    with open_text(path) as file:
+        yield from islice(file, skipped, None)
 
 
-def _is_quoted(text: str, delimiter: str) -> bool:
-    return any(re.fullmatch(r'"[^",]+"', name) for name in text.split(delimiter))
+def _rows(path: Path, header: _Header) -> Iterator[_Row]:
+    if _quotes_every_prompt(path, header):
+        yield from _quoted_rows(path, header)
+        return
+    author = _Author.PROGRAM if header.is_quoted else _author_of(path, header)
+    # Between commas, text needs quotes too often for a file to do without them.
+    may_be_typed = not header.is_quoted and (header.has_tabs or len(header.names) == 1)
+    if may_be_typed and author is _Author.PERSON:
+        for number, line in enumerate(_lines(path, header.line), header.line + 1):
+            yield _Row(number, line.rstrip("\r\n").split(header.delimiter), [line])
+        return
+    may_end_empty = False
+    for row in _quoted_rows(path, header):
+        may_end_empty = may_end_empty or row.cells[-1:] == [""]
+        if _may_be_rows(row, header, author, may_end_empty=may_end_empty):
+            problem = f"a quote joins this line and those to line {row.line + len(row.lines) - 1} into one cell"
+            raise QuoteError(row.line, _from_quote(row, header), f"{problem}, but they look like rows", _EITHER_WAY)
+        for cell, is_quoted in _with_quoting(row):
+            is_doubtful = may_be_typed and is_quoted and not _must_be_quoted(cell)
+            if is_doubtful and (author is _Author.UNKNOWN or not _commas(header).intersection(cell)):
+                problem = "the quotes around this cell may be part of its text"
+                raise QuoteError(row.line, f'"{cell}"', problem, _EITHER_WAY)
+        yield row
 
 
-def _is_title(text: str, header: _CsvHeader) -> bool:
-    """A line that is as wide as the header may be the real one, or a row."""
-    delimiter = header.delimiter
-    cells = _count_cells(re.sub(r'"[^"]*"', "", text).strip(delimiter), delimiter)
-    return cells == 1 or cells < len(header.names)
-
-
-def _typed_rows(lines: Iterable[str], header: _CsvHeader) -> Iterator[_CsvRow]:
-    for number, line in enumerate(lines, header.line + 1):
-        yield _CsvRow(number, line.rstrip("\r\n").split(header.delimiter), [line])
-
-
-def _quoted_rows(lines: Iterable[str], header: _CsvHeader) -> Iterator[_CsvRow]:
-    taken: list[str] = []
-
-    def noting() -> Iterator[str]:
-        for line in lines:
-            taken.append(line)
-            yield line
-
+def _quoted_rows(path: Path, header: _Header) -> Iterator[_Row]:
     csv.field_size_limit(_LONGEST_CELL)
-    number = header.line + 1
+    lines, copy = tee(_lines(path, header.line))
+    reader, done = csv.reader(lines, delimiter=header.delimiter, strict=True), 0
     try:
-        for cells in csv.reader(noting(), delimiter=header.delimiter, strict=True):
-            yield _CsvRow(number, cells, taken)
-            number += len(taken)
-            taken = []
+        for cells in reader:
+            yield _Row(header.line + done + 1, cells, list(islice(copy, reader.line_num - done)))
+            done = reader.line_num
     except csv.Error:
+        row = _Row(header.line + done + 1, [], [next(copy)])
         problem = "a quote opens a cell, and is not closed at the cell's end"
-        raise QuoteError(number, _from_quote(taken[0], header), problem) from None
+        raise QuoteError(row.line, _from_quote(row, header), problem) from None
 
 
-def _author_of(lines: Iterable[str], header: _CsvHeader) -> _Author:
-    """Reads on until the file shows it."""
-    is_typed = has_quoted_comma = has_bare_comma = False
+def _quotes_every_prompt(path: Path, header: _Header) -> bool:
+    """Then no quote is a stray one. R writes so, with NA for no value. People may leave a lone name bare."""
+    if not header.is_quoted and (header.has_tabs or len(header.names) > 1):
+        return False
+    is_shown = header.is_quoted
     try:
-        for row in _quoted_rows(lines, header):
-            text = "".join(row.lines)
-            if '"' not in text:
-                has_bare_comma = has_bare_comma or "," in text
-                continue
+        for row in _quoted_rows(path, header):
+            for column, (cell, is_quoted) in enumerate(_with_quoting(row)):
+                if column == header.prompt and not is_quoted and cell.strip() not in ("", "NA"):
+                    return False
+                is_shown |= is_quoted and len(row.lines) == 1
+    except QuoteError:
+        return False
+    return is_shown
+
+
+def _author_of(path: Path, header: _Header) -> _Author:
+    """Reads on until the file shows it."""
+    is_typed, hints = False, 0
+    commas = _commas(header)  # those that every quoted cell has had, and no bare one
+    try:
+        for row in _quoted_rows(path, header):
             if _is_by_program(row, header):
                 return _Author.PROGRAM
             for cell, is_quoted in _with_quoting(row):
                 if not is_quoted:
                     is_typed |= '"' in cell
-                    has_bare_comma |= "," in cell
-                elif "," in cell and len(row.lines) == 1:
-                    # Of the programs, Excel alone does this in TSV, and it has these line ends.
-                    has_quoted_comma |= not header.has_tabs or "\r" in text
-                elif header.has_tabs:
-                    is_typed |= _needs_no_quotes(cell)
+                    commas = commas.difference(cell)
+                elif _must_be_quoted(cell):
+                    hints += '"' in cell
+                elif not _commas(header).intersection(cell):
+                    is_typed = True
+                # Of the programs, Excel alone quotes a comma in TSV, and it has these line ends.
+                elif not header.has_tabs or row.lines[0].endswith("\r\n"):
+                    hints += 1
+                    commas = commas.intersection(cell)
     except QuoteError:
         is_typed = True
-    if is_typed and (header.has_tabs or not has_quoted_comma):
+    if is_typed and (header.has_tabs or not hints):
         return _Author.PERSON
-    return _Author.PROGRAM if has_quoted_comma and not (has_bare_comma or is_typed) else _Author.UNKNOWN
+    if is_typed or not hints or not commas:
+        return _Author.UNKNOWN
+    return _Author.PROGRAM if hints > 1 else _Author.LIKELY_PROGRAM
 
 
-def _checked(rows: Iterable[_CsvRow], header: _CsvHeader, author: _Author) -> Iterator[_CsvRow]:
-    """Stops at a row whose quotes may as well be text."""
-    starts, may_end_empty = _first_cells(header), False
-    for row in rows:
-        if row.cells:
-            starts.add(_kind(row.cells[0]))
-            may_end_empty = may_end_empty or not row.cells[-1]
-        if len(row.lines) > 1:
-            is_one_row = author is _Author.PROGRAM and _is_unlike_its_rows(row, header, may_end_empty)
-            if not (is_one_row or _has_quoted_word(row)) and _looks_like_rows(row, header, starts):
-                problem = f"a quote joins this line and those to line {row.line + len(row.lines) - 1} into one cell"
-                raise _doubt(row, _from_quote(row.lines[0], header), f"{problem}, but they look like rows")
-        if header.has_tabs and '"' in row.lines[0]:
-            for cell, is_quoted in _with_quoting(row):
-                is_doubtful = _needs_no_quotes(cell) or (author is _Author.UNKNOWN and not _must_be_quoted(cell))
-                if is_quoted and is_doubtful:
-                    raise _doubt(row, f'"{cell}"', "the quotes around this cell may be part of its text")
-        yield row
-
-
-def _ragged(row: _CsvRow, header: _CsvHeader) -> ValueError:
-    problem = f"the header has {len(header.names)} cells, but this row has {len(row.cells)}"
-    if '"' in row.lines[0]:
-        return QuoteError(row.line, _from_quote(row.lines[0], header), f"{problem}, perhaps because of this quote")
-    return ValueError(f"line {row.line}: {problem}. A cell with {header.delimiter!r} in it needs quotes around it")
-
-
-def _doubt(row: _CsvRow, text: str, problem: str) -> QuoteError:
-    return QuoteError(row.line, text, problem, f"{_AS_QUOTING}. {_AS_TEXT}")
-
-
-def _is_by_program(row: _CsvRow, header: _CsvHeader) -> bool:
-    if _has_quoted_word(row) or _has_other_line_ends(row):
+def _is_by_program(row: _Row, header: _Header) -> bool:
+    if len(row.lines) > 1 and not _may_be_rows(row, header, _Author.UNKNOWN, may_end_empty=True):
         return True
-    if len(row.lines) > 1:
-        return not _looks_like_rows(row, header, _first_cells(header) | {_kind(row.cells[0])})
-    return len(row.cells) == len(header.names) and any(
-        is_quoted and _must_be_quoted(cell) for cell, is_quoted in _with_quoting(row)
-    )
-
-
-def _has_quoted_word(row: _CsvRow) -> bool:
-    """Its quotes were doubled, which stray ones are not."""
-    return any(is_quoted and _QUOTED_WORD.search(cell) for cell, is_quoted in _with_quoting(row))
-
-
-def _has_other_line_ends(row: _CsvRow) -> bool:
-    """Excel and Python end a row with CR LF, and a line within a cell with LF."""
-    return row.lines[-1].endswith("\r\n") and not row.lines[0].endswith("\r\n")
-
-
-def _is_unlike_its_rows(row: _CsvRow, header: _CsvHeader, may_end_empty: bool) -> bool:
-    """A program's rows that two stray quotes had enclosed would each have the header's width."""
-    delimiter, width = header.delimiter, len(header.names)
-    lines = [line.rstrip("\r\n") for line in row.lines if line.strip()]
-    if width == 1 or (not may_end_empty and any(line.endswith(delimiter) for line in lines)):
-        return True
-    widths = [line.count(delimiter) + 1 for line in lines]
-    return min(widths) < width or max(widths[1:-1], default=0) > width
-
-
-def _looks_like_rows(row: _CsvRow, header: _CsvHeader, starts: set[str]) -> bool:
-    """Whether the lines of a row would be rows themselves, if its quotes were text."""
-    delimiter, width = header.delimiter, len(header.names)
-    if _has_other_line_ends(row):
+    if len(row.lines) >= _MANY_LINES or len(row.cells) != len(header.names):
         return False
+    # Stray quotes are not doubled beside a word, and within one line they enclose no tab.
+    sign = r'["\t]' if len(row.lines) == 1 else r'"\w|\w"'
+    return any(is_quoted and re.search(sign, cell) for cell, is_quoted in _with_quoting(row))
+
+
+def _may_be_rows(row: _Row, header: _Header, author: _Author, *, may_end_empty: bool) -> bool:
+    """Whether the lines of a row would be rows themselves, if its quotes were text."""
+    # Excel and Python end a row with CR LF, and a line within a cell with LF.
+    if len(row.lines) == 1 or [line for line in row.lines if line.endswith("\r\n")] == row.lines[-1:]:
+        return False
+    delimiter, width = header.delimiter, len(header.names)
     if width == 1:
+        return author is not _Author.PROGRAM or header.is_quoted
+    lines = [line.rstrip("\r\n") for line in row.lines if line.strip()]
+    wide = [line for line in lines if line.count(delimiter) >= width - 1]
+    exact = [line for line in wide if line.count(delimiter) == width - 1]
+    if author is _Author.PROGRAM:
+        # Its rows are all as wide as the header. Lines of verse and of JSON end in commas, which they may never do.
+        wide = exact = [line for line in exact if may_end_empty or not line.endswith(delimiter)]
+    if len(lines) >= _MANY_LINES and len(exact) >= 0.9 * len(lines):
         return True
+    # A few lines of prose or code can have that width by chance, so they must be more like rows than that.
+    alike = sum(_is_like_row(line, row, header) for line in wide)
+    share = 0.9 if author is _Author.PROGRAM else 0.5
+    return lines[0] in wide and alike - 1 >= share * (len(lines) - 1)  # one line has the row's other cells
+
+
+def _is_like_row(line: str, row: _Row, header: _Header) -> bool:
+    start = line.partition(header.delimiter)[0].strip()
+    if _ID.fullmatch(row.cells[0]):
+        if _ID.fullmatch(start):
+            return True
+        if not header.has_tabs and header.names[0].strip().lower() in ("", "id", "idx", "index"):
+            return False
     is_spaced = any(cell.startswith(" ") for cell in (*header.names, *row.cells))
-
-    def is_wide(line: str) -> bool:
-        return (line.count(delimiter) + 1 if is_spaced else _count_cells(line, delimiter)) >= width
-
-    first, *rest = (line for line in row.lines if line.strip())
-    like_rows = sum(is_wide(line) and _kind(line.partition(delimiter)[0]) in starts for line in rest)
-    return is_wide(first) and like_rows >= len(rest) / 2
+    is_indented = not start and bool(row.cells[0])
+    return not is_indented and (is_spaced or _count_cells(line, header.delimiter) == len(header.names))
 
 
-def _first_cells(header: _CsvHeader) -> set[str]:
-    """The kinds that a row may start with, beside those that rows have. IDs are all of a kind."""
-    return set() if header.names[0].strip().lower() in ("", "id", "idx", "index") else {"number", "text"}
-
-
-def _kind(cell: str) -> str:
-    if not cell.strip():
-        return "empty"
-    return "number" if cell.strip().isdecimal() else "text"
-
-
-def _with_quoting(row: _CsvRow) -> Iterator[tuple[str, bool]]:
+def _with_quoting(row: _Row) -> Iterator[tuple[str, bool]]:
     """Each cell, and whether it had quotes around it."""
     text, start = "".join(row.lines), 0
     for cell in row.cells:
@@ -304,17 +293,24 @@ def _with_quoting(row: _CsvRow) -> Iterator[tuple[str, bool]]:
 
 
 def _must_be_quoted(cell: str) -> bool:
-    return any(character in cell for character in '"\t\r\n')
+    return not cell or any(character in cell for character in '"\t\r\n')
 
 
-def _needs_no_quotes(cell: str) -> bool:
-    """In TSV, where some programs also quote an empty cell, or one with a comma."""
-    return bool(cell) and "," not in cell and not _must_be_quoted(cell)
+def _commas(header: _Header) -> set[str]:
+    """What else a program may quote a cell for. A file of one column does not show its writer's delimiter."""
+    return {","} if header.has_tabs else {",", ";", "|"}
 
 
-def _from_quote(line: str, header: _CsvHeader) -> str:
-    """The line from the first quote that encloses no cell."""
+def _ragged(row: _Row, header: _Header) -> ValueError:
+    problem = f"the header has {len(header.names)} cells, but this row has {len(row.cells)}"
+    if '"' in row.lines[0]:
+        return QuoteError(row.line, _from_quote(row, header), f"{problem}, perhaps because of this quote")
+    return ValueError(f"line {row.line}: {problem}. A cell with {header.delimiter!r} in it needs quotes around it")
+
+
+def _from_quote(row: _Row, header: _Header) -> str:
+    """The row's first line, from the first quote that encloses no cell."""
     delimiter = re.escape(header.delimiter)
     sound_cells = re.compile(f'(?:(?:"[^"]*(?:""[^"]*)*"|[^"{delimiter}]*){delimiter})*')
-    rest = sound_cells.sub("", line, count=1)
-    return rest if '"' in rest else line
+    rest = sound_cells.sub("", row.lines[0], count=1)
+    return rest if '"' in rest else row.lines[0]
