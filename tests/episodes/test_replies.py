@@ -85,7 +85,7 @@ def test_metrics_count_turns_by_how_they_follow_on(rollout):
     assert counts() - before == dict.fromkeys(["started", "continued", "resampled", "repeated", "history_changed"], 1)
 
 
-@pytest.mark.parametrize("depth", [200, 600])
+@pytest.mark.parametrize("depth", [200, 790, 850])
 @pytest.mark.parametrize("dialect", ROUTES)
 def test_deep_arguments_can_be_sent_back(rollout, dialect, depth):
     arguments = '{"cmd": ' + "[" * depth + '"<|im_end|>"'.replace("|", "\\u007c") + "]" * depth + "}"

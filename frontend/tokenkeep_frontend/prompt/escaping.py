@@ -10,6 +10,7 @@ import re
 import secrets
 from collections.abc import Callable
 from itertools import accumulate, chain
+from itertools import repeat
 from typing import Any
 
 from msgspec.json import encode
@@ -153,7 +154,7 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return change(value)
     if isinstance(value, list):
-        return [map_strings(each, change) for each in value]
+        return list(map(map_strings, value, repeat(change)))  # a comprehension would double the stack's depth
     if isinstance(value, dict):
-        return {map_strings(key, change): map_strings(each, change) for key, each in value.items()}
+        return dict(zip(map(change, value), map(map_strings, value.values(), repeat(change)), strict=True))
     return value
