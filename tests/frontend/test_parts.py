@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tokenkeep_frontend.core.packed import as_json, pack
+from tokenkeep_frontend.core.packed import as_json_items, pack
 from tokenkeep_frontend.prompt.schemas import COMBINING, simplify
 from tokenkeep_frontend.server.routing import Route, Router
 
@@ -19,7 +19,7 @@ def test_a_schema_that_doubles_at_each_step_stays_small():
 @pytest.mark.parametrize("count", [0, 5000])
 def test_packed_ids_as_json(count, largest):
     ids = [largest, *(n * 53 % (largest + 1) for n in range(count)), largest]
-    assert json.loads(as_json(pack(ids))) == ids
+    assert json.loads(b"[%b]" % as_json_items(pack(ids))) == ids
 
 
 @pytest.mark.parametrize(

@@ -19,13 +19,12 @@ def pack(ids: Iterable[int] | bytes) -> Packed:
     return array("I", ids)
 
 
-def as_json(ids: Packed) -> bytes:
-    """Many IDs are looked up in a table of equal widths, so spaces stand between them."""
+def as_json_items(ids: Packed) -> memoryview:
+    """Without the brackets. Many IDs are looked up in a table of equal widths, so spaces stand between them."""
     numbers = np.asarray(ids)
     if len(ids) <= _FEW or (largest := int(numbers.max())) >= _LARGEST_TABLE:
-        return encode(ids.tolist())
-    cells = _cells(max(1 << largest.bit_length(), 1 << 18))[numbers]
-    return b"".join((b"[", cells.view(np.uint8)[:-1].data, b"]"))
+        return memoryview(encode(ids.tolist()))[1:-1]
+    return _cells(max(1 << largest.bit_length(), 1 << 18)).take(numbers).view(np.uint8)[:-1].data
 
 
 @cache

@@ -7,7 +7,6 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from itertools import groupby
-from threading import current_thread, main_thread
 from typing import Any
 
 from tokenkeep import Vocabulary
@@ -22,8 +21,6 @@ from .markers import SEAM, Markers
 _PIN = f"pin{secrets.token_hex(12)}"
 _PINNED = re.compile(rf"{_PIN}<.*?{_PIN}=([\d,]+)>", re.DOTALL)
 
-_FEW = 400  # characters, which are not worth handing to the fast encoder's thread
-_FEW_ON_LOOP = 4096  # more than a tiny body's; the event loop must not queue there behind a long text
 _USUAL_BYTES = 6  # few prompts have more for each token, so few that fit are encoded twice
 _LEADS = 20  # markers to try
 _NEVER_CUT, _LONGEST_TRIED = 20_000, 2_000_000  # characters
@@ -144,7 +141,7 @@ class Encoder:
         return ids
 
     def _encode_part(self, text: str, *, add_special_tokens: bool) -> Packed:
-        if self._fast and len(text) > (_FEW_ON_LOOP if current_thread() is main_thread() else _FEW):
+        if self._fast and self._fast.is_quicker_for(text):
             with suppress(ValueError):
                 return self._fast.encode(text, add_special_tokens=add_special_tokens)
         return pack(self._tokenizer.encode(text, **({} if add_special_tokens else self._bare)))

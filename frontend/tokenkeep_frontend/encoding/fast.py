@@ -2,6 +2,7 @@
 
 import os
 import random
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -18,6 +19,8 @@ CACHE_BYTES = 64 << 20
 # fastokens keeps up to 100 MB of words for each thread that it runs in. So it has one, and starts no others.
 _THREAD = ThreadPoolExecutor(1, "tokenkeep-encoder")
 os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
+_IN_USE = threading.Lock()
+_FEW, _SHORT = 200, 4096  # characters; so few are not worth handing to that thread
 
 _AWKWARD = (
     *("word", " word", "  Two  spaces  ", "\n", "\n\n \n", "\r\n\t", " " * 70, "/a//b;\n/", "▁Ġ<0x41>"),
@@ -50,9 +53,14 @@ class FastEncoder:
         except ValueError:
             raise Unfit("fastokens lacks a part of this tokenizer") from None
 
+    def is_quicker_for(self, text: str) -> bool:
+        """A short text may be on the event loop, which must not queue behind a long one."""
+        return len(text) > (_SHORT if _IN_USE.locked() else _FEW)
+
     def encode(self, text: str, *, add_special_tokens: bool) -> Packed:
         """Raises `ValueError` where a text is too much for its regular expressions."""
-        ids, _ = _THREAD.submit(self._tokenizer.encode_batch_flat, [text], add_special_tokens).result()
+        with _IN_USE:
+            ids, _ = _THREAD.submit(self._tokenizer.encode_batch_flat, [text], add_special_tokens).result()
         return pack(ids)
 
 

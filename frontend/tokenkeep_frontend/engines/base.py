@@ -13,7 +13,7 @@ from tokenkeep import Step
 
 from ..core.conversation import Grammar
 from ..core.messages import ImageSpan
-from ..core.packed import Packed, as_json, pack
+from ..core.packed import Packed, as_json_items, pack
 from ..errors import NO_ADAPTER, ApiError, engine_aborted
 from ..model.defaults import EngineDefaults
 
@@ -154,8 +154,7 @@ class Prompt:
     @cached_property
     def json(self) -> list[bytes | memoryview]:
         """The IDs without the brackets, in parts. Encoded once, since a million tokens may have a hundred choices."""
-        whole = encode(self._with_single_pads()) if self.images else as_json(self.packed)
-        return [memoryview(whole)[1:-1]]
+        return [as_json_items(self._with_single_pads() if self.images else self.packed)]
 
     @cached_property
     def images_json(self) -> bytes:
@@ -165,13 +164,13 @@ class Prompt:
         """After this prompt, the engine would take such a token for one more image."""
         return bool(self.images) and self.packed[self.images[0].start] in ids
 
-    def _with_single_pads(self) -> list[int]:
+    def _with_single_pads(self) -> Packed:
         """The engine repeats each image's pad itself."""
-        ids, position = [], 0
+        ids, position = pack([]), 0
         for span in self.images:
-            ids += self.ids[position : span.start + 1]
+            ids += self.packed[position : span.start + 1]
             position = span.end
-        return ids + self.ids[position:]
+        return ids + self.packed[position:]
 
 
 class ExtendedPrompt(Prompt):
@@ -191,7 +190,7 @@ class ExtendedPrompt(Prompt):
     def json(self) -> list[bytes | memoryview]:
         if not self._output:
             return self._prompt.json
-        return [*self._prompt.json, b"," + as_json(self._output)[1:-1]]
+        return [*self._prompt.json, b",", as_json_items(self._output)]
 
     @property
     def images_json(self) -> bytes:

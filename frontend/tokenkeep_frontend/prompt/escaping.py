@@ -9,8 +9,7 @@ import json
 import re
 import secrets
 from collections.abc import Callable
-from itertools import accumulate, chain
-from itertools import repeat
+from itertools import accumulate, chain, repeat
 from typing import Any
 
 from msgspec.json import encode

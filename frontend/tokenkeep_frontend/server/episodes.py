@@ -10,10 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
-from tokenkeep import Vocabulary
-
-from ..episodes.branches import Nearest
-from ..episodes.records import Call, Episode, NewTurns
+from ..episodes.records import Call, Episode
 from ..episodes.store import LEASE_SECONDS, Store, ended
 from ..errors import ApiError, bad_request
 from ..generation.aborting import racing
@@ -94,12 +91,10 @@ class Episodes:
         finally:
             del self._generating[over]
 
-    async def add(
-        self, episode: Episode, call: Call, new: NewTurns, vocabulary: Vocabulary
-    ) -> tuple[list[int], Nearest]:
-        added = await self.write(partial(self.store.add, episode, call, new, vocabulary))
+    async def end_with(self, call: Call, add: Callable[[], None]) -> None:
+        """`add` stores the call's turns, which ends it in the store."""
+        await self.write(add)
         self._begun[call.id] = False
-        return added
 
     async def close(self) -> None:
         for task in self._tasks:
