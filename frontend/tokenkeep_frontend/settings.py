@@ -31,8 +31,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
 
     @property
     def cache_bytes(self) -> int:
-        """For each of a server's two caches: of messages as they were read, and of what the model makes of them."""
-        return (self.cache_mb << 20) // 2 if self.fast_encoder else 0
+        return self.cache_mb << 20 if self.fast_encoder else 0
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
