@@ -107,13 +107,21 @@ def _options(
                 waiting += _listed(option.get(keyword))
 
 
-def resolve(reference: Any, root: Any) -> Any:
+def path_of(reference: Any) -> list[str] | None:
+    """The keys that lead from the root to what a `$ref` names, if that is within the schema."""
     if not isinstance(reference, str) or not reference.startswith("#"):
         return None
-    for part in unquote(reference).split("/")[1:]:
+    return [part.replace("~1", "/").replace("~0", "~") for part in unquote(reference).split("/")[1:]]
+
+
+def resolve(reference: Any, root: Any) -> Any:
+    path = path_of(reference)
+    if path is None:
+        return None
+    for part in path:
         if isinstance(root, list):
             root = {str(index): item for index, item in enumerate(root)}
-        root = root.get(part.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
+        root = root.get(part) if isinstance(root, dict) else None
     return root
 
 
