@@ -33,10 +33,12 @@ def is_conversation(value: Any) -> bool:
         return True  # and is refused as not JSON, rather than asked
     value = maybe_json(value)
     first = maybe_json(value[0]) if isinstance(value, list) and value else value
-    return isinstance(first, dict) and _has_any(first, _SPEAKER_KEYS) and _has_any(first, _TEXT_KEYS)
+    return isinstance(first, dict) and all(first.keys() & keys for keys in (_SPEAKER_KEYS, _TEXT_KEYS))
 
 
 def messages_of(value: Any, column: str) -> list[ChatMessage]:
+    if is_transcript(value):
+        return _transcript_messages(value, column)
     turns = from_json(value, column)
     if isinstance(turns, dict):
         turns = _transposed(turns, column)
@@ -101,15 +103,11 @@ def _transposed(columns: dict[str, Any], where: str) -> list[dict[str, Any]]:
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
-def _has_any(turn: dict[str, Any], keys: tuple[str, ...]) -> bool:
-    return any(key in turn for key in keys)
-
-
 def is_transcript(value: Any) -> bool:
     return isinstance(value, str) and any(labels.match(value) for labels in _LABELS)
 
 
-def transcript_messages(text: str, column: str) -> list[ChatMessage]:
+def _transcript_messages(text: str, column: str) -> list[ChatMessage]:
     _, *pieces = next(labels for labels in _LABELS if labels.match(text)).split(text)
     messages = []
     for index, (label, said) in enumerate(zip(pieces[::2], pieces[1::2], strict=True)):

@@ -7,7 +7,7 @@ from typing import Any
 from ...core.messages import join_texts
 from ...errors import ApiError, bad_request
 from .columns import ChatMessage, RowColumns, as_text, maybe_json
-from .conversations import is_conversation, is_transcript, messages_of, transcript_messages
+from .conversations import is_conversation, is_transcript, messages_of
 
 _FIRST_CHOICES = ("messages", "conversations")
 _CONVERSATIONS = ("conversation", "chat", "dialog", "dialogue", "trajectory")
@@ -26,14 +26,14 @@ NO_ANSWER: ChatMessage = {"role": "assistant", "content": "", "is_missing": True
 
 def find_conversation(columns: RowColumns) -> list[ChatMessage]:
     for name in columns.among(*_FIRST_CHOICES):
-        return _conversation(columns.take(name), name)
+        return messages_of(columns.take(name), name)
     questions = columns.among(*_QUESTIONS)
     # A `dialogue` in plain text is something to ask about, and a `prompt` has always been taken first.
     talks = [name for name in columns.among(*_CONVERSATIONS) if _has_turns(columns.get(name))]
     if len(talks) > 1:
         raise _unclear(columns, f"{' or '.join(talks)} could be the conversation")
     if talks and "prompt" not in questions:
-        return _conversation(columns.take(talks[0]), talks[0])
+        return messages_of(columns.take(talks[0]), talks[0])
     if questions:
         return _history(columns) + _question(columns, _fullest(columns, questions))
     for name in columns.among(*_LAST_RESORTS):
@@ -51,11 +51,10 @@ def read_prompt(value: Any, column: str) -> list[ChatMessage]:
         raise bad_request(column, "this is empty")
     # A question may well quote a chat, but it does not start with two empty lines.
     may_quote = column in (*_QUESTIONS, "input", "inputs") and not str(value).startswith("\n\n")
-    if is_conversation(value) or (is_transcript(value) and not may_quote):
-        return _conversation(value, column)
-    if column in _USER_TURNS and isinstance(value, list) and all(isinstance(text, str) for text in value):
+    is_texts = isinstance(value, list) and all(isinstance(text, str) for text in value)
+    if column in _USER_TURNS and is_texts and not is_conversation(value):
         return [message for text in value for message in ({"role": "user", "content": text}, dict(NO_ANSWER))]
-    if isinstance(value, list | dict):
+    if isinstance(value, list | dict) or is_conversation(value) or (is_transcript(value) and not may_quote):
         return messages_of(value, column)
     return [{"role": "user", "content": as_text(value)}]
 
@@ -83,10 +82,6 @@ class PromptTemplate(Formatter):
 
 def _has_turns(value: Any) -> bool:
     return not isinstance(maybe_json(value), str) or is_conversation(value) or is_transcript(value)
-
-
-def _conversation(value: Any, column: str) -> list[ChatMessage]:
-    return transcript_messages(value, column) if is_transcript(value) else messages_of(value, column)
 
 
 def _fullest(columns: RowColumns, names: list[str]) -> str:

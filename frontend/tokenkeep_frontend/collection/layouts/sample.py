@@ -5,17 +5,30 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from ...api.chat import CHAT
+from ...core import limits
 from ...errors import bad_request
-from .columns import ChatMessage, RowColumns, as_text
+from .columns import ChatMessage, RowColumns, as_text, maybe_json
 from .conversations import is_transcript
 from .prompts import PROMPT_COLUMNS, PromptTemplate, find_conversation, read_prompt
-from .request import batch_body, check_batch_route, choices_of, request_fields
 from .tools import tools_in, tools_of, with_tags_read, without_listing
 
 _IDS = ("sample_id", "id", "custom_id")
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
 _TOOLS = ("tools", "functions")
 _MEDIA = ("image", "images", "audio", "video", "videos")
+_FIELDS = (
+    *("max_tokens", "max_completion_tokens", "max_new_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias", "ignore_eos", "stop"),
+    *("stop_token_ids", "tool_choice", "parallel_tool_calls", "response_format", "chat_template_kwargs"),
+    *("reasoning_effort", "enable_thinking"),
+)
+"""Names that mean the same in any dataset. A column `regex` or `reasoning`, say, is more likely the answer."""
+
+_FIELDS_OF_THE_RUN = {"model", "lora_path", "stream", "stream_options", "logprobs", "top_logprobs", "n", "seed"}
+"""A batch request does not decide these, or not by itself: all rows have one model and the same columns."""
+
+_NOT_A_NEW_TURN = ("continue_final_message", "resume_token_ids", "required_prefix_token_ids", "allow_partial")
 
 
 class Layout(Struct, frozen=True, kw_only=True):
@@ -40,8 +53,11 @@ class Layout(Struct, frozen=True, kw_only=True):
         return next((as_text(row[key]) for key in _IDS if row.get(key) not in (None, "")), None)
 
     def own_n(self, row: dict[str, Any]) -> int | None:
-        is_in_prompt = "n" in (self.template.fields if self.template else [self.field])
-        return None if is_in_prompt else choices_of(row)
+        """The row's own `n`, if it is a count of choices."""
+        if "n" in (self.template.fields if self.template else [self.field]):
+            return None
+        n = _whole_number((_batch_body(row) or row).get("n"))
+        return n if n and 1 <= n <= limits.CHOICES else None
 
 
 class Example(NamedTuple):
@@ -50,19 +66,16 @@ class Example(NamedTuple):
     fields: dict[str, Any]
     """The rest of a chat request."""
     unused: list[str]
-    """RowColumns that have a value, and had no effect."""
+    """Columns that have a value, and had no effect."""
     notes: list[str]
     """What else the user should know of how it was read."""
 
 
 def read_example(row: dict[str, Any], layout: Layout) -> Example:
-    if layout.field or layout.template or not (body := batch_body(row)):
-        return _read(RowColumns(row), layout, is_request=False)
-    check_batch_route(row)
-    return _read(RowColumns(body), layout, is_request=True)
-
-
-def _read(columns: RowColumns, layout: Layout, *, is_request: bool) -> Example:
+    body = None if layout.field or layout.template else _batch_body(row)
+    if body and not str(row.get("url") or CHAT.route).endswith("/chat/completions"):
+        raise bad_request("url", f"only requests to {CHAT.route} are collected, not to {row['url']}")
+    columns = RowColumns(body or row)
     if layout.template:
         messages = layout.template.fill(columns)
     elif layout.field:
@@ -83,12 +96,45 @@ def _read(columns: RowColumns, layout: Layout, *, is_request: bool) -> Example:
         if isinstance(system, str) and (shorter := without_listing(system, tools)) != system:
             messages[0]["content"] = shorter.strip()
             notes.append("the list of tools is taken out of the system prompt, since the chat template writes one")
-    fields = request_fields(columns, is_request=is_request)
-    own = [*fields, "n"] if layout.own_n(columns.row) else list(fields)
-    notes += [f"a row's own {name} is used" for name in own]
-    return Example(
-        messages, fields | {"tools": tools}, [name for name in columns.unused() if name.lower() not in _IDS], notes
-    )
+    fields = _request_fields(columns, is_request=bool(body))
+    notes += [f"a row's own {name} is used" for name in fields]
+    if layout.own_n(columns.row):
+        columns.take("n")
+        notes.append("a row's own n is used")
+    unused = [name for name in columns.unused() if name.lower() not in _IDS]
+    return Example(messages, fields | {"tools": tools}, unused, notes)
+
+
+def _batch_body(row: dict[str, Any]) -> dict[str, Any] | None:
+    """The request in a line of OpenAI's batch format."""
+    body = maybe_json(row.get("body"))
+    return body if isinstance(body, dict) and ("url" in row or "custom_id" in row or "messages" in body) else None
+
+
+def _request_fields(columns: RowColumns, *, is_request: bool) -> dict[str, Any]:
+    """Call this last: whatever is left of a real request is one of its fields."""
+    for name in columns.among(*_NOT_A_NEW_TURN):
+        if columns.take(name):
+            raise bad_request(name, "this is not supported by collect")
+    left = {name.lower() for name in columns.unused()}  # a template may ask about a `temperature`
+    fields = {name: maybe_json(columns.take(name)) for name in _FIELDS if name in left}
+    for name, value in fields.items():
+        if name.endswith("_tokens") and isinstance(value, str) and re.fullmatch(r"\d+\.000", value.strip()):
+            raise bad_request(name, f"the point in {value} may mark thousands: write the number without it")
+    seed = _whole_number(columns.get("seed"))  # some datasets' `seed` is a text
+    if "seed" in left and seed is not None:
+        fields["seed"] = seed
+        columns.take("seed")
+    if is_request:
+        rest = [name for name in columns.unused() if name not in _FIELDS_OF_THE_RUN and not name.startswith("return_")]
+        fields |= {name: columns.take(name.lower()) for name in rest}
+    return fields
+
+
+def _whole_number(value: Any) -> int | None:
+    """CSV has every number as text, and pandas writes 3.0 in a column that has gaps."""
+    text = str(value).removesuffix(".0")
+    return int(text) if text.removeprefix("-").isdecimal() and len(text) <= 20 else None
 
 
 def add_system(messages: list[ChatMessage], columns: RowColumns) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from codecs import BOM_UTF8
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from io import BytesIO
 from itertools import chain
 from pathlib import Path
@@ -11,13 +11,10 @@ from typing import Any
 import msgspec
 
 from ...errors import ApiError, CommandError
-from .records import Record, decode_row, from_extra, open_bytes, open_text, open_utf8
+from .records import Record, decode_row, ending, from_extra, open_bytes, open_text, open_utf8, without_nan
 
-_STRING_OR_NAN = re.compile(rb'("[^"\\\n]*(?:\\.[^"\\\n]*)*"?)|NaN|-?Infinity')
 _LIST_THEN_ROW = re.compile(rb"\s*\[[^\n]*\][ \t\r]*\n\s*[^\s,\]}]")
 """JSON Lines whose first line happens to be a list. No array goes on like this."""
-_BETWEEN_ITEMS = re.compile(rb"[\s,]*")
-
 _ARRAY_OF_OBJECTS = re.compile(r"\[\s*(\{|\{.*[\]},])?")
 
 _BATCH_ROWS = 256
@@ -34,7 +31,7 @@ def json_records(path: Path) -> Iterator[Record]:
         if head.lstrip().startswith(b"["):
             head += file.read()
             if not _LIST_THEN_ROW.match(head):
-                yield from _array_records(head, path)
+                yield from _array_records(without_nan(head), path)
                 return
         for number, line in enumerate(chain(BytesIO(head), file), 1):
             if line.strip():
@@ -43,21 +40,18 @@ def json_records(path: Path) -> Iterator[Record]:
 
 def _array_records(data: bytes, path: Path) -> Iterator[Record]:
     """They are numbered by their place, since all may be on one line."""
-    if b"NaN" in data or b"Infinity" in data:  # Python writes these, which JSON lacks
-        data = _STRING_OR_NAN.sub(lambda found: found[1] or b"null", data)
     try:
         items = msgspec.json.decode(data, type=list[msgspec.Raw])
     except (msgspec.DecodeError, RecursionError) as error:
         found = re.search(r"\(byte (\d+)\)", str(error))
         line = data.count(b"\n", 0, int(found[1]) if found else None) + 1
         raise CommandError(f"{path}, line {line}: the JSON array is not valid: {error}") from None
-    end = data.index(b"[") + 1
-    line, counted = 1, 0
-    for number, item in enumerate(items, 1):
-        start = gap.end() if (gap := _BETWEEN_ITEMS.match(data, end)) else end
-        line += data.count(b"\n", counted, start)
-        end, counted = start + len(item), start
-        yield Record(data[start:end], number, line)
+    line, start, end = 1, 0, data.index(b"[") + 1
+    for number, item in enumerate(map(bytes, items), 1):
+        previous, start = start, data.index(item, end)
+        line += data.count(b"\n", previous, start)
+        end = start + len(item)
+        yield Record(item, number, line)
 
 
 def text_records(path: Path, prompt_columns: set[str]) -> Iterator[Record]:
@@ -81,21 +75,16 @@ def _is_json(line: str, prompt_columns: set[str]) -> bool:
         return bool(_ARRAY_OF_OBJECTS.fullmatch(line))
 
 
-def parquet_records(path: Path) -> Iterator[Record]:
+def table_records(path: Path) -> Iterator[Record]:
     with open_bytes(path) as file:
-        # With the defaults a whole row group is read at once, and that may be the whole file.
-        table = from_extra("pyarrow.parquet", path).ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        yield from _batch_records(table.iter_batches(_BATCH_ROWS, use_threads=False))
-
-
-def arrow_records(path: Path) -> Iterator[Record]:
-    with open_bytes(path) as file:
-        yield from _batch_records(from_extra("pyarrow.ipc", path).open_stream(file))
-
-
-def _batch_records(batches: Iterable[Any]) -> Iterator[Record]:
-    rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
-    return (_table_record(row, number) for number, row in enumerate(rows, 1))
+        if ending(path) == ".arrow":
+            batches = from_extra("pyarrow.ipc", path).open_stream(file)
+        else:  # with the defaults a whole row group is read at once, and that may be the whole file
+            table = from_extra("pyarrow.parquet", path).ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            batches = table.iter_batches(_BATCH_ROWS, use_threads=False)
+        rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+        for number, row in enumerate(rows, 1):
+            yield _table_record(row, number)
 
 
 def hub_parts(given: str) -> tuple[str, str | None, str]:
@@ -104,7 +93,8 @@ def hub_parts(given: str) -> tuple[str, str | None, str]:
     if len(parts) > 3 or not all(parts) or parts[0].startswith("//"):
         raise CommandError(f"{given} is not of the form {HUB_USAGE}, such as hf:openai/gsm8k:main:train")
     name, *rest = parts
-    return name, rest[0] if len(rest) == 2 else None, rest[-1] if rest else "train"
+    split = rest.pop() if rest else "train"
+    return name, rest[0] if rest else None, split
 
 
 def hub_records(given: str, *, streaming: bool) -> Iterator[Record]:

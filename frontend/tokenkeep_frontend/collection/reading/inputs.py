@@ -11,16 +11,7 @@ from typing import NamedTuple
 from ...errors import CommandError
 from ..files import STATE
 from .csv_files import csv_records
-from .formats import (
-    HUB_PREFIX,
-    HUB_USAGE,
-    arrow_records,
-    hub_parts,
-    hub_records,
-    json_records,
-    parquet_records,
-    text_records,
-)
+from .formats import HUB_PREFIX, HUB_USAGE, hub_parts, hub_records, json_records, table_records, text_records
 from .records import Record, ending, uncompressed
 
 _KINDS = {
@@ -41,8 +32,7 @@ class Part(NamedTuple):
     """One file of an input."""
 
     label: str
-    unit: str
-    """What its records' `line` counts."""
+    """What stands before a record's `line` in a message, as in `q.csv, line`."""
     id_prefix: str
     records: Iterator[Record]
 
@@ -66,7 +56,7 @@ class Input:
     def parts(self, prompt_columns: set[str], *, only_the_start: bool) -> list[Part]:
         """The names of the columns that may hold a prompt, in lower case, tell a header from a title or a prompt."""
         if self.path is None:
-            return [Part(self.given, "row", "", hub_records(self.given, streaming=only_the_start))]
+            return [Part(f"{self.given}, row", "", hub_records(self.given, streaming=only_the_start))]
         if self.path.is_dir():
             return [_file(shard, f"{shard.relative_to(self.path)}:", prompt_columns) for shard in _shards(self.path)]
         return [_file(self.path, "", prompt_columns)]
@@ -74,16 +64,14 @@ class Input:
 
 def _file(path: Path, id_prefix: str, prompt_columns: set[str]) -> Part:
     unit = "row" if ending(path) in (".parquet", ".arrow") else "line"
-    return Part(str(path), unit, id_prefix, _records(path, prompt_columns))
+    return Part(f"{path}, {unit}", id_prefix, _records(path, prompt_columns))
 
 
 def _records(path: Path, prompt_columns: set[str]) -> Iterator[Record]:
     try:
         match ending(path):
-            case ".parquet":
-                yield from parquet_records(path)
-            case ".arrow":
-                yield from arrow_records(path)
+            case ".parquet" | ".arrow":
+                yield from table_records(path)
             case ".csv" | ".tsv":
                 yield from csv_records(path, prompt_columns)
             case ".txt":

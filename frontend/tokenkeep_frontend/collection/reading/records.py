@@ -1,7 +1,7 @@
 """What the readers of all formats share: how a file is opened, and the records that they give."""
 
 import lzma
-from contextlib import suppress
+import re
 from importlib import import_module
 from io import BufferedReader, TextIOWrapper
 from pathlib import Path
@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from ...api.body import decode_body
 from ...errors import CommandError
-from ...files import standard_json
 
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": "xz"}
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".fods", ".numbers")
 _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _SAVE_AS_CSV = "Save its sheet as CSV, in UTF-8"
+_STRING_OR_NAN = re.compile(rb'("[^"\\\n]*(?:\\.[^"\\\n]*)*"?)|NaN|-?Infinity')
 
 
 class Record(NamedTuple):
@@ -27,10 +27,14 @@ class Record(NamedTuple):
 
 
 def decode_row(data: bytes) -> dict[str, Any]:
+    return decode_body(without_nan(data), "sample")
+
+
+def without_nan(data: bytes) -> bytes:
+    """Python's `json` writes NaN and Infinity, which JSON lacks. They become null."""
     if b"NaN" in data or b"Infinity" in data:
-        with suppress(ValueError, RecursionError):
-            data = standard_json(data)
-    return decode_body(data, "sample")
+        return _STRING_OR_NAN.sub(lambda found: found[1] or b"null", data)
+    return data
 
 
 def from_extra(module: str, reading: object) -> Any:

@@ -41,7 +41,7 @@ class DatasetSource:
         for part in self._parts:
             self._part_starts.append(len(self))
             for record in islice(part.records, None if most is None else most - len(self)):
-                self._add(part, record, n)
+                self._add(record, n)
         if not len(self):
             raise CommandError(f"{input.given} holds no samples")
 
@@ -69,8 +69,7 @@ class DatasetSource:
         return self._lines[sample]
 
     def where(self, sample: int) -> str:
-        part = self._part(sample)
-        return f"{part.label}, {part.unit} {self._lines[sample]}"
+        return f"{self._part(sample).label} {self._lines[sample]}"
 
     def sample_id(self, sample: int) -> str:
         try:
@@ -97,7 +96,7 @@ class DatasetSource:
             f"{self.where(first)} and {self.where(second)}. Each gets its own row."
         )
 
-    def _add(self, part: Part, record: Record, n: int) -> None:
+    def _add(self, record: Record, n: int) -> None:
         try:
             row = decode_row(record.data)
         except ApiError:  # it is reported when its turn comes
@@ -110,7 +109,7 @@ class DatasetSource:
         self._offsets.append(self._offsets[-1] + self._copy.write(record.data))
         self._numbers.append(record.number)
         self._lines.append(record.line)
-        self._id_hashes.append(hash(self.layout.own_id(row) or f"{part.id_prefix}{record.number}"))
+        self._id_hashes.append(hash(self.layout.own_id(row) or self.default_id(len(self) - 1)))
 
     def _part(self, sample: int) -> Part:
         return self._parts[bisect_right(self._part_starts, sample) - 1]

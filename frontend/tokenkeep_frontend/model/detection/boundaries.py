@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 
-from ...core.conversation import NO_TOOLS, Conversation
+from ...core.conversation import NO_TOOLS, Conversation, Tools
 from ...core.messages import Assistant, Developer, Message, System, User
 from ...encoding.encoder import Encoder
 from ...errors import ApiError
@@ -21,47 +21,40 @@ _PROSE = re.compile(r"(?:[A-Za-z]+ ){4}")
 
 def find_boundaries(template: Template, encoder: Encoder, within_turn: Collection[int | None]) -> set[int]:
     """`within_turn` are the markers of reasoning and calls, which a template may put beside a turn's own."""
-    on, off = (_Samples(template, encoder, thinking).boundaries(within_turn) for thinking in (True, False))
+    on, off = (_boundaries(template, encoder, within_turn, thinking) for thinking in (True, False))
     return on & off or on | off  # what only switches thinking opens no turn
 
 
-class _Samples:
-    def __init__(self, template: Template, encoder: Encoder, thinking: bool) -> None:
-        self._template = template
-        self._encoder = encoder
-        self._variables = {"enable_thinking": thinking}
-
-    def boundaries(self, within_turn: Collection[int | None]) -> set[int]:
-        after_question = self._render(_USER, _ANSWER, _USER, _ANSWER).partition(_USER.text)[2]
-        before_answer, *after_answers = after_question.split(_ANSWER.text)
-        ends = {token for text in after_answers for token in self._beside_messages(text.partition(_USER.text)[0])}
-        others = self._beside_messages(before_answer)
-
-        calls, answered = (
-            self._render(_USER, _CALLS, *results, tools=True).partition(_USER.text)[2] for results in ([], _RESULTS)
-        )
-        if calls:
-            # What opens a call's argument may also stand around a result's text.
-            others |= set(self._count(answered) - self._count(calls)) - set(self._count(calls.partition(_WORD)[0]))
-        else:
-            others |= set(self._count(answered.rpartition(_WORD)[2]))
-        for first in _SYSTEM, _DEVELOPER:
-            for text in self._render(first, _USER).split(_WORD):
-                others |= self._beside_messages(text) - set(self._count(calls))
-        return ends | others.difference(within_turn)
-
-    def _beside_messages(self, text: str) -> set[int]:
-        """Of the text between two messages. Markers within a template's own instructions are only named there."""
-        parts = _PROSE.split(text)
-        return {*self._count(parts[0]), *self._count(parts[-1])}
-
-    def _count(self, text: str) -> Counter[int]:
-        return Counter(token for token in self._encoder.encode(text) if token in self._encoder.vocabulary.added)
-
-    def _render(self, *messages: Message, tools: bool = False) -> str:
-        offered = SAMPLE_TOOLS if tools else NO_TOOLS
-        sample = Conversation(messages=messages, tools=offered, variables=self._variables, add_generation_prompt=False)
+def _boundaries(template: Template, encoder: Encoder, within_turn: Collection[int | None], thinking: bool) -> set[int]:
+    def render(*messages: Message, tools: Tools = NO_TOOLS) -> str:
+        switch = {"enable_thinking": thinking}
+        sample = Conversation(messages=messages, tools=tools, variables=switch, add_generation_prompt=False)
         try:
-            return self._template.render(sample)
+            return template.render(sample)
         except ApiError:
             return ""
+
+    def count(text: str) -> Counter[int]:
+        return Counter(token for token in encoder.encode(text) if token in encoder.vocabulary.added)
+
+    def beside_messages(text: str) -> set[int]:
+        """Of the text between two messages. Markers within a template's own instructions are only named there."""
+        parts = _PROSE.split(text)
+        return {*count(parts[0]), *count(parts[-1])}
+
+    after_question = render(_USER, _ANSWER, _USER, _ANSWER).partition(_USER.text)[2]
+    before_answer, *after_answers = after_question.split(_ANSWER.text)
+    ends = {token for text in after_answers for token in beside_messages(text.partition(_USER.text)[0])}
+    others = beside_messages(before_answer)
+
+    calls = render(_USER, _CALLS, tools=SAMPLE_TOOLS).partition(_USER.text)[2]
+    answered = render(_USER, _CALLS, *_RESULTS, tools=SAMPLE_TOOLS).partition(_USER.text)[2]
+    if calls:
+        # What opens a call's argument may also stand around a result's text.
+        others |= set(count(answered) - count(calls)) - set(count(calls.partition(_WORD)[0]))
+    else:
+        others |= set(count(answered.rpartition(_WORD)[2]))
+    for first in _SYSTEM, _DEVELOPER:
+        for text in render(first, _USER).split(_WORD):
+            others |= beside_messages(text) - set(count(calls))
+    return ends | others.difference(within_turn)

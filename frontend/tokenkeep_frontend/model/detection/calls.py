@@ -1,31 +1,38 @@
-"""Learning the frame of calls: the literals between the names and bodies of two known ones."""
+"""Learning how calls are written, from two whose words are known: their bodies, and the literals around those."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from tokenkeep.declarations import Block, Calls, Layout
+from tokenkeep.declarations import (
+    Block,
+    Body,
+    Braces,
+    Calls,
+    Envelope,
+    Json,
+    Layout,
+    NestedTags,
+    Python,
+    Tags,
+    literals,
+)
 
-from .bodies import Found, find_body
-from .phrases import Phrases, shared_end, shared_start, without_end
+from .phrases import Phrases, between, shared_end, shared_start, without_end
 from .turns import NUMBERED, Call, Turn, call_id
 
 _INDEX = re.compile(r"""(["']? \w+=["']?)[01]\b(.*)""", re.DOTALL)
+_FLAG = re.compile(r"""(["']? \w+=["']?)(true|string)\b(.*)""", re.DOTALL)
 
 
 class _Place(NamedTuple):
+    bodies: list[Body]
+    """Variants that plain values do not tell apart, the strictest first."""
     start: int
-    after_name: str
-    body: Found
-
-
-class _Frame(NamedTuple):
-    section_open: Layout
-    head: Layout
-    tail: Layout
-    between: str
-    section_close: Layout
+    end: int
+    after_name: str = ""
 
 
 def learn_calls(turn: Turn, block: Block | None, phrases: Phrases, *, short_ids: bool) -> Iterator[Calls]:
@@ -37,22 +44,31 @@ def learn_calls(turn: Turn, block: Block | None, phrases: Phrases, *, short_ids:
     places = [place for call in turn.calls if (place := _find(text, call, phrases))]
     if len(places) < len(turn.calls):
         return
-    frame = _frame(text, places, phrases)
-    separator, id_marker, index_marker = places[0].after_name, "", ""
+    # What stands before both calls is a head, and after both a tail. The rest at either end is the section's.
+    first, last = places[0], places[-1]
+    before, after = phrases.of(text[: first.start]), phrases.of(text[last.end :])
+    head, tail, middle = before, after, ""
+    if first is not last:
+        joint = phrases.of(text[first.end : last.start])
+        head = shared_end(before, joint)
+        tail = shared_start(without_end(joint, head), after)
+        middle = "".join(without_end(joint, head)[len(tail) :])
+    section_open = _opening(without_end(before, head), phrases)
+    separator, id_marker, index_marker = first.after_name, "", ""
     if call_id(0) in separator:
         id_marker, _, separator = separator.partition(call_id(0))
     elif index := _INDEX.fullmatch(separator):
         index_marker, separator = index.groups()
-    for body in places[0].body.bodies:
+    for body in first.bodies:
         with suppress(ValueError):  # no declaration has this shape
             yield Calls(
-                section_open=frame.section_open,
-                head=frame.head,
+                section_open=section_open,
+                head=head if section_open else _opening(head, phrases),
                 separator=phrases.of(separator),
                 body=body,
-                tail=frame.tail,
-                between=frame.between,
-                section_close=frame.section_close,
+                tail=tail,
+                between=middle,
+                section_close=after[len(tail) :],
                 numbered=NUMBERED if is_numbered else "",
                 id_marker=id_marker,
                 index_marker=index_marker,
@@ -71,29 +87,76 @@ def _without_block(text: str, block: Block | None) -> str:
 
 
 def _find(text: str, call: Call, phrases: Phrases) -> _Place | None:
-    if not (found := find_body(text, call, phrases)):
-        return None
-    if found.bodies[0].holds_name:
-        return _Place(found.start, "", found)
-    start = text.rfind(call.name, 0, found.start)
-    return _Place(start, text[start + len(call.name) : found.start], found) if start >= 0 else None
-
-
-def _frame(text: str, places: list[_Place], phrases: Phrases) -> _Frame:
-    """What stands before both calls is a head, and after both a tail. The rest at either end is the section's."""
-    first, last = places[0], places[-1]
-    before, after = phrases.of(text[: first.start]), phrases.of(text[last.body.end :])
-    if first is last:
-        return _Frame((), _opening(before, phrases), after, "", ())
-    middle = phrases.of(text[first.body.end : last.start])
-    head = shared_end(before, middle)
-    middle = without_end(middle, head)
-    tail = shared_start(middle, after)
-    section_open = _opening(without_end(before, head), phrases)
-    head = head if section_open else _opening(head, phrases)
-    return _Frame(section_open, head, tail, "".join(middle[len(tail) :]), after[len(tail) :])
+    """The call's body, with its name if that stands before it. `call` has two arguments, both words."""
+    body = _json(text, call) or _bracketed(text, call) or _nested_tags(text, call) or _tags(text, call, phrases)
+    if not body or body.bodies[0].holds_name:
+        return body
+    start = text.rfind(call.name, 0, body.start)
+    return body._replace(start=start, after_name=text[start + len(call.name) : body.start]) if start >= 0 else None
 
 
 def _opening(layout: Layout, phrases: Phrases) -> Layout:
     """A word alone would open a call in prose, so it counts only together with what follows it."""
     return ("".join(layout),) if layout and not phrases.is_marker(layout[0]) else layout
+
+
+def _json(text: str, call: Call) -> _Place | None:
+    for start in (brace.start() for brace in re.finditer("{", text)):
+        try:
+            value, end = json.JSONDecoder().raw_decode(text, start)
+        except ValueError:
+            continue
+        if value == call.arguments:
+            return _Place([Json()], start, end)
+        name_key, key = (next((key for key in value if value[key] == part), None) for part in call)
+        if name_key and key:
+            first = next(iter(value))
+            id_key = first if str(value[first]).isdigit() else ""
+            return _Place([Envelope(key, name_key, id_key, compact=" " not in text[start:end])], start, end)
+    return None
+
+
+def _bracketed(text: str, call: Call) -> _Place | None:
+    (key, value), (last_key, last_value) = call.arguments.items()
+    if found := re.search(rf"""\({key}=(["']){value}\1, ?{last_key}=\1{last_value}\1\)""", text):
+        return _Place([Python(found[1]), Python(found[1], all_quoted=True)], *found.span())
+    if found := re.search(rf"\{{{key}:(\S+){value}\1,{last_key}:\1{last_value}\1\}}", text):
+        return _Place([Braces(found[1])], *found.span())
+    return None
+
+
+def _nested_tags(text: str, call: Call) -> _Place | None:
+    (key, value), (last_key, last_value) = call.arguments.items()
+    prefix = re.escape(between(text, value, f"</{key}>"))
+    pattern = rf"({prefix})<{key}>{value}\1</{key}>\s*\1<{last_key}>{last_value}\1</{last_key}>"
+    found = re.search(pattern, text)
+    return _Place([NestedTags(found[1])], *found.span()) if found else None
+
+
+def _tags(text: str, call: Call, phrases: Phrases) -> _Place | None:
+    (key, value), (last_key, last_value) = call.arguments.items()
+    found = re.search(f"{call.name}(.*?){key}(.*?){value}(.*?){last_key}.*?{last_value}", text, re.DOTALL)
+    if not found:
+        return None
+    after_name, after_key, between_arguments = found.groups()
+    # What stands before both keys opens an argument, so the rest between the two closes one.
+    before_key = shared_end(phrases.of(after_name), phrases.of(between_arguments))
+    after_value = without_end(phrases.of(between_arguments), before_key)
+    end = found.end() + len("".join(after_value).rstrip())
+    if text.startswith("".join(after_value), found.end()):
+        end = found.end() + len("".join(after_value))
+
+    attribute = word = pad = ""
+    if flag := _FLAG.fullmatch(after_key):
+        attribute, word, after_key = flag.groups()
+    before_value = phrases.of(after_key)
+    if before_value[-1:] == after_value[:1] and "".join(after_value[:1]).isspace():
+        pad, before_value, after_value = after_value[0], before_value[:-1], after_value[1:]
+    if not all(map(literals, (before_key, before_value, after_value))):
+        return None
+    string_flag, type_flag = (attribute, "") if word == "true" else ("", attribute)
+    bodies: list[Body] = [
+        Tags(before_key, before_value, after_value, pad, string_flag, type_flag, python_values=python_values)
+        for python_values in (False, True)
+    ]
+    return _Place(bodies, found.end(1) - len("".join(before_key)), end)

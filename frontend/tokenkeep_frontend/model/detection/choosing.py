@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from tokenkeep import Keeper, Options
-from tokenkeep.declarations import Block, Calls, Series
+from tokenkeep.declarations import Block, Calls, Series, Tags
 from tokenkeep.families import REASONING_FORMATS, TOOL_FORMATS
 from tokenkeep.formats import Format, name_of
 
@@ -13,9 +13,11 @@ from ...prompt.template import Template
 from ...settings import ModelSettings
 from .blocks import Blocks, Sign
 from .calls import learn_calls
-from .reading import Reader, combine
-from .similarity import alias_for, likeness
-from .turns import TOOLS, Turns
+from .reading import Reader
+from .turns import PLAIN_CALLS, TOOLS, Turn, Turns
+
+_PLAIN_DETECTOR = "qwen3"
+"""SGLang's detector for `<think>` that assumes nothing of the family."""
 
 
 class Parser(NamedTuple):
@@ -46,11 +48,11 @@ def choose_parsers(template: Template, encoder: Encoder, settings: ModelSettings
     else:
         calls = chooser.detect_calls(around)
     if not settings.reasoning_parser:
-        reasoning = reasoning._replace(name=alias_for(reasoning.name, calls.name))
-        if not combine(reasoning.name, calls.name) or not chooser.path_takes(reasoning.name, None):
+        reasoning = reasoning._replace(name=_alias_for(reasoning.name, calls.name))
+        if not _combine(reasoning.name, calls.name) or not chooser.path_takes(reasoning.name, None):
             reasoning = Parser(unknown=True)
     if not settings.tool_call_parser and not (
-        combine(reasoning.name, calls.name) and chooser.path_takes(None, calls.name)
+        _combine(reasoning.name, calls.name) and chooser.path_takes(None, calls.name)
     ):
         calls = Parser(unknown=True)
     return Parsers(reasoning, calls, own, turns.plain_calls[0].output if turns.plain_calls else "")
@@ -124,7 +126,7 @@ class _Chooser:
 
     def _best_for_reasoning(self, names: Iterable[str]) -> str | None:
         def evidence(name: str) -> tuple[Sign, bool, int]:
-            return self._sign_of(name), name in REASONING_FORMATS, likeness(Format.named(name, None), self._turns.all)
+            return self._sign_of(name), name in REASONING_FORMATS, _likeness(Format.named(name, None), self._turns.all)
 
         fitting = [name for name in names if self._reader.reads_reasoning(name, self._turns.all)]
         return max(sorted(fitting), key=evidence, default=None)
@@ -134,12 +136,43 @@ class _Chooser:
         if reasoning.unknown:
             turns = [turn for turn in turns if not turn.reasoning]
         fitting = [name for name in names if self._reader.reads_calls(name, reasoning.name, turns)]
-        return max(sorted(fitting), key=lambda name: likeness(Format.named(None, name), turns), default=None)
+        return max(sorted(fitting), key=lambda name: _likeness(Format.named(None, name), turns), default=None)
+
+
+def _combine(reasoning: str | None, calls: str | None) -> bool:
+    """Whether two parsers can read one turn. A series goes only with itself."""
+    one, other = Format.named(reasoning, None), Format.named(None, calls)
+    if one.series and other.series:
+        return one.series == other.series
+    return not (one.series and other.calls) and not (one.block and other.series)
 
 
 def _one_name_each(table: Mapping[str, Block | Calls | Series]) -> list[str]:
     """Of a declaration's names, the fullest: `glm45` rather than `glm`."""
     return list({table[name]: name for name in sorted(sorted(table, reverse=True), key=len)}.values())
+
+
+def _likeness(format: Format, turns: Iterable[Turn]) -> int:
+    """How much of a format is written just so. Readers let white space pass, but a forced call needs the model's."""
+    text = "".join(turn.prompt + turn.output for turn in turns)
+    parts = [marker.decode() for marker in format.markers]
+    if calls := format.calls:
+        name, arguments = PLAIN_CALLS[0]
+        layouts = [calls.section_open, calls.tail, calls.section_close, calls.head]
+        if not calls.body.holds_name:
+            layouts.append((name, *calls.separator))
+        if isinstance(calls.body, Tags):
+            layouts += [(*calls.body.before_key, min(arguments)), calls.body.before_value, calls.body.after_value]
+        parts += map("".join, layouts)
+    return sum(len(part) if part in text else -len(part) for part in parts)
+
+
+def _alias_for(reasoning: str | None, calls: str | None) -> str | None:
+    """A declaration's names are all one to our parsers, but each is another detector to SGLang's."""
+    if reasoning not in REASONING_FORMATS:
+        return reasoning
+    alike = [name for name, declared in REASONING_FORMATS.items() if declared == REASONING_FORMATS[reasoning]]
+    return next(name for name in (calls, _PLAIN_DETECTOR, reasoning) if name in alike)
 
 
 def _variants(flag: str, names: Iterable[str]) -> list[str]:

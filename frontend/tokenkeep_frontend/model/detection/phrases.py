@@ -26,7 +26,8 @@ class Phrases:
                 phrases.append(atom)
             else:
                 phrases[-1] += atom
-        return tuple(part for phrase in phrases for part in _spaces_apart(phrase) if part)
+        # The white space at either end of a phrase stands apart.
+        return tuple(part for phrase in phrases for part in phrase.partition(phrase.strip() or phrase) if part)
 
     def is_marker(self, phrase: str) -> bool:
         """Whether it begins as prose does not."""
@@ -37,10 +38,6 @@ class Phrases:
         if any("\n" in atom or atom in _LIST_SIGNS for atom in (before, after)):
             return True
         return before.endswith((">", "]")) and (after.startswith(("<", "[")) or after in self._tokens)
-
-
-def _spaces_apart(phrase: str) -> tuple[str, ...]:
-    return phrase.partition(phrase.strip()) if phrase.strip() else (phrase,)
 
 
 def shared_start(one: Sequence[str], other: Sequence[str]) -> Layout:

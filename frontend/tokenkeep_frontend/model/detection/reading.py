@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from functools import cache
 
 from tokenkeep import Completion, Keeper, Options, Step
-from tokenkeep.formats import Format
 from tokenkeep.options import MarkerMode
 from tokenkeep.parsing.bodies.json import load
 
@@ -37,8 +36,6 @@ class Reader:
         return True
 
     def reads_calls(self, name: str, reasoning: str | None, turns: Iterable[Turn]) -> bool:
-        if not combine(reasoning, name):
-            return False
         options = Options(
             reasoning_parser=reasoning,
             tool_call_parser=name,
@@ -63,15 +60,7 @@ class Reader:
     def _read(self, options: Options, turn: Turn) -> Completion | None:
         try:
             keeper = Keeper(self._vocabulary, options, self._encode(turn.prompt))
-        except ValueError:  # to this format, the prompt ends inside a call
+        except ValueError:  # the parsers cannot be combined, or to them the prompt ends inside a call
             return None
         # The token that a step stops on is not read, so any serves as the EOS.
         return Completion.of([keeper.feed(Step([*self._encode(turn.output), 0], finish="stop"))])
-
-
-def combine(reasoning: str | None, calls: str | None) -> bool:
-    """Whether two parsers can read one turn. A series goes only with itself."""
-    one, other = Format.named(reasoning, None), Format.named(None, calls)
-    if one.series and other.series:
-        return one.series == other.series
-    return not (one.series and other.calls) and not (one.block and other.series)

@@ -89,10 +89,7 @@ class Turns:
             self._add_calls()
         self.all = [*self.answers, *self.plain_calls, *self.awkward_calls]
         self.phrases = self._phrases(*(turn.prompt + turn.output for turn in self.all))
-
-    @property
-    def shows_reasoning(self) -> bool:
-        return any(turn.reasoning for turn in self.all)
+        self.shows_reasoning = any(turn.reasoning for turn in self.all)
 
     @property
     def leaves_quotes_unescaped(self) -> bool:

@@ -8,10 +8,9 @@ from typing import Any
 from msgspec.json import encode
 
 from tokenkeep.declarations import Braces, Calls, NestedTags, Python, Tags
-from tokenkeep.parsing.bodies.schema import ANY, alternatives_of, items_of, properties_of, types_in
+from tokenkeep.parsing.bodies.schema import ANY, alternatives_of, items_of, path_of, properties_of, types_in
 
 from ...errors import bad_request
-from .definitions import with_definitions
 from .rules import Rule, Speller, constant, either, json_value, optional, regex, sequence, star
 
 _LARGEST = 8 << 20
@@ -20,6 +19,7 @@ _LEAF = 100  # bytes
 _DEEPEST = 8  # a schema that refers to itself is written out so far
 _SCALARS = frozenset({"null", "boolean", "integer", "number"})
 _ANY_SCALAR = {"type": ["null", "boolean", "number"]}
+_PYTHON_WORDS = {"boolean": either(constant("True"), constant("False")), "null": constant("None")}
 _BRACES_KEY = regex(r"[A-Za-z0-9_.-]+")
 
 Schema = dict[str, Any]
@@ -37,8 +37,7 @@ class Arguments:
             case NestedTags() as nested:
                 return self._nested_members(nested, root, root, 0)
             case Python() as python:
-                members = properties_of(root)
-                rule = _joined(members, ", ", lambda key, value: self._keyword(python, key, value, root))
+                rule = _joined(properties_of(root), ", ", lambda key, value: self._keyword(python, key, value, root))
                 return sequence(constant("("), rule, constant(")"))
             case Braces() as braces:
                 rule = self._braces_object(braces, root, root, 0)
@@ -55,7 +54,7 @@ class Arguments:
             flag += tags.type_flag and tags.type_flag + ("string" if is_string else kind.replace("integer", "number"))
             name = html.escape(key, quote=False).replace('"', "&quot;") if tags.escaped else key
             opening = self._literal(*tags.before_key, name, flag, *tags.before_value, tags.pad)
-            rule = self._raw_string(option, tags.after_value[0], tail) if is_string else self._json(option, root)
+            rule = self._raw_string(option, tags.after_value[0], tail) if is_string else _json(option, root)
             ways.append(sequence(opening, self._counted(rule)))
         return sequence(either(*ways), self._literal(tags.pad, *tags.after_value))
 
@@ -63,13 +62,13 @@ class Arguments:
         ways = []
         for kind, option in _typed_alternatives(schema, root):
             if kind == "any":
-                ways += [self._json(option, root), _single_quoted({}), _python_words("boolean")]
+                ways += [_json(option, root), _single_quoted({}), _PYTHON_WORDS["boolean"]]
             elif kind == "string" and python.quote == "'":
                 ways.append(_single_quoted(option))
-            elif kind in ("boolean", "null") and not python.json_words and not _choices(option):
-                ways.append(_python_words(kind))
+            elif kind in _PYTHON_WORDS and not python.json_words and not _choices(option):
+                ways.append(_PYTHON_WORDS[kind])
             else:
-                ways.append(self._json(option, root))
+                ways.append(_json(option, root))
         return sequence(constant(f"{key}="), self._counted(either(*ways)))
 
     def _nested_members(self, nested: NestedTags, schema: Schema, root: Schema, depth: int) -> Rule:
@@ -81,7 +80,7 @@ class Arguments:
             if kind == "string":
                 ways.append(self._raw_string(option, nested.prefix))
             elif kind in _SCALARS:
-                ways.append(self._json(option, root))
+                ways.append(_json(option, root))
             elif kind == "array" and depth < _DEEPEST:
                 item = self._nested_tag(nested, "item", items_of(option, root), root, depth + 1)
                 ways.append(_repeated(item, option, ""))
@@ -111,7 +110,7 @@ class Arguments:
             if kind in ("string", "any"):
                 ways.append(sequence(quote, self._counted(self._raw_string(option, braces.quote)), quote))
             if kind in _SCALARS or kind == "any":
-                ways.append(self._counted(self._json(_ANY_SCALAR if kind == "any" else option, root)))
+                ways.append(self._counted(_json(_ANY_SCALAR if kind == "any" else option, root)))
             if kind in ("array", "any") and below < _DEEPEST:
                 item = self._braces_value(braces, items_of(option, root), root, below + 1)
                 ways.append(sequence(constant("["), _repeated(item, option, ","), constant("]")))
@@ -128,9 +127,6 @@ class Arguments:
             return regex(schema["pattern"])
         return self._literal.text_without(*closers) | {"max_chars": schema.get("maxLength")}
 
-    def _json(self, schema: Schema, root: Schema) -> Rule:
-        return json_value(with_definitions(schema, root))
-
     def _counted(self, rule: Rule) -> Rule:
         """Each argument needs its own copy of what it refers to, so a grammar can be far larger than its tools."""
         self._add_size(len(encode(rule)) + _RULE_OVERHEAD)
@@ -141,6 +137,24 @@ class Arguments:
         if self._size > _LARGEST:
             problem = f"their arguments share so many definitions that the grammar is over {_LARGEST >> 20} MiB"
             raise bad_request("tools", problem)
+
+
+def _json(part: Schema, root: Schema) -> Rule:
+    """A value of this part of a schema, which takes along the root's definitions that it refers to."""
+    used: dict[str, Schema] = {}
+    waiting: list[Any] = [part]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, list):
+            waiting += node
+        elif isinstance(node, dict):
+            waiting += node.values()
+            match path_of(node.get("$ref")):
+                case ["$defs" | "definitions" as section, name, *_] if isinstance(root.get(section), dict):
+                    if name in root[section] and name not in used.setdefault(section, {}):
+                        used[section][name] = root[section][name]
+                        waiting.append(root[section][name])
+    return json_value(used | part)
 
 
 def _leaves(rule: Rule, known: dict[int, int]) -> int:
@@ -160,7 +174,8 @@ def _typed_alternatives(schema: Any, root: Schema) -> Iterable[tuple[str, Schema
         elif _choices(option):
             for kind in sorted(types):
                 fitting = [each for each in _choices(option) if kind in types_in({"const": each}, root)]
-                yield from [(kind, {"enum": fitting})] if fitting else []
+                if fitting:
+                    yield kind, {"enum": fitting}
         else:
             yield from ((kind, option | {"type": kind}) for kind in sorted(types))
 
@@ -179,12 +194,13 @@ def _joined(members: dict[str, tuple[Any, bool]], comma: str, write: Callable[[s
     required = [key for key, (_, is_required) in members.items() if is_required]
     if not required:
         return _repeated(either(*rules.values()), {}, comma) if rules else constant("")
-    parts, is_before = [], True
-    for key, rule in rules.items():
-        _, is_required = members[key]
-        is_before = is_before and key != required[0]
-        joined = sequence(rule, constant(comma)) if is_before else sequence(constant(comma), rule)
-        parts.append(rule if key == required[0] else joined if is_required else optional(joined))
+    keys = list(rules)
+    at = keys.index(required[0])
+    parts = [optional(sequence(rules[key], constant(comma))) for key in keys[:at]]
+    parts.append(rules[keys[at]])
+    for key in keys[at + 1 :]:
+        member = sequence(constant(comma), rules[key])
+        parts.append(member if members[key][1] else optional(member))
     return sequence(*parts)
 
 
@@ -204,7 +220,3 @@ def _single_quoted(schema: Schema) -> Rule:
     if isinstance(schema.get("pattern"), str) or "maxLength" in schema:
         return json_value(schema)  # which is Python too
     return regex(r"'([^'\\\n]|\\.)*'")
-
-
-def _python_words(kind: str) -> Rule:
-    return either(constant("True"), constant("False")) if kind == "boolean" else constant("None")

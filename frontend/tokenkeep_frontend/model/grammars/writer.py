@@ -6,10 +6,10 @@ The reasoning is part of a grammar, so the engine needs no reasoning parser of i
 import json
 from typing import Any
 
-from tokenkeep import Vocabulary
 from tokenkeep.declarations import Block, Calls, Envelope, Series
 
 from ...core.conversation import Tool
+from ..model import Model
 from .arguments import Arguments
 from .rules import Rule, Speller, constant, either, json_value, optional, regex, sequence, star
 
@@ -18,10 +18,8 @@ _NUMBER = regex("[0-9]{1,4}")
 
 
 class Writer:
-    """Writes rules for one vocabulary. With `as_tokens` false, markers may be spelled out."""
-
-    def __init__(self, vocabulary: Vocabulary, *, as_tokens: bool) -> None:
-        self.literal = Speller(vocabulary, as_tokens=as_tokens)
+    def __init__(self, model: Model) -> None:
+        self.literal = Speller(model.vocabulary, as_tokens=model.options.markers == "token")
         self._arguments = Arguments(self.literal)
 
     def reasoning(self, block: Block, *, opened: bool) -> Rule:
@@ -31,15 +29,15 @@ class Writer:
         whole = sequence(_FRAMING, self.literal(block.open), rest)
         return optional(either(whole, self.literal(block.close)) if block.lone_close else whole)
 
-    def calls(
-        self, calls: Calls, tools: list[Tool], *, parallel: bool, as_array: bool = False, with_ids: bool = False
-    ) -> Rule:
+    def calls(self, calls: Calls, tools: list[Tool], *, parallel: bool, sample: str = "") -> Rule:
+        """Where a format has several spellings, a `sample` from the model's template shows which is its own."""
+        with_id = bool(calls.id_marker) and calls.id_marker in sample
         opening, between, closing = calls.section_open, calls.between, calls.section_close
-        if as_array:
+        if f"{calls.opener.decode()}[" in sample:
             opening, between, closing = (*calls.head, "["), ", ", ("]",)
             one = either(*(self._envelope(tool, Envelope()) for tool in tools))
         else:
-            one = either(*(self._call(calls, tool, with_id=with_ids) for tool in tools))
+            one = either(*(self._call(calls, tool, with_id=with_id) for tool in tools))
         if calls.bare:
             opening, closing = opening[1:], closing[:-1]
         # A bare envelope has no closer to show that another follows, and its templates render only one.
@@ -83,7 +81,8 @@ class Writer:
         return self.literal("" if series.turn_ends else series.end)
 
     def _call(self, calls: Calls, tool: Tool, *, with_id: bool) -> Rule:
-        head, tail = self.literal(*() if calls.bare and not calls.is_list else calls.head), self.literal(*calls.tail)
+        has_head = calls.is_list or not calls.bare
+        head, tail = self.literal(*calls.head if has_head else ()), self.literal(*calls.tail)
         if isinstance(calls.body, Envelope):
             return sequence(head, self._envelope(tool, calls.body), tail)
         name = [constant(calls.numbered + _name(tool))]
