@@ -30,7 +30,7 @@ class Body(NamedTuple):
     cache: Cache = NO_CACHE
 
 
-class Item(NamedTuple):
+class Item(msgspec.Struct, frozen=True, gc=False):
     """What one item of a history comes to."""
 
     messages: tuple[Message, ...] = ()
@@ -111,7 +111,7 @@ def _read_items(body: Body, name: str, read: Callable[[Fields, str], Item]) -> l
     if not isinstance(given, Raw):
         return [_read(read, each, f"{name}[{index}]") for index, each in enumerate(list_in(body.fields, name))]
     raws = _split_array(given)
-    keys = list(zip(repeat(read), count(), map(xxhash.xxh3_128_digest, raws, repeat(_SEED))))
+    keys = list(zip(repeat(read.__module__), count(), map(xxhash.xxh3_128_digest, raws, repeat(_SEED))))
     items = body.cache.get_all(keys)
     for index in [index for index, item in enumerate(items) if item is None]:
         where = f"{name}[{index}]"

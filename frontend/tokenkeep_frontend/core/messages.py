@@ -2,6 +2,7 @@
 
 They are frozen and compare by value, so a history that comes again is made of the very objects that were read from it
 before, and can be a cache's key. That is why JSON stays text here: as objects, 1 would equal 1.0.
+They form no cycles, so the garbage collector need not stall every stream to walk a cache that is full of them.
 """
 
 import base64
@@ -48,7 +49,7 @@ class ImageSpan(NamedTuple):
     end: int
 
 
-class ToolCall(Struct, frozen=True):
+class ToolCall(Struct, frozen=True, gc=False):
     id: str
     """Empty if the client gave none."""
     name: str
@@ -68,7 +69,7 @@ class ToolCall(Struct, frozen=True):
         return given | {"id": self.id, "type": "function", "function": given["function"] | function}
 
 
-class Message(Struct, frozen=True, kw_only=True, cache_hash=True):
+class Message(Struct, frozen=True, kw_only=True, cache_hash=True, gc=False):
     role: ClassVar[str]
 
     text: str = ""

@@ -31,7 +31,7 @@ from .metrics import CONTENT_TYPE, Metrics
 from .output import HungUp
 from .protocol import headers_too_large
 from .routing import Route, Router
-from .sources import Live, Planner, Source
+from .sources import Live, Planner, Replayed
 from .trainer import Trainer
 
 log = logging.getLogger("tokenkeep")
@@ -44,7 +44,7 @@ _EITHER_KEY = replace(OPENAI, keys_in=ANTHROPIC.keys_in)
 
 
 class App:
-    def __init__(self, source: Source, settings: ServerSettings, shared_folder: Path | None) -> None:
+    def __init__(self, source: Live | Replayed, settings: ServerSettings, shared_folder: Path | None) -> None:
         self._aborts = Aborts(shared_folder)
         self._source = source
         self._settings = settings

@@ -51,22 +51,6 @@ class Planner(Protocol):
         """The reply of the dialect's route for counting."""
 
 
-class Source(Planner, Protocol):
-    async def model(self) -> Model: ...
-
-    async def tokenize(self, exchange: Exchange) -> bytes: ...
-
-    async def models(self) -> dict[str, dict[str, Any]]:
-        """What to tell of each model and adapter, by its name."""
-
-    async def check_health(self) -> None: ...
-
-    def note(self, error: ApiError) -> None:
-        """Learn from a request's failure."""
-
-    async def close(self) -> None: ...
-
-
 class Live:
     def __init__(self, service: Service) -> None:
         self.service = service
@@ -101,6 +85,7 @@ class Live:
         return self.service.model or await self.service.ready()
 
     async def models(self) -> dict[str, dict[str, Any]]:
+        """What to tell of each model and adapter, by its name."""
         try:
             model = await self.service.ready()
         except ApiError:
