@@ -1,27 +1,21 @@
 """What trainers ask for beside logprobs, in the shapes of the servers that have it: SGLang's, and vLLM's."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import chain, repeat, starmap
 from typing import Any
 
 from tokenkeep import Completion, Delta
 from tokenkeep.events import Alternatives
 
-from ..engines.base import MASK, MASK_LOGPROBS, TOKEN_SCORES
+from ..engines.base import TOKEN_SCORES
+from ..engines.columns import sampling_mask
 from ..generation.plan import Plan
 from ..generation.turn import Report, Turn
-from ..pacing.pieces import Base64, long_array
-
-_NUMBERS_AT_ONCE = 3 << 13
+from ..pacing.pieces import long_array
 
 
 def experts_field(report: Report) -> dict[str, Any]:
-    """SGLang's spelling is int32 in base64."""
-    if not report.routed_experts:
-        return {}
-    numbers = report.routed_experts.rows.reshape(-1)
-    slices = (numbers[start : start + _NUMBERS_AT_ONCE] for start in range(0, len(numbers), _NUMBERS_AT_ONCE))
-    return {"routed_experts": Base64(each.astype("<i4").tobytes() for each in slices)}
+    return {"routed_experts": report.routed_experts.for_reply()} if report.routed_experts else {}
 
 
 def sglext_field(turns: list[Turn]) -> dict[str, Any]:
@@ -32,13 +26,7 @@ def sglext_field(turns: list[Turn]) -> dict[str, Any]:
 
 def token_meta(tokens: Delta | Completion, total: int) -> dict[str, Any]:
     """The keys of `meta_info` for these tokens, which bring their choice to `total`."""
-    meta: dict[str, Any] = {}
-    if masks := tokens.columns.get(MASK):
-        widest, logprobs = max(map(len, masks)), tokens.columns[MASK_LOGPROBS]
-        meta["output_token_sampling_mask"] = long_array(map(list, masks), widest)
-        plain = (each if isinstance(each, float) else list(each) for each in logprobs)
-        meta["output_token_sampling_logprobs"] = long_array(plain, widest)
-        meta["output_token_sampling_mask_length"] = total
+    meta = sampling_mask.meta_info(tokens.columns, total) if tokens.columns.get(sampling_mask.MASK) else {}
     if rows := tokens.columns.get(TOKEN_SCORES):
         meta["output_token_ids_logprobs"] = long_array(map(_triples, rows), len(rows[0]))
     return meta
@@ -80,5 +68,5 @@ def prompt_logprobs_field(plan: Plan, choice: int, report: Report, count: int | 
     return {"prompt_logprobs": long_array(chain(repeat(None, unscored), entries), 3 * count)}
 
 
-def _triples(row: Alternatives) -> Sequence[tuple[float, int, None]]:
+def _triples(row: Alternatives) -> list[tuple[float, int, None]]:
     return [(logprob, token, None) for logprob, token in row]

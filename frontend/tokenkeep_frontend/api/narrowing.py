@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from tokenkeep import Completion, Delta
 
-from ..engines.base import MASK, MASK_LOGPROBS, Fetch
+from ..engines.base import Fetch
+from ..engines.columns.sampling_mask import MASK, MASK_LOGPROBS
 from ..errors import ApiError
 from ..generation.plan import Plan
 from ..generation.turn import Report, Turn, Usage

@@ -6,12 +6,12 @@ import numpy as np
 from msgspec import to_builtins
 from msgspec.json import encode
 
-from tokenkeep import Completion
-
 from ..api.chat.reply import tool_calls
 from ..core.messages import Message
-from ..core.sample import Sample, SampleTurn, with_ranges
-from ..engines.base import MASK, MASK_LOGPROBS, Fetch
+from ..core.sample import SAMPLE_COLUMNS, Sample, SampleTurn, top_columns, with_ranges
+from ..engines.base import Fetch
+from ..engines.columns import sampling_mask
+from ..generation.turn import Turn
 from .dialogue import Dialogue
 from .files import FORMAT
 from .layouts.columns import as_text
@@ -33,10 +33,11 @@ def row_of(dialogue: Dialogue, source: DatasetSource, number: int, choice: int) 
         "reasoning": last.output.reasoning,
         "content": last.output.content,
     }
-    for name in sample.own[0].columns:  # in this format they cover `output_ids` alone
-        row[name] = [value for turn in sample.own for value in turn.column(name)]
-    if dialogue.plan.ask.fetch.experts_start is not None:
-        row["routed_experts"] = np.concatenate(sample.experts()).tolist()
+    for name in sample.own[0].columns:
+        if SAMPLE_COLUMNS[name].covers_prompt:
+            row[name] = np.concatenate(sample.parts(name)).tolist()
+        else:  # in this format they cover `output_ids` alone
+            row[name] = [value for turn in sample.own for value in turn.column(name)]
     row["tool_calls"] = as_text(tool_calls(last))
     turns = [
         {"tokens": [start, end], "finish_reason": turn.finish_reason, **_notes(turn)}
@@ -65,12 +66,11 @@ def conversation_columns(dialogue: Dialogue) -> dict[str, Any]:
 def _sample(dialogue: Dialogue) -> Sample:
     sample = Sample()
     for turn in dialogue.turns:
-        finish, experts = turn.output.finish, turn.report.routed_experts
+        finish = turn.output.finish
         sampled = SampleTurn(
             given=np.array(turn.prompt.ids[len(sample) :], np.uint32),
             sampled=np.array(turn.output.ids, np.uint32),
-            columns=_columns(turn.output, dialogue.plan.ask.fetch),
-            experts=experts.rows if experts else None,
+            columns=_columns(turn, dialogue.plan.ask.fetch),
             finish_reason=finish.reason,
             stop=finish.stop,
             spans=finish.spans,
@@ -81,16 +81,14 @@ def _sample(dialogue: Dialogue) -> Sample:
     return sample
 
 
-def _columns(output: Completion, fetch: Fetch) -> dict[str, Any]:
-    columns: dict[str, Any] = {}
-    if fetch.logprobs:
-        columns["logprobs"] = output.logprobs
-    if fetch.alternatives:
-        columns["top_token_ids"] = [[token for _, token in pairs] for pairs in output.alternatives]
-        columns["top_logprobs"] = [[logprob for logprob, _ in pairs] for pairs in output.alternatives]
+def _columns(turn: Turn, fetch: Fetch) -> dict[str, Any]:
+    output = turn.output
+    columns: dict[str, Any] = {"logprobs": np.array(output.logprobs, np.float64)} if fetch.logprobs else {}
+    columns |= top_columns(output.alternatives, fetch.alternatives)
     if fetch.mask:
-        columns["sampling_mask"] = list(map(list, output.columns.get(MASK, ())))
-        columns["sampling_logprobs"] = output.columns.get(MASK_LOGPROBS, ())
+        columns |= sampling_mask.from_arrays(sampling_mask.to_arrays(output), len(output.ids))
+    if turn.report.routed_experts:
+        columns["routed_experts"] = turn.report.routed_experts.rows
     return columns
 
 

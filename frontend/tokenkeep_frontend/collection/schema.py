@@ -11,14 +11,24 @@ from datetime import datetime
 from typing import Any, TypeAlias
 
 import msgspec
+import numpy as np
 from msgspec.json import encode
 
+from ..core.sample import SAMPLE_COLUMNS, SampleColumn
 from ..errors import CommandError
 
 ColumnType: TypeAlias = str | list["ColumnType"] | dict[str, "ColumnType"]
 """One of Arrow's by name, a list of one type, or an object."""
 
 MESSAGE_KEYS = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name")
+
+
+def _type_of(column: SampleColumn) -> ColumnType:
+    given: ColumnType = "float64" if issubclass(column.dtype, np.floating) else "int64"
+    for _ in range(1 + column.depth):
+        given = [given]
+    return given
+
 
 COLUMNS: dict[str, ColumnType] = {
     "sample_id": "string",
@@ -30,12 +40,7 @@ COLUMNS: dict[str, ColumnType] = {
     "finish_reason": "string",
     "reasoning": "string",
     "content": "string",
-    "logprobs": ["float64"],
-    "top_token_ids": [["int64"]],
-    "top_logprobs": [["float64"]],
-    "sampling_mask": [["int64"]],
-    "sampling_logprobs": ["float64"],
-    "routed_experts": [[["int64"]]],
+    **{name: _type_of(column) for name, column in SAMPLE_COLUMNS.items()},
     "tool_calls": "string",
     "labels": ["int64"],
     "conversations": [dict.fromkeys(MESSAGE_KEYS, "string")],
@@ -43,14 +48,6 @@ COLUMNS: dict[str, ColumnType] = {
     "choice": "int64",
     "end_reason": "string",
     "tokenkeep": "string",
-}
-_ASKED_FOR_BY = {
-    "logprobs": "logprobs",
-    "top_token_ids": "top_logprobs",
-    "top_logprobs": "top_logprobs",
-    "sampling_mask": "return_sampling_mask",
-    "sampling_logprobs": "return_sampling_mask",
-    "routed_experts": "return_routed_experts",
 }
 
 _MIXED = "mixed"
@@ -67,9 +64,9 @@ _WIDER = {
 
 def dataset_card(request: dict[str, Any], kept: dict[str, ColumnType]) -> bytes:
     """YAML, of the kind that is also JSON."""
-    ours = {
-        name: each for name, each in COLUMNS.items() if name not in _ASKED_FOR_BY or request.get(_ASKED_FOR_BY[name])
-    }
+    settings = {field.removeprefix("return_") for field, value in request.items() if value}
+    absent = {name for name, column in SAMPLE_COLUMNS.items() if column.setting not in settings}
+    ours = {name: each for name, each in COLUMNS.items() if name not in absent}
     return msgspec.json.format(msgspec.json.encode({"dataset_info": {"features": _fields(ours | kept)}}))
 
 

@@ -13,21 +13,45 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from tokenkeep.events import Span, Stop, WeightVersion
+from tokenkeep.events import Alternatives, Span, Stop, WeightVersion
 
 Reason = Literal["resampled", "history_changed", "tools_changed", "reasoning_dropped"]
 
 NO_LABEL = -100
 """What PyTorch's cross-entropy ignores."""
 
-BLANKS: dict[str, Any] = {
-    "logprobs": 0.0,
-    "top_token_ids": [],
-    "top_logprobs": [],
-    "sampling_mask": [],
-    "sampling_logprobs": 0.0,
+Integers = NDArray[np.integer[Any]]
+Arrays = dict[str, NDArray[Any]]
+"""A turn's columns in the form, and by the names, that a store has."""
+
+
+class SampleColumn(NamedTuple):
+    setting: str
+    """What a user turns on to have it."""
+    dtype: type[np.number[Any]]
+    depth: int = 0
+    """How many levels of lists a token's value has."""
+    covers_prompt: bool = False
+    """A turn's rows go on from those of the turn before, up to its last token. If not, only sampled tokens have one."""
+
+
+SAMPLE_COLUMNS = {
+    "logprobs": SampleColumn("logprobs", np.float64),
+    "top_token_ids": SampleColumn("top_logprobs", np.int32, 1),
+    "top_logprobs": SampleColumn("top_logprobs", np.float64, 1),
+    "sampling_mask": SampleColumn("sampling_mask", np.int32, 1),
+    "sampling_logprobs": SampleColumn("sampling_mask", np.float64),
+    "routed_experts": SampleColumn("routed_experts", np.int32, 2, covers_prompt=True),
 }
-"""The columns that only sampled tokens have, and what stands in each where the loss is 0."""
+
+
+def smallest(numbers: Integers) -> Integers:
+    """In the smallest type that fits, of those that PyTorch can compute with."""
+    low, high = (numbers.min(), numbers.max()) if numbers.size else (0, 0)
+    for kind in np.uint8, np.int16:
+        if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max:
+            return numbers.astype(kind, copy=False)
+    return numbers
 
 
 class Branch(Struct, frozen=True):
@@ -51,11 +75,38 @@ class Ragged:
     values: NDArray[Any]
     sizes: NDArray[Any]
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """As if all were as long as the longest."""
+        return len(self.sizes), int(self.sizes.max(initial=0))
+
     def __iter__(self) -> Iterator[list[int]]:
         start = 0
         for size in self.sizes.tolist():
             yield self.values[start : start + size].tolist()
             start += size
+
+
+@dataclass
+class _Top:
+    """The logprobs or the IDs of each token's alternatives. The harness may have asked for more than the trainer."""
+
+    alternatives: Sequence[Alternatives]
+    width: int
+    side: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.alternatives), self.width
+
+    def __iter__(self) -> Iterator[list[float]]:
+        return ([pair[self.side] for pair in row[: self.width]] for row in self.alternatives)
+
+
+def top_columns(alternatives: Sequence[Alternatives], width: int) -> dict[str, Any]:
+    if not width:
+        return {}
+    return {"top_token_ids": _Top(alternatives, width, 1), "top_logprobs": _Top(alternatives, width, 0)}
 
 
 class SampleTurn(Struct, frozen=True, kw_only=True):
@@ -67,9 +118,7 @@ class SampleTurn(Struct, frozen=True, kw_only=True):
     given: NDArray[Any]
     sampled: NDArray[Any]
     columns: Mapping[str, Any] = {}
-    """By the names in `BLANKS`. Each is an array or another iterable, with a value for each sampled token."""
-    experts: NDArray[Any] | None = None
-    """These rows go on from those of the turn before, up to this turn's last token."""
+    """By the names in `SAMPLE_COLUMNS`. Each is an array, or another iterable with a `shape`."""
     images: Sequence[StoredImage] = ()
     finish_reason: str | None = None
     stop: Stop | None = None
@@ -130,13 +179,20 @@ class Sample:
 
     def column(self, name: str) -> Iterator[Any]:
         """A value for each of `input_ids`."""
-        return self._spread((turn.column(name) for turn in self.own), BLANKS[name])
+        if SAMPLE_COLUMNS[name].covers_prompt:
+            return map(np.ndarray.tolist, chain.from_iterable(self.parts(name)))
+        blank: Any = [] if SAMPLE_COLUMNS[name].depth else 0.0
+        return self._spread((turn.column(name) for turn in self.own), blank)
 
-    def experts(self) -> list[NDArray[Any]]:
-        """In parts, with a row for each token. The last token went through no experts, and its row is zeros."""
-        parts = [turn.experts for turn in self.turns() if turn.experts is not None]
+    def parts(self, name: str) -> list[NDArray[Any]]:
+        """Of a column that covers the prompt. The model never read the last token, and its row is zeros."""
+        parts = [turn.columns[name] for turn in self.turns()]
         missing = len(self) - sum(map(len, parts))
         return [*parts, np.zeros((missing, *parts[0].shape[1:]), np.uint8)]
+
+    def row_shape(self, name: str) -> tuple[int, ...]:
+        """Of a token's value, at its largest."""
+        return max(tuple(turn.columns[name].shape[1:]) for turn in self.own)
 
     def images(self) -> list[StoredImage]:
         return [image for turn in self.turns() for image in turn.images]

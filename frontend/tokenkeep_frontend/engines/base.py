@@ -23,8 +23,8 @@ NOT_FINITE = -9999.0
 UNKNOWN_VERSION = "unknown"
 """The weight version of tokens for which the engine never gave one that can be trusted."""
 
-# The names of a step's further columns. Recordings hold them.
-MASK, MASK_LOGPROBS, TOKEN_SCORES = "sampling_mask", "sampling_logprobs", "token_scores"
+TOKEN_SCORES = "token_scores"
+"""The name of a step's column. Recordings hold it."""
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -68,7 +68,7 @@ class Fetch(Struct, frozen=True, kw_only=True):
     token_ids: tuple[int, ...] = ()
     """Tokens to score at every position, as the column `TOKEN_SCORES`."""
     mask: Literal["selected", "support"] | None = None
-    """Adds the columns `MASK` and `MASK_LOGPROBS`. The second is of the sampled token, or of all in the mask."""
+    """Whether a sampling mask comes with the logprob of the sampled token, or with those of all in it."""
     prompt_scores: bool = False
     """Adds `prompt_logprobs`, and any `prompt_alternatives` and `prompt_token_scores`, to the first step's `meta`."""
     prompt_alternatives: int = 0

@@ -13,7 +13,8 @@ from tokenkeep import Step
 
 from ..errors import CommandError, bad_request, engine_fault
 from ..model.model import Model
-from .base import MASK, MASK_LOGPROBS, NOT_FINITE, TOKEN_SCORES, EngineFacts, Job, Sampling, Sink
+from .base import NOT_FINITE, TOKEN_SCORES, EngineFacts, Job, Sampling, Sink
+from .columns.sampling_mask import MASK, MASK_LOGPROBS
 
 _GREEDY_BELOW = 1e-6
 _PREFILL_CHUNK = 256  # bounds the logits held at once, and how long other choices wait

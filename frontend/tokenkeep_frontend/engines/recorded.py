@@ -4,16 +4,13 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from msgspec import ValidationError
-from msgspec.structs import replace
-
 from tokenkeep import Step
 from tokenkeep.recording import Recording
 from tokenkeep.steps import merge, regroup
 
 from ..errors import ApiError, engine_fault
 from .base import EngineFacts, Job, Sink
-from .experts import Experts
+from .columns.routed_experts import from_record
 
 
 def recorded_failure(recording: Recording) -> ApiError:
@@ -67,18 +64,9 @@ class StepsEngine:
 class RecordedEngine(StepsEngine):
     def __init__(self, recording: Recording, tokens_a_step: int | None = None) -> None:
         def steps_of(choice: int) -> list[Step]:
-            steps = list(map(_with_experts, recording.steps_of(choice)))
+            steps = list(map(from_record, recording.steps_of(choice)))
             if steps and tokens_a_step:
                 return regroup(steps, range(0, len(merge(steps).ids), tokens_a_step))
             return steps
 
         super().__init__(steps_of, recorded_failure(recording))
-
-
-def _with_experts(step: Step) -> Step:
-    if not step.meta or "routed_experts" not in step.meta or isinstance(step.meta["routed_experts"], Experts):
-        return step  # those of a capture were never stored
-    try:
-        return replace(step, meta=step.meta | {"routed_experts": Experts.restored(step.meta["routed_experts"])})
-    except (ValueError, TypeError, KeyError, ValidationError) as error:
-        raise ApiError(502, "recording_damaged", f"the recording's routed experts are damaged: {error}") from None

@@ -1,13 +1,10 @@
 """An episode and its samples in JSON. The work is done as the pieces are taken."""
 
-from itertools import chain
 from typing import Any
-
-import numpy as np
 
 from ..core.sample import Sample, SampleTurn, shifted, with_ranges
 from ..pacing.pieces import Base64, Encoded, LongArray, encode_document, long_array
-from .records import Columns, Episode
+from .records import Episode
 from .samples import samples_of
 from .tree import Tree
 
@@ -39,33 +36,21 @@ def describe_turns(turns: list[SampleTurn], first_token: int = 0) -> list[dict[s
 
 
 def episode_as_json(tree: Tree) -> Encoded:
-    columns = tree.episode.settings.columns
-
     def encode(sample: Sample) -> Encoded:
         turns = describe_turns(sample.turns())
-        return encode_document(columns_of(sample, columns) | {"turns": turns, "branch": sample.branch})
+        return encode_document(columns_of(sample) | {"turns": turns, "branch": sample.branch})
 
     samples = LongArray(map(encode, samples_of(tree)))
     return encode_document(describe_with_settings(tree.episode) | {"samples": samples})
 
 
-def columns_of(sample: Sample, columns: Columns) -> dict[str, Any]:
+def columns_of(sample: Sample) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "input_ids": long_array(sample.input_ids().data),
         "loss_mask": long_array(sample.loss_mask()),
-        "logprobs": long_array(sample.column("logprobs")),
     }
-    if columns.top_logprobs:
-        for name in "top_token_ids", "top_logprobs":
-            fields[name] = long_array(sample.column(name), columns.top_logprobs)
-    if columns.routed_experts:
-        parts = sample.experts()
-        rows = map(np.ndarray.tolist, chain.from_iterable(parts))
-        fields["routed_experts"] = long_array(rows, parts[0].shape[1])
-    if columns.sampling_mask:
-        widest = max(int(turn.columns["sampling_mask"].sizes.max(initial=0)) for turn in sample.own)
-        fields["sampling_mask"] = long_array(sample.column("sampling_mask"), widest)
-        fields["sampling_logprobs"] = long_array(sample.column("sampling_logprobs"))
+    for name in sample.own[0].columns:
+        fields[name] = long_array(sample.column(name), *sample.row_shape(name)[:1])
     if images := sample.images():
         fields["images"] = [Base64([each.data], prefix=f"data:{each.media_type};base64,") for each in images]
         fields["image_tokens"] = [(each.start, each.end) for each in images]

@@ -9,10 +9,9 @@ import numpy as np
 from msgspec.json import encode
 from numpy.typing import DTypeLike, NDArray
 
-from ..core.sample import Sample, SampleTurn
+from ..core.sample import SAMPLE_COLUMNS, Ragged, Sample, SampleTurn
 from ..errors import bad_request
 from .as_json import describe_turns, describe_with_settings
-from .records import Columns
 from .samples import samples_of
 from .tree import Tree
 
@@ -38,10 +37,10 @@ class _Tensor:
 
 def episode_as_safetensors(tree: Tree) -> Iterator[bytes]:
     """The tensors of sample N are named `N.key`."""
-    samples, columns, has_images = samples_of(tree), tree.episode.settings.columns, tree.has_images
+    samples, has_images = samples_of(tree), tree.has_images
     named: list[tuple[str, _Tensor]] = []
     for sample in samples:
-        tensors = _columns_of(sample, columns) | (_images_of(sample) if has_images else {})
+        tensors = _columns_of(sample) | (_images_of(sample) if has_images else {})
         named += [(f"{sample.number}.{key}", tensor) for key, tensor in tensors.items()]
     named.sort(key=lambda each: -each[1].dtype.itemsize)  # so that each is aligned, for a reader that maps the file
     episode = describe_with_settings(tree.episode) | {"samples": list(map(_describe, samples))}
@@ -75,34 +74,38 @@ def _header(tensors: dict[str, _Tensor], episode: dict[str, Any]) -> bytes:
     return encoded
 
 
-def _columns_of(sample: Sample, columns: Columns) -> dict[str, _Tensor]:
-    length = len(sample)
-
-    def column(dtype: DTypeLike, of_turn: Callable[[SampleTurn], Rows], row: tuple[int, ...] = ()) -> _Tensor:
-        def parts() -> Iterator[Rows]:
-            for gap, turn in sample.trained():
-                yield np.broadcast_to(0, (gap, *row))
-                yield of_turn(turn)
-
-        return _Tensor(np.dtype(dtype), (length, *row), parts)
-
+def _columns_of(sample: Sample) -> dict[str, _Tensor]:
     tensors = {
-        "input_ids": _Tensor(np.dtype(np.int64), (length,), lambda: [sample.input_ids()]),
-        "loss_mask": column(np.uint8, lambda turn: np.ones(len(turn.sampled), np.uint8)),
-        "logprobs": column(np.float64, lambda turn: turn.columns["logprobs"]),
+        "input_ids": _Tensor(np.dtype(np.int64), (len(sample),), lambda: [sample.input_ids()]),
+        "loss_mask": _spread(sample, np.uint8, lambda turn: np.ones(len(turn.sampled), np.uint8)),
     }
-    if width := columns.top_logprobs:
-        tensors["top_token_ids"] = column(np.int32, lambda turn: list(turn.column("top_token_ids")), (width,))
-        tensors["top_logprobs"] = column(np.float64, lambda turn: list(turn.column("top_logprobs")), (width,))
-    if columns.routed_experts:
-        experts = sample.experts()
-        dtype = np.result_type(*{part.dtype for part in experts})
-        tensors["routed_experts"] = _Tensor(dtype, (length, *experts[0].shape[1:]), sample.experts)
-    if columns.sampling_mask:
-        tensors["sampling_mask"] = _joined(np.int32, [turn.columns["sampling_mask"].values for turn in sample.own])
-        tensors["sampling_mask_sizes"] = column(np.int32, lambda turn: turn.columns["sampling_mask"].sizes)
-        tensors["sampling_logprobs"] = column(np.float64, lambda turn: turn.columns["sampling_logprobs"])
+    for name in sample.own[0].columns:
+        tensors |= _column(sample, name)
     return tensors
+
+
+def _column(sample: Sample, name: str) -> dict[str, _Tensor]:
+    column, row, first = SAMPLE_COLUMNS[name], sample.row_shape(name), sample.own[0].columns[name]
+    if column.covers_prompt:  # these are many, so they stay in their smallest type
+        dtype = np.result_type(*{part.dtype for part in sample.parts(name)})
+        return {name: _Tensor(dtype, (len(sample), *row), lambda: sample.parts(name))}
+    if isinstance(first, Ragged):
+        values = _joined(column.dtype, [turn.columns[name].values for turn in sample.own])
+        return {name: values, f"{name}_sizes": _spread(sample, np.int32, lambda turn: turn.columns[name].sizes)}
+    if isinstance(first, np.ndarray):
+        return {name: _spread(sample, column.dtype, lambda turn: turn.columns[name], row)}
+    return {name: _spread(sample, column.dtype, lambda turn: list(turn.column(name)), row)}
+
+
+def _spread(sample: Sample, dtype: DTypeLike, rows: Callable[[SampleTurn], Rows], row: tuple[int, ...] = ()) -> _Tensor:
+    """With zeros where the loss is 0."""
+
+    def parts() -> Iterator[Rows]:
+        for gap, turn in sample.trained():
+            yield np.broadcast_to(0, (gap, *row))
+            yield rows(turn)
+
+    return _Tensor(np.dtype(dtype), (len(sample), *row), parts)
 
 
 def _images_of(sample: Sample) -> dict[str, _Tensor]:

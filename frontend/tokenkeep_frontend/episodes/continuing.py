@@ -148,7 +148,7 @@ class Continuation:
         """So that the next turn need not read this one's tokens from the store. Of many choices, few go on."""
         turn = new.turns[0]
         ids = plan.prompts[0].packed + pack(turn.tokens.ids.tobytes())
-        rows = self._lineage.expert_rows + (0 if turn.arrays.experts is None else len(turn.arrays.experts))
+        rows = self._lineage.expert_rows + len(turn.arrays.get("experts", ()))
         self._model.cache.put((Lineage, episode.key, keys[0]), Lineage(ids, rows), sys.getsizeof(ids) + ENTRY_BYTES)
 
     def _new_turn(self, turn: Turn, seed: int | None, echo: Echo) -> NewTurn:

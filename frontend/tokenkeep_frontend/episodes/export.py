@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.json import encode
 
-from ..core.sample import Sample
+from ..core.sample import SAMPLE_COLUMNS, Sample
 from ..pacing.pieces import Encoded, encode_document, long_array
 from .as_json import columns_of, describe_turns
 from .records import Episode
@@ -31,13 +31,8 @@ def rows_of(store: Store, episodes: list[Episode]) -> Iterator[Encoded]:
 
 def _optional_keys(outline: Outline) -> list[str]:
     columns = outline.episode.settings.columns
-    groups = {
-        ("top_token_ids", "top_logprobs"): bool(columns.top_logprobs),
-        ("routed_experts",): columns.routed_experts,
-        ("sampling_mask", "sampling_logprobs"): columns.sampling_mask,
-        ("images", "image_tokens"): outline.has_images,
-    }
-    return [key for keys, is_kept in groups.items() if is_kept for key in keys]
+    keys = [name for name, column in SAMPLE_COLUMNS.items() if getattr(columns, column.setting, False)]
+    return [*keys, "images", "image_tokens"] if outline.has_images else keys
 
 
 def _row(episode: Episode, sample: Sample) -> dict[str, Any]:
@@ -47,7 +42,7 @@ def _row(episode: Episode, sample: Sample) -> dict[str, Any]:
         "episode_id": episode.id,
         "status": episode.status,
         "reward": episode.reward,
-        **columns_of(sample, episode.settings.columns),
+        **columns_of(sample),
         "labels": long_array(sample.labels()),
         "prompt_tokens": len(sample) - trained,
         "completion_tokens": trained,

@@ -1,15 +1,16 @@
 """What is stored of the turns that a request made."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ..core.messages import Assistant, ToolCall
-from ..engines.base import MASK, MASK_LOGPROBS, Sampling
-from ..engines.experts import smallest
+from ..core.sample import Arrays
+from ..engines.base import Sampling
+from ..engines.columns import sampling_mask
 from ..generation.turn import Turn
-from .records import Arrays, Columns, Outcome, Tokens
+from .records import Columns, Outcome, Tokens
 
 Echo = Callable[[str, str], str]
 """From a call's name and arguments, the arguments that its dialect reads when the harness sends it back."""
@@ -34,19 +35,12 @@ def tokens_of(turn: Turn) -> Tokens:
 
 def arrays_of(turn: Turn, columns: Columns, experts_start: int) -> Arrays:
     """Only what the trainer keeps: the harness may have asked for more."""
-    arrays, output = Arrays(), turn.output
+    arrays: Arrays = {}
     if columns.routed_experts and turn.report.routed_experts:
-        arrays.experts = turn.report.routed_experts.since(experts_start).rows
-    if columns.sampling_mask and output.ids:
-        masks, logprobs = output.columns[MASK], output.columns[MASK_LOGPROBS]
-        arrays.masks = smallest(np.concatenate([np.asarray(mask, np.int32) for mask in masks]))
-        arrays.mask_sizes = smallest(np.array([len(mask) for mask in masks], np.int32))
-        arrays.mask_logprobs = np.array(list(map(_own_logprob, output.ids, masks, logprobs)), np.float64)
+        arrays["experts"] = turn.report.routed_experts.since(experts_start).rows
+    if columns.sampling_mask:
+        arrays |= sampling_mask.to_arrays(turn.output)
     return arrays
-
-
-def _own_logprob(token: int, mask: Sequence[int], logprobs: float | Sequence[float]) -> float:
-    return logprobs[mask.index(token)] if isinstance(logprobs, Sequence) else logprobs
 
 
 def as_sent(sampling: Sampling) -> dict[str, Any]:

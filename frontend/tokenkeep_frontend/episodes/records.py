@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from ..core import limits
 from ..core.messages import ImageSpan
 from ..core.packed import Packed
-from ..core.sample import Branch, StoredImage
-from ..engines.experts import Integers
+from ..core.sample import Arrays, Branch, StoredImage
 
 
 class Columns(Struct, frozen=True, forbid_unknown_fields=True):
@@ -112,15 +111,6 @@ class Tokens(Struct, frozen=True, kw_only=True):
     """The harness may have asked for more than the trainer."""
 
 
-class Arrays(Struct, kw_only=True):
-    experts: Integers | None = None
-    """They go on from its parent's, up to its last token."""
-    masks: Integers = np.zeros(0, np.uint8)
-    """Those of all its tokens, one after the other."""
-    mask_sizes: Integers = np.zeros(0, np.uint8)
-    mask_logprobs: NDArray[np.float64] = np.zeros(0)
-
-
 class StoredPrompt(Struct, frozen=True, kw_only=True):
     """What the choices of one request share."""
 
@@ -137,7 +127,8 @@ class StoredTurn(Struct, frozen=True, kw_only=True):
     prompt: StoredPrompt
     outcome: Outcome
     tokens: Tokens
-    arrays: Arrays = field(default_factory=Arrays)
+    columns: dict[str, Any] = {}
+    """Those that are stored as arrays, as a `SampleTurn` has them."""
 
     def __len__(self) -> int:
         """How many tokens it adds to its parent's."""

@@ -1,12 +1,10 @@
 """An episode's tree, as the sequences that a trainer reads."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from tokenkeep.events import Span, WeightVersion
 
-from ..core.sample import Ragged, Sample, SampleTurn
+from ..core.sample import Sample, SampleTurn, top_columns
 from .records import Columns, StoredTurn
 from .tree import Tree
 
@@ -30,27 +28,8 @@ def samples_of(tree: Tree) -> list[Sample]:
     return samples
 
 
-@dataclass
-class _Top:
-    """The logprobs or the IDs of each token's alternatives. The harness may have asked for more than the trainer."""
-
-    alternatives: list[list[tuple[float, int]]]
-    width: int
-    side: int
-
-    def __iter__(self) -> Iterator[list[float]]:
-        return ([pair[self.side] for pair in row[: self.width]] for row in self.alternatives)
-
-
 def _sample_turn(turn: StoredTurn, kept: Columns) -> SampleTurn:
-    outcome, arrays, sampling = turn.outcome, turn.arrays, turn.prompt.sampling
-    columns: dict[str, Any] = {"logprobs": turn.tokens.logprobs}
-    if kept.top_logprobs:
-        columns["top_token_ids"] = _Top(turn.tokens.alternatives, kept.top_logprobs, 1)
-        columns["top_logprobs"] = _Top(turn.tokens.alternatives, kept.top_logprobs, 0)
-    if kept.sampling_mask:
-        columns["sampling_mask"] = Ragged(arrays.masks, arrays.mask_sizes)
-        columns["sampling_logprobs"] = arrays.mask_logprobs
+    outcome, tokens, sampling = turn.outcome, turn.tokens, turn.prompt.sampling
     warnings = outcome.warnings
     if sampling and sampling["grammar"]:
         warnings = [*warnings, _CONSTRAINED]
@@ -58,9 +37,8 @@ def _sample_turn(turn: StoredTurn, kept: Columns) -> SampleTurn:
         sampling = sampling | {"seed": outcome.seed}
     return SampleTurn(
         given=turn.prompt.added,
-        sampled=turn.tokens.ids,
-        columns=columns,
-        experts=arrays.experts,
+        sampled=tokens.ids,
+        columns={"logprobs": tokens.logprobs, **top_columns(tokens.alternatives, kept.top_logprobs), **turn.columns},
         images=turn.prompt.images,
         finish_reason=outcome.finish_reason,
         spans=None if outcome.spans is None else [_span(*each) for each in outcome.spans],

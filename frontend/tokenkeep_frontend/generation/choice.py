@@ -14,7 +14,7 @@ from tokenkeep.keeper import plain_run
 from tokenkeep.plain import PlainRun
 
 from ..engines.base import ExtendedPrompt, Fetch, Job, Sampling, new_id
-from ..engines.experts import Experts
+from ..engines.columns.routed_experts import Experts
 from ..errors import ABORTED, FAULT, ApiError, engine_aborted, engine_fault
 from .plan import Plan, forgotten
 from .turn import Report, Turn

@@ -9,7 +9,7 @@ from tokenkeep import CallPart, Completion, Text
 from tokenkeep.events import Alternatives
 
 from ..engines.base import Prompt
-from ..engines.experts import Experts
+from ..engines.columns.routed_experts import Experts
 
 
 class Report(Struct, frozen=True, kw_only=True):

@@ -29,6 +29,7 @@ from tokenkeep.recording import (
 )
 
 from ..api.openai import error_fields
+from ..engines.columns.routed_experts import to_record
 from ..errors import ApiError
 from ..generation.plan import Plan
 
@@ -68,9 +69,7 @@ class Recorder:
         self._write(replace(line, cut_to_context=plan.is_cut_to_context))
 
     def step(self, choice: int, step: Step) -> None:
-        if step.meta and "routed_experts" in step.meta:
-            step = replace(step, meta=step.meta | {"routed_experts": step.meta["routed_experts"].stored()})
-        stored = StoredStep.of(step)
+        stored = StoredStep.of(to_record(step))
         pieces = self._new_pieces(tokens_in(stored))
         added, special = self._vocabulary.added & pieces.keys(), self._vocabulary.special & pieces.keys()
         self._write(StepLine(choice, self._counts[choice], stored, pieces, sorted(added), sorted(special)))

@@ -4,73 +4,28 @@ With many alternatives, or routed experts, an event can have hundreds of megabyt
 Decoding that at once would stall the worker, so those of a large event are taken out and decoded as they arrive.
 """
 
-import base64
 import re
-from array import array
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
-import numpy as np
 from msgspec import DecodeError
-from msgspec.json import Decoder
 
-from ..base import NOT_FINITE
-from ..experts import Integers, smallest
-from .wire import PackedRow, Scored, TokenId
+from ..columns import sampling_mask
+from ..columns.routed_experts import EXPERTS, decode_experts
+from .wire import ROWS, SCORES
 
 Lists = dict[str, list[Any]]
 """By SGLang's name: a value for each position or, for experts, arrays of some of their numbers."""
-
-EXPERTS = "routed_experts"
 
 _LARGE = 1 << 17
 _LONGEST_START = 256
 _WHOLE_NUMBERS = 16  # characters of base64 that hold three int32
 
-_decode_scores = Decoder(list[Scored]).decode
-_decode_rows = Decoder(list[list[Scored] | None]).decode
-_decode_masks = Decoder(list[list[TokenId]]).decode
-_decode_mask_logprobs = Decoder(list[float | list[float | None] | None]).decode
-
-
-def _rows(data: Any) -> list[PackedRow]:
-    return [PackedRow(row or []) for row in _decode_rows(data)]
-
-
-def _masks(data: Any) -> list[Any]:
-    return [array("I", mask) for mask in _decode_masks(data)]
-
-
-def _mask_logprobs(data: Any) -> list[Any]:
-    values = _decode_mask_logprobs(data)
-    return [array("d", map(_finite, each)) if isinstance(each, list) else _finite(each) for each in values]
-
-
-def _finite(logprob: float | None) -> float:
-    return NOT_FINITE if logprob is None else logprob
-
-
-# For each list: what ends an item that is itself a list, and the decoder of some of its items.
-_LISTS: dict[str, tuple[bytes, Callable[[Any], list[Any]]]] = {
-    **dict.fromkeys(["input_token_logprobs", "output_token_logprobs"], (b"],", _decode_scores)),
-    **dict.fromkeys(["input_top_logprobs", "output_top_logprobs"], (b"]],", _rows)),
-    **dict.fromkeys(["input_token_ids_logprobs", "output_token_ids_logprobs"], (b"]],", _rows)),
-    "output_token_sampling_mask": (b"],", _masks),
-    "output_token_sampling_logprobs": (b"],", _mask_logprobs),
-}
+OUTPUT_LISTS = {"output_token_logprobs": SCORES, "output_top_logprobs": ROWS, "output_token_ids_logprobs": ROWS}
+OUTPUT_LISTS |= sampling_mask.LISTS
+LISTS = {"input_token_logprobs": SCORES, "input_top_logprobs": ROWS, "input_token_ids_logprobs": ROWS, **OUTPUT_LISTS}
 # Within a JSON string these quotes would be escaped, so a match is a key.
-_START = re.compile(rf'"({"|".join(_LISTS)})"\s*:\s*\[|"({EXPERTS})"\s*:\s*"'.encode())
-
-
-def decode_list(name: str, data: Any) -> list[Any]:
-    return _LISTS[name][1](data)
-
-
-def decode_experts(text: bytes) -> Integers:
-    try:
-        return smallest(np.frombuffer(base64.b64decode(text, validate=True), "<i4"))
-    except ValueError as error:
-        raise DecodeError(f"{EXPERTS} is not int32 in base64: {error}") from None
+_START = re.compile(rf'"({"|".join(LISTS)})"\s*:\s*\[|"({EXPERTS})"\s*:\s*"'.encode())
 
 
 class EventBuffer:
@@ -118,7 +73,7 @@ class EventBuffer:
             self._add_items(name, data[:end])
             self._unsorted, self._open_list = data[end:], None
             return True
-        item_end = _LISTS[name][0]
+        item_end = LISTS[name].item_end
         # A comma that nothing follows yet may be the one after the list.
         at = data.rstrip(b", \t\r\n").rfind(item_end)
         if at >= 0:
@@ -140,4 +95,4 @@ class EventBuffer:
 
     def _add_items(self, name: str, items: bytes) -> None:
         if name in self._wanted:
-            self._lists.setdefault(name, []).extend(decode_list(name, b"[%s]" % items))
+            self._lists.setdefault(name, []).extend(LISTS[name].decode(b"[%s]" % items))

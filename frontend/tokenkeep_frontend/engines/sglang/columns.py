@@ -1,15 +1,14 @@
-"""What an event has beside logprobs: masks, the scores of chosen tokens, the prompt's scores, and experts."""
+"""What an event has beside its tokens' logprobs: further columns, and the prompt's scores."""
 
 from typing import Any
 
-import numpy as np
 from msgspec import Raw
 
 from ...errors import engine_fault
-from ..base import MASK, MASK_LOGPROBS, NOT_FINITE, TOKEN_SCORES, Fetch, Job
-from ..experts import Experts
-from .buffer import EXPERTS, Lists, decode_experts, decode_list
-from .wire import NULL, MetaInfo
+from ..base import TOKEN_SCORES, Fetch, Job
+from ..columns import sampling_mask
+from .buffer import LISTS, Lists
+from .wire import NULL, MetaInfo, finite
 
 
 def output_columns(fetch: Fetch, info: MetaInfo, lists: Lists, ids: list[int]) -> dict[str, list[Any]]:
@@ -21,14 +20,7 @@ def output_columns(fetch: Fetch, info: MetaInfo, lists: Lists, ids: list[int]) -
             raise engine_fault(f"omitted {name}")
         return values[-len(ids) :]
 
-    columns: dict[str, list[Any]] = {}
-    if fetch.mask:
-        masks, logprobs = newest("output_token_sampling_mask"), newest("output_token_sampling_logprobs")
-        for token, mask, scores in zip(ids, masks, logprobs, strict=True):
-            is_in_shape = isinstance(scores, float) if fetch.mask == "selected" else np.shape(scores) == (len(mask),)
-            if token not in mask or not is_in_shape:
-                raise engine_fault(f"sent a sampling mask that is not that of token {token}")
-        columns |= {MASK: masks, MASK_LOGPROBS: logprobs}
+    columns = sampling_mask.read(fetch, ids, newest) if fetch.mask else {}
     if fetch.token_ids:
         columns[TOKEN_SCORES] = _of_the_chosen(fetch, newest("output_token_ids_logprobs"))
     return columns
@@ -46,25 +38,12 @@ def prompt_scores(job: Job, info: MetaInfo, lists: Lists) -> dict[str, Any]:
 
     if not _are_the_prompts([token for _, token, _ in scored], job):
         raise engine_fault("omitted logprobs of the prompt")
-    meta: dict[str, Any] = {"prompt_logprobs": [NOT_FINITE if score is None else score for score, _, _ in scored[1:]]}
+    meta: dict[str, Any] = {"prompt_logprobs": [finite(score) for score, _, _ in scored[1:]]}
     if fetch.prompt_alternatives:
         meta["prompt_alternatives"] = [row.first(fetch.prompt_alternatives) for row in rows("input_top_logprobs")]
     if fetch.token_ids:
         meta["prompt_token_scores"] = _of_the_chosen(fetch, rows("input_token_ids_logprobs"))
     return meta
-
-
-def routed_experts(job: Job, info: MetaInfo, lists: Lists) -> Experts | None:
-    """Only the last event has them, and not even that if the job was aborted in the queue."""
-    start, shape = job.fetch.experts_start, job.experts_shape
-    parts = lists.get(EXPERTS) or (info.routed_experts and [decode_experts(info.routed_experts.encode())])
-    if start is None or shape is None or not parts:
-        return None
-    numbers = np.concatenate(parts)
-    rows = max(0, (info.prompt_tokens or job.prompt.length) + info.completion_tokens - 1 - start)
-    if numbers.size != rows * shape[0] * shape[1]:
-        raise engine_fault(f"sent {numbers.size} routed experts, for {rows} tokens of {shape[0]} × {shape[1]}")
-    return Experts(start, numbers.reshape(rows, *shape))
 
 
 def _are_the_prompts(listed: list[int], job: Job) -> bool:
@@ -77,7 +56,7 @@ def _are_the_prompts(listed: list[int], job: Job) -> bool:
 
 def _list(name: str, info: MetaInfo, lists: Lists) -> list[Any]:
     raw: Raw = getattr(info, name)
-    return lists.get(name) or ([] if raw == NULL else decode_list(name, raw))
+    return lists.get(name) or ([] if raw == NULL else LISTS[name].decode(raw))
 
 
 def _of_the_chosen(fetch: Fetch, rows: list[Any]) -> list[Any]:

@@ -11,17 +11,13 @@ from tokenkeep.steps import merge
 
 from ...errors import ApiError, TooLong, engine_fault, images_miscounted
 from ..base import NOT_FINITE, UNKNOWN_VERSION, Job
-from .buffer import EXPERTS, EventBuffer, Lists
-from .columns import output_columns, prompt_scores, routed_experts
+from ..columns.routed_experts import EXPERTS, experts_in
+from .buffer import LISTS, OUTPUT_LISTS, EventBuffer, Lists
+from .columns import output_columns, prompt_scores
 from .info import ServerInfo
 from .refusals import ABORTED_STATUS, refusal
 from .wire import FinishReason, MetaInfo, PackedRow, decode_event, decode_token
 
-_PROMPT_LISTS = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
-_OUTPUT_LISTS = (
-    *("output_token_logprobs", "output_top_logprobs", "output_token_ids_logprobs"),
-    *("output_token_sampling_mask", "output_token_sampling_logprobs"),
-)
 _id_of = itemgetter(1)
 _NEWLINE = ord("\n")
 
@@ -94,8 +90,7 @@ class EventReader:
     def add(self, data: bytes) -> None:
         """More of an event that has not ended, or of a reply that is not streamed."""
         if self.unfinished_event is None:
-            wanted = _OUTPUT_LISTS + _PROMPT_LISTS if self._first else _OUTPUT_LISTS
-            self.unfinished_event = EventBuffer(wanted)
+            self.unfinished_event = EventBuffer(LISTS if self._first else OUTPUT_LISTS)
         try:
             self.unfinished_event.add(data)
         except msgspec.DecodeError as error:
@@ -143,8 +138,8 @@ class EventReader:
             # Only the last event's versions are the scheduler's. A reply of one event has nothing to wait for.
             if self._versions_come_last and self._first != self.finished:
                 step.meta = (step.meta or {}) | {"versions_pending": not self.finished}
-            if finish and (experts := routed_experts(self._job, info, lists or {})):
-                step.meta = (step.meta or {}) | {"routed_experts": experts}
+            if finish and (experts := experts_in(self._job, info, lists or {})):
+                step.meta = (step.meta or {}) | {EXPERTS: experts}
         except msgspec.DecodeError as error:
             raise _unreadable(error) from None
         self._count, self._first = info.completion_tokens, False

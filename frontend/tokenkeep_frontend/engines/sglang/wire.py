@@ -1,8 +1,8 @@
 """The parts of an event of `/generate` that we read."""
 
 import struct
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -43,6 +43,23 @@ class PackedRow(Sequence[tuple[float, int]]):
 
     def __getitem__(self, index: Any) -> Any:
         return list(self)[index]
+
+
+def finite(logprob: float | None) -> float:
+    return NOT_FINITE if logprob is None else logprob
+
+
+class ListFormat(NamedTuple):
+    """How to decode a list of `meta_info` while it arrives."""
+
+    item_end: bytes
+    """What ends an item that is itself a list."""
+    decode: Callable[[Any], list[Any]]
+
+
+_decode_rows = msgspec.json.Decoder(list[list[Scored] | None]).decode
+SCORES = ListFormat(b"],", msgspec.json.Decoder(list[Scored]).decode)
+ROWS = ListFormat(b"]],", lambda data: [PackedRow(row or []) for row in _decode_rows(data)])
 
 
 class FinishReason(Struct):

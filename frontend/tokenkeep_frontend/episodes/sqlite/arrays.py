@@ -1,13 +1,14 @@
-"""A turn's experts and sampling masks, as arrays, within a transaction."""
+"""A turn's columns beside its logprobs, as arrays, within a transaction."""
 
 import sqlite3
 from typing import Any
 
 import numpy as np
 from msgspec import DecodeError, json
-from numpy.typing import NDArray
 
-from ..records import Arrays, Columns
+from ...core.sample import Arrays
+from ...engines.columns import sampling_mask
+from ..records import Columns
 
 SCHEMA = (
     """CREATE TABLE arrays (
@@ -22,27 +23,24 @@ SCHEMA = (
 
 
 def add_arrays(connection: sqlite3.Connection, turn: int, arrays: Arrays) -> None:
-    for name in Arrays.__struct_fields__:
-        array = getattr(arrays, name)
-        if array is not None and array.shape != (0,):
+    for name, array in arrays.items():
+        if array.shape != (0,):
             row = [turn, name, array.dtype.str, json.encode(array.shape).decode(), array.reshape(-1).data]
             connection.execute("INSERT INTO arrays VALUES (?, ?, ?, ?, ?)", row)
 
 
-def read_arrays(connection: sqlite3.Connection, turn: int, tokens: int, columns: Columns) -> Arrays:
+def read_columns(connection: sqlite3.Connection, turn: int, tokens: int, columns: Columns) -> dict[str, Any]:
     """For a turn that sampled so many tokens."""
     if not columns.routed_experts and not columns.sampling_mask:
-        return Arrays()
+        return {}
     rows = connection.execute("SELECT name, dtype, shape, bytes FROM arrays WHERE turn = ?", [turn])
     try:
-        arrays = Arrays(**{name: _array(*rest) for name, *rest in rows})
+        arrays = {name: np.frombuffer(data, dtype).reshape(json.decode(shape)) for name, dtype, shape, data in rows}
+        found = {"routed_experts": arrays["experts"]} if columns.routed_experts else {}
+        if columns.sampling_mask:
+            found |= sampling_mask.from_arrays(arrays, tokens)
+    except KeyError:
+        raise DecodeError(f"turn {turn} lacks a column") from None
     except (TypeError, ValueError) as error:
         raise DecodeError(f"turn {turn} has an array that cannot be read: {error}") from None
-    has_masks = len(arrays.mask_sizes) == len(arrays.mask_logprobs) == tokens
-    if (columns.routed_experts and arrays.experts is None) or (columns.sampling_mask and not has_masks):
-        raise DecodeError(f"turn {turn} lacks a column")
-    return arrays
-
-
-def _array(dtype: str, shape: str, data: bytes) -> NDArray[Any]:
-    return np.frombuffer(data, dtype).reshape(json.decode(shape))
+    return found

@@ -13,7 +13,6 @@ from ...core.packed import pack
 from ..branches import Nearest
 from ..records import (
     Answer,
-    Arrays,
     Episode,
     Lineage,
     NewTurns,
@@ -27,7 +26,7 @@ from ..records import (
 )
 from ..stored_messages import restore
 from ..tree import Outline
-from .arrays import add_arrays, read_arrays
+from .arrays import add_arrays, read_columns
 from .images import Images
 
 _ID, _LOGPROB = np.dtype("<u4"), np.dtype("<f8")
@@ -111,9 +110,9 @@ class Turns:
         query = f"SELECT turns.key, prompt, outcome, ids, logprobs, alternatives FROM {_WITH_TURNS} WHERE {condition}"
         for key, prompt, text, *sampled in self._select(query, *values):
             tokens = _tokens(*sampled)
-            arrays = Arrays() if request_id else read_arrays(self._connection, key, len(tokens.ids), columns)
+            kept = {} if request_id else read_columns(self._connection, key, len(tokens.ids), columns)
             outcome = json.decode(text, type=Outcome)
-            turns[key] = StoredTurn(prompt=prompts[prompt], outcome=outcome, tokens=tokens, arrays=arrays)
+            turns[key] = StoredTurn(prompt=prompts[prompt], outcome=outcome, tokens=tokens, columns=kept)
         return turns
 
     def add(self, new: NewTurns) -> list[int]:
