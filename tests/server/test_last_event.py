@@ -120,7 +120,7 @@ def test_an_abort_carries_the_admin_key_and_a_refusal_is_explained(own, model, c
 @pytest.mark.parametrize("fault", ["never answered", "never obeyed"])
 def test_the_wait_for_an_abort_is_bounded(own, model, script, monkeypatch, fault):
     monkeypatch.setattr(aborting, "_SECONDS_AFTER_STOP", 0.1)
-    monkeypatch.setattr("tokenkeep_frontend.engines.sglang.server._TIMEOUT", 0.2)
+    monkeypatch.setattr("tokenkeep_frontend.engines.sglang.server._ABORT_TIMEOUT", 0.2)
     own.hanging = {"/abort_request"} if fault == "never answered" else set()
     own.play(replace(script, ignores_aborts=True))
     assert versions_at_stop(own, model) == UNKNOWN

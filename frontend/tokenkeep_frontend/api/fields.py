@@ -11,7 +11,7 @@ from tokenkeep import Options
 
 from ..core import limits
 from ..core.conversation import Conversation, Grammar, Prefix, ToolChoice
-from ..engines.base import Fetch, Routing, Sampling
+from ..engines.base import DISTRIBUTION, Fetch, Routing, Sampling
 from ..errors import bad_request
 from ..generation.ask import Ask, RawPrompts
 from .body import check_depth_of_text, convert
@@ -195,13 +195,7 @@ class GenerationFields(ExtraFields, kw_only=True):
         return Sampling(
             max_tokens=self.max_tokens,
             min_tokens=self.min_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            min_p=self.min_p,
-            frequency_penalty=self.frequency_penalty,
-            presence_penalty=self.presence_penalty,
-            repetition_penalty=self.repetition_penalty,
+            **{name: getattr(self, name) for name in DISTRIBUTION},
             logit_bias={_token_id(key): bias for key, bias in self.logit_bias.items()},
             seed=self.seed,
             stop_token_ids=self.stop_token_ids,

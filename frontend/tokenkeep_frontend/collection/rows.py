@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-from msgspec import to_builtins
 from msgspec.json import encode
 
 from ..api.chat.reply import tool_calls
+from ..api.tokenkeep_object import tokenkeep_object
 from ..core.messages import Message
 from ..core.sample import SAMPLE_COLUMNS, Sample, SampleTurn, top_columns, with_ranges
 from ..engines.base import Fetch
@@ -21,7 +21,7 @@ from .schema import MESSAGE_KEYS
 
 def row_of(dialogue: Dialogue, source: DatasetSource, number: int, choice: int) -> dict[str, Any]:
     sample, last = _sample(dialogue), dialogue.turns[-1]
-    ours = {"format": FORMAT, "sample": number, **_notes(sample.own[-1])}
+    ours = {"format": FORMAT, "sample": number, **tokenkeep_object(last.output.finish)}
     row = {
         "sample_id": source.sample_id(number),
         "input_ids": sample.input_ids().tolist(),
@@ -40,8 +40,8 @@ def row_of(dialogue: Dialogue, source: DatasetSource, number: int, choice: int) 
             row[name] = [value for turn in sample.own for value in turn.column(name)]
     row["tool_calls"] = as_text(tool_calls(last))
     turns = [
-        {"tokens": [start, end], "finish_reason": turn.finish_reason, **_notes(turn)}
-        for turn, start, end in with_ranges(sample.own)
+        {"tokens": [start, end], "finish_reason": turn.output.finish.reason, **tokenkeep_object(turn.output.finish)}
+        for turn, (_, start, end) in zip(dialogue.turns, with_ranges(sample.own), strict=True)
     ]
     ours |= {"digest": source.digest(number), "turns": turns}
     if dialogue.end_message:
@@ -66,16 +66,10 @@ def conversation_columns(dialogue: Dialogue) -> dict[str, Any]:
 def _sample(dialogue: Dialogue) -> Sample:
     sample = Sample()
     for turn in dialogue.turns:
-        finish = turn.output.finish
         sampled = SampleTurn(
             given=np.array(turn.prompt.ids[len(sample) :], np.uint32),
             sampled=np.array(turn.output.ids, np.uint32),
             columns=_columns(turn, dialogue.plan.ask.fetch),
-            finish_reason=finish.reason,
-            stop=finish.stop,
-            spans=finish.spans,
-            weight_versions=finish.weight_versions,
-            warnings=to_builtins(finish.warnings),
         )
         sample.own.append(sampled)
     return sample
@@ -90,12 +84,6 @@ def _columns(turn: Turn, fetch: Fetch) -> dict[str, Any]:
     if turn.report.routed_experts:
         columns["routed_experts"] = turn.report.routed_experts.rows
     return columns
-
-
-def _notes(turn: SampleTurn) -> dict[str, Any]:
-    """A reply's `tokenkeep` object."""
-    spans = {} if turn.spans is None else {"spans": turn.spans}
-    return spans | {"stop": turn.stop, "weight_versions": turn.weight_versions, "warnings": turn.warnings}
 
 
 def _flat(message: Message) -> dict[str, str]:

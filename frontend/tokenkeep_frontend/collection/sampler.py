@@ -45,37 +45,25 @@ class Sampler:
 
     async def _check_engine(self, error: ApiError | None) -> bool:
         """Wait until it can take a sample, after this failure if any. Returns whether it was down."""
-        was_down = False
+        failed_checks = 0
+        if error:
+            self._service.note(error)
         while True:
-            if error:
-                self._service.note(error)
-                was_down |= await self._wait_out_outage()
             try:
+                if error:
+                    await self._service.check_health(briefly=False)
+                    self._waiting = False
                 await self._check_model()
+                return failed_checks > 0
             except ApiError as failure:
-                if not failure.retryable:
+                if failure.code == "engine_mismatch" or not (error or failure.retryable):
                     raise
                 error = failure
-            else:
-                return was_down
-
-    async def _wait_out_outage(self) -> bool:
-        """Returns whether there was one."""
-        checks = 0
-        while True:
-            try:
-                await self._service.check_health(briefly=False)
-                break
-            except ApiError as error:
-                if error.code == "engine_mismatch":
-                    raise CommandError(error.message) from None
-                if not self._waiting:
-                    self._say(f"Waiting for the engine: {error.message}")
-                self._waiting = True
-                await asyncio.sleep(min(_wait(checks), 5))
-                checks += 1
-        self._waiting = False
-        return checks > 0
+            if not self._waiting:
+                self._say(f"Waiting for the engine: {error.message}")
+            self._waiting = True
+            await asyncio.sleep(min(_wait(failed_checks), 5))
+            failed_checks += 1
 
     async def _check_model(self) -> None:
         """One dataset must not have rows of two models."""

@@ -26,6 +26,11 @@ UNKNOWN_VERSION = "unknown"
 TOKEN_SCORES = "token_scores"
 """The name of a step's column. Recordings hold it."""
 
+PENALTIES = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
+"""With the value at which each does nothing."""
+DISTRIBUTION = ("temperature", "top_p", "top_k", "min_p", *PENALTIES)
+"""The numbers that shape the distribution. Every client and engine has the same names for them."""
+
 
 class Sampling(Struct, frozen=True, kw_only=True):
     """None leaves a value to the model's defaults, and then to the engine's."""
@@ -47,17 +52,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
     grammar: Grammar | None = None
 
     def distribution(self) -> dict[str, float]:
-        """The numbers that shape the distribution and are set. Every engine has the same names for them."""
-        names = (
-            "temperature",
-            "top_p",
-            "top_k",
-            "min_p",
-            "frequency_penalty",
-            "presence_penalty",
-            "repetition_penalty",
-        )
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        """Those of `DISTRIBUTION` that are set."""
+        return {name: getattr(self, name) for name in DISTRIBUTION if getattr(self, name) is not None}
 
 
 class Fetch(Struct, frozen=True, kw_only=True):
@@ -245,30 +241,40 @@ class Sink(Protocol):
     async def drain(self) -> None: ...
 
 
-class Engine(Protocol):
-    """Its failures are `ApiError`s, which say whether to try again. `str` describes it."""
+class Engine:
+    """Its failures are `ApiError`s, which say whether to try again. `str` describes it.
+
+    The defaults are for an engine in this process.
+    """
 
     async def generate(self, job: Job, sink: Sink) -> None:
         """Push steps until the sink is finished. However this ends, cancelled too, the engine stops generating."""
+        raise NotImplementedError
 
     async def abort(self, job: Job) -> bool:
         """Ask for a running job's last step now. Returns whether the engine took the request."""
+        return False
 
-    async def facts(self) -> EngineFacts: ...
+    async def facts(self) -> EngineFacts:
+        return EngineFacts()
 
     async def tokenize(self, body: dict[str, Any]) -> list[int] | None:
         """The engine's own IDs for a `prompt` or for `messages`, if it has a tokenizer of its own and tells."""
+        return None
 
     async def adapters(self) -> list[str]:
         """The names of the LoRA adapters that it has loaded now."""
+        return []
 
     async def adapters_seen(self, wanted: str) -> list[str]:
         """The names that it lists, or ever did. It is asked again unless `wanted` is among them."""
+        return []
 
     async def health(self) -> None:
         """Raises if the engine is gone. It generates nothing, since the engine may be paused or asleep."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Let go of its connections or threads."""
 
 
 async def meta_of(engine: Engine, job: Job) -> dict[str, Any]:

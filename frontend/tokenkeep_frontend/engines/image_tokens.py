@@ -5,14 +5,14 @@ The real prompt is then known in full before it is sent, like any other.
 """
 
 import asyncio
-from collections import OrderedDict
 
+from ..core.cache import Cache
 from ..core.messages import Image, ImageSpan
 from ..errors import ApiError, bad_request
 from ..model.model import Model
 from .base import Engine, Fetch, Job, Prompt, Sampling, meta_of
 
-_REMEMBERED = 1 << 16  # about 12 MB
+_REMEMBERED = 1 << 16  # images
 _ASKED_AT_ONCE = 8
 _WORD = "one"
 
@@ -20,20 +20,18 @@ _WORD = "one"
 class ImageMeter:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._counts: OrderedDict[str, int] = OrderedDict()
-        """By digest, the least recently used first."""
+        self.forget()
 
     def forget(self) -> None:
-        self._counts.clear()
+        self._counts = Cache(_REMEMBERED)
 
     async def measure(self, model: Model, images: list[Image]) -> dict[str, int]:
         """By their identities."""
         counts: dict[str, int] = {}
         unknown: dict[str, Image] = {}
-        for image in images:
-            if image.digest in self._counts:
-                self._counts.move_to_end(image.identity)
-                counts[image.identity] = self._counts[image.identity]
+        for image, count in zip(images, self._counts.get_all(image.digest for image in images), strict=True):
+            if count:
+                counts[image.identity] = count
             else:
                 unknown.setdefault(image.identity, image)
         if not unknown:
@@ -46,7 +44,8 @@ class ImageMeter:
         async def measure_one(image: Image) -> None:
             async with slots:
                 counts[image.identity] = await self._ask(ids, at, image)
-            self._remember(image.digest, counts[image.identity])
+            if image.digest:
+                self._counts.put(image.digest, counts[image.identity], 1)
 
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -74,9 +73,3 @@ class ImageMeter:
             problem = "with this model, the engine does more to a prompt than repeat each image's pad token"
             raise bad_request(image.where, f"{problem}, so exact tokens cannot be kept")
         return count
-
-    def _remember(self, digest: str | None, count: int) -> None:
-        if digest:
-            self._counts[digest] = count
-        if len(self._counts) > _REMEMBERED:
-            self._counts.popitem(last=False)

@@ -13,7 +13,7 @@ from tokenkeep import Step
 
 from ..errors import CommandError, bad_request, engine_fault
 from ..model.model import Model
-from .base import NOT_FINITE, TOKEN_SCORES, EngineFacts, Job, Sampling, Sink
+from .base import NOT_FINITE, TOKEN_SCORES, Engine, EngineFacts, Job, Sampling, Sink
 from .columns.sampling_mask import MASK, MASK_LOGPROBS
 
 _GREEDY_BELOW = 1e-6
@@ -22,7 +22,7 @@ _WIDEST_MASK = 4096  # as in SGLang
 _RUNNING_AT_ONCE = 8  # each holds its own attention cache
 
 
-class LocalEngine:
+class LocalEngine(Engine):
     def __init__(self, model: Model) -> None:
         try:
             self._network = AutoModelForCausalLM.from_pretrained(
@@ -65,23 +65,8 @@ class LocalEngine:
                 if step:
                     sink.push(step)
 
-    async def abort(self, job: Job) -> bool:
-        return False
-
     async def facts(self) -> EngineFacts:
         return EngineFacts(tokenizer=self._model.source)
-
-    async def tokenize(self, body: dict[str, Any]) -> None:
-        """Its tokenizer is ours."""
-
-    async def adapters(self) -> list[str]:
-        return []
-
-    async def adapters_seen(self, wanted: str) -> list[str]:
-        return []
-
-    async def health(self) -> None:
-        """It is as well as this process is."""
 
     async def close(self) -> None:
         self._thread.shutdown(wait=False)

@@ -2,14 +2,13 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
 
 from tokenkeep import Step
 from tokenkeep.recording import Recording
 from tokenkeep.steps import merge, regroup
 
 from ..errors import ApiError, engine_fault
-from .base import EngineFacts, Job, Sink
+from .base import Engine, Job, Sink
 from .columns.routed_experts import from_record
 
 
@@ -22,7 +21,7 @@ def recorded_failure(recording: Recording) -> ApiError:
     return ApiError(502, "recording_ended", f"the recording ends before the output does: {cause}")
 
 
-class StepsEngine:
+class StepsEngine(Engine):
     """Gives each choice steps that are known already."""
 
     def __init__(self, steps_of: Callable[[int], list[Step]], failure: ApiError | None = None) -> None:
@@ -38,27 +37,6 @@ class StepsEngine:
             await sink.drain()
             await asyncio.sleep(0)  # choices take turns
         raise self._failure
-
-    async def abort(self, job: Job) -> bool:
-        return False
-
-    async def facts(self) -> EngineFacts:
-        return EngineFacts()
-
-    async def tokenize(self, body: dict[str, Any]) -> None:
-        """There is no tokenizer."""
-
-    async def adapters(self) -> list[str]:
-        return []
-
-    async def adapters_seen(self, wanted: str) -> list[str]:
-        return []
-
-    async def health(self) -> None:
-        """The steps are always there."""
-
-    async def close(self) -> None:
-        """Nothing is held open."""
 
 
 class RecordedEngine(StepsEngine):

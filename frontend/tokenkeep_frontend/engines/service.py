@@ -78,13 +78,7 @@ class Service:
 
     async def wait_until_ready(self) -> Model:
         """As `ready`, but a new request waits for an absent engine as long as one that broke would."""
-        try:
-            return await self.ready()
-        except ApiError as error:
-            if not self.new_retries or not error.retryable:
-                raise
-            await self.new_retries().wait(error)
-        return await self.ready()
+        return await self._through_breaks(self.ready)
 
     async def measured(self, conversation: Conversation) -> Conversation:
         """With the tokens that the engine makes of its images."""
@@ -96,7 +90,7 @@ class Service:
                 raise bad_request(image.where, "send a data: URL, or start with --allow-image-urls for web URLs")
 
         async def measure() -> dict[str, int]:
-            return await self._meter.measure(await self.wait_until_ready(), images)
+            return await self._meter.measure(await self.ready(), images)
 
         return replace(conversation, image_tokens=await self._through_breaks(measure))
 

@@ -25,7 +25,7 @@ class Choice:
         self.index = index
         self.resumes = 0
         """How many breaks it was sent again after."""
-        self._plan = plan
+        self.plan = plan
         self._job = plan.job(index)
         self.start_again()
 
@@ -36,7 +36,7 @@ class Choice:
         """Set by the step that finishes the choice."""
         self.plain: PlainRun | None = None
         """May take the next tokens in place of `feed`. The keeper and the sums see them when that is next called."""
-        self._keeper = self._plan.keeper(self.index)
+        self._keeper = self.plan.keeper(self.index)
         self._has_failed = False
         self._received = array("I")
         self._tally = Tally()
@@ -62,10 +62,10 @@ class Choice:
     @property
     def is_at_limit(self) -> bool:
         """Whether the tokens so far leave an engine no room for another."""
-        count = len(self._plan.ask.resume_ids) + self.received_tokens
+        count = len(self.plan.ask.resume_ids) + self.received_tokens
         if not count:
             return False
-        job, longest = self._job, self._plan.longest_prompt
+        job, longest = self._job, self.plan.longest_prompt
         limits = (job.sampling.max_tokens, job.room, longest and longest + 1 - job.prompt.length)
         return any(limit is not None and count >= limit for limit in limits)
 
@@ -76,10 +76,10 @@ class Choice:
         if not self.received_tokens:
             return None
         last = (self.plain.ids if self.plain and self.plain.ids else self._received)[-1]
-        if self._plan.stops_on(last) and not self.held:
+        if self.plan.stops_on(last) and not self.held:
             return "the engine sent a token that ends the output, but not the end"
         if job := self.job_for_experts():
-            is_too_long = job.prompt.length > (self._plan.longest_prompt or job.prompt.length)
+            is_too_long = job.prompt.length > (self.plan.longest_prompt or job.prompt.length)
             has_pad = self._job.prompt.has_pad_in(self._output_read())
             return "the engine cannot read it again for its routed experts" if is_too_long or has_pad else None
         if self._job.sampling.grammar and not self.is_at_limit:
@@ -92,8 +92,8 @@ class Choice:
         """SGLang checks the tokens that it samples during an abort neither for EOS nor against the limit."""
         count, limit = len(aborted.ids), self._job.sampling.max_tokens
         if limit is not None:
-            count = min(count, limit - len(self._plan.ask.resume_ids) - self.received_tokens)
-        end = next((at + 1 for at in range(count) if self._plan.stops_on(aborted.ids[at])), None)
+            count = min(count, limit - len(self.plan.ask.resume_ids) - self.received_tokens)
+        end = next((at + 1 for at in range(count) if self.plan.stops_on(aborted.ids[at])), None)
         kept = cut(columns_of(aborted), 0, end or count)
         return replace(aborted, finish="stop" if end else "abort", **as_fields(kept))
 
@@ -122,7 +122,7 @@ class Choice:
         It keeps its seed, since an engine draws each token from the seed and the token's place in the sequence.
         """
         self._end_plain_run()
-        so_far = [*self._plan.ask.resume_ids, *self._received]
+        so_far = [*self.plan.ask.resume_ids, *self._received]
         job, count = replace(self._job, id=new_id()), len(so_far)  # the engine may still know the last job's ID
         if not count:
             return job
@@ -164,11 +164,11 @@ class Choice:
     def _output_read(self) -> list[int]:
         """The tokens of an output that has ended, but for the last, which the model never reads."""
         self._end_plain_run()
-        return [*self._plan.ask.resume_ids, *(self._tally.ids if self.held else self._received)][:-1]
+        return [*self.plan.ask.resume_ids, *(self._tally.ids if self.held else self._received)][:-1]
 
     def _note(self, meta: dict[str, Any]) -> None:
         known = {key: meta[key] for key in meta.keys() & Report.__struct_fields__}
-        if self._plan.ask.resume_ids and "cached_tokens" in known:  # the engine took them for part of the prompt
+        if self.plan.ask.resume_ids and "cached_tokens" in known:  # the engine took them for part of the prompt
             known["cached_tokens"] = min(known["cached_tokens"], self._job.prompt.length)
         self.report = replace(self.report, **known)
 
@@ -214,23 +214,23 @@ class Choice:
         """Cut them to the kept tokens. Returns whether they are all there."""
         start, experts = self._job.fetch.experts_start or 0, self.report.routed_experts
         end = self._job.prompt.length + finish.tokens - 1
-        if experts is None and (end <= start or not self._tally.ids) and self._plan.experts_shape:
-            experts, end = Experts.empty(start, self._plan.experts_shape), start  # the model may never have run
+        if experts is None and (end <= start or not self._tally.ids) and self.plan.experts_shape:
+            experts, end = Experts.empty(start, self.plan.experts_shape), start  # the model may never have run
         if experts is None or experts.end < end:
             return False
         self.report = replace(self.report, routed_experts=experts.before(end))
         return True
 
     def _check_abort(self, finish: Finish) -> None:
-        if finish.reason == "abort" and not (self._plan.ask.allow_partial or self.report.aborted_by_client):
+        if finish.reason == "abort" and not (self.plan.ask.allow_partial or self.report.aborted_by_client):
             raise engine_aborted()
 
     def _finish(self, finish: Finish) -> None:
-        ask = self._plan.ask
+        ask = self.plan.ask
         scored = self._job.prompt.length - ask.fetch.scores_start - 1
         if ask.fetch.prompt_scores and len(self.report.prompt_logprobs) < scored:
             raise ApiError(503, ABORTED, "the request was aborted before its prompt was scored")
-        finish.warnings[:0] = self._plan.warnings
+        finish.warnings[:0] = self.plan.warnings
         if self.report.forgotten_penalties and not ask.resume_ids:  # else the plan has warned
             finish.warnings.append(forgotten(self.report.forgotten_penalties))
         if self.report.recomputed_experts:
@@ -241,13 +241,13 @@ class Choice:
             finish.warnings.append(Notice("thinking_over_budget", message))
         events = self._tally.events()
         calls = [event for event in events if isinstance(event, CallPart)]
-        resumed = self._plan.resumed
+        resumed = self.plan.resumed
         self.turn = Turn(
             choice=self.index,
             prompt=self._job.prompt,
             output=self._tally.total(),
             events=events,
-            call_ids=[self._plan.call_id(self.index, call.index, call.name or "") for call in calls],
+            call_ids=[self.plan.call_id(self.index, call.index, call.name or "") for call in calls],
             reasoning_tokens=finish.reasoning_tokens - (resumed.finish.reasoning_tokens if resumed else 0),
             report=self.report,
         )

@@ -65,9 +65,9 @@ class Generation:
     async def _run_choice(self, choice: Choice, engine: Engine, listener: Listener | None, watch: Watch | None) -> None:
         abort = self.aborts.get(self.plan.routing(choice.index).rid or "")
         if self._new_retries:
-            sink: ChoiceSink = ResumingSink(self.plan, choice, listener, watch, abort, self._new_retries)
+            sink: ChoiceSink = ResumingSink(choice, listener, watch, abort, self._new_retries)
         else:
-            sink = ChoiceSink(self.plan, choice, listener, watch, abort)
+            sink = ChoiceSink(choice, listener, watch, abort)
         await sink.fill(engine)
         # The engine is stopped by now, however slowly the client reads.
         await sink.drain()

@@ -14,10 +14,8 @@ from tokenkeep.formats import Format
 
 from ..core.conversation import Conversation
 from ..core.messages import Assistant
-from ..engines.base import Adapter, Fetch, Job, Prompt, Routing, Sampling, new_id
+from ..engines.base import PENALTIES, Adapter, Fetch, Job, Prompt, Routing, Sampling, new_id
 from .ask import Ask
-
-_NEUTRAL = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,7 +132,7 @@ class Plan:
 
 def penalties_in(sampling: Sampling) -> list[str]:
     """An engine's penalties count only the tokens that it sampled in the same job, so they forget at a seam."""
-    return [name for name, neutral in _NEUTRAL.items() if getattr(sampling, name) not in (None, neutral)]
+    return [name for name, neutral in PENALTIES.items() if getattr(sampling, name) not in (None, neutral)]
 
 
 def forgotten(penalties: Sequence[str]) -> Notice:

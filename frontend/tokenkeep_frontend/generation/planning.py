@@ -47,9 +47,8 @@ def make_plan(model: Model, ask: Ask, plan_id: str | None = None, created: int |
             raise _unreadable(options, error) from None
         prompts, sampling = [prompt], replace(sampling, grammar=grammar)
         if sampling.max_tokens is None and model.settings.max_model_len and model.capacity:
-            sampling = replace(
-                sampling, max_tokens=model.capacity - len(prompt)
-            )  # the engine's own context may be longer
+            # The engine's own context may be longer.
+            sampling = replace(sampling, max_tokens=model.capacity - len(prompt))
     _check_starts(ask.fetch, min(map(len, prompts)))
     if ask.resume_ids and (penalties := penalties_in(sampling)):
         warnings.append(forgotten(penalties))

@@ -11,7 +11,7 @@ from ..engines.retries import Retries
 from ..errors import ApiError, engine_aborted
 from .aborting import unless_asked
 from .choice import Choice
-from .plan import Plan, penalties_in
+from .plan import penalties_in
 from .sink import ChoiceSink, Listener, Watch
 
 
@@ -20,15 +20,16 @@ class ResumingSink(ChoiceSink):
 
     def __init__(
         self,
-        plan: Plan,
         choice: Choice,
         listener: Listener | None,
         watch: Watch | None,
         abort: asyncio.Event | None,
         new_retries: Callable[[], Retries],
     ) -> None:
-        self._held = _HeldSteps(watch) if watch else None
-        super().__init__(plan, choice, listener, self._held.add if self._held else None, abort)
+        super().__init__(choice, listener, self._hold if watch else None, abort)
+        self._late_watch = watch
+        self._held: list[Step] = []
+        """A watch cannot be told to forget, so it sees no step while the choice may yet start again."""
         self._new_retries = new_retries
         self._seam = 0
         """How many tokens earlier jobs generated."""
@@ -49,8 +50,7 @@ class ResumingSink(ChoiceSink):
                     self.push(Step([], finish="abort"))
                     return
         finally:
-            if self._held:
-                self._held.release()
+            self._release()
 
     def push(self, step: Step) -> bool:
         if self._seam:
@@ -65,8 +65,17 @@ class ResumingSink(ChoiceSink):
     def _pass_on(self, step: Step) -> bool:
         ready = super().push(step)
         if self._held and self._has_delivered():
-            self._held.release()
+            self._release()
         return ready
+
+    def _hold(self, choice: int, step: Step) -> None:
+        self._held.append(step)
+
+    def _release(self) -> None:
+        steps, self._held = self._held, []
+        if self._late_watch:
+            for step in steps:
+                self._late_watch(self._choice.index, step)
 
     async def _try(self, engine: Engine) -> ApiError | None:
         """Returns the failure, if trying again may help."""
@@ -110,8 +119,7 @@ class ResumingSink(ChoiceSink):
             raise error.adding(f"The reply cannot be resumed: part of it was delivered, and {obstacle}")
         self._choice.start_again()
         self._seam = 0
-        if self._held:
-            self._held.discard()
+        self._held.clear()
 
     def _join(self, step: Step) -> None:
         """A later job counts its tokens from the seam, and has those before it in its prompt."""
@@ -144,22 +152,3 @@ def _has_experts(step: Step) -> bool:
 def _of_the_output(meta: dict[str, Any]) -> dict[str, Any]:
     """Only the first job's prompt is the choice's, so what later ones say of theirs is left out."""
     return {key: value for key, value in meta.items() if not key.startswith(("prompt_", "cached_tokens", "input_"))}
-
-
-class _HeldSteps:
-    """A watch cannot be told to forget, so it sees no step while the choice may yet start again."""
-
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
-        self._steps: list[tuple[int, Step]] = []
-
-    def add(self, choice: int, step: Step) -> None:
-        self._steps.append((choice, step))
-
-    def discard(self) -> None:
-        self._steps = []
-
-    def release(self) -> None:
-        steps, self._steps = self._steps, []
-        for choice, step in steps:
-            self._watch(choice, step)

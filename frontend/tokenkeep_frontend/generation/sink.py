@@ -11,7 +11,6 @@ from ..engines.base import UNKNOWN_VERSION, Engine, Job
 from ..errors import ApiError
 from .aborting import abort_at_stop, abort_when_asked, racing
 from .choice import Choice
-from .plan import Plan
 
 Watch = Callable[[int, Step], None]
 """Sees each choice's steps: as they come from the engine, or as they would have without a break."""
@@ -31,10 +30,10 @@ class Listener(Protocol):
 
 class ChoiceSink:
     def __init__(
-        self, plan: Plan, choice: Choice, listener: Listener | None, watch: Watch | None, abort: asyncio.Event | None
+        self, choice: Choice, listener: Listener | None, watch: Watch | None, abort: asyncio.Event | None
     ) -> None:
         self.finished = False
-        self._plan = plan
+        self._plan = choice.plan
         self._abort = abort
         self._choice = choice
         self._listener = listener

@@ -10,7 +10,7 @@ from tokenkeep import Step
 
 from ...errors import ApiError, EngineDown, engine_fault, engine_timeout, engine_unavailable
 from ...settings import EngineSettings
-from ..base import EngineFacts, Job, Sink
+from ..base import Engine, EngineFacts, Job, Sink
 from .adapters import AdapterLists, adapter_refusal
 from .control import Control
 from .events import EventReader
@@ -26,7 +26,7 @@ _BUSY_STREAM_INTERVAL = 4
 _CHECKS_BETWEEN_INFOS = 6
 
 
-class SglangEngine:
+class SglangEngine(Engine):
     def __init__(self, settings: EngineSettings) -> None:
         self.gatherer = Gatherer(settings.gather_ms / 1000)
         self._settings = settings
@@ -162,7 +162,6 @@ class SglangEngine:
             front.info = None
             return await self._read_through(SglangRouter)
         self._router = None
-        model = model or await front.ask("get_model_info")
         if is_due or front.info is None:
             await front.read_info()
         return model

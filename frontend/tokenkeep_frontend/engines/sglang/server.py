@@ -80,7 +80,7 @@ class Server:
         """This goes through the scheduler, and may hang while the engine is well. What was known then stands."""
         with suppress(ApiError, TimeoutError, msgspec.ValidationError):
             async with asyncio.timeout(_SERVER_INFO_TIMEOUT):
-                told = await self.ask("server_info") or await self.ask("get_server_info")
+                told = await self.ask("server_info")
             if told:
                 self.info = msgspec.convert(told, ServerInfo)
 
