@@ -156,6 +156,18 @@ class Model:
         with patch.object(renderer, "render", render):
             yield counts
 
+    @contextmanager
+    def encodings(self):
+        """Yields a list, which gets the length of each text that is encoded."""
+        encoder, lengths = self._loaded.encoder, []
+
+        def encode_packed(text, real=encoder.encode_packed, **options):
+            lengths.append(len(text))
+            return real(text, **options)
+
+        with patch.object(encoder, "encode_packed", encode_packed):
+            yield lengths
+
     def rendering_by_transformers(self):
         """A context without our own quicker way to run the template."""
         assert self._loaded.template.renderer.quick
