@@ -19,9 +19,11 @@ class Patcher(MetaPathFinder):
         spec = patch and importlib.util.find_spec(fullname)  # the other finders' turn, now that we wait no more
         if not spec:
             return None
+        self._waiting[fullname] = patch  # the caller may only be asking whether the module exists
         load = spec.loader.exec_module
 
         def load_and_patch(module):
+            self._waiting.pop(fullname, None)
             load(module)
             patch(module)
 
