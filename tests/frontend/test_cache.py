@@ -17,8 +17,8 @@ QUESTION = say("user", "Go.")
 START, CONTENT = "{%- if tools -%}", "{{- message.content -}}"
 
 
-def with_and_without_cache(folder):
-    return [frontend.load(folder, max_model_len=10**6, cache_mb=size) for size in (1, 0)]
+def with_and_without_cache(folder, **flags):
+    return [frontend.load(folder, max_model_len=10**6, cache_mb=size, **flags) for size in (1, 0)]
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +114,33 @@ def test_a_template_that_counts_stays_right(adding, code, place, when):
 def test_a_template_that_changes_within_the_samples_at_load_stays_right(adding):
     pair = adding("{{ 'It is long.' if messages | length > 24 }}", START)
     check_growing(pair, rounds_for(pair, 15))
+
+
+@pytest.mark.parametrize(
+    ("code", "place"),
+    [
+        ("{{ 'old' if loop.revindex > 40 }}", CONTENT),
+        ("{{ 'long' if messages | length > 40 }}", START),
+        ("{{ 'latest' if message.reasoning_content and not messages[loop.index:] | selectattr('reasoning_content') | list }}", CONTENT),
+    ],
+)  # fmt: skip
+def test_a_template_that_looks_further_back_than_a_window_stays_right(adding, code, place):
+    pair = adding(code, place)
+    rounds = rounds_for(pair, 24)
+    rounds[0][0]["reasoning_content"] = rounds[15][0]["reasoning_content"] = "Hm."
+    check_growing(pair, rounds)
+
+
+def test_a_tokenizer_that_cuts_long_text_at_fixed_places_keeps_its_ids(tmp_path):
+    code = models.tiktoken_class(tmp_path) / "tokenization_tiktoken.py"
+    whole = 'self.model.encode(text, allowed_special="all")'
+    cut = f"[id for at in range(0, len(text), 25_000) for id in {whole.replace('text', 'text[at : at + 25_000]')}]"
+    code.write_text(code.read_text().replace(whole, cut))
+    pair = with_and_without_cache(tmp_path, trust_remote_code=True)
+    for spaces in range(3):  # so that some cut falls within a token
+        question = say("user", "Go" + " " * spaces)
+        for count in range(5, 9):
+            assert check_same(*pair, CHAT, body_of([question, *plain_rounds(pair[1], range(count), "tea " * 900)]))
 
 
 def test_the_date_is_todays(adding):

@@ -15,7 +15,8 @@ PATHS = {
     path.stem: path for path in sorted(Path(__file__).resolve().parents[3].glob("shared/models/*templates/*.jinja"))
 }
 IMAGE_PADS = {"Qwen3.5-think": "<|image_pad|>", "Qwen3.6": "<|image_pad|>", "Kimi-K2.5": "<|media_pad|>"}
-NUMBERS_ITS_CALLS = {"Cohere2MoE"}
+# The first numbers its calls. The others put their tools before the last user's turn, which text beside a call adds.
+RENDERED_WHOLE = {"Cohere2MoE", "Mistral-Nemo-2407", "Mistral-Small-3.2"}
 SEEDS = range(int(os.environ.get("CACHE_SEEDS", "1")))  # set it to 20 or so after a change to the cache
 
 
@@ -29,4 +30,4 @@ def test_prompts_are_those_without_the_cache_and_late_turns_render_little(shared
     cached, plain = (frontend.load(folder, max_model_len=10**6, cache_mb=size) for size in (1, 0))
     for seed in SEEDS:
         assert check_agents(cached, plain, f"{name} {seed}", turns=7, images=name in IMAGE_PADS) > 0.5
-    assert (max(renderings_of_late_turns(cached)) < 25) == (name not in NUMBERS_ITS_CALLS)
+    assert (max(renderings_of_late_turns(cached)) < 25) == (name not in RENDERED_WHOLE)

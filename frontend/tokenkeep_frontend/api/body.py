@@ -52,9 +52,11 @@ def decode_body(data: bytes, what: str = "body", unchecked: Collection[str] = ()
     return body
 
 
-def decode(data: bytes | Raw, what: str = "body", where: str = "") -> Any:
+def decode(
+    data: bytes | Raw, what: str = "body", where: str = "", decoder: Callable[[Any], Any] = msgspec.json.decode
+) -> Any:
     try:
-        return msgspec.json.decode(data)
+        return decoder(data)
     except RecursionError:
         raise bad_request(where or None, _TOO_DEEP) from None
     except (msgspec.DecodeError, UnicodeError) as error:

@@ -9,7 +9,7 @@ import msgspec
 import xxhash
 from msgspec import Raw
 
-from ..core.cache import ENTRY_BYTES, NO_CACHE, OBJECTS_PER_JSON_BYTE, Cache
+from ..core.cache import NO_CACHE, OBJECTS_PER_JSON_BYTE, Cache
 from ..core.conversation import Prefix
 from ..core.messages import Assistant, Message, without_nulls
 from ..errors import bad_request
@@ -110,14 +110,14 @@ def _read_items(body: Body, name: str, read: Callable[[Fields, str], Item]) -> l
     given = body.fields.get(name)
     if not isinstance(given, Raw):
         return [_read(read, each, f"{name}[{index}]") for index, each in enumerate(list_in(body.fields, name))]
-    raws = _split_array(given)
+    raws = decode(given, where=name, decoder=_split_array)
     keys = list(zip(repeat(read.__module__), count(), map(xxhash.xxh3_128_digest, raws, repeat(_SEED))))
     items = body.cache.get_all(keys)
     for index in [index for index, item in enumerate(items) if item is None]:
         where = f"{name}[{index}]"
         item = items[index] = _read(read, decode(raws[index], where=where), where)
         size = OBJECTS_PER_JSON_BYTE * len(raws[index]) if item.tokens or item.tools else 0
-        body.cache.put(keys[index], item, size + ENTRY_BYTES + sum(message.size() for message in item.messages))
+        body.cache.put(keys[index], item, size + sum(message.size() for message in item.messages))
     return items
 
 

@@ -9,12 +9,10 @@ from .messages import Assistant, Message
 
 Value = TypeVar("Value")
 
-OBJECTS_PER_JSON_BYTE = 12
+OBJECTS_PER_JSON_BYTE = 16
 """About how many bytes a tool's definition holds as objects, for each byte of its JSON."""
 
-ENTRY_BYTES = 400
-"""For an entry itself, and a short key."""
-
+_ENTRY_BYTES = 600  # for an entry itself, and the objects that its key and its value are in
 _TURNS_BACK = 4  # another worker may have served the latest ones
 
 
@@ -55,7 +53,8 @@ class Cache:
         return value
 
     def put(self, key: Hashable, value: Any, size: int) -> None:
-        """`size` is that of both."""
+        """`size` is that of what both hold."""
+        size += _ENTRY_BYTES
         if size > self.capacity:
             return
         with self._lock:

@@ -153,12 +153,12 @@ class Encoder:
     def _first_cut(self) -> float:
         if hasattr(self._tokenizer, "backend_tokenizer") or not self.markers.texts:
             return math.inf
-        unit = self.markers.texts[0] + " internationalization" * 11
+        unit = max(self.markers.texts, key=len) + " "
         ids, count = self._encode(unit), _LONGEST_TRIED // len(unit)
-        whole = self._encode(unit * count)
-        for number in range(count):
-            if whole[number * len(ids) : (number + 1) * len(ids)] != ids:
-                return number * len(unit)
+        for lead in "", "\n\n":  # only a cut within the marker shows
+            whole = self._encode(lead + unit * count)[len(self._encode(lead)) :]
+            changed = (n for n in range(count) if whole[n * len(ids) : (n + 1) * len(ids)] != ids)
+            count = next(changed, count)
         return count * len(unit)
 
     @cached_property

@@ -8,7 +8,6 @@ from typing import TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from ..core.cache import ENTRY_BYTES
 from ..core.conversation import Conversation, Prefix
 from ..core.messages import Assistant
 from ..core.packed import pack
@@ -149,7 +148,7 @@ class Continuation:
         turn = new.turns[0]
         ids = plan.prompts[0].packed + pack(turn.tokens.ids.tobytes())
         rows = self._lineage.expert_rows + len(turn.arrays.get("experts", ()))
-        self._model.cache.put((Lineage, episode.key, keys[0]), Lineage(ids, rows), sys.getsizeof(ids) + ENTRY_BYTES)
+        self._model.cache.put((Lineage, episode.key, keys[0]), Lineage(ids, rows), sys.getsizeof(ids))
 
     def _new_turn(self, turn: Turn, seed: int | None, echo: Echo) -> NewTurn:
         reply = reply_of(turn, echo)

@@ -1,4 +1,4 @@
-"""A conversation's prompt, made from its last turn's. The IDs are always those of rendering and encoding it whole.
+"""A conversation's prompt, made from its last turn's. The IDs are to be those of rendering and encoding it whole.
 
 Encoding: a tokenizer starts afresh at each marker. So the earlier IDs hold up to the last marker that both texts
 share, whatever the template does.
@@ -10,7 +10,7 @@ window's text is done to the whole text. These are rendered whole all the same:
 - A user's message, after which templates drop reasoning and move their tools.
 - A round that changes the window's text before its last round, as a new date does.
 - A conversation whose window does not end as the whole text does, as when the template numbers its calls.
-- Every conversation, if a sample at load came out wrong.
+- Every conversation, if some round of a sample at load could not be spliced, or came out wrong.
 """
 
 from itertools import product
@@ -21,7 +21,7 @@ from msgspec.json import encode
 from msgspec.structs import replace
 
 from ..core.cache import Cache
-from ..core.conversation import NO_TOOLS, Conversation
+from ..core.conversation import NO_TOOLS, Conversation, Tools
 from ..core.messages import Assistant, Message, System, ToolCall, ToolResult, calls_of
 from ..core.packed import Packed
 from .reshaping.linking import has_own_form
@@ -30,8 +30,10 @@ from .samples import SAMPLE_NAME, SAMPLE_QUESTION, SAMPLE_TOOLS
 from .template import Template
 
 _KEPT_ROUNDS = 3  # in a new window, which then grows until it has many
-_SAMPLE_ROUNDS = 14
+_LONG_SAMPLE_ROUNDS = 100
 _WORTH_KEEPING = 2048  # bytes of text
+
+_Round = tuple[Message, ...]
 
 
 class _Window(NamedTuple):
@@ -53,9 +55,8 @@ class Incremental:
         self._template = template
         self._encoder = template.encoder
         self._cache = cache
-        self._uses_windows = cache.capacity > 0 and template.renderer.renders_messages_apart
-        if self._uses_windows:
-            self._uses_windows = self._is_right_on_samples()
+        may_splice = cache.capacity > 0 and template.renderer.renders_messages_apart
+        self._uses_windows = may_splice and self._is_right_on_samples()
 
     def ids(self, conversation: Conversation, most: int | None) -> Packed:
         """The caller must not change them."""
@@ -152,23 +153,31 @@ class Incremental:
         return encoder.encode_packed(text.decode(), most=most)
 
     def _is_right_on_samples(self) -> bool:
-        rounds = list(map(self._sample_round, range(_SAMPLE_ROUNDS)))
-        for tools, thinking in (SAMPLE_TOOLS, True), (SAMPLE_TOOLS, False), (NO_TOOLS, True):
-            messages = sum(rounds[: MANY_ROUNDS - 1], (System(text="Sample instructions."), SAMPLE_QUESTION))
-            last = _Prompt(b"")
-            for new in rounds[MANY_ROUNDS - 1 :]:
-                sample = Conversation(messages=messages + new, tools=tools, variables={"enable_thinking": thinking})
-                whole = self._template.render_plainly(sample)
-                if whole is None:
-                    return False
-                last, messages = self._render(sample, last, len(messages)), sample.messages
-                if last.text != whole.encode():
-                    return False
+        """Each kind of round is added after earlier ones of all kinds: within the window, and then beyond it."""
+        kinds = list(product((False, True), (False, True), (1, 2)))
+        varied = [self._sample_round(number, *kind) for number, kind in enumerate(kinds * 2)]
+        plain = [self._sample_round(number, *kinds[0]) for number in range(len(varied), _LONG_SAMPLE_ROUNDS)]
+        earlier, later = varied[: len(kinds)], varied[len(kinds) :]
+        settings = (SAMPLE_TOOLS, True), (SAMPLE_TOOLS, False), (NO_TOOLS, True)
+        for rounds, (tools, thinking) in product((earlier, earlier + plain[:_KEPT_ROUNDS]), settings):
+            if not self._splices(rounds, later, tools, thinking):
+                return False
+        return self._splices(earlier, [sum(plain, ())], SAMPLE_TOOLS, True)  # some change when a conversation is long
+
+    def _splices(self, rounds: list[_Round], additions: list[_Round], tools: Tools, thinking: bool) -> bool:
+        messages = sum(rounds, (System(text="Sample instructions."), SAMPLE_QUESTION))
+        sample = Conversation(messages=messages, tools=tools, variables={"enable_thinking": thinking})
+        text, window = self._template.render_plainly(sample), self._new_window(sample)
+        if not text or not window:
+            return False
+        for new in additions:
+            spliced = self._spliced(replace(sample, messages=window.messages + new), _Prompt(text.encode(), window))
+            whole = self._template.render_plainly(replace(sample, messages=messages + new))
+            if not spliced or spliced.text.decode() != whole:
+                return False
         return True
 
-    def _sample_round(self, number: int) -> tuple[Message, ...]:
-        """They differ in having reasoning, text, and one call or two."""
-        has_reasoning, has_text, count = list(product((True, False), (False, True), (1, 2)))[3 * number % 8]
+    def _sample_round(self, number: int, has_reasoning: bool, has_text: bool, count: int) -> _Round:
         ids = [self._template.format.call_id(SAMPLE_NAME, 2 * number + n, f"{number} {n}") for n in range(count)]
         turn = Assistant(
             reasoning=f"Thought {number}." * has_reasoning,
