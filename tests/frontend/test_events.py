@@ -14,6 +14,8 @@ from support.extras import ALL_EXTRAS
 from tokenkeep.recording import StoredStep
 from tokenkeep.steps import merge
 from tokenkeep_frontend.engines.base import Fetch, Job, Prompt
+from tokenkeep_frontend.engines.columns.sampling_mask import SamplingMask
+from tokenkeep_frontend.engines.columns.token_scores import TokenScores
 from tokenkeep_frontend.engines.sglang.events import EventReader
 from tokenkeep_frontend.errors import ApiError
 
@@ -180,7 +182,8 @@ def large_event(count, separators, mask="support"):
     whole = event(request, Script(list(range(count, 0, -1))), 0, count, True)
     whole["text"] = '"output_top_logprobs": [[[0, 1, null]]]'
     scores = {"prompt_scores": True, "prompt_alternatives": 20, "token_ids": (9, 7)}
-    fetch = Fetch(logprobs=True, alternatives=20, mask=mask, experts_start=0, **scores)
+    columns = SamplingMask(mask), TokenScores(scores["token_ids"])
+    fetch = Fetch(logprobs=True, alternatives=20, columns=columns, experts_start=0, **scores)
     job = Job(prompt=Prompt(prompt), fetch=fetch, experts_shape=(2, 2))
     return job, json.dumps(whole, separators=separators).encode()
 

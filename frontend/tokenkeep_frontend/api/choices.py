@@ -32,7 +32,7 @@ class ChoicesReply(Reply):
         self._entries = entries_for(self._plan.vocabulary, by_id=view.names_by_id)
         # Some versions of LiteLLM keep a chunk without text only if it has IDs.
         self._ids_in_chunks = view.token_ids or self._fetch.logprobs
-        self._has_meta = self._fetch.has_columns or self._fetch.prompt_scores
+        self._has_meta = bool(self._fetch.columns) or self._fetch.prompt_scores
         self._has_extras = view.usage_throughout or bool(view.nvext_fields) or self._has_meta
         self._totals: dict[int, int] = {}
         """How many tokens each choice has had, if that is to be shown."""
@@ -87,7 +87,7 @@ class ChoicesReply(Reply):
         if choice not in self._totals:
             meta = prompt_meta(self._plan, choice, report, with_logprobs=self._view.input_logprobs or fetch.meta_info)
         self._totals[choice] = self._totals.get(choice, len(self._plan.ask.resume_ids)) + len(tokens.ids)
-        meta |= token_meta(tokens, self._totals[choice])
+        meta |= token_meta(fetch, tokens, self._totals[choice])
         # The top level has room for only one choice's experts.
         if tokens.finish and (fetch.meta_info or len(self._plan.choices) > 1):
             meta |= experts_field(report)

@@ -7,8 +7,8 @@ from typing import Any
 from tokenkeep import Completion, Delta
 from tokenkeep.events import Alternatives
 
-from ..engines.base import TOKEN_SCORES
-from ..engines.columns import sampling_mask
+from ..engines.base import Fetch
+from ..engines.columns.token_scores import triples
 from ..generation.plan import Plan
 from ..generation.turn import Report, Turn
 from ..pacing.pieces import long_array
@@ -24,12 +24,10 @@ def sglext_field(turns: list[Turn]) -> dict[str, Any]:
     return {"sglext": fields} if fields else {}
 
 
-def token_meta(tokens: Delta | Completion, total: int) -> dict[str, Any]:
+def token_meta(fetch: Fetch, tokens: Delta | Completion, total: int) -> dict[str, Any]:
     """The keys of `meta_info` for these tokens, which bring their choice to `total`."""
-    meta = sampling_mask.meta_info(tokens.columns, total) if tokens.columns.get(sampling_mask.MASK) else {}
-    if rows := tokens.columns.get(TOKEN_SCORES):
-        meta["output_token_ids_logprobs"] = long_array(map(_triples, rows), len(rows[0]))
-    return meta
+    columns = fetch.columns if tokens.ids and tokens.columns else ()
+    return {key: value for column in columns for key, value in column.meta_info(tokens.columns, total).items()}
 
 
 def prompt_meta(plan: Plan, choice: int, report: Report, *, with_logprobs: bool) -> dict[str, Any]:
@@ -41,10 +39,10 @@ def prompt_meta(plan: Plan, choice: int, report: Report, *, with_logprobs: bool)
     if with_logprobs:
         meta["input_token_logprobs"] = long_array(zip(chain([None], report.prompt_logprobs), ids, repeat(None)))
     if with_logprobs and fetch.prompt_alternatives:
-        rows = chain([None], map(_triples, report.prompt_alternatives))
+        rows = chain([None], map(triples, report.prompt_alternatives))
         meta["input_top_logprobs"] = long_array(rows, fetch.prompt_alternatives)
     if fetch.token_ids:
-        rows = chain([None], map(_triples, report.prompt_token_scores))
+        rows = chain([None], map(triples, report.prompt_token_scores))
         meta["input_token_ids_logprobs"] = long_array(rows, len(fetch.token_ids))
     return meta
 
@@ -66,7 +64,3 @@ def prompt_logprobs_field(plan: Plan, choice: int, report: Report, count: int | 
     rows: Iterable[Alternatives] = report.prompt_alternatives or repeat(())
     entries = starmap(entry, zip(ids[unscored:], report.prompt_logprobs, rows, strict=False))
     return {"prompt_logprobs": long_array(chain(repeat(None, unscored), entries), 3 * count)}
-
-
-def _triples(row: Alternatives) -> list[tuple[float, int, None]]:
-    return [(logprob, token, None) for logprob, token in row]

@@ -11,7 +11,9 @@ from tokenkeep import Options
 
 from ..core import limits
 from ..core.conversation import Conversation, Grammar, Prefix, ToolChoice
-from ..engines.base import DISTRIBUTION, Fetch, Routing, Sampling
+from ..engines.base import DISTRIBUTION, Column, Fetch, Routing, Sampling
+from ..engines.columns.sampling_mask import SamplingMask
+from ..engines.columns.token_scores import TokenScores
 from ..errors import bad_request
 from ..generation.ask import Ask, RawPrompts
 from .body import check_depth_of_text, convert
@@ -81,11 +83,16 @@ class ExtraFields(RoutingFields, kw_only=True):
             fetch = replace(fetch, prompt_scores=True, prompt_alternatives=width)
         elif self.logprob_start_len >= 0:
             fetch = replace(fetch, prompt_scores=True, prompt_alternatives=fetch.alternatives)
+        columns: list[Column] = []
+        if self.return_sampling_mask:
+            columns.append(SamplingMask(self.sampling_logprobs_mode or "selected"))
+        if self.token_ids_logprob:
+            columns.append(TokenScores(tuple(self.token_ids_logprob)))
         return replace(
             fetch,
+            columns=tuple(columns),
             scores_start=max(0, self.logprob_start_len),
             token_ids=tuple(self.token_ids_logprob),
-            mask=(self.sampling_logprobs_mode or "selected") if self.return_sampling_mask else None,
             experts_start=self.routed_experts_start_len if self.return_routed_experts else None,
         )
 

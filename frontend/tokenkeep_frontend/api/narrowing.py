@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from tokenkeep import Completion, Delta
 
 from ..engines.base import Fetch
-from ..engines.columns.sampling_mask import MASK, MASK_LOGPROBS
 from ..errors import ApiError
 from ..generation.plan import Plan
 from ..generation.turn import Report, Turn, Usage
@@ -51,12 +50,11 @@ class _NarrowedReply(Reply):
         ]
 
     def _narrow(self, tokens: Output) -> Output:
-        width, unasked = self._asked.alternatives, () if self._asked.mask else (MASK, MASK_LOGPROBS)
+        width = self._asked.alternatives
         return replace(
             tokens,
             logprobs=tokens.logprobs if self._asked.logprobs else [],
             alternatives=[row[:width] for row in tokens.alternatives] if width else [],
-            columns={name: values for name, values in tokens.columns.items() if name not in unasked},
         )
 
 

@@ -33,7 +33,7 @@ def token_fields(plan: Plan, turn: Turn, view: View, *, with_logprobs: bool) -> 
     fields = tokenkeep_field(turn.output.finish, turn.report, asked=view.token_ids)
     fields |= prompt_logprobs_field(plan, 0, turn.report, view.prompt_logprobs) | sglext_field([turn])
     meta = prompt_meta(plan, 0, turn.report, with_logprobs=view.input_logprobs)
-    if meta := meta | token_meta(turn.output, turn.output.finish.tokens):
+    if meta := meta | token_meta(plan.ask.fetch, turn.output, turn.output.finish.tokens):
         fields["meta_info"] = meta
     if view.prompt_ids:
         fields["prompt_token_ids"] = long_array(turn.prompt.ids)

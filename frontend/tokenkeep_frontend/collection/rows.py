@@ -10,7 +10,6 @@ from ..api.tokenkeep_object import tokenkeep_object
 from ..core.messages import Message
 from ..core.sample import SAMPLE_COLUMNS, Sample, SampleTurn, top_columns, with_ranges
 from ..engines.base import Fetch
-from ..engines.columns import sampling_mask
 from ..generation.turn import Turn
 from .dialogue import Dialogue
 from .files import FORMAT
@@ -79,8 +78,8 @@ def _columns(turn: Turn, fetch: Fetch) -> dict[str, Any]:
     output = turn.output
     columns: dict[str, Any] = {"logprobs": np.array(output.logprobs, np.float64)} if fetch.logprobs else {}
     columns |= top_columns(output.alternatives, fetch.alternatives)
-    if fetch.mask:
-        columns |= sampling_mask.from_arrays(sampling_mask.to_arrays(output), len(output.ids))
+    for column in fetch.columns:
+        columns |= column.from_arrays(column.to_arrays(output), len(output.ids))
     if turn.report.routed_experts:
         columns["routed_experts"] = turn.report.routed_experts.rows
     return columns

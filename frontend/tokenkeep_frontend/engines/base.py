@@ -1,30 +1,31 @@
 """The whole interface to an engine."""
 
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct, field
 from msgspec.json import encode
 
-from tokenkeep import Step
+from tokenkeep import Completion, Step
+from tokenkeep.columns import Columns
 
 from ..core.conversation import Grammar
 from ..core.messages import ImageSpan
 from ..core.packed import Packed, as_json_items, pack
+from ..core.sample import Arrays
 from ..errors import NO_ADAPTER, ApiError, engine_aborted
 from ..model.defaults import EngineDefaults
+
+Kind = TypeVar("Kind", bound="Column")
 
 NOT_FINITE = -9999.0
 """Stands for a logprob that JSON cannot hold."""
 
 UNKNOWN_VERSION = "unknown"
 """The weight version of tokens for which the engine never gave one that can be trusted."""
-
-TOKEN_SCORES = "token_scores"
-"""The name of a step's column. Recordings hold it."""
 
 PENALTIES = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
 """With the value at which each does nothing."""
@@ -56,15 +57,38 @@ class Sampling(Struct, frozen=True, kw_only=True):
         return {name: getattr(self, name) for name in DISTRIBUTION if getattr(self, name) is not None}
 
 
+class Column(Struct, frozen=True):
+    """A value for each sampled token, as a request asks for it. `columns/` has a file for each kind."""
+
+    def request_fields(self) -> dict[str, Any]:
+        """For SGLang's `/generate`."""
+        raise NotImplementedError
+
+    def read(self, ids: list[int], newest: Callable[[str], list[Any]]) -> Columns:
+        """For an event's new tokens. `newest` gives their part of a list in its `meta_info`."""
+        raise NotImplementedError
+
+    def meta_info(self, columns: Columns, total: int) -> dict[str, Any]:
+        """For a reply. These tokens, of which there is at least one, bring their choice to `total`."""
+        raise NotImplementedError
+
+    def to_arrays(self, output: Completion) -> Arrays:
+        """For a store. This and the next are for a kind that samples can have."""
+        return {}
+
+    def from_arrays(self, arrays: Arrays, tokens: int) -> dict[str, Any]:
+        """For a `SampleTurn` that sampled so many tokens. Raises `KeyError` if some have no value."""
+        return {}
+
+
 class Fetch(Struct, frozen=True, kw_only=True):
     """What to get from the engine beside the IDs."""
 
     logprobs: bool = False
     alternatives: int = 0
+    columns: tuple[Column, ...] = ()
     token_ids: tuple[int, ...] = ()
-    """Tokens to score at every position, as the column `TOKEN_SCORES`."""
-    mask: Literal["selected", "support"] | None = None
-    """Whether a sampling mask comes with the logprob of the sampled token, or with those of all in it."""
+    """Tokens to score at every position: in the prompt if it is scored, and in a column."""
     prompt_scores: bool = False
     """Adds `prompt_logprobs`, and any `prompt_alternatives` and `prompt_token_scores`, to the first step's `meta`."""
     prompt_alternatives: int = 0
@@ -77,13 +101,12 @@ class Fetch(Struct, frozen=True, kw_only=True):
     prompt_ids: bool = False
     """Adds the prompt as the engine has it to the first step's `meta`, as `prompt_ids`."""
 
-    @property
-    def has_columns(self) -> bool:
-        return bool(self.mask or self.token_ids)
+    def column(self, kind: type[Kind]) -> Kind | None:
+        return next((column for column in self.columns if isinstance(column, kind)), None)
 
     @property
     def has_extras(self) -> bool:
-        return self.has_columns or self.prompt_scores or self.experts_start is not None
+        return bool(self.columns) or self.prompt_scores or self.experts_start is not None
 
 
 class Routing(Struct, frozen=True, kw_only=True):

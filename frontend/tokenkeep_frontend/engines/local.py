@@ -13,8 +13,9 @@ from tokenkeep import Step
 
 from ..errors import CommandError, bad_request, engine_fault
 from ..model.model import Model
-from .base import NOT_FINITE, TOKEN_SCORES, Engine, EngineFacts, Job, Sampling, Sink
-from .columns.sampling_mask import MASK, MASK_LOGPROBS
+from .base import NOT_FINITE, Engine, EngineFacts, Job, Sampling, Sink
+from .columns.sampling_mask import MASK, MASK_LOGPROBS, SamplingMask
+from .columns.token_scores import TOKEN_SCORES
 
 _GREEDY_BELOW = 1e-6
 _PREFILL_CHUNK = 256  # bounds the logits held at once, and how long other choices wait
@@ -53,7 +54,8 @@ class LocalEngine(Engine):
         if job.fetch.experts_start is not None:
             raise bad_request("return_routed_experts", "the local engine does not tell these: start with --backend")
         top_k, temperature = job.sampling.top_k or -1, job.sampling.temperature
-        if job.fetch.mask and not 0 < top_k <= _WIDEST_MASK and (temperature is None or temperature >= _GREEDY_BELOW):
+        is_greedy = temperature is not None and temperature < _GREEDY_BELOW
+        if job.fetch.column(SamplingMask) and not (is_greedy or 0 < top_k <= _WIDEST_MASK):
             raise bad_request("return_sampling_mask", f"this needs a top_k of at most {_WIDEST_MASK}")
         if job.adapter:
             raise job.adapter.refused("the local engine loads none: start with --backend and an SGLang server")
@@ -101,9 +103,9 @@ class LocalEngine(Engine):
             step = _scored(logprobs[None], [token], fetch.alternatives, fetch.token_ids)
             if not fetch.logprobs:
                 step.logprobs = ()
-            if fetch.mask:
+            if asked := fetch.column(SamplingMask):
                 mask, scores = sampler.mask(logprobs)
-                own = scores if fetch.mask == "support" else scores[mask.index(token)]
+                own = scores if asked.mode == "support" else scores[mask.index(token)]
                 step.columns = {**step.columns, MASK: [mask], MASK_LOGPROBS: [own]}
             if token in sampler.stops:
                 step.finish = "stop"

@@ -46,8 +46,8 @@ def in_episode(ask: Ask, episode: Episode) -> Ask:
 
 def with_columns(fetch: Fetch, columns: Columns, experts_start: int = 0) -> Fetch:
     """What the trainer keeps, beside what the harness asked for."""
-    if columns.sampling_mask:
-        fetch = replace(fetch, mask=fetch.mask or "selected")
+    unasked = [column for column in columns.for_each_token() if not fetch.column(type(column))]
+    fetch = replace(fetch, columns=(*fetch.columns, *unasked))
     if columns.routed_experts:
         asked = experts_start if fetch.experts_start is None else fetch.experts_start
         fetch = replace(fetch, experts_start=min(asked, experts_start))

@@ -8,7 +8,6 @@ import numpy as np
 from ..core.messages import Assistant, ToolCall
 from ..core.sample import Arrays
 from ..engines.base import Sampling
-from ..engines.columns import sampling_mask
 from ..generation.turn import Turn
 from .records import Columns, Outcome, Tokens
 
@@ -38,8 +37,8 @@ def arrays_of(turn: Turn, columns: Columns, experts_start: int) -> Arrays:
     arrays: Arrays = {}
     if columns.routed_experts and turn.report.routed_experts:
         arrays["experts"] = turn.report.routed_experts.since(experts_start).rows
-    if columns.sampling_mask:
-        arrays |= sampling_mask.to_arrays(turn.output)
+    for column in columns.for_each_token():
+        arrays |= column.to_arrays(turn.output)
     return arrays
 
 

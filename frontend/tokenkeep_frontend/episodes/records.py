@@ -11,12 +11,17 @@ from ..core import limits
 from ..core.messages import ImageSpan
 from ..core.packed import Packed
 from ..core.sample import Arrays, Branch, StoredImage
+from ..engines.base import Column
+from ..engines.columns.sampling_mask import SamplingMask
 
 
 class Columns(Struct, frozen=True, forbid_unknown_fields=True):
     top_logprobs: Annotated[int, Meta(ge=0, le=limits.ALTERNATIVES)] = 0
     routed_experts: bool = False
     sampling_mask: bool = False
+
+    def for_each_token(self) -> list[Column]:
+        return [SamplingMask()] if self.sampling_mask else []
 
 
 class Settings(Struct, frozen=True, kw_only=True):

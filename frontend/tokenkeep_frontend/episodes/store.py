@@ -15,9 +15,8 @@ from tokenkeep import Vocabulary
 
 from ..core.messages import Message
 from ..errors import ApiError
-from .branches import Nearest
 from .records import Attempt, Call, Episode, Lineage, NewTurns, Node, Settings, StoredTurn
-from .tree import Outline, Tree
+from .tree import Nearest, Outline, Tree
 
 LEASE_SECONDS = 15
 """A call is in flight for so long after its worker last said so, since one that dies cannot say that it has ended."""

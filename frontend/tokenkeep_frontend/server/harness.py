@@ -12,11 +12,11 @@ from ..api.narrowing import narrowed
 from ..api.overrides import overridden
 from ..api.tokenizer import count_tokens
 from ..engines.service import Service
-from ..episodes.branches import Nearest, reason_for
 from ..episodes.continuing import Continuation, in_episode, refuse_what_cannot_be_kept, with_previous_turn
 from ..episodes.digests import digest_of, digest_of_bytes
 from ..episodes.records import Call, Episode, NewTurns
 from ..episodes.retries import repeat
+from ..episodes.tree import Nearest, reason_for
 from ..generation.adapters import full_name
 from ..generation.ask import Ask
 from ..generation.plan import Plan

@@ -5,8 +5,8 @@ from typing import Any
 from msgspec import Raw
 
 from ...errors import engine_fault
-from ..base import TOKEN_SCORES, Fetch, Job
-from ..columns import sampling_mask
+from ..base import Fetch, Job
+from ..columns.token_scores import TokenScores
 from .buffer import LISTS, Lists
 from .wire import NULL, MetaInfo, finite
 
@@ -20,10 +20,7 @@ def output_columns(fetch: Fetch, info: MetaInfo, lists: Lists, ids: list[int]) -
             raise engine_fault(f"omitted {name}")
         return values[-len(ids) :]
 
-    columns = sampling_mask.read(fetch, ids, newest) if fetch.mask else {}
-    if fetch.token_ids:
-        columns[TOKEN_SCORES] = _of_the_chosen(fetch, newest("output_token_ids_logprobs"))
-    return columns
+    return {name: values for column in fetch.columns for name, values in column.read(ids, newest).items()}
 
 
 def prompt_scores(job: Job, info: MetaInfo, lists: Lists) -> dict[str, Any]:
@@ -41,8 +38,8 @@ def prompt_scores(job: Job, info: MetaInfo, lists: Lists) -> dict[str, Any]:
     meta: dict[str, Any] = {"prompt_logprobs": [finite(score) for score, _, _ in scored[1:]]}
     if fetch.prompt_alternatives:
         meta["prompt_alternatives"] = [row.first(fetch.prompt_alternatives) for row in rows("input_top_logprobs")]
-    if fetch.token_ids:
-        meta["prompt_token_scores"] = _of_the_chosen(fetch, rows("input_token_ids_logprobs"))
+    if scores := fetch.column(TokenScores):
+        meta["prompt_token_scores"] = scores.checked(rows("input_token_ids_logprobs"))
     return meta
 
 
@@ -57,9 +54,3 @@ def _are_the_prompts(listed: list[int], job: Job) -> bool:
 def _list(name: str, info: MetaInfo, lists: Lists) -> list[Any]:
     raw: Raw = getattr(info, name)
     return lists.get(name) or ([] if raw == NULL else LISTS[name].decode(raw))
-
-
-def _of_the_chosen(fetch: Fetch, rows: list[Any]) -> list[Any]:
-    if any(tuple(token for _, token in row) != fetch.token_ids for row in rows):
-        raise engine_fault("sent the logprobs of other tokens than those of token_ids_logprob")
-    return rows

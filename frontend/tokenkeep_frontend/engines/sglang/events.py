@@ -40,7 +40,7 @@ class EventReader:
         self._distrusts_version = engine is not None and engine.misses_weight_updates
         self._first = True
         self._expects_token = False
-        self._has_columns = job.fetch.has_columns
+        self._has_columns = bool(job.fetch.columns)
         self._is_plain = not (self._has_columns or job.fetch.alternatives or job.fetch.meta_info)
 
     def read_token(self, data: bytes) -> tuple[float | None, int, None] | None:

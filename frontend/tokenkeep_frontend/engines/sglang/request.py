@@ -96,10 +96,8 @@ def _fetch_fields(fetch: Fetch, info: ServerInfo) -> dict[str, Any]:
         fields["logprob_start_len"] = fetch.scores_start if fetch.prompt_scores else -1
     if fetch.prompt_ids:
         fields["return_prompt_token_ids"] = True
-    if fetch.token_ids:
-        fields["token_ids_logprob"] = fetch.token_ids
-    if fetch.mask:
-        fields |= {"return_sampling_mask": True, "sampling_logprobs_mode": fetch.mask}
+    for column in fetch.columns:
+        fields |= column.request_fields()
     if fetch.experts_start is not None:
         if info.enable_return_routed_experts is False:
             raise bad_request("return_routed_experts", "start the engine with --enable-return-routed-experts")

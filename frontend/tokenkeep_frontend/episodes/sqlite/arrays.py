@@ -7,7 +7,6 @@ import numpy as np
 from msgspec import DecodeError, json
 
 from ...core.sample import Arrays
-from ...engines.columns import sampling_mask
 from ..records import Columns
 
 SCHEMA = (
@@ -31,14 +30,14 @@ def add_arrays(connection: sqlite3.Connection, turn: int, arrays: Arrays) -> Non
 
 def read_columns(connection: sqlite3.Connection, turn: int, tokens: int, columns: Columns) -> dict[str, Any]:
     """For a turn that sampled so many tokens."""
-    if not columns.routed_experts and not columns.sampling_mask:
+    if not columns.routed_experts and not columns.for_each_token():
         return {}
     rows = connection.execute("SELECT name, dtype, shape, bytes FROM arrays WHERE turn = ?", [turn])
     try:
         arrays = {name: np.frombuffer(data, dtype).reshape(json.decode(shape)) for name, dtype, shape, data in rows}
         found = {"routed_experts": arrays["experts"]} if columns.routed_experts else {}
-        if columns.sampling_mask:
-            found |= sampling_mask.from_arrays(arrays, tokens)
+        for column in columns.for_each_token():
+            found |= column.from_arrays(arrays, tokens)
     except KeyError:
         raise DecodeError(f"turn {turn} lacks a column") from None
     except (TypeError, ValueError) as error:

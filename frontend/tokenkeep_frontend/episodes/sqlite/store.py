@@ -15,10 +15,9 @@ from tokenkeep.vocabulary import Pieces
 
 from ...core.messages import Message
 from ...errors import ApiError
-from ..branches import Nearest
 from ..records import Attempt, Call, Episode, Lineage, NewTurns, Node, Settings, StoredTurn
 from ..store import Store, already_answered, check_vocabulary, ended, fingerprint, not_found
-from ..tree import Outline, Tree
+from ..tree import Nearest, Outline, Tree
 from . import calls
 from .database import Database
 from .turned_away import TurnedAway

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from ...core.messages import Message
 from ...core.packed import pack
-from ..branches import Nearest
 from ..records import (
     Answer,
     Episode,
@@ -25,7 +24,7 @@ from ..records import (
     Tokens,
 )
 from ..stored_messages import restore
-from ..tree import Outline
+from ..tree import Nearest, Outline
 from .arrays import add_arrays, read_columns
 from .images import Images
 

@@ -1,0 +1,36 @@
+"""The logprobs of tokens that a request names, at each position."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tokenkeep.columns import Columns
+from tokenkeep.events import Alternatives
+
+from ...errors import engine_fault
+from ...pacing.pieces import long_array
+from ..base import Column
+
+TOKEN_SCORES = "token_scores"  # recordings hold this name
+
+
+class TokenScores(Column, frozen=True):
+    token_ids: tuple[int, ...]
+
+    def request_fields(self) -> dict[str, Any]:
+        return {"token_ids_logprob": self.token_ids}
+
+    def read(self, ids: list[int], newest: Callable[[str], list[Any]]) -> Columns:
+        return {TOKEN_SCORES: self.checked(newest("output_token_ids_logprobs"))}
+
+    def meta_info(self, columns: Columns, total: int) -> dict[str, Any]:
+        return {"output_token_ids_logprobs": long_array(map(triples, columns[TOKEN_SCORES]), len(self.token_ids))}
+
+    def checked(self, rows: list[Any]) -> list[Any]:
+        if any(tuple(token for _, token in row) != self.token_ids for row in rows):
+            raise engine_fault("sent the logprobs of other tokens than those of token_ids_logprob")
+        return rows
+
+
+def triples(row: Alternatives) -> list[tuple[float, int, None]]:
+    """As SGLang spells them."""
+    return [(logprob, token, None) for logprob, token in row]
