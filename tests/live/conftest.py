@@ -31,6 +31,11 @@ def admin_key():
         yield
 
 
+def without_admin_key():
+    """An environment for a `tokenkeep` that is not to have it."""
+    return {name: value for name, value in os.environ.items() if name != "TOKENKEEP_BACKEND_ADMIN_KEY"}
+
+
 def tell(url, /, **body):
     """Post to an engine as its trainer does."""
     headers = {"authorization": f"Bearer {ADMIN_KEY}"}

@@ -10,6 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from live.conftest import without_admin_key
 from support.engine import Script, logprob
 from support.models import TOOLS
 from support.processes import (
@@ -26,7 +27,7 @@ from tokenkeep_frontend.settings import DEFAULT_MODEL
 
 @pytest.fixture(scope="module")
 def local():
-    with serving() as server:
+    with serving(env=without_admin_key()) as server:
         yield server
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from live.conftest import without_admin_key
 from support.engine import Script
 from support.processes import HELLO, KEEP_ALL, background, free_port, status_of, wait_until_up
 
@@ -31,7 +32,6 @@ def test_an_install_serves(engine, tokens, tmp_path, source):
         reply = httpx.post(f"{url}/v1/chat/completions", json={"messages": HELLO, **KEEP_ALL}, trust_env=False)
         assert reply.json()["choices"][0]["token_ids"] == ids
         call(tokenkeep, "inspect", "--url", url, "--html", "page.html")
-    alone = subprocess.run(
-        [tokenkeep, "serve", "--model", engine.model, "--port", "0"], capture_output=True, text=True, check=False
-    )
+    command = [tokenkeep, "serve", "--model", engine.model, "--port", "0"]
+    alone = subprocess.run(command, env=without_admin_key(), capture_output=True, text=True, check=False)
     assert alone.returncode == 2 and "`local` extra" in alone.stderr

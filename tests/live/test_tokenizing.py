@@ -31,7 +31,10 @@ AWKWARD = [
 @pytest.mark.parametrize("engine_name", ["smol_engine", "plain_engine"])
 def test_prompt_ids_are_those_of_sglangs_own_routes(request, engine_name):
     url = request.getfixturevalue(engine_name)
-    with serving("--backend", url) as server, httpx.Client(base_url=url, trust_env=False, timeout=300) as sglang:
+    with (
+        serving("--backend", url, "--no-escape-special-tokens") as server,
+        httpx.Client(base_url=url, trust_env=False, timeout=300) as sglang,
+    ):
         assert "Warning" not in server.log()
         for text in AWKWARD:
             messages = [{"role": role, "content": text} for role in ("system", "user", "assistant", "user")]

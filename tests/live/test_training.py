@@ -8,7 +8,7 @@ from unittest.mock import patch
 import httpx
 import pytest
 
-from live.conftest import INCREMENTAL, IS_1_0, LIMIT, sglang, tell
+from live.conftest import INCREMENTAL, IS_1_0, LIMIT, sglang, tell, without_admin_key
 from support.processes import HELLO, KEEP_ALL, add_up, eventually, serving
 
 ENDLESS = {"ignore_eos": True, "max_tokens": 3000, **KEEP_ALL}
@@ -68,8 +68,7 @@ def test_a_stop_string_after_a_weight_update_has_the_new_version(tiny_folder, ro
 
 @only_from_1_0
 def test_without_the_admin_key_an_abort_is_a_hang_up_and_the_user_is_told(plain_engine, stopping):
-    environment = {name: value for name, value in os.environ.items() if name != "TOKENKEEP_BACKEND_ADMIN_KEY"}
-    with serving("--backend", plain_engine, env=environment) as server, ThreadPoolExecutor() as pool:
+    with serving("--backend", plain_engine, env=without_admin_key()) as server, ThreadPoolExecutor() as pool:
         assert "give --backend-admin-key" in server.log()
         assert versions_in(server.choice(**stopping)) == ["unknown"]
         assert "refuses /abort_request with status 401" in server.log()

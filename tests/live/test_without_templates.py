@@ -10,6 +10,7 @@ from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest
 from sglang.srt.entrypoints.openai.serving_chat import OpenAIServingChat, normalize_assistant_tool_call_arguments
 from sglang.srt.entrypoints.openai.serving_deepseek_recipe import DeepSeekRecipeChatEncodingAdapter
 
+from live.conftest import IS_1_0
 from support.histories import call, calling, result, say
 from support.models import TOOLS
 from support.without_templates import DEEPSEEK_MARKERS, END, chat_model, deepseek, kimi_k3, prompt_ids
@@ -68,6 +69,18 @@ def kimis(tmp_path_factory):
     chat = object.__new__(OpenAIServingChat)
     chat.chat_encoding_spec, chat._encoding_adapter, chat._reasoning_detector = "kimi_k3", None, None
     chat.tokenizer_manager = SimpleNamespace(tokenizer=model.tokenizer)
+    if IS_1_0:
+        from sglang.srt.entrypoints.openai.serving_kimi_k3 import KimiK3ChatEncodingAdapter
+
+        hooks = SimpleNamespace(
+            effective_tools=chat._effective_tools,
+            split_assistant_prefix=chat._handle_last_assistant_message,
+            append_assistant_prefix=chat._append_assistant_prefix_to_prompt_ids,
+        )
+        config = SimpleNamespace(model_type="kimi_k3")
+        chat._encoding_adapter = KimiK3ChatEncodingAdapter(
+            tokenizer=model.tokenizer, hf_config=config, chat_hooks=hooks
+        )
 
     def theirs(body):
         request = ChatCompletionRequest(**json.loads(json.dumps(body)))
