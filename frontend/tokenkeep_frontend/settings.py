@@ -27,7 +27,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     """Take the engine's template, revision and defaults. It is no flag: only a resumed `collect` does otherwise."""
     fast_encoder: bool = True
     """No flag either. Only a server has enough long prompts to repay its memory and its seconds of loading."""
-    cache_mb: int = 256
+    cache_mb: int = 128
 
     @property
     def cache_bytes(self) -> int:

@@ -13,8 +13,8 @@ from tokenkeep import Vocabulary
 
 from ..core.packed import Packed, pack
 
-CACHE_BYTES = 64 << 20
-"""For the text between markers and its IDs, which each turn of a conversation repeats."""
+CACHE_BYTES = 32 << 20
+"""For the text between markers and its IDs, which a conversation repeats even where its earlier text has changed."""
 
 # fastokens keeps up to 100 MB of words for each thread that it runs in. So it has one, and starts no others.
 _THREAD = ThreadPoolExecutor(1, "tokenkeep-encoder")
