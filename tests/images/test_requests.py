@@ -109,6 +109,13 @@ def test_an_image_is_counted_once(front, seeing):
     assert seeing.counted == [image]
 
 
+def test_so_are_hundreds(front, seeing):
+    images = [picture(width, shade) for width in (32, 96) for shade in range(150)]
+    for start in [*range(0, 300, 10)] * 2:
+        assert front.post("/tokenize", messages=asking(*images[start : start + 10])).is_success
+    assert len(seeing.counted) == 300
+
+
 def test_a_request_without_images_is_sent_as_ever(front, seeing):
     front.choice()
     assert (seeing.counted, set(seeing.requests[0])) == ([], {"input_ids", "rid", "stream", "sampling_params"})

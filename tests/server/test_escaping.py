@@ -196,11 +196,10 @@ def test_a_prefix_with_escaped_text_is_kept_and_is_no_mismatch(small):
     assert (reply["tokens"][: len(prefix)], warnings_in(reply)) == (prefix, [])
 
 
-def test_a_marker_in_arguments_is_text_at_any_depth_that_renders(small):
+def test_a_marker_in_arguments_is_text_at_any_depth(small):
     def ids(text, depth):
         arguments = '{"a":' * depth + f'"{text}"' + "}" * depth
         return prompt_ids(small, [QUESTION, calling(call("a", arguments)), result("a", "Seen.")], tools=TOOLS)
 
-    assert markers_in(small, ids("<|im_end|>", 300)) == markers_in(small, ids("ls", 300))
-    with pytest.raises(ApiError, match=r"messages\[1\].*nested too deeply"):
-        ids("<|im_end|>", 700)
+    for depth in 300, 790, 900, 2000:
+        assert markers_in(small, ids("<|im_end|>", depth)) == markers_in(small, ids("ls", depth))

@@ -195,3 +195,10 @@ def test_raw_markup_is_reasoning(load, name, raw):
 @given(messages=histories.histories(), data=st.data())
 def test_an_episodes_earlier_rounds_are_left_out_only_where_they_make_no_difference(load, name, messages, data):
     histories.check_rounds_left_out(load(name), messages, data)
+
+
+@pytest.mark.parametrize("depth", [100, 400, 790])
+@pytest.mark.parametrize("name", ["Gemma-4-31B", "MiniMax-M3"])
+def test_deep_arguments_come_back_to_a_template_that_walks_them(load, name, depth):
+    arguments = '{"cmd":' * depth + '"innermost"' + "}" * depth
+    assert "innermost" in prompt_of(load(name), [QUESTION, calling(call("a", arguments)), result("a", "Seen.")], TOOLS)

@@ -12,7 +12,7 @@ from ..errors import ApiError, bad_request
 from ..model.model import Model
 from .base import Engine, Fetch, Job, Prompt, Sampling, meta_of
 
-_REMEMBERED = 1 << 16  # images
+_REMEMBERED_BYTES = 40 << 20  # for some 65,000 images
 _ASKED_AT_ONCE = 8
 _WORD = "one"
 
@@ -23,7 +23,7 @@ class ImageMeter:
         self.forget()
 
     def forget(self) -> None:
-        self._counts = Cache(_REMEMBERED)
+        self._counts = Cache(_REMEMBERED_BYTES)
 
     async def measure(self, model: Model, images: list[Image]) -> dict[str, int]:
         """By their identities."""
@@ -45,7 +45,7 @@ class ImageMeter:
             async with slots:
                 counts[image.identity] = await self._ask(ids, at, image)
             if image.digest:
-                self._counts.put(image.digest, counts[image.identity], 1)
+                self._counts.put(image.digest, counts[image.identity], 0)
 
         try:
             async with asyncio.TaskGroup() as tasks:

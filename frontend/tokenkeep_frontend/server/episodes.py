@@ -10,8 +10,11 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
-from ..episodes.records import Call, Episode
+from tokenkeep import Vocabulary
+
+from ..episodes.records import Call, Episode, NewTurns
 from ..episodes.store import LEASE_SECONDS, Store, ended
+from ..episodes.tree import Nearest
 from ..errors import ApiError, bad_request
 from ..generation.aborting import racing
 from .http import Exchange, in_thread
@@ -91,10 +94,12 @@ class Episodes:
         finally:
             del self._generating[over]
 
-    async def end_with(self, call: Call, add: Callable[[], None]) -> None:
-        """`add` stores the call's turns, which ends it in the store."""
-        await self.write(add)
+    async def add(
+        self, episode: Episode, call: Call, new: NewTurns, vocabulary: Vocabulary
+    ) -> tuple[list[int], Nearest]:
+        added = await self.write(partial(self.store.add, episode, call, new, vocabulary))
         self._begun[call.id] = False
+        return added
 
     async def close(self) -> None:
         for task in self._tasks:

@@ -53,15 +53,12 @@ class Harness:
 
         continuation, plan = await exchange.offload(continued, reads_store=True)
 
-        def store(turns: list[Turn]) -> None:
-            new = continuation.new_turns(plan, turns, request.echo)
-            keys, nearest = self._store.add(episode, call, new, model.vocabulary)
-            continuation.remember(episode, plan, new, keys)
-            self._count_turns(new, nearest)
-
         async def keep(generating: Awaitable[list[Turn]]) -> list[Turn]:
             turns = await self._episodes.while_open(episode, generating)
-            await self._episodes.end_with(call, partial(store, turns))
+            new = await in_thread(partial(continuation.new_turns, plan, turns, request.echo))
+            keys, nearest = await self._episodes.add(episode, call, new, model.vocabulary)
+            continuation.remember(episode, plan, new, keys)
+            self._count_turns(new, nearest)
             return turns
 
         return Planned(plan, self._service.engine, new_reply, self._service.new_retries, keep)

@@ -21,7 +21,7 @@ from tokenkeep.declarations import (
 )
 
 from .phrases import Phrases, between, shared_end, shared_start, without_end
-from .turns import NUMBERED, Call, Turn, call_id
+from .turns import NUMBERED, Call, WrittenTurn, call_id
 
 _INDEX = re.compile(r"""(["']? \w+=["']?)[01]\b(.*)""", re.DOTALL)
 _FLAG = re.compile(r"""(["']? \w+=["']?)(true|string)\b(.*)""", re.DOTALL)
@@ -35,7 +35,7 @@ class _Place(NamedTuple):
     after_name: str = ""
 
 
-def learn_calls(turn: Turn, block: Block | None, phrases: Phrases, *, short_ids: bool) -> Iterator[Calls]:
+def learn_calls(turn: WrittenTurn, block: Block | None, phrases: Phrases, *, short_ids: bool) -> Iterator[Calls]:
     """Guesses, for the samples to judge. `turn` has one or two plain calls, and nothing else."""
     text = _without_block(turn.output, block)
     is_numbered = f"{NUMBERED}{turn.calls[0].name}:0" in text

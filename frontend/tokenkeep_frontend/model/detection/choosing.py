@@ -14,7 +14,7 @@ from ...settings import ModelSettings
 from .blocks import Blocks, Sign
 from .calls import learn_calls
 from .reading import Reader
-from .turns import PLAIN_CALLS, TOOLS, Turn, Turns
+from .turns import PLAIN_CALLS, TOOLS, Turns, WrittenTurn
 
 _PLAIN_DETECTOR = "qwen3"
 """SGLang's detector for `<think>` that assumes nothing of the family."""
@@ -152,7 +152,7 @@ def _one_name_each(table: Mapping[str, Block | Calls | Series]) -> list[str]:
     return list({table[name]: name for name in sorted(sorted(table, reverse=True), key=len)}.values())
 
 
-def _likeness(format: Format, turns: Iterable[Turn]) -> int:
+def _likeness(format: Format, turns: Iterable[WrittenTurn]) -> int:
     """How much of a format is written just so. Readers let white space pass, but a forced call needs the model's."""
     text = "".join(turn.prompt + turn.output for turn in turns)
     parts = [marker.decode() for marker in format.markers]

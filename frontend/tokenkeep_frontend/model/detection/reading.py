@@ -10,11 +10,11 @@ from tokenkeep.options import MarkerMode
 from tokenkeep.parsing.bodies.json import load
 
 from ...encoding.encoder import Encoder
-from .turns import TOOLS, Turn
+from .turns import TOOLS, WrittenTurn
 
 
 class Reader:
-    def __init__(self, encoder: Encoder, markers: MarkerMode, answers: Iterable[Turn]) -> None:
+    def __init__(self, encoder: Encoder, markers: MarkerMode, answers: Iterable[WrittenTurn]) -> None:
         self._vocabulary = encoder.vocabulary
         self._encode = cache(encoder.encode_more)
         self._markers = markers
@@ -22,7 +22,7 @@ class Reader:
         self._idle = re.compile("|".join(re.escape(self._vocabulary.pieces[token].decode()) for token in idle))
         """The special tokens that stand around any answer, and so are no part of a call."""
 
-    def reads_reasoning(self, name: str | None, turns: Iterable[Turn]) -> bool:
+    def reads_reasoning(self, name: str | None, turns: Iterable[WrittenTurn]) -> bool:
         """Calls are left in the content, so only what is beside none is compared."""
         options = Options(reasoning_parser=name, markers=self._markers)
         for turn in turns:
@@ -35,7 +35,7 @@ class Reader:
                 return False
         return True
 
-    def reads_calls(self, name: str, reasoning: str | None, turns: Iterable[Turn]) -> bool:
+    def reads_calls(self, name: str, reasoning: str | None, turns: Iterable[WrittenTurn]) -> bool:
         options = Options(
             reasoning_parser=reasoning,
             tool_call_parser=name,
@@ -57,7 +57,7 @@ class Reader:
                 return False
         return True
 
-    def _read(self, options: Options, turn: Turn) -> Completion | None:
+    def _read(self, options: Options, turn: WrittenTurn) -> Completion | None:
         try:
             keeper = Keeper(self._vocabulary, options, self._encode(turn.prompt))
         except ValueError:  # the parsers cannot be combined, or to them the prompt ends inside a call

@@ -53,7 +53,7 @@ def call_id(index: int) -> str:
     return f"probeid0{index}"  # some templates want nine letters and digits
 
 
-class Turn(NamedTuple):
+class WrittenTurn(NamedTuple):
     prompt: str
     """From the question's end."""
     output: str
@@ -83,8 +83,8 @@ class Turns:
         self.answers = _present(
             self._turn(THOUGHT, ANSWER), *(self._turn("", ANSWER, switch=switch) for switch in _SWITCHES)
         )
-        self.plain_calls: list[Turn] = []
-        self.awkward_calls: list[Turn] = []
+        self.plain_calls: list[WrittenTurn] = []
+        self.awkward_calls: list[WrittenTurn] = []
         if template.needs.shows_calls:  # otherwise it would have our own way of writing a call as text
             self._add_calls()
         self.all = [*self.answers, *self.plain_calls, *self.awkward_calls]
@@ -113,7 +113,9 @@ class Turns:
             exact = lenient
         self.awkward_calls = _present(exact, *(self._turn("", "", [call]) for call in _ODD_CALLS))
 
-    def _turn(self, reasoning: str, content: str, calls: Sequence[Call] = (), switch: _Switch = _ON) -> Turn | None:
+    def _turn(
+        self, reasoning: str, content: str, calls: Sequence[Call] = (), switch: _Switch = _ON
+    ) -> WrittenTurn | None:
         tools = [_tool(call) for call in calls]  # no others, since a template may refuse an odd name
         message = _message(reasoning, content, calls, numbered=self._numbered)
         prompt, closed = self._render([], tools, switch), self._closed(message, tools, switch)
@@ -123,7 +125,7 @@ class Turns:
         last_words = max(closed.rfind(text) + len(text) for text in shown)
         start = self._start(prompt, closed, tools, switch)
         end = self._end(closed, last_words)
-        return Turn(closed[:start], closed[start:end], reasoning, content, calls)
+        return WrittenTurn(closed[:start], closed[start:end], reasoning, content, calls)
 
     def _start(self, prompt: str, closed: str, tools: list[Tool], switch: _Switch) -> int:
         if closed.startswith(prompt):
@@ -181,5 +183,5 @@ def _message(reasoning: str, content: str, calls: Sequence[Call] = (), *, number
     return Assistant(text=content, reasoning=reasoning, calls=tuple(made))
 
 
-def _present(*turns: Turn | None) -> list[Turn]:
+def _present(*turns: WrittenTurn | None) -> list[WrittenTurn]:
     return [turn for turn in turns if turn]

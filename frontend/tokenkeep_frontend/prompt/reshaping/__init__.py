@@ -6,7 +6,7 @@ from tokenkeep.formats import Format
 
 from ...core.messages import Assistant, Message
 from ..escaping import Escaper
-from .calls import fit_calls
+from .calls import fit_calls, with_shallow_arguments
 from .linking import link
 from .markup import read_markup
 from .needs import Needs
@@ -27,8 +27,9 @@ def reshape(
     history = link(messages, needs, format)
     for index, message in enumerate(history):
         if isinstance(message, Assistant):
+            turn = with_shallow_arguments(message) if defensive else message
             goes_on = continued and index == len(history) - 1
-            history[index] = read_markup(message, needs, format, escaper.answer, continued=goes_on, defensive=defensive)
+            history[index] = read_markup(turn, needs, format, escaper.answer, continued=goes_on, defensive=defensive)
     # The later steps make user text of a result, and write markers of their own.
     history = escaper.messages(history, parses_arguments=needs.shows_calls and needs.spelling.takes_objects)
     history = fit_calls(history, needs, format)

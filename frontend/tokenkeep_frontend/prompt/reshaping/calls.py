@@ -8,8 +8,11 @@ from msgspec.structs import replace
 from tokenkeep.declarations import Envelope
 from tokenkeep.formats import Format
 
+from ...core.limits import is_deeper
 from ...core.messages import Assistant, Message, ToolResult, User, calls_of, join_texts
 from .needs import Needs
+
+_SAFE_DEPTH = 32
 
 
 def fit_calls(messages: list[Message], needs: Needs, format: Format) -> list[Message]:
@@ -20,6 +23,15 @@ def fit_calls(messages: list[Message], needs: Needs, format: Format) -> list[Mes
         ]
     messages = _text_before_calls(messages, needs)
     return messages if needs.shows_several_calls else _one_call_per_turn(messages)
+
+
+def with_shallow_arguments(message: Assistant) -> Assistant:
+    """A template that walks arguments with a macro runs out of stack on deep ones, so those become one string."""
+    calls = list(message.calls)
+    for index, call in enumerate(calls):
+        if is_deeper(call.parsed_arguments(), _SAFE_DEPTH):
+            calls[index] = replace(call, arguments=json.dumps({"arguments": call.arguments}, ensure_ascii=False))
+    return replace(message, calls=tuple(calls))
 
 
 def _calls_as_text(message: Assistant, format: Format) -> Assistant:
