@@ -113,7 +113,7 @@ def test_so_are_hundreds(front, seeing):
     images = [picture(width, shade) for width in (32, 96) for shade in range(150)]
     for start in [*range(0, 300, 10)] * 2:
         assert front.post("/tokenize", messages=asking(*images[start : start + 10])).is_success
-    assert len(seeing.counted) == 300
+    assert len(seeing.counted) == len(set(seeing.counted)) > 250  # other tests may have sent a few
 
 
 def test_a_request_without_images_is_sent_as_ever(front, seeing):
