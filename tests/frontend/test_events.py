@@ -181,8 +181,8 @@ def large_event(count, separators, mask="support"):
     request |= ALL_EXTRAS | {"sampling_logprobs_mode": mask, "routed_experts_start_len": 0}
     whole = event(request, Script(list(range(count, 0, -1))), 0, count, True)
     whole["text"] = '"output_top_logprobs": [[[0, 1, null]]]'
-    scores = {"prompt_scores": True, "prompt_alternatives": 20, "token_ids": (9, 7)}
-    columns = SamplingMask(mask), TokenScores(scores["token_ids"])
+    scores = {"prompt_scores": True, "prompt_alternatives": 20}
+    columns = SamplingMask(mask), TokenScores((9, 7))
     fetch = Fetch(logprobs=True, alternatives=20, columns=columns, experts_start=0, **scores)
     job = Job(prompt=Prompt(prompt), fetch=fetch, experts_shape=(2, 2))
     return job, json.dumps(whole, separators=separators).encode()

@@ -8,7 +8,7 @@ from tokenkeep import Completion, Delta
 from tokenkeep.events import Alternatives
 
 from ..engines.base import Fetch
-from ..engines.columns.token_scores import triples
+from ..engines.columns.token_scores import scored_ids, triples
 from ..generation.plan import Plan
 from ..generation.turn import Report, Turn
 from ..pacing.pieces import long_array
@@ -41,9 +41,9 @@ def prompt_meta(plan: Plan, choice: int, report: Report, *, with_logprobs: bool)
     if with_logprobs and fetch.prompt_alternatives:
         rows = chain([None], map(triples, report.prompt_alternatives))
         meta["input_top_logprobs"] = long_array(rows, fetch.prompt_alternatives)
-    if fetch.token_ids:
+    if token_ids := scored_ids(fetch):
         rows = chain([None], map(triples, report.prompt_token_scores))
-        meta["input_token_ids_logprobs"] = long_array(rows, len(fetch.token_ids))
+        meta["input_token_ids_logprobs"] = long_array(rows, len(token_ids))
     return meta
 
 

@@ -92,7 +92,6 @@ class ExtraFields(RoutingFields, kw_only=True):
             fetch,
             columns=tuple(columns),
             scores_start=max(0, self.logprob_start_len),
-            token_ids=tuple(self.token_ids_logprob),
             experts_start=self.routed_experts_start_len if self.return_routed_experts else None,
         )
 

@@ -87,8 +87,6 @@ class Fetch(Struct, frozen=True, kw_only=True):
     logprobs: bool = False
     alternatives: int = 0
     columns: tuple[Column, ...] = ()
-    token_ids: tuple[int, ...] = ()
-    """Tokens to score at every position: in the prompt if it is scored, and in a column."""
     prompt_scores: bool = False
     """Adds `prompt_logprobs`, and any `prompt_alternatives` and `prompt_token_scores`, to the first step's `meta`."""
     prompt_alternatives: int = 0

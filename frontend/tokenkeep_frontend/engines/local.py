@@ -15,7 +15,7 @@ from ..errors import CommandError, bad_request, engine_fault
 from ..model.model import Model
 from .base import NOT_FINITE, Engine, EngineFacts, Job, Sampling, Sink
 from .columns.sampling_mask import MASK, MASK_LOGPROBS, SamplingMask
-from .columns.token_scores import TOKEN_SCORES
+from .columns.token_scores import TOKEN_SCORES, scored_ids
 
 _GREEDY_BELOW = 1e-6
 _PREFILL_CHUNK = 256  # bounds the logits held at once, and how long other choices wait
@@ -77,18 +77,17 @@ class LocalEngine(Engine):
     def _steps(self, job: Job) -> Iterator[Step | None]:
         """One forward pass for each item."""
         prompt, fetch, cache = job.prompt.ids, job.fetch, None
+        token_ids = scored_ids(fetch)
         meta: dict[str, Any] = {}
         for start in range(0, len(prompt), _PREFILL_CHUNK):
             logits, cache = self._forward(prompt[start : start + _PREFILL_CHUNK], cache)
             if fetch.prompt_scores:
                 skipped = max(0, fetch.scores_start - start)
                 following = prompt[start + skipped + 1 : start + _PREFILL_CHUNK + 1]
-                scored = _scored(
-                    logits[skipped:].log_softmax(-1), following, fetch.prompt_alternatives, fetch.token_ids
-                )
+                scored = _scored(logits[skipped:].log_softmax(-1), following, fetch.prompt_alternatives, token_ids)
                 meta.setdefault("prompt_logprobs", []).extend(scored.logprobs)
                 meta.setdefault("prompt_alternatives", []).extend(scored.alternatives)
-                if fetch.token_ids:
+                if token_ids:
                     meta.setdefault("prompt_token_scores", []).extend(scored.columns[TOKEN_SCORES])
             yield None
 
@@ -100,7 +99,7 @@ class LocalEngine(Engine):
             yield Step([], finish="length", meta=meta)
         for count in range(1, limit + 1):
             token, logprobs = sampler.sample(logits[-1], len(prompt) + count - 1)
-            step = _scored(logprobs[None], [token], fetch.alternatives, fetch.token_ids)
+            step = _scored(logprobs[None], [token], fetch.alternatives, token_ids)
             if not fetch.logprobs:
                 step.logprobs = ()
             if asked := fetch.column(SamplingMask):

@@ -76,6 +76,10 @@ class Service:
         assert self.model
         return self.model
 
+    async def loaded(self) -> Model:
+        """The model, for work that generates nothing and so can go on while the engine is away."""
+        return self.model or await self.ready()
+
     async def wait_until_ready(self) -> Model:
         """As `ready`, but a new request waits for an absent engine as long as one that broke would."""
         return await self._through_breaks(self.ready)

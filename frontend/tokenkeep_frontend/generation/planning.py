@@ -13,6 +13,7 @@ from ..core import limits
 from ..core.conversation import Conversation, Grammar, ToolChoice
 from ..core.messages import ImageSpan
 from ..engines.base import Fetch, Prompt, Sampling, new_id
+from ..engines.columns.token_scores import scored_ids
 from ..errors import ApiError, TooLong, bad_request
 from ..model.grammars.constraints import chat_grammar
 from ..model.model import Model
@@ -84,7 +85,7 @@ def check_fetch(model: Model, fetch: Fetch) -> None:
             raise bad_request(name, f"the model has only {model.vocab_size} tokens")
     if fetch.experts_start is not None and not model.experts_shape:
         raise bad_request("return_routed_experts", "this model has no experts, according to its config.json")
-    model.prompts.check_ids("token_ids_logprob", fetch.token_ids)
+    model.prompts.check_ids("token_ids_logprob", scored_ids(fetch))
 
 
 def _check(model: Model, ask: Ask) -> None:
@@ -94,7 +95,7 @@ def _check(model: Model, ask: Ask) -> None:
         raise bad_request("stop", f"a stop string has at most {limits.STOP_BYTES} bytes")
     if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
         raise bad_request("min_tokens", "this is more than max_tokens")
-    if ask.fetch.token_ids and sampling.max_tokens == 0 and not ask.fetch.prompt_scores:
+    if scored_ids(ask.fetch) and sampling.max_tokens == 0 and not ask.fetch.prompt_scores:
         raise bad_request("token_ids_logprob", "nothing would be scored: for the next token, set max_tokens to 1")
     if sampling.stop_token_ids and sampling.ignore_eos:
         raise bad_request("stop_token_ids", "the engine ignores these under ignore_eos")

@@ -32,7 +32,7 @@ class PromptBuilder:
         self._template = template
         self._vision = vision
         self._vocab_size = vocab_size
-        self.incremental = Incremental(template, cache)
+        self._incremental = Incremental(template, cache)
 
     def build(self, conversation: Conversation, most: int | None = None) -> BuiltPrompt:
         """A conversation that is plainly more than `most` tokens is refused before all the work is done."""
@@ -44,7 +44,7 @@ class PromptBuilder:
                 self._vision.refuse_lost_images(prefix.ids, prefix.where)
         if not has_images:
             return self._build(conversation, conversation, most)
-        shown, images = self._vision.as_text(conversation, self.incremental.text)
+        shown, images = self._vision.as_text(conversation, self._incremental.text)
         built = self._build(conversation, shown, most)
         ids, spans = self._vision.expand(conversation, images, built.packed)
         return BuiltPrompt(ids, built.warnings, spans)
@@ -59,7 +59,7 @@ class PromptBuilder:
         """`shown` has text in place of images."""
         prefix, last = given.prefix, len(given.messages) - 1
         if prefix is None:
-            return BuiltPrompt(self.incremental.ids(shown, most), [])
+            return BuiltPrompt(self._incremental.ids(shown, most), [])
         if prefix.message is None or (given.continue_final_message and prefix.message == last):
             return BuiltPrompt(pack(prefix.ids), [])
         extended, mismatch = extend(self._template, shown, prefix, most), None

@@ -65,7 +65,7 @@ class Harness:
 
     async def count(self, dialect: Dialect, exchange: Exchange) -> bytes:
         """The tokens of the prompt that this request would have. It opens no episode."""
-        model = self._service.model or await self._service.ready()
+        model = await self._service.loaded()
         episode = await asyncio.to_thread(self._store.joinable, episode_id(exchange), exchange.arrived)
         read = await exchange.offload(partial(dialect.read_for_counting, exchange.data, model.cache))
         exchange.names = read.names

@@ -130,9 +130,8 @@ class Exchange:
             return
         await self._begin(status, content_type, [(b"content-length", b"%d" % len(body))])
         await self._send({"type": "http.response.body", "body": body, "more_body": True})
-        await wait_until_written(
-            self._socket["transport"], self._socket["flow"]
-        )  # so that the log tells if it never is
+        # So that the log tells if the body is never written.
+        await wait_until_written(self._socket["transport"], self._socket["flow"])
         await self._send({"type": "http.response.body", "body": b""})
 
     async def fail(self, error: ApiError, body: bytes) -> None:

@@ -82,7 +82,7 @@ class Live:
         return await exchange.offload(lambda: encode(tokenize(model, source)))
 
     async def model(self) -> Model:
-        return self.service.model or await self.service.ready()
+        return await self.service.loaded()
 
     async def models(self) -> dict[str, dict[str, Any]]:
         """What to tell of each model and adapter, by its name."""

@@ -8,7 +8,7 @@ from tokenkeep.events import Alternatives
 
 from ...errors import engine_fault
 from ...pacing.pieces import long_array
-from ..base import Column
+from ..base import Column, Fetch
 
 TOKEN_SCORES = "token_scores"  # recordings hold this name
 
@@ -29,6 +29,12 @@ class TokenScores(Column, frozen=True):
         if any(tuple(token for _, token in row) != self.token_ids for row in rows):
             raise engine_fault("sent the logprobs of other tokens than those of token_ids_logprob")
         return rows
+
+
+def scored_ids(fetch: Fetch) -> tuple[int, ...]:
+    """Empty if none are asked for. A prompt that is scored has their scores too."""
+    column = fetch.column(TokenScores)
+    return column.token_ids if column else ()
 
 
 def triples(row: Alternatives) -> list[tuple[float, int, None]]:

@@ -10,6 +10,7 @@ from msgspec.json import encode
 
 from ...errors import bad_request
 from ..base import Fetch, Job, Prompt, Routing, Sampling
+from ..columns.token_scores import scored_ids
 from .connection import RequestParts
 from .info import ServerInfo
 
@@ -90,7 +91,7 @@ def pinned_rank(routing: Routing, info: ServerInfo | None) -> int | None:
 
 def _fetch_fields(fetch: Fetch, info: ServerInfo) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    if fetch.logprobs or fetch.prompt_scores or fetch.token_ids:
+    if fetch.logprobs or fetch.prompt_scores or scored_ids(fetch):
         fields["return_logprob"] = True
         fields["top_logprobs_num"] = max(fetch.alternatives, fetch.prompt_alternatives if fetch.prompt_scores else 0)
         fields["logprob_start_len"] = fetch.scores_start if fetch.prompt_scores else -1
