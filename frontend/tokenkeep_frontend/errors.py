@@ -54,6 +54,13 @@ class EngineDown(ApiError):
     """No request can be served now, whatever the last health check said."""
 
 
+class TextOnly(ApiError):
+    """A request has an image, and the model or its engine takes none."""
+
+    def __init__(self, param: str, problem: str) -> None:
+        super().__init__(400, "invalid_request", f"{param}: {problem}", param)
+
+
 class TooLong(ApiError):
     """A full context, in the words by which LiteLLM knows one. No other error says "context length"."""
 

@@ -38,7 +38,7 @@ def test_every_field_is_honoured_or_refused_by_name(model, tokens, dialect):
         ({"thinking": {"type": "deep"}}, "thinking"),
         ({"reasoning": "none"}, "reasoning"),
         ({"enable_thinking": "perhaps"}, "enable_thinking"),
-        ({"thinking": {"type": "enabled", "clear_thinking": True}}, "thinking.clear_thinking"),
+        ({"thinking": {"type": "enabled", "clear_thinking": [1]}}, "thinking.clear_thinking"),
         ({"reasoning": {"max_tokens": 0}}, "reasoning.max_tokens"),
         ({"nvext": {"top_k": 0}}, "nvext.top_k"),
         ({"lora_path": 1}, "lora_path"),

@@ -73,7 +73,7 @@ ODD_HABITS = {
     "counts messages": {"text": "{{ loop.index }}{{ m.content }}"},
     "drops a word": {"text": "{{ m.content if 'secret' not in m.content }}"},
     "refuses a tool": {"top": refusing("tools and tools | selectattr('function.name', 'eq', 'wait') | list")},
-    "refuses a variable": {"top": refusing("mood == 'bad' or reasoning_effort == 'max'")},
+    "refuses a variable": {"top": refusing("mood == 'bad' or reasoning_effort == 'vast'")},
     "thinking_mode": {"end": "{{ 'quick' if thinking_mode == 'disabled' }}"},
     "two switches": {"end": "{{ 'quick' if not thinking | default(enable_thinking) }}"},
 }
@@ -198,7 +198,7 @@ def test_parts_are_read_as_text_or_reasoning(load, fields, wanted):
         ("refuses a tag", {"messages": [say("system", "S"), say("developer", "D"), say("user", "<odd>"), ANSWER, QUESTION]}, "messages[2]"),
         ("refuses a tool", {"tools": TOOLS}, "tools[1]"),
         ("refuses a variable", {"chat_template_kwargs": {"tone": "dry", "mood": "bad"}}, "chat_template_kwargs.mood"),
-        ("refuses a variable", {"reasoning_effort": "max"}, "reasoning_effort"),
+        ("refuses a variable", {"reasoning_effort": "vast"}, "reasoning_effort"),
         ("none", {"messages": [say("user", "Q", tool_calls=[A])]}, "messages[0].tool_calls"),
         ("none", {"messages": [calling(call(1, "{}"))]}, "messages[0].tool_calls[0].id"),
         ("none", {"messages": [say("assistant", [{"type": "thinking"}])]}, "messages[0].content[0].thinking"),

@@ -116,7 +116,7 @@ def test_a_nested_parameter_is_shown(load, name, parameters):
         ("Hunyuan-Hy3", {"reasoning_effort": "high"}, {"reasoning_effort": "no_think"}),
         ("Seed-OSS", {}, {"thinking_budget": 0}),
         ("gpt-oss", {}, {"reasoning_effort": "none"}),
-        ("GLM-5.3", {}, {}),
+        ("Kimi-K2", {}, {}),
     ],
 )
 @pytest.mark.parametrize("asked", [{"enable_thinking": True}, {"thinking": False}, {"reasoning_effort": "none"}])

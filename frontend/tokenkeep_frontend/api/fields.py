@@ -17,6 +17,7 @@ from ..engines.columns.token_scores import TokenScores
 from ..errors import bad_request
 from ..generation.ask import Ask, RawPrompts
 from .body import check_depth_of_text, convert
+from .hints import hints_in
 from .history import Body, History
 from .spellings import respell, spelled_as, with_thinking
 from .toolset import Toolset
@@ -240,6 +241,7 @@ class TurnFields(GenerationFields, kw_only=True):
 
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Effort | None = None
+    verbosity: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool | None = None
     required_prefix_token_ids: list[int] = []
@@ -258,7 +260,7 @@ class TurnFields(GenerationFields, kw_only=True):
         fetch = Fetch(logprobs=self.logprobs, alternatives=self.top_logprobs, meta_info=self.return_meta_info)
         return self.ask_for(conversation, fetch, body.headers, tool_choice, separate_reasoning=self.separate_reasoning)
 
-    def conversation(self, history: History, toolset: Toolset) -> Conversation:
+    def conversation(self, body: Body, history: History, toolset: Toolset) -> Conversation:
         continued = bool(self.continue_final_message)
         if self.input_ids is not None and self.required_prefix_token_ids:
             raise bad_request("required_prefix_token_ids", "this cannot be combined with input_ids")
@@ -268,19 +270,24 @@ class TurnFields(GenerationFields, kw_only=True):
             prefix = history.prefix(self.required_prefix_token_ids, continued=continued)
         else:
             prefix = Prefix(self.input_ids, None, "input_ids")
+        hints = list(hints_in(body.fields))
+        if history.effort:
+            self.reasoning_effort = history.effort.value
+            hints.append(history.effort)
+        messages, loaded_tools = toolset.load(history.messages, history.tool_references)
         conversation = Conversation(
-            messages=history.messages,
+            messages=messages,
             tools=toolset.tools,
-            variables=self.variables(),
+            loaded_tools=loaded_tools,
+            variables={hint.variable: hint.value for hint in hints if hint.value is not None} | self.variables(),
+            hints={hint.where: hint.variable for hint in hints},
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=continued,
             prefix=prefix,
             warnings=toolset.warnings,
         )
-        images = conversation.images
-        if len(images) > limits.IMAGES:
-            raise bad_request(images[limits.IMAGES].where, f"a request has at most {limits.IMAGES} images")
-        return conversation
+        other_media = [each for each in conversation.images if each.kind != "image"]
+        return conversation.with_notes_for(other_media) if other_media else conversation
 
     def variables(self) -> dict[str, Any]:
         if self.reasoning_effort is None:

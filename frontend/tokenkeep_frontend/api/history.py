@@ -14,6 +14,7 @@ from ..core.conversation import Prefix
 from ..core.messages import Assistant, Message, without_nulls
 from ..errors import bad_request
 from .body import Fields, check_depth, decode, list_in, objects_in
+from .hints import Hint
 from .toolset import Toolset
 
 TOKEN_KEYS = ("prompt_token_ids", "generation_token_ids")
@@ -38,6 +39,10 @@ class Item(msgspec.Struct, frozen=True, gc=False):
     """Its `TOKEN_KEYS`."""
     tools: list[tuple[Fields, str]] = []
     """That it offers, each with its place."""
+    tool_references: dict[int, list[str]] = {}
+    """The names of the tools that its results refer to, by the index of their message."""
+    effort: Hint | None = None
+    """That it sets for the turns after it."""
 
 
 class History(NamedTuple):
@@ -45,6 +50,8 @@ class History(NamedTuple):
     tokens: dict[int, Fields]
     """By the index of their message."""
     tools: list[tuple[Fields, str]]
+    tool_references: dict[int, list[str]] = {}
+    effort: Hint | None = None
 
     def prefix(self, given: list[int], *, continued: bool) -> Prefix | None:
         """Through the assistant's last turn whose tokens the client has: in a field, or else in that message."""
@@ -77,18 +84,23 @@ def read_history(
     if first:
         items.insert(0, first)
     messages: list[Message] = []
-    tokens, tools = {}, []
+    tokens, tools, references, effort = {}, [], dict[int, list[str]](), None
     for item in _with_turns_joined(items) if joins_turns else items:
+        if item.tool_references:
+            references |= {len(messages) + index: names for index, names in item.tool_references.items()}
+        effort = item.effort or effort
         messages += item.messages
         if item.tokens and any(item.tokens.values()):
             tokens[len(messages) - 1] = item.tokens
         if item.tools:
             tools += item.tools
-    return History(tuple(messages), tokens, tools)
+    return History(tuple(messages), tokens, tools, references, effort)
 
 
-def read_tools(body: Body, add: Callable[[Toolset, Fields, str], None], more: list[tuple[Fields, str]]) -> Toolset:
-    """`add` takes each tool and its place. `more` are those that stand in the history."""
+def read_tools(
+    body: Body, add: Callable[[Toolset, Fields, str], None], more: list[tuple[Fields, str]], *, defers: bool = True
+) -> Toolset:
+    """`add` takes each tool and its place. `more` stand in the history. A dialect that `defers` has references."""
     given = body.fields.get("tools", [])
 
     def read() -> Toolset:
@@ -97,6 +109,8 @@ def read_tools(body: Body, add: Callable[[Toolset, Fields, str], None], more: li
         toolset = Toolset(msgspec.json.encode(tools))
         for tool, where in *objects_in({"tools": tools}, "tools"), *more:
             add(toolset, tool, where)
+        if defers:
+            toolset.defer()
         return toolset
 
     if not isinstance(given, Raw):
@@ -116,7 +130,7 @@ def _read_items(body: Body, name: str, read: Callable[[Fields, str], Item]) -> l
     for index in [index for index, item in enumerate(items) if item is None]:
         where = f"{name}[{index}]"
         item = items[index] = _read(read, decode(raws[index], where=where), where)
-        size = OBJECTS_PER_JSON_BYTE * len(raws[index]) if item.tokens or item.tools else 0
+        size = OBJECTS_PER_JSON_BYTE * len(raws[index]) if item.tokens or item.tools or item.tool_references else 0
         body.cache.put(keys[index], item, size + sum(message.size() for message in item.messages))
     return items
 
@@ -151,4 +165,5 @@ def _joined(items: list[Item]) -> Item:
         calls=tuple([call for part in parts for call in part.calls]),
         where=parts[0].where,
     )
-    return Item((turn,), {key: ids for item in items for key, ids in item.tokens.items()})
+    effort = next((item.effort for item in reversed(items) if item.effort), None)
+    return Item((turn,), {key: ids for item in items for key, ids in item.tokens.items()}, effort=effort)

@@ -2,10 +2,11 @@
 
 import base64
 import re
+from collections.abc import Callable
 
 from ..core import limits
 from ..core.messages import Image
-from ..errors import bad_request
+from ..errors import ApiError, bad_request
 from .body import Fields, object_in, string_in
 
 _SIGNATURES = {
@@ -14,6 +15,24 @@ _SIGNATURES = {
     "image/gif": re.compile(rb"GIF8[79]a"),
     "image/webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
 }
+_OTHER_MEDIA = {
+    **dict.fromkeys(["document", "file", "input_file"], "document"),
+    **dict.fromkeys(["input_audio", "audio_url"], "sound"),
+    "video_url": "video",
+}
+
+
+def in_result(part: Fields, where: str, image_type: str, read: Callable[[Fields, str], Image]) -> Image | None:
+    """Nothing if the part is no medium. What a tool returns is not the client's choice, so none is refused here."""
+    kind = part.get("type")
+    if isinstance(kind, str) and kind in _OTHER_MEDIA:
+        return Image("", None, where, kind=_OTHER_MEDIA[kind])
+    if kind != image_type:
+        return None
+    try:
+        return read(part, where)
+    except ApiError as error:
+        return Image("", None, error.param or where, problem=error.message.removeprefix(f"{error.param}: "))
 
 
 def chat_image(part: Fields, where: str) -> Image:

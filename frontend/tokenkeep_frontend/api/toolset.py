@@ -3,11 +3,14 @@
 import json
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from tokenkeep import Completion
 from tokenkeep.events import Notice
 from tokenkeep.parsing.bodies.json import encodable, load
 
-from ..core.conversation import ToolChoice, Tools
+from ..core.conversation import NO_TOOLS, Tool, ToolChoice, Tools
+from ..core.messages import Message
 from ..errors import bad_request
 from .body import Fields, object_in, objects_in, string_in
 
@@ -31,6 +34,9 @@ class Toolset:
         self.tools = Tools()
         self._by_name: dict[str, ClientTool] = {}
         self._hosted: list[str] = []
+        self._functions: dict[str, tuple[Tool, str]] = {}
+        """With their places."""
+        self._deferred: set[str] = set()
 
     @property
     def warnings(self) -> list[Notice]:
@@ -46,6 +52,37 @@ class Toolset:
     def echo(self, name: str, arguments: str) -> str:
         """A call's arguments, as they are read when the client sends the call back."""
         return custom_arguments(custom_input(arguments)) if self.called(name).is_custom else arguments
+
+    def defer(self) -> None:
+        """Takes the tools with `defer_loading` out of the prompt, unless only a hosted tool could search for them."""
+        if any(name.startswith("tool_search") for name in self._hosted):
+            return
+        offered = [
+            pair for pair in zip(self.tools.definitions, self.tools.places, strict=True) if not _is_deferred(pair[0])
+        ]
+        self.tools = Tools([tool for tool, _ in offered], [place for _, place in offered])
+        self._deferred = self._functions.keys() - {tool["function"]["name"] for tool, _ in offered}
+
+    def load(
+        self, messages: tuple[Message, ...], references: dict[int, list[str]]
+    ) -> tuple[tuple[Message, ...], Tools]:
+        """The messages, with each tool shown in the results that refer to it; and those of them that were deferred."""
+        if not references:
+            return messages, NO_TOOLS
+        shown, loaded = list(messages), Tools()
+        waiting = set(self._deferred)
+        for index, names in references.items():
+            result, lines = messages[index], []
+            for name in dict.fromkeys(names):
+                lines.append(self._describe(name))
+                if name in waiting:
+                    waiting.remove(name)
+                    tool, place = self._functions[name]
+                    loaded.definitions.append(tool)
+                    loaded.places.append(place)
+            listing = "\n".join(["<tools>", *lines, "</tools>"])
+            shown[index] = replace(result, text=f"{result.text}\n{listing}" if result.text else listing)
+        return tuple(shown), loaded
 
     def check_resumed(self, resumed: Completion | None) -> None:
         """A custom call's input is decoded from its whole arguments, so it cannot come in two replies."""
@@ -131,6 +168,13 @@ class Toolset:
             raise bad_request(f"{where}.name", f"the model would know this tool and another both as {name!r}")
         self.tools.definitions.append(outer | {"type": "function", "function": function | {"name": name}})
         self.tools.places.append(where.removesuffix(".function"))
+        self._functions.setdefault(name, (self.tools.definitions[-1], self.tools.places[-1]))
+
+    def _describe(self, name: str) -> str:
+        """A tool that the request does not have, as when its server has gone, is only named."""
+        function = self._functions[name][0]["function"] if name in self._functions else {"name": name}
+        shown = {key: function[key] for key in ("name", "description", "parameters") if key in function}
+        return json.dumps(shown, ensure_ascii=False)
 
     def _allowed(self, entry: Fields, where: str) -> list[str]:
         kind = string_in(entry, "type", where)
@@ -163,6 +207,10 @@ def custom_input(arguments: str) -> str:
     if isinstance(value, dict) and list(value) == [_INPUT] and isinstance(value[_INPUT], str):
         return encodable(value[_INPUT])
     return arguments
+
+
+def _is_deferred(tool: Tool) -> bool:
+    return tool.get("defer_loading") is True or tool["function"].get("defer_loading") is True
 
 
 def _name(tool: Fields, where: str) -> str:

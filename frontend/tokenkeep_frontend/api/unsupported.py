@@ -37,9 +37,8 @@ _FOR_IMAGES = {
 """These ask for nothing in a request that has no image."""
 
 _FIELDS_INSIDE = {
-    "thinking": ("budget_tokens", "clear_thinking", "keep"),
-    "reasoning": ("max_tokens", "budget_tokens", "context", "mode", "experimental"),
-    "text": ("verbosity",),
+    "thinking": ("budget_tokens",),
+    "reasoning": ("max_tokens", "budget_tokens", "mode", "experimental"),
     "output_config": ("task_budget",),
     "prompt_cache_options": ("prewarm",),
     "nvext": (
@@ -60,20 +59,13 @@ _NEUTRAL: dict[str, list[Any]] = {
     "best_of": [1],
     "beam_width": [1],
     "tool_choice": ["none", "auto"],
-    "context": ["auto"],
     "mode": ["standard"],
 }
 """Beside null, false and what is empty, these values ask for nothing. Elsewhere 0 is a setting."""
 
 _ONLY_A_FORMAT = "return_flat_raw_top_logprobs_b64"  # true by default in SGLang, and idle without another field
 
-_ADVICE = {
-    **dict.fromkeys(["conversation", "background"], "this is not supported: send the whole conversation as input"),
-    **dict.fromkeys(
-        ["text.verbosity", "reasoning.context"],
-        "this is not supported. Codex and the Agents SDK send it for OpenAI's own models: give them another name",
-    ),
-}
+_ADVICE = dict.fromkeys(["conversation", "background"], "this is not supported: send the whole conversation as input")
 
 
 def refuse_unsupported(body: dict[str, Any], honoured: Collection[str]) -> None:
@@ -87,7 +79,7 @@ def refuse_unsupported(body: dict[str, Any], honoured: Collection[str]) -> None:
         for key in _FIELDS_INSIDE.get(name, ()):
             path = f"{name}.{key}"
             if path not in honoured and isinstance(value, dict) and _is_set(key, value.get(key)):
-                raise bad_request(path, _ADVICE.get(path, "this is not supported"))
+                raise bad_request(path, "this is not supported")
     for where, value in thinking_switches(body).items():
         if as_bool(value) is None:
             raise bad_request(where, "this neither switches thinking on nor off")

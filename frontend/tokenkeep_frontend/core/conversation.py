@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from msgspec import Struct
 from msgspec.json import encode
+from msgspec.structs import replace
 
 from tokenkeep.events import Notice
 
@@ -14,6 +15,8 @@ from .messages import Image, Message
 
 Tool = dict[str, Any]
 """In the shape of OpenAI's chat, which templates and parsers read."""
+
+_NOT_SHOWN = "image_not_shown"
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,12 @@ class Prefix(Struct, frozen=True):
 class Conversation(Struct, frozen=True, kw_only=True):
     messages: tuple[Message, ...]
     tools: Tools = NO_TOOLS
+    loaded_tools: Tools = NO_TOOLS
+    """More that the model may call. Results show them, so they are no part of the prompt's beginning."""
     variables: dict[str, Any] = {}
     """For the template."""
+    hints: dict[str, str] = {}
+    """The client's fields that the prompt need not follow, and the variable that each is about."""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     prefix: Prefix | None = None
@@ -70,6 +77,10 @@ class Conversation(Struct, frozen=True, kw_only=True):
         return [image for message in self.messages if message.images for image in message.images]
 
     @property
+    def callable_tools(self) -> list[Tool]:
+        return self.tools.definitions + self.loaded_tools.definitions
+
+    @property
     def is_given_whole(self) -> bool:
         """Whether the client sent the prompt's IDs. Its messages then only bring their images."""
         return self.prefix is not None and self.prefix.from_client and self.prefix.message is None
@@ -79,6 +90,26 @@ class Conversation(Struct, frozen=True, kw_only=True):
             return message.with_parts(text_for(part) if isinstance(part, Image) else part for part in message.parts())
 
         return tuple([as_text(message) if message.images else message for message in self.messages])
+
+    def with_notes_for(self, unshown: list[Image]) -> Self:
+        """With a few words in the place of each of these, and one warning for all that are left out."""
+        notes = {image: f"\n[The {image.kind} here cannot be shown to you.]\n" for image in unshown}
+
+        def noted(message: Message) -> Message:
+            return message.with_parts(
+                notes.get(part, part) if isinstance(part, Image) else part for part in message.parts()
+            )
+
+        problem = f"the model has a note in place of the {unshown[-1].kind} at {unshown[-1].where}"
+        if len(unshown) > 1:
+            problem += f", and of {len(unshown) - 1} before it"
+        earlier = [each.message for each in self.warnings if each.code == _NOT_SHOWN]
+        others = [each for each in self.warnings if each.code != _NOT_SHOWN]
+        return replace(
+            self,
+            messages=tuple([noted(message) if message.images else message for message in self.messages]),
+            warnings=[*others, Notice(_NOT_SHOWN, "; ".join([*earlier, problem]))],
+        )
 
 
 class ToolChoice(Struct, frozen=True, kw_only=True):

@@ -30,6 +30,10 @@ class Image(Struct, frozen=True):
     where: str
     offset: int = 0
     """In its message's text."""
+    kind: str = "image"
+    """A result may also have a document, a sound or a video, which no model is shown."""
+    problem: str = ""
+    """Why it could not be read. In a result, that matters only if the model takes images."""
 
     @classmethod
     def of(cls, media_type: str, data: bytes, where: str) -> Self:

@@ -8,7 +8,7 @@ import asyncio
 
 from ..core.cache import Cache
 from ..core.messages import Image, ImageSpan
-from ..errors import ApiError, bad_request
+from ..errors import ApiError, TextOnly, bad_request
 from ..model.model import Model
 from .base import Engine, Fetch, Job, Prompt, Sampling, meta_of
 
@@ -61,14 +61,14 @@ class ImageMeter:
             job = Job(prompt=prompt, sampling=Sampling(max_tokens=0), fetch=Fetch(prompt_ids=True))
             made = (await meta_of(self._engine, job)).get("prompt_ids", [])
         except ApiError as error:
-            if error.status != 400:
+            if error.status != 400 or isinstance(error, TextOnly):
                 raise
             raise ApiError(400, error.code, f"{image.where}: {error.message}", image.where) from None
         count = len(made) - len(ids) + 1
         if not made:
             raise bad_request(image.where, "the engine does not return prompt_token_ids: images need a newer SGLang")
         if made == ids:
-            raise bad_request(image.where, "the engine ignores images: it runs this model for text alone")
+            raise TextOnly(image.where, "the engine ignores images: it runs this model for text alone")
         if count < 1 or made != ids[:at] + [ids[at]] * count + ids[at + 1 :]:
             problem = "with this model, the engine does more to a prompt than repeat each image's pad token"
             raise bad_request(image.where, f"{problem}, so exact tokens cannot be kept")

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from tokenkeep import Step
 
-from ..errors import CommandError, bad_request, engine_fault
+from ..errors import CommandError, TextOnly, bad_request, engine_fault
 from ..model.model import Model
 from .base import NOT_FINITE, Engine, EngineFacts, Job, Sampling, Sink
 from .columns.sampling_mask import MASK, MASK_LOGPROBS, SamplingMask
@@ -44,7 +44,8 @@ class LocalEngine(Engine):
 
     async def generate(self, job: Job, sink: Sink) -> None:
         if job.prompt.images:
-            raise bad_request(None, "the local engine takes no images: start with --backend and an SGLang server")
+            problem = "the local engine takes no images: start with --backend and an SGLang server"
+            raise TextOnly(job.prompt.images[0].image.where, problem)
         if job.sampling.grammar:
             raise bad_request(
                 None,

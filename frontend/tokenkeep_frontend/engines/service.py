@@ -8,8 +8,10 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from ..core import limits
 from ..core.conversation import Conversation
-from ..errors import FAULT, UNREACHABLE, ApiError, CommandError, EngineDown, bad_request, engine_unavailable
+from ..core.messages import Image, ToolResult
+from ..errors import FAULT, UNREACHABLE, ApiError, CommandError, EngineDown, TextOnly, bad_request, engine_unavailable
 from ..model.defaults import EngineDefaults
 from ..model.imports import import_transformers
 from ..model.model import Model
@@ -85,18 +87,33 @@ class Service:
         return await self._through_breaks(self.ready)
 
     async def measured(self, conversation: Conversation) -> Conversation:
-        """With the tokens that the engine makes of its images."""
+        """With the tokens that the engine makes of its images. A text model gets notes for those in results."""
         images = conversation.images
         if not images:
             return conversation
+        try:
+            return replace(conversation, image_tokens=await self._measure(images))
+        except TextOnly as refusal:
+            for message in conversation.messages:
+                if message.images and not isinstance(message, ToolResult):
+                    raise refusal.renamed({refusal.param or "": message.images[0].where}) from None
+            return conversation.with_notes_for(images)
+
+    async def _measure(self, images: list[Image]) -> dict[str, int]:
+        model = await self._through_breaks(self.loaded)
+        model.vision.check(images[0])
+        if len(images) > limits.IMAGES:
+            raise bad_request(images[limits.IMAGES].where, f"a request has at most {limits.IMAGES} images")
         for image in images:
+            if image.problem:
+                raise bad_request(image.where, image.problem)
             if not image.digest and not self._settings.allow_image_urls:
                 raise bad_request(image.where, "send a data: URL, or start with --allow-image-urls for web URLs")
 
         async def measure() -> dict[str, int]:
             return await self._meter.measure(await self.ready(), images)
 
-        return replace(conversation, image_tokens=await self._through_breaks(measure))
+        return await self._through_breaks(measure)
 
     async def adapters_seen(self, wanted: str) -> list[str]:
         return await self._through_breaks(partial(self.engine.adapters_seen, wanted))

@@ -239,6 +239,9 @@ class Choice:
         if ask.reasoning_budget is not None and finish.reasoning_tokens > ask.reasoning_budget:
             message = f"the model reasoned for {finish.reasoning_tokens} tokens, on a budget of {ask.reasoning_budget}"
             finish.warnings.append(Notice("thinking_over_budget", message))
+        if ask.tool_choice.mode == "none" and (name := self.plan.unparsed_call(self._tally.ids, finish)):
+            message = f"tool_choice is none, and the model called {name!r} all the same: that is left as text"
+            finish.warnings.append(Notice("call_not_allowed", message))
         events = self._tally.events()
         calls = [event for event in events if isinstance(event, CallPart)]
         resumed = self.plan.resumed

@@ -8,13 +8,14 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from tokenkeep import Completion, Keeper, Options, Step, Vocabulary
+from tokenkeep import Completion, Finish, Keeper, Options, Step, Vocabulary
 from tokenkeep.events import Notice
 from tokenkeep.formats import Format
 
 from ..core.conversation import Conversation
 from ..core.messages import Assistant
 from ..engines.base import PENALTIES, Adapter, Fetch, Job, Prompt, Routing, Sampling, new_id
+from ..prompt.samples import SAMPLE_TOOL
 from .ask import Ask
 
 
@@ -73,6 +74,18 @@ class Plan:
         delta = keeper.feed(Step(self.ask.resume_ids))
         return Completion.of([delta] if delta.finish else [delta, keeper.pause()])
 
+    def unparsed_call(self, ids: Sequence[int], finish: Finish) -> str | None:
+        """For an output that was read without tools, the name in the first call that it has."""
+        if not self.options.tool_call_parser:
+            return None
+        ended = finish.stop is not None and finish.stop.kind != "string"
+        step = Step([*self.ask.resume_ids, *ids], finish="stop" if ended else "length")
+        try:
+            calls = Completion.of([self._keeper_of_calls.sibling().feed(step)]).calls
+        except ValueError:  # the prompt ends where no call can be read from
+            return None
+        return calls[0].name if calls else None
+
     def stops_on(self, token: int) -> bool:
         """Whether the engine ends an output with this token."""
         sampling = self.ask.sampling
@@ -110,6 +123,12 @@ class Plan:
     def _keepers(self) -> list[Keeper]:
         """A prompt is read once: it may have a million tokens and a hundred choices."""
         return [Keeper(self.vocabulary, self.options, prompt.packed or self.assumed_prompt) for prompt in self.prompts]
+
+    @cached_property
+    def _keeper_of_calls(self) -> Keeper:
+        tools = self.ask.conversation.callable_tools or [SAMPLE_TOOL]  # without any, no call is looked for
+        options = replace(self.options, tools=tools, stop=[])
+        return Keeper(self.vocabulary, options, self.prompts[0].packed or self.assumed_prompt)
 
     def _fetch(self, choice: int) -> Fetch:
         """A client that resumes has the experts of all its tokens but the last."""

@@ -118,7 +118,7 @@ def _with_defaults(model: Model, given: Sampling) -> Sampling:
 
 
 def _chat_options(model: Model, ask: Ask, conversation: Conversation) -> Options:
-    tools = [] if ask.tool_choice.mode == "none" else conversation.tools.definitions
+    tools = [] if ask.tool_choice.mode == "none" else conversation.callable_tools
     calls = model.parsers.calls
     if tools and not calls.name:
         # Calls that the template shows come back as text, with a warning. But none can be forced.
@@ -148,7 +148,8 @@ def _grammar(model: Model, ask: Ask, options: Options, prompt: Sequence[int]) ->
         if not is_forced and not ask.sampling.grammar:
             return None
         choice = ToolChoice(mode=choice.mode, names=choice.names if is_forced else ())
-    return chat_grammar(model, ask.sampling.grammar, choice, options, prompt, ask.conversation.tools.json)
+    tools_json = ask.conversation.tools.json + ask.conversation.loaded_tools.json
+    return chat_grammar(model, ask.sampling.grammar, choice, options, prompt, tools_json)
 
 
 def _unknown_formats(model: Model, conversation: Conversation) -> list[Notice]:

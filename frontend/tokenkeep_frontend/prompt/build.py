@@ -42,12 +42,14 @@ class PromptBuilder:
             self.check_ids(prefix.where, prefix.ids)
             if not has_images:
                 self._vision.refuse_lost_images(prefix.ids, prefix.where)
-        if not has_images:
-            return self._build(conversation, conversation, most)
-        shown, images = self._vision.as_text(conversation, self._incremental.text)
-        built = self._build(conversation, shown, most)
-        ids, spans = self._vision.expand(conversation, images, built.packed)
-        return BuiltPrompt(ids, built.warnings, spans)
+        if has_images:
+            shown, images = self._vision.as_text(conversation, self._incremental.text)
+            built = self._build(conversation, shown, most)
+            ids, spans = self._vision.expand(conversation, images, built.packed)
+        else:
+            built = self._build(conversation, conversation, most)
+            ids, spans = built.packed, ()
+        return BuiltPrompt(ids, built.warnings + self._template.unfollowed_hints(conversation), spans)
 
     def check_ids(self, param: str, ids: Iterable[Any]) -> None:
         """A single ID beyond the vocabulary kills SGLang."""

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from ..core.conversation import Conversation
 from ..core.messages import Image, ImageSpan
 from ..core.packed import Packed, pack
-from ..errors import bad_request
+from ..errors import TextOnly, bad_request
 from .escaping import as_written
 from .extending import Unextendable
 from .template import Template
@@ -39,17 +39,24 @@ class Vision:
         self.pad = pads[0] if pads else None
         """The engine is sent one for each image, and repeats it for each of the image's tokens."""
         self._pad_texts = [vocabulary.pieces[token].decode() for token in (*pads, *tokens(_OTHER_MEDIA_KEYS))]
+        self._has_shown_one = False
+
+    def check(self, image: Image) -> None:
+        """Raises `TextOnly` if the model takes no images."""
+        if not self._has_shown_one:
+            self.markers([image], {})
+            self._has_shown_one = True
 
     def markers(self, images: list[Image], variables: dict[str, Any]) -> list[str]:
         """The text for each, since a template may number them."""
         if self.pad is None:
-            raise bad_request(images[0].where, "this model takes no images: its config.json names no token for them")
+            raise TextOnly(images[0].where, "this model takes no images: its config.json names no token for them")
         word, pad = {"type": "text", "text": _WORD}, self._pad_texts[0]
         parts = [word, *[{"type": "image"}, word] * len(images)]
         markers = self._template.apply([{"role": "user", "content": parts}], variables).split(_WORD)[1:-1]
         if len(markers) != len(images) or any(marker.count(pad) != 1 for marker in markers):
             problem = f"this model's chat template does not put one {pad} in an image's place"
-            raise bad_request(images[0].where, f"{problem}, so images are not supported")
+            raise TextOnly(images[0].where, f"{problem}, so images are not supported")
         return markers
 
     def as_text(

@@ -7,8 +7,10 @@ from functools import partial
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
+from msgspec.json import encode
 from msgspec.structs import replace
 
+from tokenkeep.events import Notice
 from tokenkeep.formats import Format
 
 from ..core.cache import OBJECTS_PER_JSON_BYTE, Cache
@@ -17,13 +19,15 @@ from ..core.messages import Message
 from ..encoding.encoder import Encoder
 from ..encoding.markers import SEAM
 from ..errors import ApiError, bad_request
+from .efforts import EFFORT
 from .escaping import Escaper, as_written, visible
+from .hints import KEEPS_REASONING, Hints
 from .renderers.base import Missing, Renderer
 from .reshaping import reshape
 from .reshaping.markup import Parts, split
 from .reshaping.missing import first_missing
 from .reshaping.needs import Needs
-from .samples import SAMPLE_QUESTION, SAMPLE_TOOLS, TemplateMessage
+from .samples import SAMPLE_QUESTION, SAMPLE_TOOL, SAMPLE_TOOLS, TemplateMessage
 from .thinking import Thinking
 from .tools import ToolFitter
 
@@ -50,8 +54,8 @@ class Template:
         if not self._try([SAMPLE_QUESTION.as_chat()], []):  # some loop over their tools without looking
             self._no_tools = []
         self._thinking = Thinking(self._try, renderer.code, self.defaults)
-        thinking_on = self._thinking.translate({"thinking": True, "enable_thinking": True})
-        self.needs = Needs(partial(self._try, **thinking_on), renderer.code)
+        self.needs = Needs(partial(self._try, **self._thinking.on), renderer.code)
+        self._hints = Hints(self._try_hint, renderer.code)
         self._tools = ToolFitter(self._try)
         self.shows_tools = self._tools.shows_tools
         self.shows_reasoning = self.needs.shows_reasoning
@@ -91,7 +95,13 @@ class Template:
 
     def apply(self, messages: list[TemplateMessage], variables: dict[str, Any]) -> str:
         """What the template makes of these very messages, or nothing if it refuses."""
-        return self._try(messages, [], **self.defaults | self._thinking.translate(variables))
+        return self._try(messages, [], **self._translated(variables))
+
+    def unfollowed_hints(self, conversation: Conversation) -> list[Notice]:
+        places = [where for where, name in conversation.hints.items() if not self._follows(name, conversation)]
+        if not places:
+            return []
+        return [Notice("hint_not_followed", f"this prompt has no way to follow {' or '.join(places)}")]
 
     def check_shown(self, messages: Sequence[Message], text: str, start: int = 0) -> None:
         """Raises unless `text` has the messages from index `start` on."""
@@ -102,6 +112,28 @@ class Template:
     def split(self, text: str) -> Parts | None:
         """The reasoning and the answer in an assistant's text, if it has them as the model wrote them."""
         return split(text, self.needs, self.format)
+
+    def _translated(self, variables: dict[str, Any]) -> dict[str, Any]:
+        return self.defaults | self._hints.translate(self._thinking.translate(variables))
+
+    def _follows(self, name: str, conversation: Conversation) -> bool:
+        variables, with_tools = conversation.variables, bool(conversation.tools)
+        if name not in variables or conversation.is_given_whole:
+            return False
+        if name == EFFORT:
+            return self._thinking.has_efforts
+        if name == KEEPS_REASONING and conversation.prefix:  # earlier tokens stand, reasoning and all
+            return bool(variables[name])
+
+        def probe() -> bool:
+            return self._hints.is_followed(name, self._translated(variables), with_tools)
+
+        known_by = encode(variables)
+        return self._cache.get_or_make(("hint", name, known_by, with_tools), probe, lambda _: len(known_by))
+
+    def _try_hint(self, messages: Sequence[Message], with_tools: bool, variables: dict[str, Any]) -> str:
+        spelled, tools = list(map(self.needs.spelling.of, messages)), [SAMPLE_TOOL] if with_tools else []
+        return self._try(spelled, tools, **self._thinking.on | variables | {"add_generation_prompt": True})
 
     def _first_missing(self, messages: Sequence[Message], text: str, start: int = 0) -> int | None:
         """Both sides are compared as they were written. Only a message with an image is not so already."""
@@ -131,7 +163,7 @@ class Template:
             shown = self._shown(tools, defensive) if tools else []
         except RecursionError:
             raise _Refused("it is nested too deeply") from None
-        arguments = self.defaults | self._thinking.translate(variables)
+        arguments = self._translated(variables)
         arguments["add_generation_prompt"] = conversation.add_generation_prompt and not continued
         arguments["continue_final_message"] = continued
         return self.escaper.settle(self._apply(list(map(self.needs.spelling.of, history)), shown, arguments))
@@ -160,7 +192,7 @@ class Template:
         if refuses(question, 0, variables) and not refuses(question, 0, {}):
             pairs = list(variables.items())
             name = pairs[_first_refused(len(pairs), lambda count: refuses(question, 0, dict(pairs[:count])))][0]
-            return name if name == "reasoning_effort" else f"chat_template_kwargs.{name}"
+            return name if name == EFFORT else f"chat_template_kwargs.{name}"
         if tools.places and refuses(question, all_tools, variables) and not refuses(question, 0, variables):
             return tools.places[_first_refused(all_tools, lambda count: refuses(question, count, variables))]
         index = _first_refused(len(messages), lambda count: refuses(messages[:count], all_tools, variables))

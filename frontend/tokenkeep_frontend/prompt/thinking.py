@@ -1,7 +1,8 @@
-"""Switching thinking on or off, under whichever variable a template reads."""
+"""Switching thinking on or off and setting its effort, under whichever variables a template reads."""
 
 from typing import Any, NamedTuple
 
+from .efforts import EFFORT, Efforts
 from .samples import SAMPLE_QUESTION, Attempt
 
 SWITCHES = ("enable_thinking", "thinking")
@@ -45,20 +46,37 @@ class Thinking:
                 # Such as an effort, a budget, or leaving it to the model. Switching thinking on does not change it.
                 self._has_own_level = not isinstance(switch.on, bool) and render(defaults) != off
                 break
+        self.on = self._switched(dict.fromkeys(SWITCHES, True))
+        """The variables that switch it on."""
+        self._efforts = Efforts(lambda variables: render(self.on | variables), source)
+
+    @property
+    def has_efforts(self) -> bool:
+        return self._efforts.name is not None
 
     @property
     def has_switch(self) -> bool:
         return self._switch is not None
 
     def translate(self, variables: dict[str, Any]) -> dict[str, Any]:
-        """A request's variables, with what they say of thinking under the template's own name too."""
-        wanted = next((variables[name] for name in SWITCHES if isinstance(variables.get(name), bool)), None)
-        no_effort = variables.get("reasoning_effort") == "none"
+        """A request's variables, with what they say of thinking under the template's own names too."""
+        switched = self._switched(variables)
+        if self._switch and variables.get(EFFORT) == "none" and not _is_wanted(variables):
+            return switched  # no level is nearer than none at all
+        return self._efforts.translate(switched)
+
+    def _switched(self, variables: dict[str, Any]) -> dict[str, Any]:
+        wanted = _is_wanted(variables)
+        no_effort = variables.get(EFFORT) == "none"
         if self._switch is None or (wanted is None and not no_effort):
             return variables
         name, on, off = self._switch
-        if no_effort and name == "reasoning_effort":  # the template may have another word for it
+        if no_effort and name == EFFORT:  # the template may have another word for it
             variables = {key: value for key, value in variables.items() if key != name}
         if wanted and self._has_own_level:
             return variables
         return {name: on if wanted else off} | variables
+
+
+def _is_wanted(variables: dict[str, Any]) -> bool | None:
+    return next((variables[name] for name in SWITCHES if isinstance(variables.get(name), bool)), None)

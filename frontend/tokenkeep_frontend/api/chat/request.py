@@ -6,11 +6,11 @@ from typing import Any
 from ...core.conversation import Conversation
 from ...core.messages import BY_ROLE, Image, from_chat, join_texts, without_nulls
 from ...errors import bad_request
-from ..body import Fields, check_depth, list_in, object_in, string_in
+from ..body import Fields, check_depth, list_in, object_in, objects_in, string_in
 from ..dialect import Request
 from ..fields import TurnFields, View
 from ..history import TOKEN_KEYS, Body, Item, read_history, read_tools, tokens_in
-from ..images import chat_image
+from ..images import chat_image, in_result
 from ..toolset import Toolset, custom_arguments
 from .reply import ChatReply
 
@@ -37,7 +37,7 @@ def parse_chat(body: Body) -> Request:
 
 def read_conversation(body: Body, fields: TurnFields) -> tuple[Conversation, Toolset]:
     toolset = read_tools(body, _add_tool, [])
-    return fields.conversation(read_history(body, "messages", _read_message), toolset), toolset
+    return fields.conversation(body, read_history(body, "messages", _read_message), toolset), toolset
 
 
 def _add_tool(toolset: Toolset, tool: Fields, where: str) -> None:
@@ -72,8 +72,20 @@ def _read_message(message: Fields, where: str) -> Item:
         raise bad_request(f"{where}.tool_calls", "only the assistant's messages have calls")
     if "content" not in message:
         raise bad_request(f"{where}.content", "this field is required")
-    message["content"] = _content(message["content"], f"{where}.content", has_images=role in ("user", "tool"))
+    if role == "tool" and isinstance(message["content"], list):
+        return _read_result(message, where)
+    message["content"] = _content(message["content"], f"{where}.content", has_images=role == "user")
     return Item((from_chat(message, where),))
+
+
+def _read_result(message: Fields, where: str) -> Item:
+    parts, names = [], []
+    for part, path in objects_in(message, "content", where):
+        if part.get("type") == "tool_reference":  # SGLang has a key of its own, and proxies keep Anthropic's
+            names.append(string_in(part, "tool_name" if "tool_name" in part else "name", path))
+        else:
+            parts.append(in_result(part, path, "image_url", chat_image) or _part(part, path, has_images=False))
+    return Item((from_chat(message | {"content": parts}, where),), tool_references={0: names} if names else {})
 
 
 def _gather_texts(message: Fields, where: str) -> None:
@@ -110,16 +122,16 @@ def _content(content: Any, where: str, *, has_images: bool) -> list[str | Image]
         return [content]
     if not isinstance(content, list):
         raise bad_request(where, "expected a string or a list of text parts")
-    parts: list[str | Image] = []
-    for index, part in enumerate(content):
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind == "text":
-            parts.append(string_in(part, "text", f"{where}[{index}]"))
-        elif kind == "image_url" and has_images:
-            parts.append(chat_image(part, f"{where}[{index}]"))
-        else:
-            raise bad_request(f"{where}[{index}]", f"only text parts are supported, not {kind!r}")
-    return parts
+    return [_part(part, f"{where}[{index}]", has_images=has_images) for index, part in enumerate(content)]
+
+
+def _part(part: Any, where: str, *, has_images: bool) -> str | Image:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind == "text":
+        return string_in(part, "text", where)
+    if kind == "image_url" and has_images:
+        return chat_image(part, where)
+    raise bad_request(where, f"only text parts are supported, not {kind!r}")
 
 
 def _call(given: Any, where: str) -> Fields:

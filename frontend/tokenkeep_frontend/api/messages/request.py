@@ -11,11 +11,13 @@ from msgspec.structs import replace
 from ...core.conversation import ToolChoice
 from ...core.messages import Assistant, Image, Message, System, ToolCall, ToolResult, User
 from ...errors import bad_request
-from ..body import Fields, list_in, object_in, objects_in, string_in
+from ...prompt.efforts import EFFORT
+from ..body import Fields, convert, list_in, object_in, objects_in, string_in
 from ..dialect import Request
 from ..fields import Count, Effort, Stops, TurnFields, View
+from ..hints import Hint
 from ..history import Body, Item, read_history, read_tools, tokens_in
-from ..images import messages_image
+from ..images import in_result, messages_image
 from ..toolset import Toolset
 from .reply import INVALID_JSON, MessagesReply
 
@@ -72,8 +74,10 @@ def parse_messages(body: Body) -> Request:
     for where, format in ("output_config.format", fields.output_config.format), ("output_format", fields.output_format):
         if format is not None:
             take("response_format", where, _response_format(format, where))
+    if history.effort:
+        names["reasoning_effort"] = history.effort.where
     toolset = read_tools(body, _add_tool, [])
-    ask = fields.ask(fields.conversation(history, toolset), body, _tool_choice(body.fields, fields, toolset))
+    ask = fields.ask(fields.conversation(body, history, toolset), body, _tool_choice(body.fields, fields, toolset))
     budget = fields.thinking.budget_tokens if isinstance(fields.thinking, _Thinking) else None
     reply = partial(MessagesReply, view=View.of(fields, prompt_ids=fields.return_prompt_token_ids))
     return Request(replace(ask, reasoning_budget=budget, names=names), reply, fields.check)
@@ -92,24 +96,38 @@ def _read_message(message: Fields, where: str) -> Item:
         raise bad_request(f"{where}.role", "expected one of user, assistant, system")
     if "content" not in message:
         raise bad_request(f"{where}.content", "this field is required")
-    for key in "clear_at", "output_config":
-        if message.get(key, "never") != "never":
-            raise bad_request(f"{where}.{key}", "this is not supported")
+    if message.get("clear_at", "never") != "never":
+        raise bad_request(f"{where}.clear_at", "this is not supported")
+    effort = _effort(message, where)
     if role == "assistant":
-        return Item((_assistant(message, where),), tokens_in(message))
+        return Item((_assistant(message, where),), tokens_in(message), effort=effort)
     if role == "system":
-        return Item((System(text="\n".join(_texts(message, "content", where)), where=where),))
+        text = "\n".join(_texts(message, "content", where))
+        only_configures = "output_config" in message and not text
+        return Item(() if only_configures else (System(text=text, where=where),), effort=effort)
     # Results come first, wherever they stand, since a template wants them right after their calls.
     messages: list[Message] = []
-    parts = []
+    parts, references = [], {}
     for block, path in _blocks(message, "content", where):
         if block.get("type") == "tool_result":
-            messages.append(_result(block, path))
+            result, names = _result(block, path)
+            if names:
+                references[len(messages)] = names
+            messages.append(result)
         else:
             parts.append(_part(block, path))
     if parts or not messages:
         messages.append(User(where=where).with_parts(_in_lines(parts)))
-    return Item(tuple(messages))
+    return Item(tuple(messages), tool_references=references, effort=effort)
+
+
+def _effort(message: Fields, where: str) -> Hint | None:
+    config, path = object_in(message, "output_config", where), f"{where}.output_config"
+    if others := config.keys() - {"effort"}:  # a limit or a format is no hint
+        raise bad_request(f"{path}.{min(others)}", "this is not supported in a message")
+    if not config:
+        return None
+    return Hint(f"{path}.effort", EFFORT, convert(config, _OutputConfig, lambda name: f"{path}.{name}").effort)
 
 
 def _assistant(message: Fields, where: str) -> Assistant:
@@ -137,13 +155,20 @@ def _call(block: Fields, where: str) -> ToolCall:
     return ToolCall(string_in(block, "id", where), block["name"], arguments or "{}")
 
 
-def _result(block: Fields, where: str) -> ToolResult:
-    parts = _in_lines([_part(*each) for each in _blocks(block, "content", where)])
+def _result(block: Fields, where: str) -> tuple[ToolResult, list[str]]:
+    """And the names of the tools that it refers to."""
+    parts, names = [], []
+    for part, path in _blocks(block, "content", where):
+        if part.get("type") == "tool_reference":
+            names.append(string_in(part, "tool_name", path))
+        else:
+            parts.append(in_result(part, path, "image", messages_image) or _text(part, path))
+    parts = _in_lines(parts)
     result = ToolResult(call_id=string_in(block, "tool_use_id", where), where=where).with_parts(parts)
     has_failed = block.get("is_error") or block.get("status") == "failed"
     if has_failed and "error" not in result.text[:20].lower():  # no template has a place for the flag
-        return result.with_parts(["Error: ", *parts])
-    return result
+        result = result.with_parts(["Error: ", *parts])
+    return result, names
 
 
 def _part(block: Fields, where: str) -> str | Image:
@@ -191,7 +216,7 @@ def _add_tool(toolset: Toolset, tool: Fields, where: str) -> None:
         function["parameters"]["examples"] = examples
     if "strict" in tool:
         function["strict"] = tool["strict"]
-    toolset.add_function(function, where)
+    toolset.add_function(function, where, outer={"defer_loading": True} if tool.get("defer_loading") is True else {})
 
 
 def _tool_choice(given: Fields, fields: TurnFields, toolset: Toolset) -> ToolChoice:

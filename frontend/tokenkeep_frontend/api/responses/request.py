@@ -12,7 +12,7 @@ from ..body import Fields, check_depth, objects_in, string_in
 from ..dialect import Request
 from ..fields import Name, TurnFields, View
 from ..history import Body, History, Item, read_history, read_tools, tokens_in
-from ..images import responses_image
+from ..images import in_result, responses_image
 from ..toolset import Toolset, custom_arguments, flat_name
 from .reply import ResponsesReply
 
@@ -59,9 +59,9 @@ def parse_responses(body: Body) -> Request:
     if response_format := _response_format(fields.text):
         fields.response_format, names["response_format"] = response_format, "text.format"
     history = _history(body, fields.instructions)
-    toolset = read_tools(body, Toolset.add, history.tools)
+    toolset = read_tools(body, Toolset.add, history.tools, defers=False)
     conversation = replace(
-        fields.conversation(history, toolset),
+        fields.conversation(body, history, toolset),
         previous_turn=fields.previous_response_id.removeprefix("resp_") if fields.previous_response_id else None,
         has_instructions=bool(fields.instructions),
     )
@@ -97,13 +97,13 @@ def _read_item(item: Fields, where: str) -> Item:
         return Item(tools=list(objects_in(item, "tools", where)))
     if kind in ("function_call_output", "custom_tool_call_output"):
         message = ToolResult(call_id=string_in(item, "call_id", where), where=where)
-        return Item((message.with_parts(_content(item, "output", where, has_images=True)),))
+        return Item((message.with_parts(_content(item, "output", where, "tool")),))
     if kind != "message" or role == "assistant":
         return Item((_part_of_turn(item, kind, where),), tokens_in(item))
     if role not in ("system", "developer", "user"):
         raise bad_request(f"{where}.role", "expected one of system, developer, user, assistant")
     message = {"system": System, "developer": Developer, "user": User}[role](where=where)
-    return Item((message.with_parts(_content(item, "content", where, has_images=role == "user")),))
+    return Item((message.with_parts(_content(item, "content", where, role)),))
 
 
 def _part_of_turn(item: Fields, kind: Any, where: str) -> Assistant:
@@ -126,10 +126,10 @@ def _part_of_turn(item: Fields, kind: Any, where: str) -> Assistant:
 
 
 def _text(item: Fields, name: str, where: str) -> str:
-    return "".join(part for part in _content(item, name, where, has_images=False) if isinstance(part, str))
+    return "".join(part for part in _content(item, name, where, "assistant") if isinstance(part, str))
 
 
-def _content(item: Fields, name: str, where: str, *, has_images: bool) -> list[str | Image]:
+def _content(item: Fields, name: str, where: str, role: str) -> list[str | Image]:
     if isinstance(item.get(name), str):
         return [item[name]]
     if not isinstance(item.get(name), list):
@@ -141,8 +141,10 @@ def _content(item: Fields, name: str, where: str, *, has_images: bool) -> list[s
             parts.append(string_in(part, "text", path))
         elif kind == "refusal":
             parts.append(string_in(part, "refusal", path))
-        elif kind == "input_image" and has_images:
+        elif kind == "input_image" and role == "user":
             parts.append(responses_image(part, path))
+        elif role == "tool" and (medium := in_result(part, path, "input_image", responses_image)):
+            parts.append(medium)
         else:
             raise bad_request(path, f"only text parts are supported, not {kind!r}")
     return parts
