@@ -1,6 +1,7 @@
 """`tokenkeep episodes`, and `inspect` on a store."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -24,10 +25,11 @@ def trained(episode):
 
 
 def test_the_list_has_turns_tokens_reward_and_branches(path):
-    assert [line.split() for line in run("episodes", path).stdout.splitlines()] == [
-        ["episode", "status", "turns", "sampled", "reward", "branches"],
-        ["open", "open", "2", str(trained("open")), "-", "-"],
-        ["rewarded", "finished", "4", str(trained("rewarded")), "0.5", "1", "resampled,", "1", "history_changed"],
+    branches = "1 resampled, 1 history_changed"
+    assert [re.split("  +", line) for line in run("episodes", path).stdout.splitlines()] == [
+        ["episode", "status", "turns", "sampled", "reward", "samples", "branches", "errors"],
+        ["open", "open", "2", str(trained("open")), "-", "1 main", "-", "-"],
+        ["rewarded", "finished", "4", str(trained("rewarded")), "0.5", "3 main", branches, "-"],
     ]
 
 

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from support.engine import Engine, Script
 from support.episodes import HELLO, Rollout, answering, calling
 from support.frontend import in_this_process
-from support.histories import TOOLS, say
+from support.histories import TOOLS, call, say
 from support.processes import serving
 
 
@@ -57,15 +57,19 @@ def watched(engine, tokens, tmp_path, monkeypatch):
         yield Rollout(http, engine, tokens), queries, sizes
 
 
-def test_no_query_of_a_turn_walks_a_table(watched, tmp_path):
+@pytest.mark.parametrize("keep_reasoning", [False, True])
+def test_no_query_of_a_turn_walks_a_table(watched, tmp_path, keep_reasoning):
     """So a turn's cost cannot grow with the store."""
     rollout, queries, _ = watched
-    rollout.put(keep_reasoning=False)
+    rollout.put(keep_reasoning=keep_reasoning)
     queries.clear()
     history = rollout.turn(HELLO, calling("a"), headers={"idempotency-key": "a"})
+    history[1]["tool_calls"][0]["function"]["name"] = "wait"
+    history += [say("assistant", "", tool_calls=[call(f"call_{'0' * 24}", "{}")]), say("user", "Go on")]
     for count in "0", "1":
         response = rollout.sample(history, calling("b"), "responses", headers={"x-stainless-retry-count": count})
     rollout.sample(HELLO, answering("Done."), "responses", previous_response_id=response.json()["id"])
+    rollout.send(HELLO, temperature=-1)
     rollout.finish()
     rollout.http.delete(rollout.url)
     with closing(sqlite3.connect(tmp_path / "store")) as connection:
@@ -98,9 +102,12 @@ def test_tensors_describe_each_turn_once(rollout, engine, tokens, tmp_path):
     (tmp_path / "file").write_bytes(rollout.http.get(rollout.url, params={"format": "safetensors"}).content)
     with safe_open(tmp_path / "file", "np") as file:
         described = json.loads(file.metadata()["episode"])["samples"]
-    whole = []
-    for sample in described:
+
+    def turns_of(sample):
         shared = sample["shared"]
-        whole.append((whole[shared["sample"]][: shared["turns"]] if shared else []) + sample["turns"])
-    assert whole == [sample["turns"] for sample in rollout.http.get(rollout.url).json()["samples"]]
+        return (turns_of(described[shared["sample"]])[: shared["turns"]] if shared else []) + sample["turns"]
+
+    assert list(map(turns_of, described)) == [
+        sample["turns"] for sample in rollout.http.get(rollout.url).json()["samples"]
+    ]
     assert sum(len(sample["turns"]) for sample in described) == 12

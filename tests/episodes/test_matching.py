@@ -3,16 +3,12 @@
 import pytest
 
 from support.engine import Script
-from support.episodes import HELLO, ROUTES, Rollout, answering, body_of, calling, kept_of
+from support.episodes import HELLO, ROUTES, Rollout, answering, body_of, calling, kept_of, last_prompt
 from support.histories import TOOLS, call, result, say
 from support.processes import serving
 
 NEXT = say("user", "And now?")
 every_dialect = pytest.mark.parametrize("dialect", ROUTES)
-
-
-def last_prompt(rollout):
-    return rollout.http.post("/detokenize", json={"tokens": rollout.generations[-1][0]}).json()["text"]
 
 
 def continued(rollout):

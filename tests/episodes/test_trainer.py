@@ -89,7 +89,7 @@ def test_finishing_can_be_repeated_and_keeps_what_it_does_not_give(rollout):
     rollout.put()
     rollout.sample(HELLO, answering("Hi."))
     wanted = {"id": rollout.id, "status": "finished", "reward": 0, "metadata": {"task": 7, "passed": False}}
-    wanted["settings"] = rollout.http.get(rollout.url).json()["settings"]
+    wanted |= {"settings": rollout.http.get(rollout.url).json()["settings"], "errors": []}
     assert rollout.finish(reward=0, metadata={"passed": False}).json() == wanted | {"samples": rollout.samples()}
     assert rollout.http.post(f"{rollout.url}/finish").json() == wanted | {"samples": rollout.samples()}
     assert rollout.finish(reward=2).json()["reward"] == 2

@@ -101,6 +101,7 @@ def test_safetensors_hold_what_json_does(branched, tmp_path):
             {"turns": first["turns"], "branch": None, "shared": None},
             {"turns": second["turns"][1:], "branch": second["branch"], "shared": {"sample": 0, "turns": 1}},
         ]
+        rest = [rest[0] | {"role": "main", "agent": None}, rest[1] | {"role": "discarded", "agent": None}]
         assert json.loads(file.metadata()["episode"]) == episode | {"samples": rest}
         for number, sample in enumerate(episode["samples"]):
             for key in "input_ids", "loss_mask", "logprobs", "routed_experts", "sampling_logprobs":

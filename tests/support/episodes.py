@@ -1,6 +1,7 @@
 """A harness and its trainer, in any dialect, and the sixth law."""
 
 import json
+import re
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
@@ -81,23 +82,43 @@ class Rollout:
 
     def shape(self):
         """For each sample, its count of turns, and its branch's reason and message."""
-        return [(len(each["turns"]), *(each["branch"] or {}).values()) for each in self.samples()]
+        return [(len(each["turns"]), *[*(each["branch"] or {}).values()][:2]) for each in self.samples()]
+
+    def warnings(self):
+        """The codes of each turn of the last sample."""
+        return [[each["code"] for each in turn["warnings"]] for turn in self.samples()[-1]["turns"]]
 
 
-def kept_of(response, dialect):
+def last_prompt(rollout):
+    return rollout.http.post("/detokenize", json={"tokens": rollout.generations[-1][0]}).json()["text"]
+
+
+def rewritten(messages, index, **function):
+    """With this name or these arguments in each call of the message at `index`."""
+    messages, reply = list(messages), messages[index]
+    calls = [each | {"function": each["function"] | function} for each in reply["tool_calls"]]
+    messages[index] = reply | {"tool_calls": calls}
+    return messages
+
+
+def kept_of(response, dialect, with_our_ids=False):
     """The reply without its reasoning, trimmed, with its arguments respaced; then a result for each call."""
     is_streamed = response.headers["content-type"].startswith("text/event-stream")
     text, calls = {"chat": _from_chat, "responses": _from_responses, "messages": _from_messages}[dialect](
         response, is_streamed
     )
+    if dialect == "chat" and is_streamed and not with_our_ids:
+        calls = [(uuid4().hex, name, arguments) for _, name, arguments in calls]
     calls = [call(call_id, json.dumps(json.loads(arguments), indent=1), name) for call_id, name, arguments in calls]
     return [say("assistant", text.strip(), tool_calls=calls), *(result(each["id"], "done") for each in calls)]
 
 
 def _from_chat(response, is_streamed):
-    if is_streamed:  # and with IDs of the harness's own
+    if is_streamed:
         total = add_up(response.text)
-        return total["content"], [(uuid4().hex, each["name"], each["arguments"]) for each in total["calls"].values()]
+        ids = re.findall(r'"id":"([^"]+)","type":"function"', response.text)
+        calls = zip(ids, total["calls"].values(), strict=True)
+        return total["content"], [(call_id, each["name"], each["arguments"]) for call_id, each in calls]
     message = response.json()["choices"][0]["message"]
     return message["content"], [(each["id"], *each["function"].values()) for each in message.get("tool_calls", [])]
 
@@ -165,7 +186,8 @@ def as_in_format_1(value):
     if not isinstance(value, dict):
         return value
     assert value.get("sampling") is None, "nothing is known of it"
-    return {key: as_in_format_1(each) for key, each in value.items() if key not in ("settings", "sampling", "labels")}
+    added = "settings", "sampling", "labels", "errors", "role", "agent", "sample"
+    return {key: as_in_format_1(each) for key, each in value.items() if key not in added}
 
 
 def copy_of(name, folder):

@@ -12,6 +12,7 @@ from msgspec.json import encode
 
 from ..episodes.as_json import describe
 from ..episodes.export import rows_of
+from ..episodes.roles import lines_of
 from ..episodes.sqlite.database import is_database
 from ..episodes.sqlite.store import SqliteStore
 from ..episodes.store import Store
@@ -71,12 +72,14 @@ def _export(store: Store, target: Path) -> str:
 
 
 def _summary(outline: Outline) -> dict[str, Any]:
-    branches = outline.branches()
-    reasons = Counter(branch.reason for branch in branches.values() if branch)
+    lines = lines_of(outline)
     figures = {
-        "turns": len(branches),
+        "turns": len(outline.positions),
         "sampled_tokens": outline.sampled_tokens,
-        "branches": dict(reasons.most_common()),
+        "roles": dict(Counter(line.role for line in lines).most_common()),
+        "agents": list(dict.fromkeys(line.agent for line in lines if line.agent)),
+        "branches": dict(Counter(line.branch.reason for line in lines if line.branch).most_common()),
+        "errors": outline.errors,
     }
     return describe(outline.episode) | figures
 
@@ -84,11 +87,16 @@ def _summary(outline: Outline) -> dict[str, Any]:
 def _table(summaries: list[dict[str, Any]]) -> str:
     if not summaries:
         return "There are no episodes yet."
-    width = max(len("episode"), *(len(each["id"]) for each in summaries))
-    lines = [f"{'episode':<{width}}  {'status':<8}  {'turns':>5}  {'sampled':>9}  {'reward':>8}  branches"]
+    rows = [["episode", "status", "turns", "sampled", "reward", "samples", "branches", "errors"]]
     for each in summaries:
         reward = "-" if each["reward"] is None else f"{each['reward']:.4g}"
-        branches = ", ".join(f"{count} {reason}" for reason, count in each["branches"].items()) or "-"
-        figures = f"{each['turns']:>5,}  {each['sampled_tokens']:>9,}  {reward:>8}"
-        lines.append(printable(f"{each['id']:<{width}}  {each['status']:<8}  {figures}  {branches}"))
-    return "\n".join(lines)
+        figures = [f"{each['turns']:,}", f"{each['sampled_tokens']:,}", reward]
+        counts = each["roles"], each["branches"], Counter(error.code for error in each["errors"])
+        rows.append([each["id"], each["status"], *figures, *map(_counted, counts)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    layout = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<<>>><<<", widths, strict=True))
+    return "\n".join(printable(layout.format(*row).rstrip()) for row in rows)
+
+
+def _counted(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.items()) or "-"

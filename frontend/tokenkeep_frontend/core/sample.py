@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from tokenkeep.events import Alternatives, Span, Stop, WeightVersion
 
 Reason = Literal["resampled", "history_changed", "tools_changed", "reasoning_dropped"]
+Role = Literal["subagent", "discarded", "side", "main"]
 
 NO_LABEL = -100
 """What PyTorch's cross-entropy ignores."""
@@ -58,6 +59,8 @@ class Branch(Struct, frozen=True):
     reason: Reason
     message: int
     """The index of the first message that differs."""
+    sample: int | None = None
+    """The number of the sample that it left, if they share a turn."""
 
 
 class StoredImage(NamedTuple):
@@ -140,11 +143,13 @@ class Sample:
     own: list[SampleTurn] = field(default_factory=list)
     """The turns that have loss 1 here."""
     number: int = 0
+    role: Role = "main"
+    agent: str | None = None
     branch: Branch | None = None
     base: "Sample | None" = None
-    """The earlier sample that has the turn from which this one branches."""
+    """The sample that trains the last turn before this one's own."""
     shared: int = 0
-    """How many turns come before its own. They are trained in earlier samples."""
+    """How many turns come before its own. They are trained in other samples."""
     start: int = 0
     """How many tokens those turns have."""
 

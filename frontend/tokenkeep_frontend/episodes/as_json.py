@@ -13,8 +13,12 @@ def describe(episode: Episode) -> dict[str, Any]:
     return {"id": episode.id, "status": episode.status, "reward": episode.reward, "metadata": episode.metadata}
 
 
-def describe_with_settings(episode: Episode) -> dict[str, Any]:
-    return describe(episode) | {"settings": episode.settings}
+def describe_fully(tree: Tree) -> dict[str, Any]:
+    return describe(tree.episode) | {"settings": tree.episode.settings, "errors": tree.errors}
+
+
+def describe_sample(sample: Sample) -> dict[str, Any]:
+    return {"role": sample.role, "agent": sample.agent, "branch": sample.branch}
 
 
 def describe_turns(turns: list[SampleTurn], first_token: int = 0) -> list[dict[str, Any]]:
@@ -38,10 +42,10 @@ def describe_turns(turns: list[SampleTurn], first_token: int = 0) -> list[dict[s
 def episode_as_json(tree: Tree) -> Encoded:
     def encode(sample: Sample) -> Encoded:
         turns = describe_turns(sample.turns())
-        return encode_document(columns_of(sample) | {"turns": turns, "branch": sample.branch})
+        return encode_document(columns_of(sample) | {"turns": turns} | describe_sample(sample))
 
     samples = LongArray(map(encode, samples_of(tree)))
-    return encode_document(describe_with_settings(tree.episode) | {"samples": samples})
+    return encode_document(describe_fully(tree) | {"samples": samples})
 
 
 def columns_of(sample: Sample) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..core.sample import SAMPLE_COLUMNS, Ragged, Sample, SampleTurn
 from ..errors import bad_request
-from .as_json import describe_turns, describe_with_settings
+from .as_json import describe_fully, describe_sample, describe_turns
 from .samples import samples_of
 from .tree import Tree
 
@@ -43,14 +43,14 @@ def episode_as_safetensors(tree: Tree) -> Iterator[bytes]:
         tensors = _columns_of(sample) | (_images_of(sample) if has_images else {})
         named += [(f"{sample.number}.{key}", tensor) for key, tensor in tensors.items()]
     named.sort(key=lambda each: -each[1].dtype.itemsize)  # so that each is aligned, for a reader that maps the file
-    episode = describe_with_settings(tree.episode) | {"samples": list(map(_describe, samples))}
+    episode = describe_fully(tree) | {"samples": list(map(_describe, samples))}
     return _file(_header(dict(named), episode), [tensor for _, tensor in named])
 
 
 def _describe(sample: Sample) -> dict[str, Any]:
     """A turn is described once, or the header would grow with the square of their number."""
     shared = None if sample.base is None else {"sample": sample.base.number, "turns": sample.shared}
-    return {"turns": describe_turns(sample.own, sample.start), "branch": sample.branch, "shared": shared}
+    return {"turns": describe_turns(sample.own, sample.start), **describe_sample(sample), "shared": shared}
 
 
 def _file(header: bytes, tensors: list[_Tensor]) -> Iterator[bytes]:

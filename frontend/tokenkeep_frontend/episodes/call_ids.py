@@ -1,6 +1,10 @@
-"""Some families write their calls' IDs themselves. A result must cite those, and not the ones that were issued."""
+"""A stored turn's calls, as they come back.
+
+Some families write their calls' IDs, and a harness may rename a call. A result must cite what the model wrote.
+"""
 
 import re
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -9,6 +13,11 @@ from tokenkeep.declarations import Calls
 
 from ..core.messages import Assistant, Message, ToolResult, calls_of
 from ..core.pairing import pair_results
+from .digests import start_of_reply
+from .records import Answer
+
+_RANDOM_ID = re.compile("call_[0-9a-f]{24}")
+_SHORT_RANDOM_ID = re.compile("[0-9a-f]{9}")
 
 
 def written_ids(calls: Calls | None, raw: bytes, finish: Finish) -> list[str]:
@@ -30,24 +39,32 @@ def written_ids(calls: Calls | None, raw: bytes, finish: Finish) -> list[str]:
     return ids if any(ids) else []
 
 
-def as_sampled(messages: tuple[Message, ...], index: int, ids: list[str]) -> tuple[Message, ...]:
-    """The reply that ends at `index` has all its calls there, and they and their results have the model's `ids`."""
-    start, end = index, index + 1
-    while start and isinstance(messages[start - 1], Assistant):
-        start -= 1
+def random_ids(calls: Calls | None, messages: Iterable[Message]) -> set[str]:
+    """Those of their calls' IDs that have the form of the random ones that we issue."""
+    form = _SHORT_RANDOM_ID if calls and calls.short_ids else _RANDOM_ID
+    return {call.id for message in messages for call in calls_of(message) if form.fullmatch(call.id)}
+
+
+def as_sampled(messages: tuple[Message, ...], index: int, answer: Answer) -> tuple[Message, ...]:
+    """The reply that ends at `index` has all its calls there. They and their results have the model's IDs and names."""
+    start, end = start_of_reply(messages, index), index + 1
     while end < len(messages) and not isinstance(messages[end], Assistant):
         end += 1
     *parts, last = messages[start : index + 1]
-    calls = [call for message in (*parts, last) for call in calls_of(message)]
-    if not calls or not (parts or ids):
+    given = [call for message in (*parts, last) for call in calls_of(message)]
+    calls = given
+    if len(answer.written_ids) == len(given):
+        calls = [replace(call, id=written or call.id) for call, written in zip(calls, answer.written_ids, strict=True)]
+    if len(answer.calls) == len(given):
+        calls = [replace(call, name=name) for call, (_, name) in zip(calls, answer.calls, strict=True)]
+    if not calls or (not parts and calls == given):
         return messages
     following = list(messages[index + 1 : end])
-    if len(ids) == len(calls):
-        calls = [replace(call, id=written or call.id) for call, written in zip(calls, ids, strict=True)]
-        for position, number in pair_results(messages[start:end], lambda result: False).items():
-            result = messages[start + position]
-            assert isinstance(result, ToolResult)
-            following[start + position - index - 1] = replace(result, call_id=calls[number].id)
+    for position, number in pair_results(messages[start:end], lambda result: False).items():
+        result = messages[start + position]
+        assert isinstance(result, ToolResult)
+        name = calls[number].name if result.name == given[number].name else result.name
+        following[start + position - index - 1] = replace(result, call_id=calls[number].id, name=name)
     assert isinstance(last, Assistant)
     reply = *(Assistant(text=part.text, where=part.where) for part in parts), replace(last, calls=tuple(calls))
     return *messages[:start], *reply, *following, *messages[end:]

@@ -8,9 +8,11 @@ from typing import TypeVar
 import numpy as np
 from msgspec.structs import replace
 
+from tokenkeep.events import Notice
+
 from ..core.conversation import Conversation, Prefix
 from ..core.messages import Assistant
-from ..core.packed import pack
+from ..core.packed import Packed, pack
 from ..core.sample import Branch
 from ..engines.base import Fetch
 from ..errors import ApiError, bad_request
@@ -20,17 +22,20 @@ from ..generation.planning import make_plan
 from ..generation.turn import Turn
 from ..model.model import Model
 from ..prompt.extending import Unextendable
-from .call_ids import as_sampled, written_ids
-from .digests import digest_of, tiebreakers_of, with_reasoning_apart
+from .call_ids import as_sampled, random_ids, written_ids
+from .digests import WholeReply, digest_of, start_of_reply, tiebreakers_of, with_reasoning_apart
 from .matching import Match, Matcher
 from .new_turns import Echo, arrays_of, as_sent, outcome_of, reply_of, tokens_of
-from .records import Answer, Columns, Episode, Lineage, NewTurn, NewTurns, Origin, Position, StoredPrompt
+from .records import Answer, Columns, Episode, Lineage, NewTurn, NewTurns, Origin, Position, Settings, StoredPrompt
 from .store import Store, check_vocabulary
 from .stored_messages import store_asked, store_reply
 
 Result = TypeVar("Result")
 
 _ROOT = Lineage(pack([]), 0)
+_REWRITTEN = Notice(
+    "call_rewritten", "a call came back with another name or other arguments: the model sees what it wrote"
+)
 
 
 def in_episode(ask: Ask, episode: Episode) -> Ask:
@@ -54,13 +59,16 @@ def with_columns(fetch: Fetch, columns: Columns, experts_start: int = 0) -> Fetc
     return fetch
 
 
-def refuse_what_cannot_be_kept(ask: Ask) -> None:
+def refuse_given_tokens(ask: Ask) -> None:
     """Tokens from the client could not be told from those that were sampled."""
     prefix = ask.conversation.prefix
     if prefix or ask.resume_ids:
         where = prefix.where if prefix else "resume_token_ids"
         raise bad_request(where, "an episode keeps the tokens itself: send the messages alone")
-    for image in ask.conversation.images:
+
+
+def refuse_web_images(conversation: Conversation) -> None:
+    for image in conversation.images:
         if not image.digest:
             raise bad_request(image.where, "an episode keeps each image's bytes: send a data: URL, not a web URL")
 
@@ -84,12 +92,14 @@ class Continuation:
         self._model = model
         self._ask = ask
         self._given = ask.conversation
-        self._matcher = Matcher(model, self._given, named)
+        self._matcher = Matcher(model, self._given, ask.reading.stop, named)
         self._match, self._lineage = Match(), _ROOT
-        self._columns = episode.settings.columns if episode else Columns()
+        self._settings = episode.settings if episode else Settings()
+        self._warnings = self._given.warnings
         if episode:
             check_vocabulary(episode, model.vocabulary)
             self._match = self._matcher.match(store, episode)
+            self._warnings = [*self._warnings, *self._unknown_calls(store, episode)]
         parent = self._match.parent
         if episode and parent:
             # Another worker may have made it. Once a turn is continued, few requests want it again.
@@ -98,24 +108,25 @@ class Continuation:
 
     def made(self, make: Callable[[Conversation], Result]) -> Result:
         """What `make` gives for the conversation that extends the parent's tokens."""
-        parent, index, _ = self._match
+        parent, index, given = self._match.parent, self._match.message, replace(self._given, warnings=self._warnings)
         if not parent:
-            return make(self._given)
-        messages = as_sampled(self._given.messages, index, parent.answer.written_ids)
+            return make(given)
+        messages = as_sampled(given.messages, index, parent.answer)
+        warnings = [*given.warnings, _REWRITTEN] if self._match.is_rewritten else given.warnings
         try:
-            return make(replace(self._given, messages=messages, prefix=Prefix(self._lineage.ids, index)))
+            return make(replace(given, messages=messages, prefix=Prefix(self._prefix_ids(), index), warnings=warnings))
         except Unextendable:  # a branch is still on policy
             self._match, self._lineage = Match(cause=Branch("history_changed", index)), _ROOT
-            return make(self._given)
+            return make(given)
 
     def plan(self, plan_id: str, created: int) -> Plan:
         def plan_for(source: Conversation) -> Plan:
-            fetch = with_columns(self._ask.fetch, self._columns, self._lineage.expert_rows)
+            fetch = with_columns(self._ask.fetch, self._settings.columns, self._lineage.expert_rows)
             return make_plan(self._model, replace(self._ask, source=source, fetch=fetch), plan_id, created)
 
         return self.made(plan_for)
 
-    def new_turns(self, plan: Plan, turns: list[Turn], echo: Echo) -> NewTurns:
+    def new_turns(self, plan: Plan, turns: list[Turn], echo: Echo, agent: str | None) -> NewTurns:
         prompt, known, first = plan.prompts[0], len(self._lineage.ids), self._match.message + 1
         if prompt.packed[:known].tobytes() != self._lineage.ids.tobytes():
             raise AssertionError("a prompt does not extend its parent's tokens")
@@ -126,19 +137,24 @@ class Continuation:
             variables=self._given.variables,
             has_instructions=self._given.has_instructions,
         )
+        spelling = self._spelling()
         position = Position(
             parent=self._match.parent.key if self._match.parent else None,
             tools=self._matcher.tools,
             first=first,
             history=self._matcher.history.digests[first:],
             cause=self._match.cause,
+            spelling=spelling,
+            agent=agent,
         )
+        first_stored = start_of_reply(self._given.messages, self._match.message) if spelling else first
         added = np.asarray(prompt.packed[known:])
         return NewTurns(
             origin=origin,
             position=position,
             prompt=StoredPrompt(parent=position.parent, added=added, sampling=as_sent(plan.sampling)),
-            messages=store_asked(self._given.messages[first:]),
+            messages=store_asked(self._given.messages[first_stored:]),
+            parent_alias=spelling if self._match.is_rewritten else None,
             images=[span for span in prompt.images if span.start >= known],
             turns=[self._new_turn(turn, plan.seeds[turn.choice], echo) for turn in turns],
         )
@@ -150,26 +166,76 @@ class Continuation:
         rows = self._lineage.expert_rows + len(turn.arrays.get("experts", ()))
         self._model.cache.put((Lineage, episode.key, keys[0]), Lineage(ids, rows), sys.getsizeof(ids))
 
+    def _unknown_calls(self, store: Store, episode: Episode) -> list[Notice]:
+        """Those before the parent's reply were looked for when it was made."""
+        parent, messages = self._match.parent, self._given.messages
+        start = start_of_reply(messages, self._match.message) if parent else 0
+        unknown = random_ids(self._model.format.calls, messages[start:])
+        if parent:
+            unknown -= {call_id for call_id, _ in parent.answer.calls}
+        if unknown:
+            unknown -= store.issued(episode, unknown)
+        if not unknown:
+            return []
+        message = f"no turn of this episode has the call {min(unknown)}: it may have gone to another store"
+        return [Notice("unknown_call_id", message)]
+
+    def _prefix_ids(self) -> Packed:
+        """A turn that a stop string ended is still open, so what the harness appended to it can follow its tokens."""
+        ids, template = self._lineage.ids, self._model.template
+        if not self._match.appended:
+            return ids
+        last = self._model.vocabulary.pieces[ids[-1]].decode(errors="replace")
+        text = self._match.appended.removeprefix(last[len(last.rstrip()) :])  # a token such as `>\n` has some of it
+        text = template.escaper.settle(template.escaper.answer(text))
+        return ids + pack(template.encoder.encode_more(text, most=self._model.capacity))
+
+    def _spelling(self) -> bytes:
+        if not self._match.parent:
+            return b""
+        digest = self._matcher.history.digests[self._match.message]
+        return b"" if digest == self._match.parent.answer.digest else digest
+
     def _new_turn(self, turn: Turn, seed: int | None, echo: Echo) -> NewTurn:
         reply = reply_of(turn, echo)
+        answer, aliases = self._answer(turn, with_reasoning_apart(reply, self._model.template))
         return NewTurn(
-            answer=self._answer(turn, with_reasoning_apart(reply, self._model.template)),
+            answer=answer,
+            aliases=aliases,
             outcome=outcome_of(turn, seed),
             tokens=tokens_of(turn),
-            arrays=arrays_of(turn, self._columns, self._lineage.expert_rows),
+            arrays=arrays_of(turn, self._settings.columns, self._lineage.expert_rows),
             message=store_reply(reply),
         )
 
-    def _answer(self, turn: Turn, reply: Assistant) -> Answer:
+    def _answer(self, turn: Turn, reply: Assistant) -> tuple[Answer, list[bytes]]:
+        """And its aliases. In deployment, a reply that comes back changed is rendered as it came, so it has none."""
         raw = self._model.vocabulary.join(turn.output.ids) if turn.output.calls else b""
         history = self._matcher.history.copy()
-        return Answer(
-            digest=history.add(reply),
+        digest = history.add(reply)
+        with_stop, by_ids = [], []
+        if self._settings.keep_reasoning:
+            whole = history.reply_through(len(history.messages) - 1)
+            stopped = self._with_stop(turn, whole)
+            with_stop = [each.digest() for each in stopped]
+            by_ids = [each.digest_by_ids() for each in (whole, *stopped) if each.calls]
+        answer = Answer(
+            digest=digest,
+            with_stop=with_stop,
+            calls=[(call.id, call.name) for call in reply.calls],
             tiebreakers=tiebreakers_of(history.messages),
             reasoned=bool(reply.reasoning.strip()),
             cut_texts=self._cut_texts(turn, reply.text),
             written_ids=written_ids(self._model.format.calls, raw, turn.output.finish),
         )
+        return answer, with_stop + by_ids
+
+    def _with_stop(self, turn: Turn, reply: WholeReply) -> list[WholeReply]:
+        """A harness may trim the text before it puts the stop string back."""
+        stop = turn.output.finish.matched
+        if not isinstance(stop, str) or not stop.strip() or self._ask.reading.include_stop_str_in_output:
+            return []
+        return [reply._replace(text=text + stop) for text in dict.fromkeys([reply.text, reply.text.rstrip()])]
 
     def _cut_texts(self, turn: Turn, text: str) -> list[bytes]:
         """Not if the cut is in reasoning, a call or a character: text alone cannot say that those are to go on."""

@@ -6,14 +6,14 @@ sample would still be on policy. Stores hold these digests, so a change here nee
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 import xxhash
 from msgspec.structs import replace
 
-from ..core.conversation import Conversation
-from ..core.messages import Assistant, Image, Message, ToolResult
+from ..core.conversation import Conversation, Tools
+from ..core.messages import Assistant, Image, Message, ToolCall, ToolResult, calls_of
 from ..model.model import Model
 from ..prompt.template import Template
 
@@ -34,10 +34,40 @@ def digest_of_bytes(data: bytes) -> bytes:
     return xxhash.xxh3_128_digest(data)[:_BYTES]
 
 
+def digest_of_tools(tools: Tools) -> bytes:
+    """In whatever order they come."""
+    return digest_of(sorted(tools.definitions, key=lambda tool: tool["function"]["name"]))
+
+
 def with_reasoning_apart(reply: Assistant, template: Template) -> Assistant:
     """A reply may have its reasoning in its text, and a harness may put it there or take it out."""
     parts = template.split(reply.text)
     return replace(reply, text=parts.answer, reasoning=parts.reasoning) if parts else reply
+
+
+class WholeReply(NamedTuple):
+    """Neighbouring messages of the assistant's as one, for the digests of its other spellings."""
+
+    before: bytes
+    """The digest of the messages before it."""
+    text: str
+    calls: tuple[ToolCall, ...]
+
+    def digest(self) -> bytes:
+        return _Reply(self.before).add(Assistant(text=self.text, calls=self.calls))
+
+    def digest_by_ids(self) -> bytes:
+        """With its calls' IDs in place of their names and arguments. Empty if it has no calls."""
+        if not self.calls:
+            return b""
+        return digest_of([self.before, self.text.strip(), [call.id for call in self.calls]])
+
+
+def start_of_reply(messages: Sequence[Message], index: int) -> int:
+    """Of the one that the message at `index` is part of."""
+    while index and isinstance(messages[index - 1], Assistant):
+        index -= 1
+    return index
 
 
 class History:
@@ -85,6 +115,15 @@ class History:
         self.messages.append(message)
         self.digests.append(digest)
         return digest
+
+    def reply_through(self, index: int) -> WholeReply:
+        start = start_of_reply(self.messages, index)
+        parts = self.messages[start : index + 1]
+        return WholeReply(
+            before=self.digests[start - 1] if start else b"",
+            text="".join(part.text for part in parts),
+            calls=tuple(call for part in parts for call in calls_of(part)),
+        )
 
     def _add_reply(self, message: Assistant, before: bytes) -> bytes:
         if self._reply is None:

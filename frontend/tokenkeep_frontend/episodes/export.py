@@ -11,7 +11,7 @@ from .as_json import columns_of, describe_turns
 from .records import Episode
 from .samples import samples_of
 from .store import Store
-from .tree import Outline
+from .tree import Outline, Tree
 
 FORMAT = 1
 
@@ -25,7 +25,7 @@ def rows_of(store: Store, episodes: list[Episode]) -> Iterator[Encoded]:
     ordered = sorted(episodes, key=lambda each: (each.reward is None, -len(keys_by_episode.get(each.key, ()))))
     for tree in filter(None, (store.tree(each.id) for each in ordered)):
         for sample in samples_of(tree):
-            row = _row(tree.episode, sample)
+            row = _row(tree, sample)
             yield encode_document(row | {key: [] for key in all_keys if key not in row}, after=b"\n")
 
 
@@ -35,18 +35,21 @@ def _optional_keys(outline: Outline) -> list[str]:
     return [*keys, "images", "image_tokens"] if outline.has_images else keys
 
 
-def _row(episode: Episode, sample: Sample) -> dict[str, Any]:
-    trained, turns = sample.trained_tokens(), describe_turns(sample.turns())
+def _row(tree: Tree, sample: Sample) -> dict[str, Any]:
+    episode, trained, turns = tree.episode, sample.trained_tokens(), describe_turns(sample.turns())
+    notes = {"format": FORMAT, "turns": turns, "branch": sample.branch, "errors": tree.errors}
     return {
         "sample_id": f"{episode.id}/{sample.number}",
         "episode_id": episode.id,
         "status": episode.status,
         "reward": episode.reward,
+        "role": sample.role,
+        "agent": sample.agent or "",
         **columns_of(sample),
         "labels": long_array(sample.labels()),
         "prompt_tokens": len(sample) - trained,
         "completion_tokens": trained,
         "finish_reason": turns[-1]["finish_reason"],
         "metadata": encode(episode.metadata).decode(),
-        "tokenkeep": encode({"format": FORMAT, "turns": turns, "branch": sample.branch}).decode(),
+        "tokenkeep": encode(notes).decode(),
     }

@@ -1,7 +1,11 @@
-"""Which turn a request continues."""
+"""Which turn a request continues.
+
+A turn is found by the digest of its history through its reply. A harness may send the reply back changed in ways that
+leave the past as it was, so a turn also has aliases: with its stop string, and with its calls' IDs alone.
+"""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
@@ -13,11 +17,11 @@ from ..core.messages import Assistant
 from ..core.sample import Branch
 from ..model.model import Model
 from ..prompt.samples import SAMPLE_QUESTION
-from .digests import LAST_REASONING, History, digest_of, tiebreakers_of
+from .digests import LAST_REASONING, History, WholeReply, digest_of, digest_of_tools, tiebreakers_of
 from .records import Episode, Node
 from .store import Store
 
-_MOST_DIGESTS = 512  # in one query
+_MOST_REPLIES = 512  # in one query
 
 
 class Match(NamedTuple):
@@ -26,13 +30,28 @@ class Match(NamedTuple):
     """The index of the one that repeats the parent's reply."""
     cause: Branch | None = None
     """Why it is not the deepest turn that the request repeats."""
+    is_rewritten: bool = False
+    """That message has other names or arguments for the parent's calls."""
+    appended: str = ""
+    """What the harness wrote in that message after the parent's stop string."""
+
+
+class _Clues(NamedTuple):
+    """The digests under which a reply's turn may be found. Those that do not apply are empty."""
+
+    whole: bytes
+    by_ids: bytes = b""
+    through_stop: bytes = b""
+    appended: str = ""
+    """The text that `through_stop` leaves out."""
 
 
 class Matcher:
-    def __init__(self, model: Model, conversation: Conversation, named: int | None) -> None:
-        """`named` is the key of a turn that the request names."""
+    def __init__(self, model: Model, conversation: Conversation, stops: Sequence[str], named: int | None) -> None:
+        """`stops` are the request's stop strings, and `named` is the key of a turn that it names."""
         self.history = History.of(model, conversation)
-        self.tools = digest_of(conversation.tools.definitions)
+        self.tools = digest_of_tools(conversation.tools)
+        self._stops = tuple(filter(str.strip, stops))
         self._template = model.template
         self._named = named
         self._conversation = conversation
@@ -45,30 +64,52 @@ class Matcher:
 
     def _deepest(self, store: Store, episode: Episode) -> Match:
         cause = None
-        for index, found in self._candidates(store, episode):
-            twins = found
+        for index, clues, found in self._candidates(store, episode):
+            stopped = [
+                node for node in found.get(clues.through_stop, ()) if clues.through_stop in node.answer.with_stop
+            ]
+            twins = found.get(clues.whole, stopped)
+            by_ids = found.get(clues.by_ids, [])
+            # Once a turn has come back, that spelling is its alias, and any other is an edit of the past.
+            if len(by_ids) == 1 and by_ids[0] not in twins and not store.is_continued(episode, by_ids[0].key):
+                twins = by_ids
             if self._conversation.continue_final_message and index == len(self.history.messages) - 1:
                 twins = [node for node in twins if self._asks_for_the_rest(node)]
             origins = {node.origin.id: node.origin for node in twins}
             alike = {origin.id for origin in origins.values() if self._renders_alike(origin.variables)}
             fitting = [node for node in twins if node.origin.id in alike]
             if fitting:
-                return Match(self._likeliest(fitting, index), index, cause)
+                parent = self._likeliest(fitting, index)
+                if parent in stopped:
+                    return Match(parent, index, cause, appended=clues.appended)
+                is_rewritten = clues.whole not in (parent.answer.digest, *parent.answer.with_stop)
+                return Match(parent, index, cause, is_rewritten)
             if twins:
                 cause = Branch("history_changed", 0)
         return Match(cause=cause)
 
-    def _candidates(self, store: Store, episode: Episode) -> Iterator[tuple[int, list[Node]]]:
-        """From the last reply back, its index and the turns that it repeats. Most requests need only the last."""
-        messages, digests = self.history.messages, self.history.digests
+    def _candidates(self, store: Store, episode: Episode) -> Iterator[tuple[int, _Clues, dict[bytes, list[Node]]]]:
+        """From the last reply back, its index, its clues and the turns found. Most requests need only the last."""
+        messages = self.history.messages
         replies = (index for index in reversed(range(len(messages))) if isinstance(messages[index], Assistant))
         size = 1
-        while batch := list(islice(replies, size)):
-            found: dict[bytes, list[Node]] = {}
-            for node in store.answering(episode, [digests[index] for index in batch], self.tools):
-                found.setdefault(node.answer.digest, []).append(node)
-            yield from ((index, found.get(digests[index], [])) for index in batch)
-            size = min(8 * size, _MOST_DIGESTS)
+        while batch := {index: self._clues(index) for index in islice(replies, size)}:
+            digests = [digest for each in batch.values() for digest in (each.whole, each.by_ids, each.through_stop)]
+            found = store.answering(episode, list(filter(None, digests)), self.tools)
+            yield from ((index, clues, found) for index, clues in batch.items())
+            size = min(8 * size, _MOST_REPLIES)
+
+    def _clues(self, index: int) -> _Clues:
+        whole, following = self.history.digests[index], self.history.messages[index + 1 : index + 2]
+        if following and isinstance(following[0], Assistant):  # joining at each of many parts would be quadratic
+            return _Clues(whole)
+        reply = self.history.reply_through(index)
+        clues = _Clues(whole, reply.digest_by_ids())
+        if end := _end_before_appended(reply, self._stops):
+            return clues._replace(
+                through_stop=reply._replace(text=reply.text[:end]).digest(), appended=reply.text[end:]
+            )
+        return clues
 
     def _asks_for_the_rest(self, node: Node) -> bool:
         """Whatever a harness added to a reply that was cut, even white space, is there to steer what follows."""
@@ -118,3 +159,17 @@ class Matcher:
                 return kept._replace(cause=Branch("reasoning_dropped", index))
             kept = Match(node, index)
         return None
+
+
+def _end_before_appended(reply: WholeReply, stops: tuple[str, ...]) -> int | None:
+    """Where the reply's stop string ends, if another follows: a harness stops the model at words that it writes itself.
+
+    smolagents stops at `</code>` and at `Calling tools:`, and then appends both, with its own account of the call.
+    """
+    text = reply.text
+    places = [(text.index(stop) + len(stop), stop) for stop in stops if stop in text]
+    if reply.calls or not places:
+        return None
+    end, stop = min(places)
+    has_answer = bool(text[: end - len(stop)].strip())  # else it stopped in its reasoning
+    return end if has_answer and text[end:].lstrip().startswith(tuple(map(str.lstrip, stops))) else None

@@ -68,6 +68,10 @@ class Position(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Through each of the request's messages from `first` on."""
     cause: Branch | None = None
     """Why it does not continue a turn that its request repeats."""
+    spelling: bytes = b""
+    """The digest through its parent's reply, if the harness sent that back changed."""
+    agent: str | None = None
+    """The sub-agent that its request named."""
 
     @property
     def asked(self) -> bytes:
@@ -80,6 +84,10 @@ class Answer(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     digest: bytes
     """Of the history through the reply."""
+    with_stop: list[bytes] = []
+    """The same, if the harness puts back the stop string that ended the reply."""
+    calls: list[tuple[str, str]] = []
+    """The ID that was issued for each, and its name."""
     tiebreakers: list[bytes]
     reasoned: bool = False
     cut_texts: list[bytes] = []
@@ -150,6 +158,8 @@ class Lineage(NamedTuple):
 
 class NewTurn(NamedTuple):
     answer: Answer
+    aliases: list[bytes]
+    """Other digests than its answer's own by which a request finds it."""
     outcome: Outcome
     tokens: Tokens
     arrays: Arrays
@@ -164,7 +174,9 @@ class NewTurns(NamedTuple):
     position: Position
     prompt: StoredPrompt
     messages: bytes
-    """Those that the request adds to its parent's, from `stored_messages.py`."""
+    """Those that the request adds to its parent's, from `stored_messages.py`. Any `spelling` of that reply is first."""
+    parent_alias: bytes | None
+    """A digest that is to stand for the parent from now on."""
     images: Sequence[ImageSpan]
     turns: list[NewTurn]
 
@@ -180,6 +192,25 @@ class Call(NamedTuple):
     idempotency_key: bytes = b""
     is_retry: bool = False
     """By its SDK's count."""
+    agent: str | None = None
+
+
+class Error(Struct, frozen=True):
+    """What a call was refused or failed with."""
+
+    status: int
+    code: str
+    message: str
+    time: float
+
+
+class FailedCall(NamedTuple):
+    id: str
+    episode_id: str
+    arrived: float
+    error: Error
+    opens: bool
+    """Whether it opens its episode, if there is none."""
 
 
 class Attempt(NamedTuple):

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from tokenkeep import Step
+from tokenkeep.events import Notice, WarningCode
 
 from ..core.conversation import Prefix
 from ..engines.base import Engine
@@ -13,6 +14,9 @@ from ..generation.planning import make_plan
 from ..model.model import Model
 from .records import Call, Episode, StoredTurn
 from .store import Store, already_answered
+
+_OF_MATCHING: tuple[WarningCode, ...] = ("unknown_call_id", "call_rewritten")
+"""A repeat is not matched again, so these come from the store."""
 
 
 def repeat(
@@ -31,7 +35,9 @@ def repeat(
         return None
     origin, prompt = store.replies_to(episode, earlier)[0].origin, turns[0].prompt
     ids = store.lineage(episode, prompt.parent).ids.tolist() if prompt.parent else []
-    source = replace(ask.conversation, prefix=Prefix(ids + prompt.added.tolist(), None))
+    said = dict(turns[0].outcome.warnings)
+    warnings = [*ask.conversation.warnings, *(Notice(code, said[code]) for code in _OF_MATCHING if code in said)]
+    source = replace(ask.conversation, prefix=Prefix(ids + prompt.added.tolist(), None), warnings=warnings)
     ask = replace(ask, source=source, allow_partial=True)
     return make_plan(model, ask, origin.id, origin.created), StepsEngine(lambda choice: [_step(turns[choice])])
 

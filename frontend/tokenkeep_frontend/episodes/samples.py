@@ -6,8 +6,10 @@ from tokenkeep.events import Span, WeightVersion
 
 from ..core.sample import Sample, SampleTurn, top_columns
 from .records import Columns, StoredTurn
+from .roles import lines_of
 from .tree import Tree
 
+_NO_TURN = 0
 _CONSTRAINED = ("constrained", "a grammar masked the model's choices, so a forward pass gives other logprobs")
 
 
@@ -15,17 +17,22 @@ def samples_of(tree: Tree) -> list[Sample]:
     """One for each leaf."""
     turns, columns = tree.turns, tree.episode.settings.columns
     samples: list[Sample] = []
-    # For each turn: the first sample that has it, and that sample's turns and tokens through it.
-    homes: dict[int | None, tuple[Sample | None, int, int]] = {None: (None, 0, 0)}
-    for key, branch in tree.branches().items():
-        turn = turns[key]
-        home, depth, length = homes[turn.prompt.parent]
-        if branch or home is None:
-            home = Sample(number=len(samples), branch=branch, base=home, shared=depth, start=length)
-            samples.append(home)
-        home.own.append(_sample_turn(turn, columns))
-        homes[key] = home, depth + 1, length + len(turn)
-    return samples
+    # For each turn: the sample that trains it, and that sample's turns and tokens through it.
+    homes: dict[int, tuple[Sample | None, int, int]] = {_NO_TURN: (None, 0, 0)}
+    # A trainer may leave out the other two roles, so they get no turn that one of these has.
+    for line in sorted(lines_of(tree), key=lambda line: line.role not in ("main", "subagent")):
+        untrained, key = [], line.leaf
+        while key not in homes:
+            untrained.append(key)
+            key = turns[key].prompt.parent or _NO_TURN
+        base, depth, length = homes[key]
+        sample = Sample([], line.number, line.role, line.agent, line.branch, base, shared=depth, start=length)
+        for key in reversed(untrained):
+            sample.own.append(_sample_turn(turns[key], columns))
+            depth, length = depth + 1, length + len(turns[key])
+            homes[key] = sample, depth, length
+        samples.append(sample)
+    return sorted(samples, key=lambda sample: sample.number)
 
 
 def _sample_turn(turn: StoredTurn, kept: Columns) -> SampleTurn:

@@ -15,11 +15,13 @@ from tokenkeep import Vocabulary
 
 from ..core.messages import Message
 from ..errors import ApiError
-from .records import Attempt, Call, Episode, Lineage, NewTurns, Node, Settings, StoredTurn
+from .records import Attempt, Call, Episode, FailedCall, Lineage, NewTurns, Node, Settings, StoredTurn
 from .tree import Nearest, Outline, Tree
 
 LEASE_SECONDS = 15
 """A call is in flight for so long after its worker last said so, since one that dies cannot say that it has ended."""
+KEPT_ERRORS = 20
+"""For each episode."""
 
 
 class Store(Protocol):
@@ -57,8 +59,14 @@ class Store(Protocol):
         If that attempt is still in flight, the call has not begun, and is to ask again.
         """
 
-    def answering(self, episode: Episode, digests: Sequence[bytes], tools: bytes) -> list[Node]:
-        """The turns with these tools whose messages and reply come to one of the digests."""
+    def answering(self, episode: Episode, digests: Sequence[bytes], tools: bytes) -> dict[bytes, list[Node]]:
+        """For each digest, the turns with these tools whose answers have it, or that have it as an alias."""
+
+    def is_continued(self, episode: Episode, turn: int) -> bool:
+        """Whether it is the parent of a stored turn."""
+
+    def issued(self, episode: Episode, call_ids: Collection[str]) -> set[str]:
+        """Those that the calls of its turns have."""
 
     def replies_to(self, episode: Episode, request_id: str) -> list[Node]:
         """The choices of that request, in order."""
@@ -80,6 +88,9 @@ class Store(Protocol):
 
     def report(self, in_flight: Collection[str], ended: Collection[str]) -> None:
         """The IDs of its calls."""
+
+    def add_errors(self, failed: Sequence[FailedCall]) -> None:
+        """Each episode keeps its latest, and each call's once. One that has ended stays as it is."""
 
     def turn_away(self, episode_id: str) -> None:
         """A call failed before it began, so its retry is no repeat of an earlier one. This waits for no writer."""

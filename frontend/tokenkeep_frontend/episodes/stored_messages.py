@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import json
 
-from ..core.messages import Image, Message, from_chat
+from ..core.messages import Assistant, Image, Message, from_chat
 
 _WHERE = "previous_turn"
 
@@ -23,8 +23,13 @@ def compressed(value: Any) -> bytes:
     return zlib.compress(json.encode(value), 1)
 
 
-def restore(turns: Iterable[tuple[bytes, bytes]], read_image: Callable[[str], tuple[str, bytes]]) -> list[Message]:
-    """From what was asked and replied in each turn. `read_image` gives a digest's media type and bytes."""
+def restore(
+    turns: Iterable[tuple[bytes, bytes, bool]], read_image: Callable[[str], tuple[str, bytes]]
+) -> list[Message]:
+    """From what was asked and replied in each turn, and whether it spelled the reply before it anew.
+
+    `read_image` gives a digest's media type and bytes.
+    """
     messages: list[Message] = []
 
     def restored_part(number: int, part: dict[str, Any]) -> str | Image:
@@ -32,7 +37,9 @@ def restore(turns: Iterable[tuple[bytes, bytes]], read_image: Callable[[str], tu
             return Image.of(*read_image(part["digest"]), f"{_WHERE}[{len(messages)}].content[{number}]")
         return str(part["text"])
 
-    for asked, reply in turns:
+    for asked, reply, has_spelling in turns:
+        while has_spelling and messages and isinstance(messages[-1], Assistant):
+            messages.pop()
         for fields in *json.decode(zlib.decompress(asked)), json.decode(zlib.decompress(reply)):
             if isinstance(fields["content"], list):
                 fields["content"] = [restored_part(*each) for each in enumerate(fields["content"])]

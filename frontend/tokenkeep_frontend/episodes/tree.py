@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from ..core.sample import Branch, Reason
-from .records import Episode, Position, StoredTurn
+from .records import Episode, Error, Position, StoredTurn
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,8 @@ class Outline:
     """Each turn's key, position and answer's digest, in the order that they began."""
     sampled_tokens: int
     has_images: bool
+    errors: list[Error]
+    """The latest, in the order that they came."""
 
     def branches(self) -> dict[int, Branch | None]:
         """For each turn by its key, in the order that they began."""
@@ -60,12 +62,14 @@ def reason_for(position: Position, nearest: Nearest) -> Reason | None:
 class _Siblings:
     def __init__(self) -> None:
         self._requests: set[tuple[bytes, bytes]] = set()
+        self._spellings: set[bytes] = set()
         self._histories: dict[bytes, set[bytes]] = {}
         """By their tools. A digest stands for all the messages up to its own, so one set serves for every sibling."""
 
     def add(self, position: Position, answered: bytes) -> None:
         histories = self._histories.setdefault(position.tools, set())
         histories.add(answered)
+        self._spellings.add(position.spelling)
         if (position.tools, position.asked) not in self._requests:
             self._requests.add((position.tools, position.asked))
             histories.update(position.history)
@@ -80,6 +84,8 @@ class _Siblings:
             return Branch(reason, 0)
         if reason == "resampled":
             return Branch(reason, position.first + len(position.history))
+        if position.spelling not in self._spellings:
+            return Branch(reason, position.first - 1)
         return Branch(
             reason, position.first + sum(digest in self._histories[position.tools] for digest in position.history)
         )

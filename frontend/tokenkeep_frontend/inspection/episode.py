@@ -3,11 +3,13 @@
 import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from rich.console import Console
 from rich.text import Text
 
 from ..core.sample import Sample, SampleTurn, with_ranges
+from ..episodes.records import Error
 from ..episodes.samples import samples_of
 from ..episodes.tree import Tree
 from ..terminal import printable
@@ -27,6 +29,7 @@ class Stretch:
 @dataclass
 class EpisodeReport:
     title: str
+    errors: list[str]
     samples: list[tuple[str, list[Stretch]]]
     """Each with its heading."""
 
@@ -35,15 +38,17 @@ def report_on_episode(tree: Tree, pieces: dict[int, bytes]) -> EpisodeReport:
     episode = tree.episode
     reward = "no reward" if episode.reward is None else f"reward {episode.reward:g}"
     samples = [(_heading(each), list(_stretches(each, pieces))) for each in samples_of(tree)]
-    return EpisodeReport(f"Episode {episode.id}: {episode.status}, {reward}", samples)
+    return EpisodeReport(f"Episode {episode.id}: {episode.status}, {reward}", list(map(_error, tree.errors)), samples)
 
 
 def show_episode(report: EpisodeReport) -> None:
     """A bar marks the trained lines, so that they stand out without colour too."""
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print(printable(report.title), style="bold")
+    for error in report.errors:
+        console.print(printable(error), style="red")
     for heading, stretches in report.samples:
-        console.print(f"\n{heading}", style="bold")
+        console.print(f"\n{printable(heading)}", style="bold")
         for stretch in stretches:
             console.print(f"\n  {printable(stretch.label)}", style="bold" if stretch.tokens else "dim")
             parts = [(token.text or "", COLOURS.get(token.part, "")) for token in stretch.tokens]
@@ -54,9 +59,19 @@ def show_episode(report: EpisodeReport) -> None:
                 console.print(Text("  ┃ " if stretch.tokens else "    ") + line)
 
 
+def _error(error: Error) -> str:
+    when = datetime.fromtimestamp(error.time, UTC)
+    return f"Error {error.status}, {error.code}, at {when:%Y-%m-%d %H:%M:%S} UTC: {error.message}"
+
+
 def _heading(sample: Sample) -> str:
-    heading = f"Sample {sample.number}: {len(sample):,} tokens, {sample.trained_tokens():,} trained"
-    return f"{heading}; {sample.branch.reason} at message {sample.branch.message}" if sample.branch else heading
+    role = f"{sample.role} {sample.agent}" if sample.agent else sample.role
+    heading = f"Sample {sample.number}, {role}: {len(sample):,} tokens, {sample.trained_tokens():,} trained"
+    if sample.branch:
+        heading += f"; {sample.branch.reason} at message {sample.branch.message}"
+        if sample.branch.sample is not None:
+            heading += f" of sample {sample.branch.sample}"
+    return heading
 
 
 def _stretches(sample: Sample, pieces: dict[int, bytes]) -> Iterator[Stretch]:
@@ -68,7 +83,7 @@ def _stretches(sample: Sample, pieces: dict[int, bytes]) -> Iterator[Stretch]:
         if len(turn.given):
             yield given("given", turn.given.tolist(), start)
         if start < end and number <= sample.shared:
-            yield given(f"turn {number}, trained in an earlier sample", turn.sampled.tolist(), end)
+            yield given(f"turn {number}, trained in another sample", turn.sampled.tolist(), end)
             continue
         facts = [f"turn {number}, trained, tokens {start:,} to {end:,}, {turn.finish_reason}"]
         facts += [f"weights {each.version}" for each in turn.weight_versions]

@@ -18,6 +18,7 @@ from ..core.conversation import Conversation, Prefix
 from ..core.messages import Assistant, Message, ToolCall, ToolResult, calls_of
 from ..core.packed import Packed, pack
 from ..errors import ApiError
+from .closing import close_of_reasoning, unwritten
 from .rounds import MANY_ROUNDS, rounds_in, without
 from .template import Template
 
@@ -64,7 +65,8 @@ def extend(template: Template, conversation: Conversation, prefix: Prefix, most:
             raise Unextendable(ending.where, _NO_END)
         text = _after_plain_turn(template, conversation, after, alone, prefix.ids)
         template.check_shown(messages[turn:], text, start=1)
-        return Extended(pack(prefix.ids) + pack(template.encoder.encode_more(text, most=most)), rendered)
+        closing = close_of_reasoning(template, conversation, prefix, end=[])
+        return Extended(pack(prefix.ids) + pack(closing + template.encoder.encode_more(text, most=most)), rendered)
     template.check_shown(messages[turn:], after[after.find(end_text.strip()) :], start=1)
 
     length = _length_of_end(rest, own_end, vocabulary.eos)
@@ -80,8 +82,10 @@ def extend(template: Template, conversation: Conversation, prefix: Prefix, most:
     # An end that a word follows also opens the next message, which no other token does.
     opens_next = vocabulary.join(following[:1])[:1].isalnum()
     has_ended = last in closers or (last in vocabulary.eos and own_end and not opens_next)
-    unwritten = [] if has_ended else _unwritten(template, prefix.ids, end)
-    return Extended(pack(prefix.ids) + pack(unwritten + following), rendered, lacks_turns)
+    if not has_ended and last != end[-1]:
+        closing = close_of_reasoning(template, conversation, prefix, end)
+        following = (closing + end if closing else unwritten(template, prefix.ids, end)) + following
+    return Extended(pack(prefix.ids) + pack(following), rendered, lacks_turns)
 
 
 def _render_around(template: Template, conversation: Conversation, prefix: Prefix, ending: Message) -> str:
@@ -118,21 +122,6 @@ def _from_the_end(template: Template, text: str, has_calls: bool, most: int | No
     if places := [passed.index(closer) for closer in closers if closer in passed]:
         return template.encoder.encode_more(passed[min(places) :].decode()) + ids[start:]
     return ids[start:]
-
-
-def _unwritten(template: Template, prefix: Sequence[int], end: list[int]) -> list[int]:
-    """What the prefix lacks of a turn's end. By bytes, since a model may spell the words in it with other tokens."""
-    vocabulary = template.encoder.vocabulary
-    if prefix[-1] == end[-1]:
-        return []
-    whole, but_last = vocabulary.join(end), vocabulary.join(end[:-1])
-    tail = vocabulary.join(prefix[-len(whole) :])
-    # Text that spells the beginning of a marker's token is not that token.
-    shortest = len(vocabulary.pieces[end[0]]) if end[0] in vocabulary.added else 1
-    for written in range(len(but_last), shortest - 1, -1):
-        if tail.endswith(whole[:written]):
-            return template.encoder.encode_more(whole[written:].decode(errors="ignore"))
-    return end
 
 
 def _after_plain_turn(

@@ -86,7 +86,7 @@ class App:
                 raise headers_too_large()
             self._check_key(exchange, conventions, is_trainers=any(route.is_trainers for route, _ in matches))
             route, exchange.parameters = self._choose(exchange, matches)
-            with route.around(exchange):
+            async with route.around(exchange):
                 self._check_room(route, exchange)
                 await route.handle(exchange)
         except HungUp:

@@ -4,20 +4,21 @@ import asyncio
 import logging
 import re
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
 from tokenkeep import Vocabulary
 
-from ..episodes.records import Call, Episode, NewTurns
+from ..episodes.records import Call, Episode, Error, FailedCall, NewTurns
 from ..episodes.store import LEASE_SECONDS, Store, ended
 from ..episodes.tree import Nearest
 from ..errors import ApiError, bad_request
 from ..generation.aborting import racing
 from .http import Exchange, in_thread
+from .output import HungUp
 
 log = logging.getLogger("tokenkeep")
 
@@ -27,6 +28,8 @@ _ID = re.compile(r"[A-Za-z0-9._-]{1,128}")
 _POLL_SECONDS = 0.1
 _RENEW_SECONDS = LEASE_SECONDS / 5
 _SWEEP_SECONDS = 60
+_MESSAGE_LENGTH = 1000
+_MOST_WAITING_ERRORS = 10_000
 
 
 def episode_id(exchange: Exchange) -> str:
@@ -46,6 +49,11 @@ class Episodes:
         """For each call that the store has been told of, whether it is in flight there."""
         self._ended: set[str] = set()
         """The calls whose end the store is still to be told of."""
+        self._failed: list[FailedCall] = []
+        """Those whose errors are still to be stored."""
+        self._noted: set[str] = set()
+        """The calls that have failed, and are not over yet."""
+        self._storing_errors = asyncio.Lock()
         self._tasks = [asyncio.create_task(self._watch()), asyncio.create_task(self._keep_reporting())]
         if ttl:
             self._tasks.append(asyncio.create_task(self._sweep(ttl)))
@@ -54,8 +62,8 @@ class Episodes:
         """Writes wait their turn, however many there are, and behind no other work."""
         return await in_thread(work, self._writer)
 
-    @contextmanager
-    def following(self, exchange: Exchange) -> Iterator[None]:
+    @asynccontextmanager
+    async def following(self, exchange: Exchange) -> AsyncIterator[None]:
         """Around a harness's request to generate, so that the store learns of it however it ends."""
         wanted = episode_id(exchange)
         try:
@@ -64,10 +72,22 @@ class Episodes:
             may_be_retried = not isinstance(failure, ApiError) or not failure.is_final
             if may_be_retried and exchange.id not in self._begun:
                 self.store.turn_away(wanted)
-            raise
+            if isinstance(failure, HungUp | GeneratorExit):
+                raise
+            raise await self._note_failure(exchange, failure) from None
         finally:
+            self._noted.discard(exchange.id)
             if self._begun.pop(exchange.id, False):
                 self._ended.add(exchange.id)
+
+    async def noting_failure(self, exchange: Exchange, work: Awaitable[Result]) -> Result:
+        """For the parts of a call whose failure a stream tells of at once, before `following` sees it."""
+        try:
+            return await work
+        except HungUp:
+            raise
+        except Exception as failure:
+            raise await self._note_failure(exchange, failure) from None
 
     async def begin(self, call: Call) -> tuple[Episode, str | None]:
         """The call's episode, and the ID of the request whose reply it asks for again, if it does."""
@@ -101,14 +121,37 @@ class Episodes:
         self._begun[call.id] = False
         return added
 
+    async def store_errors(self) -> None:
+        """A burst of them takes one transaction. If the store fails, they wait for the next."""
+        async with self._storing_errors:
+            if failed := list(self._failed):
+                with suppress(ApiError):
+                    await self.write(partial(self.store.add_errors, failed))
+                    del self._failed[: len(failed)]
+
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
+        await self.store_errors()
         if self._ended:
             with suppress(ApiError):
                 await self._report()
         self._writer.shutdown(cancel_futures=True)
         self.store.close()
+
+    async def _note_failure(self, exchange: Exchange, failure: BaseException) -> ApiError:
+        """A trainer may finish the episode as soon as its harness has the error, so the store has it first."""
+        error = exchange.error_of(failure)
+        is_over = error.status == 410
+        if is_over or exchange.id in self._noted or len(self._failed) >= _MOST_WAITING_ERRORS:
+            return error
+        self._noted.add(exchange.id)
+        kept = Error(error.status, error.code, error.message[:_MESSAGE_LENGTH], time.time())
+        opens = error.status not in (404, 429)
+        self._failed.append(FailedCall(exchange.id, episode_id(exchange), exchange.arrived, kept, opens))
+        if error.status != 429:  # a server that has no room must not hold requests for the store
+            await self.store_errors()
+        return error
 
     async def _watch(self) -> None:
         """Any worker may finish an episode, and the store is all that they share."""
@@ -133,6 +176,7 @@ class Episodes:
             if in_flight or self._ended:
                 with suppress(ApiError):  # the news waits, and the calls themselves tell of the failure
                     await self._report(in_flight)
+            await self.store_errors()
 
     async def _report(self, in_flight: Collection[str] = ()) -> None:
         ended = set(self._ended)

@@ -12,11 +12,12 @@ from ..api.narrowing import narrowed
 from ..api.overrides import overridden
 from ..api.tokenizer import count_tokens
 from ..engines.service import Service
-from ..episodes.continuing import Continuation, in_episode, refuse_what_cannot_be_kept, with_previous_turn
+from ..episodes.continuing import Continuation, in_episode, refuse_given_tokens, refuse_web_images, with_previous_turn
 from ..episodes.digests import digest_of, digest_of_bytes
 from ..episodes.records import Call, Episode, NewTurns
 from ..episodes.retries import repeat
 from ..episodes.tree import Nearest, reason_for
+from ..errors import ApiError
 from ..generation.adapters import full_name
 from ..generation.ask import Ask
 from ..generation.plan import Plan
@@ -25,6 +26,8 @@ from .episodes import Episodes, episode_id
 from .http import Exchange, in_thread
 from .metrics import Metrics
 from .sources import Planned, read_request
+
+_AGENT_HEADERS = (b"x-tokenkeep-agent", b"x-claude-code-agent-id", b"x-parent-session-id")
 
 
 class Harness:
@@ -35,7 +38,11 @@ class Harness:
         self._metrics = metrics
 
     async def plan(self, exchange: Exchange, dialect: Dialect, created: int) -> Planned:
+        return await self._episodes.noting_failure(exchange, self._plan(exchange, dialect, created))
+
+    async def _plan(self, exchange: Exchange, dialect: Dialect, created: int) -> Planned:
         request, call = await exchange.offload(partial(self._read, exchange, dialect))
+        await self._refuse_unknown_model(request.ask, call)
         episode, earlier = await self._episodes.begin(call)
         asked, named = await self._completed(exchange, request.ask, episode)
         model = await self._service.wait_until_ready()
@@ -53,13 +60,16 @@ class Harness:
 
         continuation, plan = await exchange.offload(continued, reads_store=True)
 
-        async def keep(generating: Awaitable[list[Turn]]) -> list[Turn]:
+        async def stored(generating: Awaitable[list[Turn]]) -> list[Turn]:
             turns = await self._episodes.while_open(episode, generating)
-            new = await in_thread(partial(continuation.new_turns, plan, turns, request.echo))
+            new = await in_thread(partial(continuation.new_turns, plan, turns, request.echo, call.agent))
             keys, nearest = await self._episodes.add(episode, call, new, model.vocabulary)
             continuation.remember(episode, plan, new, keys)
             self._count_turns(new, nearest)
             return turns
+
+        def keep(generating: Awaitable[list[Turn]]) -> Awaitable[list[Turn]]:
+            return self._episodes.noting_failure(exchange, stored(generating))
 
         return Planned(plan, self._service.engine, new_reply, self._service.new_retries, keep)
 
@@ -69,7 +79,7 @@ class Harness:
         episode = await asyncio.to_thread(self._store.joinable, episode_id(exchange), exchange.arrived)
         read = await exchange.offload(partial(dialect.read_for_counting, exchange.data, model.cache))
         exchange.names = read.names
-        refuse_what_cannot_be_kept(read)
+        refuse_given_tokens(read)
         ask, named = await self._completed(exchange, read, episode)
 
         def count() -> bytes:
@@ -80,10 +90,11 @@ class Harness:
 
     def _read(self, exchange: Exchange, dialect: Dialect) -> tuple[Request, Call]:
         request = read_request(exchange, dialect, self._service)
-        refuse_what_cannot_be_kept(request.ask)
+        refuse_given_tokens(request.ask)
         key, count = exchange.headers.get(b"idempotency-key"), exchange.headers.get(b"x-stainless-retry-count", b"")
         # An SDK's retry has the same bytes. A key may come again from a program that has encoded its body anew.
         body = dialect.decode(exchange.data, whole=True) if key else digest_of_bytes(exchange.data)
+        agent = next(filter(None, map(exchange.headers.get, _AGENT_HEADERS)), None)
         call = Call(
             id=exchange.id,
             episode_id=episode_id(exchange),
@@ -91,8 +102,19 @@ class Harness:
             body=digest_of([dialect.route, body]),
             idempotency_key=digest_of_bytes(key) if key else b"",
             is_retry=count.isdigit() and bool(count.strip(b"0")),
+            agent=agent.decode(errors="replace") if agent else None,
         )
         return request, call
+
+    async def _refuse_unknown_model(self, ask: Ask, call: Call) -> None:
+        """Before the call opens an episode. One that is open may name an adapter, whatever its harness asks for."""
+        if not self._service.model or not self._service.facts:
+            return
+        try:
+            await full_name(self._service, self._service.model, ask.model, ask.lora_path)
+        except ApiError:
+            if not await asyncio.to_thread(self._store.joinable, call.episode_id, call.arrived):
+                raise
 
     async def _completed(self, exchange: Exchange, ask: Ask, episode: Episode | None) -> tuple[Ask, int | None]:
         """With a named turn's messages, its images' tokens and the trainer's fields; and that turn's key."""
@@ -100,6 +122,7 @@ class Harness:
         if conversation.previous_turn is not None:
             conversation, named = await in_thread(partial(with_previous_turn, self._store, episode, conversation))
         ask = replace(ask, source=await self._service.measured(conversation))
+        refuse_web_images(ask.conversation)
         if episode:
             ask = overridden(ask, episode.settings.sampling)
             exchange.names = ask.names

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 
 from ..api.dialect import Conventions
@@ -20,7 +20,7 @@ class Route:
     handle: Callable[[Exchange], Awaitable[None]]
     conventions: Conventions = OPENAI
     is_trainers: bool = False
-    around: Callable[[Exchange], AbstractContextManager[object]] = nullcontext
+    around: Callable[[Exchange], AbstractAsyncContextManager[object]] = nullcontext
     """Holds for a request that has the right key, even if the server is too busy to handle it."""
 
 

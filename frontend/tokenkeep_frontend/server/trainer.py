@@ -93,6 +93,7 @@ class Trainer:
         await self._respond(exchange, reading)
 
     async def _get(self, exchange: Exchange) -> None:
+        await self._episodes.store_errors()
         await self._respond(exchange, convert(exchange.query(), _Reading))
 
     async def _delete(self, exchange: Exchange) -> None:
@@ -103,6 +104,7 @@ class Trainer:
     async def _finish(self, exchange: Exchange) -> None:
         wanted, body = episode_id(exchange), await self._body(exchange, _Finish)
         reading = convert(exchange.query(), _Reading)
+        await self._episodes.store_errors()
         await self._episodes.write(lambda: self._store.finish(wanted, body.reward, body.metadata))
         await self._respond(exchange, reading)
 

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import json
 
 from ..stored_messages import compressed
-from . import arrays, calls, images
+from . import arrays, calls, errors, images
 
 FORMAT = 2
 APPLICATION = int.from_bytes(b"tkep")
@@ -66,9 +66,19 @@ _SINCE_FORMAT_2 = (
     )""",
     "CREATE INDEX turns_by_digest ON turns (episode, digest)",
     "CREATE INDEX turns_by_prompt ON turns (prompt)",
+    """CREATE TABLE aliases (
+        episode INTEGER REFERENCES episodes ON DELETE CASCADE,
+        alias BLOB,  -- another digest for the turn
+        turn INTEGER,
+        PRIMARY KEY (episode, alias, turn)
+    ) WITHOUT ROWID""",
+    """CREATE TABLE tool_calls (
+        episode INTEGER REFERENCES episodes ON DELETE CASCADE, id TEXT, PRIMARY KEY (episode, id)
+    ) WITHOUT ROWID""",
     "CREATE TABLE removed (id TEXT PRIMARY KEY, at REAL NOT NULL) WITHOUT ROWID",
     "CREATE INDEX removed_by_age ON removed (at)",
     *calls.SCHEMA,
+    *errors.SCHEMA,
 )
 
 
@@ -113,6 +123,8 @@ def _from_format_1(connection: sqlite3.Connection) -> None:
         answer = _pick(answer, "digest", "tiebreakers", "reasoned", "cut_texts", "written_ids")
         values = [key, episode, prompt, digest, answer, outcome, ids, logprobs, alternatives, compressed(reply)]
         connection.execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+        issued = [(episode, call["id"]) for call in reply.get("tool_calls", ())]
+        connection.executemany("INSERT OR IGNORE INTO tool_calls VALUES (?, ?)", issued)
     _run(connection, "DROP TABLE old_turns", "DROP TABLE expired")
 
 

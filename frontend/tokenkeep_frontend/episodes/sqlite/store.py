@@ -15,10 +15,10 @@ from tokenkeep.vocabulary import Pieces
 
 from ...core.messages import Message
 from ...errors import ApiError
-from ..records import Attempt, Call, Episode, Lineage, NewTurns, Node, Settings, StoredTurn
+from ..records import Attempt, Call, Episode, FailedCall, Lineage, NewTurns, Node, Settings, StoredTurn
 from ..store import Store, already_answered, check_vocabulary, ended, fingerprint, not_found
 from ..tree import Nearest, Outline, Tree
-from . import calls
+from . import calls, errors
 from .database import Database
 from .turned_away import TurnedAway
 from .turns import Turns
@@ -69,9 +69,17 @@ class SqliteStore(Store):
                 connection.execute("SELECT token, bytes FROM pieces WHERE vocabulary = ?", [episode.vocabulary])
             )
 
-    def answering(self, episode: Episode, digests: Sequence[bytes], tools: bytes) -> list[Node]:
+    def answering(self, episode: Episode, digests: Sequence[bytes], tools: bytes) -> dict[bytes, list[Node]]:
         with self._turns_of(episode) as turns:
             return turns.answering(digests, tools)
+
+    def is_continued(self, episode: Episode, turn: int) -> bool:
+        with self._turns_of(episode) as turns:
+            return turns.is_continued(turn)
+
+    def issued(self, episode: Episode, call_ids: Collection[str]) -> set[str]:
+        with self._turns_of(episode) as turns:
+            return turns.issued(call_ids)
 
     def replies_to(self, episode: Episode, request_id: str) -> list[Node]:
         with self._turns_of(episode) as turns:
@@ -136,6 +144,18 @@ class SqliteStore(Store):
         with self._database.writing() as connection:
             calls.renew(connection, in_flight)
             calls.end(connection, ended)
+
+    def add_errors(self, failed: Sequence[FailedCall]) -> None:
+        with self._database.writing() as connection:
+            for call in failed:
+                try:
+                    episode = _joinable(connection, call.episode_id, call.arrived)
+                except ApiError:
+                    continue
+                if episode is None and call.opens:
+                    episode = _insert(connection, call.episode_id, Settings(), None)
+                if episode:
+                    errors.add(connection, episode.key, call)
 
     def turn_away(self, episode_id: str) -> None:
         assert self._turned_away

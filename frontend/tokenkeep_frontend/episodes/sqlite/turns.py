@@ -1,7 +1,7 @@
 """One episode's turns, within a transaction. Every query goes by an index, so none grows with the store."""
 
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,9 @@ from ..records import (
 )
 from ..stored_messages import restore
 from ..tree import Nearest, Outline
+from . import errors
 from .arrays import add_arrays, read_columns
+from .calls import listed
 from .images import Images
 
 _ID, _LOGPROB = np.dtype("<u4"), np.dtype("<f8")
@@ -50,12 +52,26 @@ class Turns:
     def is_empty(self) -> bool:
         return not self._select("SELECT 1 FROM prompts WHERE episode = ? LIMIT 1")
 
-    def answering(self, digests: Sequence[bytes], tools: bytes) -> list[Node]:
+    def answering(self, digests: Sequence[bytes], tools: bytes) -> dict[bytes, list[Node]]:
+        wanted = ", ".join(f"?{number}" for number in range(3, 3 + len(digests)))
         query = f"""
-            SELECT turns.key, prompt, answer FROM {_WITH_PROMPTS}
-            WHERE turns.episode = ? AND tools = ? AND digest IN ({", ".join("?" * len(digests))})
+            SELECT digest, turns.key, prompt, answer FROM {_WITH_PROMPTS}
+            WHERE turns.episode = ?1 AND tools = ?2 AND digest IN ({wanted})
+            UNION ALL
+            SELECT alias, turns.key, prompt, answer FROM aliases CROSS JOIN {_WITH_PROMPTS}
+            WHERE aliases.episode = ?1 AND tools = ?2 AND alias IN ({wanted}) AND turns.key = turn
         """
-        return [self._node(*row) for row in self._select(query, tools, *digests)]
+        found: dict[bytes, list[Node]] = {}
+        for digest, *row in self._select(query, tools, *digests):
+            found.setdefault(digest, []).append(self._node(*row))
+        return found
+
+    def is_continued(self, key: int) -> bool:
+        return bool(self._select("SELECT 1 FROM prompts WHERE episode = ? AND parent = ? LIMIT 1", key))
+
+    def issued(self, call_ids: Collection[str]) -> set[str]:
+        query = "SELECT id FROM tool_calls WHERE episode = ? AND id IN (SELECT value FROM json_each(?))"
+        return {call_id for (call_id,) in self._select(query, listed(call_ids))}
 
     def replies_to(self, request_id: str) -> list[Node]:
         query = f"SELECT turns.key, prompt, answer FROM {_WITH_TURNS} WHERE prompts.episode = ? AND request = ?"
@@ -71,7 +87,8 @@ class Turns:
         return Lineage(pack(ids.astype(np.uint32, copy=False).tobytes()), sum(count or 0 for *_, count in rows))
 
     def messages_through(self, key: int) -> list[Message]:
-        return restore(self._lineage("messages, message", key), self._images.read)
+        has_spelling = "json_extract(position, '$.spelling') IS NOT NULL"
+        return restore(self._lineage(f"messages, message, {has_spelling}", key), self._images.read)
 
     def nearest_sibling(self, position: Position) -> Nearest:
         sibling = "SELECT 1 FROM prompts WHERE episode = ?1 AND parent IS ?2"
@@ -91,7 +108,8 @@ class Turns:
             position = json.decode(text, type=Position)
             positions += [(key, position, digest) for key, digest in answers[prompt]]
         sampled_tokens = sum(size for *_, size in rows) // _ID.itemsize
-        return Outline(self._episode, positions, sampled_tokens, self._images.exist())
+        failed = errors.read(self._connection, self._episode.key)
+        return Outline(self._episode, positions, sampled_tokens, self._images.exist(), failed)
 
     def read(self, request_id: str | None = None) -> dict[int, StoredTurn]:
         """By their keys: all, or those of one request, which come without their arrays and images."""
@@ -122,6 +140,8 @@ class Turns:
             *(_text(origin), _text(new.prompt.sampling), _text(position)),
             *(new.prompt.added.astype(_ID).tobytes(), new.messages),
         )
+        if new.parent_alias:
+            self._add_missing("aliases", new.parent_alias, position.parent)
         for turn in new.turns:
             key = self._insert(
                 "turns",
@@ -130,6 +150,10 @@ class Turns:
                 *(msgpack.encode(turn.tokens.alternatives), turn.message),
             )
             add_arrays(self._connection, key, turn.arrays)
+            for alias in turn.aliases:
+                self._add_missing("aliases", alias, key)
+            for call_id, _ in turn.answer.calls:
+                self._add_missing("tool_calls", call_id)
             keys.append(key)
         self._images.add(keys[0], new.images)
         return keys
@@ -154,6 +178,10 @@ class Turns:
         key = self._connection.execute(query, [self._episode.key, *values]).lastrowid
         assert key
         return key
+
+    def _add_missing(self, table: str, *values: Any) -> None:
+        query = f"INSERT OR IGNORE INTO {table} VALUES (?{', ?' * len(values)})"
+        self._connection.execute(query, [self._episode.key, *values])
 
 
 def _text(value: Any) -> str:

@@ -1,0 +1,70 @@
+"""The lines through an episode's tree, each from a root to a leaf, and what the harness used each for."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ..core.conversation import NO_TOOLS
+from ..core.sample import Branch, Role
+from .digests import digest_of_tools
+from .records import Position
+from .tree import Outline
+
+_NO_TOOLS = digest_of_tools(NO_TOOLS)
+
+
+class Line(NamedTuple):
+    """A sample without its tokens."""
+
+    number: int
+    leaf: int
+    """The key of its last turn."""
+    role: Role
+    agent: str | None
+    branch: Branch | None
+
+
+def lines_of(outline: Outline) -> list[Line]:
+    """In the order that their branches began."""
+    branches, discarded = outline.branches(), _discarded(outline)
+    has_tools = any(position.tools != _NO_TOOLS for _, position, _ in outline.positions)
+    lines: list[Line] = []
+    through: dict[int | None, Line] = {}  # for each turn, the first line that has it, as if it ended there
+    for key, position, _ in outline.positions:
+        before = through.get(position.parent)
+        agent = position.agent or (before.agent if before else None)
+        role: Role = "main"
+        if agent:
+            role = "subagent"
+        elif key in discarded:
+            role = "discarded"
+        elif has_tools and not before and position.tools == _NO_TOOLS:
+            role = "side"
+        branch = branches[key]
+        if before and not branch:
+            line = lines[before.number] = Line(before.number, key, role, agent, before.branch)
+        else:
+            if before and branch:
+                branch = replace(branch, sample=before.number)
+            line = Line(len(lines), key, role, agent, branch)
+            lines.append(line)
+        through[key] = line
+    return lines
+
+
+def _discarded(outline: Outline) -> set[int]:
+    """The turns that the harness did not go on from, where it went on from another reply to the same request.
+
+    To go on is to continue a turn, or to repeat its reply in a branch.
+    """
+    parents = {position.parent for _, position, _ in outline.positions}
+    repeated: set[bytes] = set()
+    for history in {id(position): position.history for _, position, _ in outline.positions}.values():
+        repeated.update(history)  # once for all the choices of a request
+    used = {key for key, _, answered in outline.positions if key in parents or answered in repeated}
+    settled = {_request(position) for key, position, _ in outline.positions if key in used}
+    return {key for key, position, _ in outline.positions if key not in used and _request(position) in settled}
+
+
+def _request(position: Position) -> tuple[int | None, bytes, bytes, str | None]:
+    return position.parent, position.tools, position.asked, position.agent
