@@ -21,12 +21,13 @@ PARTS = {
     "text": "{{ m.content }}",
     "calls": "m.tool_calls or []",
     "arguments": "{{ c.function.arguments | tojson }}",
+    "after": "",
     "end": "",
 }
 TEMPLATE = (
     "$top$tools{% for m in $messages %}$check<|im_start|>{{ m.role }}:$text{% for c in $calls %}"
-    '<tool_call>{"name": "{{ c.function.name }}", "arguments": $arguments}</tool_call>{% endfor %}<|im_end|>{% endfor %}'
-    "{% if add_generation_prompt %}<|im_start|>assistant:$end{% endif %}"
+    '<tool_call>{"name": "{{ c.function.name }}", "arguments": $arguments}</tool_call>{% endfor %}$after<|im_end|>'
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant:$end{% endif %}"
 )
 SIGNATURES = (
     "{% for t in tools or [] %}{{ t.function.name + ': ' + t.function.description }}"
@@ -62,6 +63,13 @@ HABITS = {
     },
     "named results": {"text": "{{ m.name + '=' if m.role == 'tool' }}{{ m.content }}"},
     "results follow calls": {"check": refusing("m.role == 'tool' and (loop.first or not (loop.previtem.tool_calls or loop.previtem.role == 'tool'))")},
+    "results inside the turn": {
+        "messages": "messages if m.role != 'tool'",
+        "text": "",
+        "after": "{% set at = namespace(after=false, open=m.tool_calls) %}{% for r in messages %}"
+        "{% if at.after and r.role != 'tool' %}{% set at.open = false %}{% endif %}"
+        "{{ '<|im_end|><|im_start|>tool:' ~ r.content if at.after and at.open }}{% set at.after = at.after or r is sameas m %}{% endfor %}{{ m.content }}",
+    },
     "arguments as text": {"arguments": "{{ '' + c.function.arguments }}"},
     "cuts at a marker": {"text": "{{ m.content.split('</think>')[-1] }}"},
     "reasoning": {"text": "{{ '<think>' + m.reasoning_content + '</think>' if m.reasoning_content }}{{ m.content }}"},
@@ -149,6 +157,10 @@ RESHAPED = {
     "each call has its turn": ("one call", [calling(A, B), result("b", "2"), result("a", "1")], [f"assistant:{written()}", "tool:1", f"assistant:{written('wait')}", "tool:2"]),
     "calls sent apart get their own results": ("one call", [calling(A), calling(B), result("a", "1"), result("b", "2")], [f"assistant:{written()}", "tool:1", f"assistant:{written('wait')}", "tool:2"]),
     "text comes before its calls": ("no text beside calls", [calling(A, content="A")], ["assistant:A", f"assistant:{written()}"]),
+    "text comes before its calls' results": ("results inside the turn", [calling(A, content="A"), result("a", "1")], ["assistant:A", f"assistant:{written()}", "tool:1"]),
+    "instructions before a result precede its turn": ("results follow calls", [QUESTION, calling(A, B), result("b", "2"), say("system", "S"), result("a", "1")], ["user:Q", "system:S", f"assistant:{written()}{written('wait')}", "tool:1", "tool:2"]),
+    "a user's words wait for the result": ("results follow calls", [calling(A), QUESTION, result("a", "1")], [f"assistant:{written()}", "tool:1", "user:Q"]),
+    "a message stays before a result if it can": ("none", [calling(A), say("system", "S"), result("a", "1")], [f"assistant:{written()}", "system:S", "tool:1"]),
     "calls are text": ("alternating", [QUESTION, calling(A), result("a", "1")], ["user:Q", 'assistant:<tool_call>\n{"name": "run", "arguments": {}}\n</tool_call>', "user:1"]),
     "cut arguments are empty": ("none", [calling(call("a", '{"x'))], [f"assistant:{written()}"]),
     "cut arguments are text": ("arguments as text", [calling(call("a", '{"x'))], ["assistant:" + written(arguments='{"x')]),
@@ -163,6 +175,12 @@ RESHAPED = {
 def test_a_history_is_reshaped(load, case):
     habit, messages, wanted = RESHAPED[case]
     assert turns(load(habit), *messages) == wanted
+
+
+def test_instructions_open_the_result_if_its_call_is_in_given_tokens(load):
+    model, messages = load("results follow calls"), [QUESTION, calling(A), say("system", "S"), result("a", "1")]
+    added = model.decode(model.prompt_in_episode(1, [1], messages=messages, tools=TOOLS)[1:])
+    assert added == "<|im_end|><|im_start|>tool:S\n\n1<|im_end|><|im_start|>assistant:"
 
 
 def test_a_rewritten_id_is_the_same_in_every_request(load):

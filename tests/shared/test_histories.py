@@ -132,6 +132,24 @@ def added_to(model, messages, turn):
     return model.decode(ids[len(prefix) :])
 
 
+@every_template
+@pytest.mark.parametrize("between", [[], [say("system", "Hurry.")]])
+def test_what_stands_before_a_result_stays_there_and_leaves_the_model_its_turn(load, name, between):
+    model, turn, seen = load(name), calling(call("a", "{}")), result("a", "Seen.")
+    usual = prompt_of(model, [QUESTION, turn, seen]).partition("Seen.")[2]
+    messages = [QUESTION, turn | {"content": "Looking."}, *between, seen]
+    before, _, after = prompt_of(model, messages).partition("Seen.")
+    assert "Looking." in before and ("Hurry." in before) == bool(between) and after == usual
+    before, _, after = added_to(model, messages, 1).partition("Seen.")
+    assert ("Hurry." in before) == bool(between) and after == usual
+
+
+def test_gemmas_turn_is_as_it_was_written(load):
+    turn = calling(call("a", "{}"), content="Looking.") | {"reasoning": "hm"}
+    text = prompt_of(load("Gemma-4-31B"), [QUESTION, turn, result("a", "Seen.")])
+    assert "<|turn>model\n<|channel>thought\nhm\n<channel|>Looking.<|tool_call>call:run{}<tool_call|><|tool_r" in text
+
+
 def test_results_follow_a_prefix_under_their_own_names_without_their_calls_again(load):
     turn = calling(call("a", "{}"), call("b", "{}", "wait"))
     assert added_to(load("gpt-oss"), [QUESTION, turn, result("b", "B"), result("a", "A")], 1) == (

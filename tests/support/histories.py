@@ -5,6 +5,7 @@ Each text has a word of its own, such as `user3x`, so that a search for it finds
 
 import json
 import re
+from itertools import pairwise
 
 from hypothesis import assume
 from hypothesis import strategies as st
@@ -116,6 +117,9 @@ def check_whole_is_untouched(model, messages, tools):
     except Exception:
         theirs = ""
     assume(all(word in theirs for word in words_of(messages)))
+    for turn, following in pairwise(messages):  # text that comes after its calls' result is out of place
+        if following["role"] == "tool" and turn.get("content") and turn["role"] == "assistant":
+            assume(theirs.find(turn["content"]) < theirs.find(following["content"]))
     assume(not tools or "Acts." in theirs or not shows_tools(model))
     assert prompt_of(model, messages, tools) == theirs
 

@@ -60,10 +60,8 @@ class Thinking:
 
     def translate(self, variables: dict[str, Any]) -> dict[str, Any]:
         """A request's variables, with what they say of thinking under the template's own names too."""
-        switched = self._switched(variables)
-        if self._switch and variables.get(EFFORT) == "none" and not _is_wanted(variables):
-            return switched  # no level is nearer than none at all
-        return self._efforts.translate(switched)
+        switches_off = self._switch and variables.get(EFFORT) == "none" and not _is_wanted(variables)
+        return self._switched(variables if switches_off else self._efforts.translate(variables))
 
     def _switched(self, variables: dict[str, Any]) -> dict[str, Any]:
         wanted = _is_wanted(variables)

@@ -7,6 +7,7 @@ from tokenkeep.formats import Format
 from ...core.messages import Assistant, Message
 from ..escaping import Escaper
 from .calls import fit_calls, with_shallow_arguments
+from .interruptions import results_at_once
 from .linking import link
 from .markup import read_markup
 from .needs import Needs
@@ -24,6 +25,8 @@ def reshape(
     defensive: bool,
 ) -> list[Message]:
     """If `continued`, the model is to go on with the final message. If `defensive`, the template has failed once."""
+    if needs.wants_results_at_once:
+        messages = results_at_once(messages)
     history = link(messages, needs, format)
     for index, message in enumerate(history):
         if isinstance(message, Assistant):

@@ -2,6 +2,7 @@
 
 import json
 from collections import deque
+from itertools import zip_longest
 
 from msgspec.structs import replace
 
@@ -21,7 +22,7 @@ def fit_calls(messages: list[Message], needs: Needs, format: Format) -> list[Mes
         return [
             _calls_as_text(each, format) if isinstance(each, Assistant) and each.calls else each for each in messages
         ]
-    messages = _text_before_calls(messages, needs)
+    messages = _text_before_results(messages) if needs.puts_text_after_results else _text_before_calls(messages, needs)
     return messages if needs.shows_several_calls else _one_call_per_turn(messages)
 
 
@@ -70,6 +71,21 @@ def _text_before_calls(messages: list[Message], needs: Needs) -> list[Message]:
             history += [Assistant(text=message.text), replace(message, text="")]
         else:
             history.append(message)
+    return history
+
+
+def _text_before_results(messages: list[Message]) -> list[Message]:
+    """Such a template takes text beside calls for the answer to their results, and ends the model's turn with it."""
+    question = max((index for index, each in enumerate(messages) if isinstance(each, User)), default=-1)
+    history: list[Message] = []
+    for index, (message, following) in enumerate(zip_longest(messages, messages[1:])):
+        if not (calls_of(message) and message.text.strip() and isinstance(following, ToolResult)):
+            history.append(message)
+        elif index < question:  # if a template keeps any reasoning there, it is that beside calls
+            history += [Assistant(text=message.text), replace(message, text="")]
+        else:
+            first = Assistant(reasoning=message.reasoning, text=message.text)
+            history += [first, replace(message, reasoning="", text="")]
     return history
 
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tokenkeep.declarations import Block
 
-from ...core.messages import BY_ROLE, Assistant, Developer, Message, System, ToolCall, ToolResult
+from ...core.messages import BY_ROLE, Assistant, Developer, Message, System, ToolCall, ToolResult, User
 from ..samples import (
     SAMPLE_ARGUMENTS,
     SAMPLE_ID,
@@ -43,7 +43,9 @@ class Needs:
         self.shows_calls = "sample value" in self._try(_CALL)
         self.shows_several_calls = self._shows_several_calls()
         spoken = sample_call(text=_PROBE)
-        self.shows_text_beside_calls = _PROBE in self._try(spoken, _RESULT)
+        with_text = self._try(spoken, _RESULT)
+        self.shows_text_beside_calls = _PROBE in with_text
+        self.puts_text_after_results = 0 <= with_text.find(_RESULT.text) < with_text.find(_PROBE)
         self.shows_text_beside_later_calls = _PROBE in self._try(_CALL, _RESULT, spoken, _RESULT)
         self.keeps_text_beside_calls = _PROBE in self._try(spoken, _RESULT, _ANSWER)
         """Also once an answer has followed."""
@@ -53,6 +55,7 @@ class Needs:
         """In calls, whatever it shows in their results."""
         self.wants_short_ids = self.shows_calls and not self._try(sample_call(call_id="call_" + "0" * 24))
         self.wants_result_names = self._wants_result_names()
+        self.wants_results_at_once = self._wants_results_at_once()
 
         system = System(text=_PROBE)
         # Some put the system's text into the final message, and only if that is the user's.
@@ -157,6 +160,18 @@ class Needs:
         second = sample_call({"text": _PROBE}, "sample456")
         text = self._try(Assistant(calls=_CALL.calls + second.calls))
         return "sample value" in text and _PROBE in text
+
+    def _wants_results_at_once(self) -> bool:
+        """Whether a message before a result makes the template refuse it, drop it, or end the prompt otherwise."""
+
+        def ending(*between: Message) -> tuple[str, ...]:
+            result = replace(_RESULT, name=SAMPLE_NAME)
+            return self._try(_CALL, *between, result, add_generation_prompt=True).partition(result.text)[1:]
+
+        usual, after_system = ending(), ending(System(text=_PROBE))
+        # A system message that is not taken there becomes a user's.
+        is_wrong = ending(User(text=_PROBE)) != usual or (any(after_system) and after_system != usual)
+        return self.shows_calls and any(usual) and is_wrong
 
     def _wants_result_names(self) -> bool:
         """Not if the template has something better to show in a name's place, such as the role."""

@@ -1,0 +1,37 @@
+"""Messages between a turn's calls and their results, for a template that needs the results at once."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from ...core.messages import Assistant, Message, System, ToolResult, User, calls_of, join_texts
+
+
+def results_at_once(messages: Sequence[Message]) -> list[Message]:
+    """Instructions still come before the results, and a user's words wait until after them.
+
+    Instructions go before the turn. Nothing can go into given tokens, so with those they open the first result.
+    """
+    has_prefix = any(isinstance(message, Assistant) and message.ends_prefix for message in messages)
+    history: list[Message] = []
+    turn: list[Message] = []
+    for by_assistant, group in groupby(messages, lambda message: isinstance(message, Assistant)):
+        run = list(group)
+        if by_assistant:
+            turn = run
+            continue
+        end = _end_of_results(run) if any(map(calls_of, turn)) else 0
+        instructions, results, questions = (
+            [message for message in run[:end] if isinstance(message, kind)] for kind in (System, ToolResult, User)
+        )
+        if instructions and has_prefix:
+            results[0] = replace(results[0], text=join_texts(*(each.text for each in (*instructions, results[0]))))
+            instructions = []
+        history += [*instructions, *turn, *results, *questions, *run[end:]]
+        turn = []
+    return history + turn
+
+
+def _end_of_results(run: list[Message]) -> int:
+    return max((index + 1 for index, message in enumerate(run) if isinstance(message, ToolResult)), default=0)
