@@ -304,6 +304,21 @@ def test_a_text_only_model_refuses_by_name(server):
     assert "messages[0].content[1]: this model takes no images" in refusal_of(server.chat(messages=asking("a", ONE)))
 
 
+def test_a_result_has_its_image_shown_and_a_note_for_its_document(front, seeing):
+    def answer(*content):
+        return front.chat(messages=[*HELLO, {"role": "tool", "tool_call_id": "a", "content": list(content)}])
+
+    (warning,) = answer({"type": "file"}, *parts(ONE)).json()["choices"][0]["tokenkeep"]["warnings"]
+    assert "document at messages[1].content[0]" in warning["message"] and seeing.requests[0]["image_data"] == [ONE]
+    assert refusal_of(answer(*parts("data:image/png;base64,AAAA"))).startswith("messages[1].content[0].image_url.url: ")
+
+
+def test_a_results_image_is_a_note_if_the_engine_runs_the_model_for_text_alone(front, seeing):
+    seeing.counting = [with_prompt(lambda ids: ids[:5] + ids[-1:])]
+    choice = front.choice(messages=[*HELLO, {"role": "tool", "tool_call_id": "a", "content": parts(unseen())}])
+    assert choice["tokenkeep"]["warnings"][0]["code"] == "image_not_shown" and "image_data" not in seeing.requests[0]
+
+
 def test_a_template_that_shows_no_image_is_refused(tmp_path):
     with Engine(vision_model(tmp_path, TEMPLATE)) as engine, serving("--backend", engine.url) as server:
         assert f"does not put one {PAD}" in refusal_of(server.chat(messages=asking(ONE)))

@@ -76,6 +76,9 @@ class CompletionsReply(ChoicesReply):
         text = "".join(event.text for event in delta.events if isinstance(event, Text))
         return self._chunk(choice, self._fields(choice, text, delta), delta)
 
+    def ping(self, choice: int) -> Encoded:
+        return self._event([{"index": choice, "text": "", "logprobs": None, "finish_reason": None}])
+
     def _whole_choice(self, turn: Turn) -> dict[str, Any]:
         return self._fields(turn.choice, turn.output.content, turn.output)
 

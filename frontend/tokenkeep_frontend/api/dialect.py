@@ -51,6 +51,13 @@ class Reply(ABC):
         return self.chunks(choice, run.last_delta())
 
     @abstractmethod
+    def ping(self, choice: int) -> Encoded:
+        """An event that says nothing new, even before `opening`. `choice` is one that has not finished."""
+
+    def take_over(self, early: "Reply") -> None:  # noqa: B027
+        """Goes on from a reply that could only ping. That matters to a dialect that numbers its events."""
+
+    @abstractmethod
     def closing(self, turns: list[Turn]) -> Encoded: ...
 
     @abstractmethod

@@ -37,6 +37,12 @@ class _NarrowedReply(Reply):
     def chunks(self, choice: int, delta: Delta) -> Encoded:
         return self._reply.chunks(choice, self._narrow(delta))
 
+    def ping(self, choice: int) -> Encoded:
+        return self._reply.ping(choice)
+
+    def take_over(self, early: Reply) -> None:
+        self._reply.take_over(early)
+
     def closing(self, turns: list[Turn]) -> Encoded:
         return self._reply.closing(self._turns(turns))
 

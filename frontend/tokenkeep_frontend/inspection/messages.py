@@ -36,7 +36,7 @@ class _MessagesEvent(wire.TopLevel):
 
 def is_of_messages(document: dict[str, Any]) -> bool:
     """Whether a reply that starts with this is one."""
-    return document.get("type") in ("message", "message_start")
+    return document.get("type") in ("message", "message_start", "ping")
 
 
 def as_chunk(fields: dict[str, Any]) -> wire.Chunk:

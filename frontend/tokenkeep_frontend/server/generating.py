@@ -2,12 +2,12 @@
 
 import asyncio
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
-from ..api.dialect import Dialect, Reply
-from ..api.streaming import EventStream
+from ..api.dialect import Dialect
+from ..api.streaming import EventStream, unplanned_reply
 from ..errors import ApiError
 from ..generation.generation import Generation
 from ..pacing.pieces import Encoded
@@ -17,6 +17,7 @@ from .aborts import Aborts
 from .http import Exchange
 from .metrics import Metrics
 from .output import HungUp
+from .pings import Pings
 from .sources import Planner
 
 
@@ -38,9 +39,8 @@ class GenerationHandler:
         self._aborts = aborts
         self._created = int(time.time())
         self._started = time.monotonic()
-        self._output = exchange.event_stream(on_begin=self._note_first_token)
+        self._output = exchange.event_stream()
         self._generation: Generation | None = None
-        self._reply: Reply | None = None
         self._stream: EventStream | None = None
         folder = settings.record
         self._recorder = Recorder(Path(folder), dialect.route, exchange.id, self._created) if folder else None
@@ -50,15 +50,16 @@ class GenerationHandler:
         exchange = self._exchange
         await exchange.body(self._settings.max_body_bytes, self._settings.client_timeout)
         try:
-            ending = await exchange.while_connected(self._generate())
+            with closing(Pings(self._output, self._ping)) as pings:
+                ending = await exchange.while_connected(self._generate(pings))
         except HungUp:
             self._conclude(None, abandoned=True)
             raise
         except (Exception, asyncio.CancelledError) as failure:
             error = exchange.error_of(failure)
             self._conclude(error)
-            if self._reply and self._stream and self._stream.has_begun:
-                await exchange.end(self._output, self._reply.failure(error))
+            if self._stream and self._stream.has_begun:
+                await exchange.end(self._output, self._stream.reply.failure(error))
             raise error from None
         self._conclude(None)
         if self._stream:
@@ -66,7 +67,7 @@ class GenerationHandler:
         else:
             await exchange.respond(200, ending)
 
-    async def _generate(self) -> Encoded:
+    async def _generate(self, pings: Pings) -> Encoded:
         """Returns all of the reply that is not written yet."""
         exchange, recorder = self._exchange, self._recorder
         if recorder:
@@ -79,13 +80,24 @@ class GenerationHandler:
                 stack.enter_context(self._aborts.listening(rid, abort.set))
             if recorder:
                 recorder.begin(plan)
-            self._generation, self._reply = generation, planned.new_reply(generation)
+            self._generation, reply = generation, planned.new_reply(generation)
             watch = recorder.step if recorder else None
             if not plan.ask.stream:
-                return self._reply.whole(await keep(generation.run(engine, watch=watch)))
-            self._stream = EventStream(self._reply, len(plan.choices), self._output)
+                pings.close()
+                return reply.whole(await keep(generation.run(engine, watch=watch)))
+            early = self._stream
+            self._stream = EventStream(reply, len(plan.choices), self._output, self._note_first_token)
+            if early:
+                self._stream.take_over(early)
             stack.enter_context(self._metrics.streams.track_inprogress())
             return self._stream.ending(await keep(generation.run(engine, self._stream, watch)))
+
+    def _ping(self) -> None:
+        request = self._exchange.request
+        if not self._stream and request and request.ask.stream:  # it still waits, as for an engine or the store
+            self._stream = EventStream(unplanned_reply(request, self._exchange.id, self._created), 1, self._output)
+        if self._stream:
+            self._stream.ping()
 
     def _conclude(self, error: ApiError | None, *, abandoned: bool = False) -> None:
         if self._recorder:

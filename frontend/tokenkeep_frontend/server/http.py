@@ -13,6 +13,7 @@ from itertools import chain
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
+from ..api.dialect import Request
 from ..core.cancellation import abandoned
 from ..engines.base import new_id
 from ..errors import ApiError
@@ -75,6 +76,8 @@ class Exchange:
         """None until the response has begun."""
         self.names: Mapping[str, str] = {}
         """For errors: what the client calls our fields, once its request is read."""
+        self.request: Request | None = None
+        """For a route that generates, once it is read."""
         self.summary = ""
         """More for the log."""
         self._size = 0
@@ -143,14 +146,9 @@ class Exchange:
         await self._begin(error.status, JSON, headers)
         await self._send({"type": "http.response.body", "body": body})
 
-    def event_stream(self, on_begin: Callable[[], None]) -> ChunkedOutput:
+    def event_stream(self) -> ChunkedOutput:
         """The response begins with the first thing that is written to it."""
-
-        async def begin() -> None:
-            await self._begin(200, "text/event-stream; charset=utf-8", _STREAM_HEADERS)
-            on_begin()
-
-        return self._output(begin)
+        return self._output(partial(self._begin, 200, "text/event-stream; charset=utf-8", _STREAM_HEADERS))
 
     async def end(self, output: ChunkedOutput, last: Encoded) -> None:
         output.write(last)

@@ -33,6 +33,8 @@ class ChunkedOutput:
     """
 
     def __init__(self, transport: asyncio.Transport, flow: FlowControl, begin: Callable[[], Awaitable[None]]) -> None:
+        self.has_written = False
+        """Since this was last reset."""
         self._transport = transport
         self._flow = flow
         self._begin: Callable[[], Awaitable[None]] | None = begin
@@ -44,6 +46,7 @@ class ChunkedOutput:
         if self._is_direct and type(data) is bytes and not self._transport.is_closing():
             if data:  # an empty chunk would end the body
                 self._transport.write(_CHUNK % (len(data), data))
+                self.has_written = True
             return not self._flow.write_paused
         self._backlog.append(iter(pieces_of(data)))
         self._is_direct = False
@@ -79,3 +82,4 @@ class ChunkedOutput:
             raise HungUp
         if data:
             self._transport.write(_CHUNK % (len(data), data))
+            self.has_written = True

@@ -143,7 +143,7 @@ class Replayed:
 def read_request(exchange: Exchange, dialect: Dialect, service: Service) -> Request:
     cache = service.model.cache if service.model else NO_CACHE
     request = dialect.read(dialect.decode(exchange.data), exchange.headers, cache)
-    exchange.names = request.ask.names
+    exchange.request, exchange.names = request, request.ask.names
     return request
 
 

@@ -43,6 +43,7 @@ class ChatReply(ChoicesReply):
         super().__init__(progress, view)
         toolset.check_resumed(self._plan.resumed)
         self._toolset = toolset
+        self._is_open = False
         self._custom_arguments: dict[int, dict[int, list[str]]] = {}
         """By choice and call. A custom call's input is known only once its arguments are whole."""
         self._chunk_starts = [self._chunk_start(choice) for choice in self._plan.choices]
@@ -51,9 +52,18 @@ class ChatReply(ChoicesReply):
 
     def opening(self) -> Encoded:
         """OpenAI's SDK needs the choices in order, and keeps unknown fields from a choice's first chunk alone."""
+        if self._is_open:
+            return b""
+        self._is_open = True
         role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         first = self._event([{"index": 0, **role}], **self._prompt_field(), **self._scores_field())
         return joined([first, *(self._event([{"index": index, **role}]) for index in self._plan.choices[1:])])
+
+    def ping(self, choice: int) -> Encoded:
+        """The opening stays the first chunk, unless it has to wait for the prompt or its scores."""
+        can_open = bool(self._plan.prompts) and not self._fetch.prompt_scores
+        empty = {"index": choice, "delta": {}, "logprobs": None, "finish_reason": None}
+        return joined([self.opening() if can_open else b"", self._event([empty])])
 
     def chunks(self, choice: int, delta: Delta) -> Encoded:
         """The usual chunks are the same as `_any_chunk` gives, but filled in from a template at a third of the cost."""

@@ -70,6 +70,9 @@ class MessagesReply(Reply):
                 events.append(self._delta(*_DELTAS[kind], text))
         return joined(events)
 
+    def ping(self, choice: int) -> Encoded:
+        return named_event("ping")
+
     def closing(self, turns: list[Turn]) -> Encoded:
         (turn,) = turns
         stop = _stop_fields(self._plan, turn)

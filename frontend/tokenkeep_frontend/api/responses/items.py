@@ -83,6 +83,18 @@ class Items:
     def fields(self) -> list[dict[str, Any]]:
         return [self._fields(item) for item in self._items]
 
+    def so_far(self) -> list[dict[str, Any]]:
+        """What the events so far add up to."""
+        items = self.fields()
+        if not items:
+            return items
+        last = self._items[-1]
+        if last.kind == "custom":
+            items[-1]["input"] = ""
+        elif not last.call:
+            items[-1]["content"] = [self._part(last)]
+        return items
+
     def _add_call_part(self, part: CallPart) -> None:
         if part.name is not None:
             tool = self._toolset.called(part.name)

@@ -37,9 +37,18 @@ class ResponsesReply(Reply):
         return encode_document(self._final(turn, items))
 
     def opening(self) -> Encoded:
-        for name in "created", "in_progress":
-            self._emit(f"response.{name}", response=self._response("in_progress", []))
+        return self.ping(0)
+
+    def ping(self, choice: int) -> Encoded:
+        """It has the output so far, since a client may take it in place of what it has added up."""
+        if not self._sequence:
+            self._emit("response.created", response=self._response("in_progress", []))
+        self._emit("response.in_progress", response=self._response("in_progress", self._items.so_far()))
         return self._flush()
+
+    def take_over(self, early: Reply) -> None:
+        assert isinstance(early, ResponsesReply)
+        self._sequence = early._sequence
 
     def chunks(self, choice: int, delta: Delta) -> Encoded:
         self._items.add(delta.events, delta)
