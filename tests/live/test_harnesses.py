@@ -1,22 +1,12 @@
 """Agents' real harnesses, through a tool loop over a scripted engine."""
 
-import json
-
 import pytest
 
 from support import harnesses
 from support.engine import Engine, Script
-from support.episodes import Rollout
+from support.episodes import Rollout, answering
+from support.harness_episode import calling
 from support.processes import serving
-
-
-def calling(name, **arguments):
-    call = json.dumps({"name": name, "arguments": arguments}, separators=(",", ":"))
-    return f"<think>\nI  need {name}\n</think>\n\n<tool_call>\n{call}\n</tool_call><|im_end|>"
-
-
-def answering(text):
-    return f"<think>\nso\n</think>\n\n{text}<|im_end|>"
 
 
 @pytest.fixture(scope="module")
@@ -80,17 +70,24 @@ def test_an_sdk_gives_one_sample(server, engine, tokens, rollout, tmp_path, name
 CODEX_LOOP = [calling("exec_command", cmd="echo $((6 * 7))th"), calling("goals__get_goal"), answering("Done.")]
 
 
+def codex_with_a_model_named(base, home):
+    """It then offers other tools than for its default model."""
+    return harnesses.follow(harnesses.section("Codex").replace("```toml\n", '```toml\nmodel = "any"\n'), base, home)
+
+
 def test_codex_runs_a_command_and_a_tool_of_a_namespace(server, engine, tokens, tmp_path):
-    play(engine, tokens, CODEX_LOOP)
-    assert harnesses.codex(server.url, QUESTIONS[:1], tmp_path) == ["Done."]
+    play(engine, tokens, [*CODEX_LOOP, answering("Nothing.")])
+    assert codex_with_a_model_named(server.url, tmp_path) == "Done.\nNothing."
     first, second = last_prompt(server, engine).split("<|im_start|>tool\n")[1:]
-    assert len(engine.requests) == 3 and "42th" in first and '"goal":null' in second
-    assert "I  need goals__get_goal" in first
+    assert len(engine.requests) == 4 and "42th" in first and '"goal":null' in second
+    assert (
+        "I  need goals__get_goal" in server.post("/detokenize", tokens=engine.requests[2]["input_ids"]).json()["text"]
+    )
 
 
 def test_codex_gives_one_sample(server, engine, tokens, rollout, tmp_path):
     play(engine, tokens, turns := [*CODEX_LOOP, answering("Nothing.")])
-    assert harnesses.codex(server.url + rollout.url, QUESTIONS, tmp_path) == ["Done.", "Nothing."]
+    assert codex_with_a_model_named(server.url + rollout.url, tmp_path) == "Done.\nNothing."
     check_one_sample(rollout, turns)
 
 

@@ -27,17 +27,30 @@ def _confined(home):
             ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"], f"http://127.0.0.1:{proxy.server_address[1]}"
         )
         try:
-            yield {"PATH": os.environ["PATH"], "HOME": str(home), "NO_PROXY": "127.0.0.1", **proxies}
+            yield {
+                "PATH": os.environ["PATH"],
+                "HOME": str(home),
+                "TMPDIR": str(home),
+                "NO_PROXY": "127.0.0.1",
+                **proxies,
+            }
         finally:
             proxy.shutdown()
     assert attempts == []
+
+
+def project(home):
+    """Where a harness works."""
+    folder = home / "project"
+    folder.mkdir(exist_ok=True)
+    return folder
 
 
 def _output(command, home, typed="", **variables):
     with _confined(home) as environment:
         result = subprocess.run(
             command,
-            cwd=home,
+            cwd=project(home),
             env=environment | variables,
             input=typed,
             capture_output=True,
@@ -45,7 +58,7 @@ def _output(command, home, typed="", **variables):
             timeout=300,
             check=False,
         )
-    assert result.returncode == 0, result.stderr[-3000:]
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result.stdout.splitlines()
 
 
@@ -65,18 +78,30 @@ def mini_swe_agent(base, questions, home):
     _output(["bash", "-c", f"{command.strip()} --yolo"], home, typed, PATH=path, MSWEA_CONFIGURED="true")
 
 
-def codex(base, questions, home):
-    """The answers of Codex CLI, set up as the manual says."""
-    config = re.search(r"```toml\n(.*?)```", (ROOT / "docs/clients.md").read_text(), re.DOTALL)[1]
-    (home / ".codex").mkdir()
-    (home / ".codex/config.toml").write_text(config.replace("http://127.0.0.1:8000", base))
-    command = [
-        Path(os.environ["TOKENKEEP_LIVE_HOME"], "codex/node_modules/.bin/codex"),
-        "exec",
-        "--skip-git-repo-check",
-    ]
-    first, *later = questions
-    answers = _output([*command, first], home)
-    for question in later:
-        answers += _output([*command, "resume", "--last", question], home)
-    return answers
+def section(heading):
+    """Of docs/clients.md."""
+    return re.search(
+        f"^## {heading}\n(.*?)(?=^## |\\Z)", (ROOT / "docs/clients.md").read_text(), re.DOTALL | re.MULTILINE
+    )[1]
+
+
+def follow(lines, base, home):
+    """Does what a section of the manual says: writes its files, and runs its program. Returns what that printed."""
+    live = Path(os.environ["TOKENKEEP_LIVE_HOME"])
+    lines = lines.replace("http://127.0.0.1:8000", base)
+    for name, text in re.findall(r"In `~/(\S+)`:\n\n```\w+\n(.*?)```", lines, re.DOTALL):
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_text(text)
+
+    language, program = re.search(r"```(sh|python|js)\n(.*?)```", lines, re.DOTALL).groups()
+    if language == "sh":
+        command = ["bash", "-ec", program]
+    elif language == "python":
+        package = re.search(r"^from (\w+)", program, re.MULTILINE)[1]
+        command = [live / package / "bin/python", "-c", program]
+    else:
+        (home / "node_modules").symlink_to(live / "more-agents/node_modules")
+        command = ["node", "--input-type=module", "--eval", program]
+    folders = ["agents/node_modules/.bin", "more-agents/node_modules/.bin", "runtimes/bin", "aider/bin"]
+    path = os.pathsep.join([*(str(live / folder) for folder in folders), os.environ["PATH"]])
+    return "\n".join(_output(command, home, PATH=path))

@@ -82,6 +82,15 @@ def tiktoken_class(folder):
     return folder
 
 
+def with_vocabulary(folder, tokenizer):
+    """Our template and markers, over another model's tokenizer."""
+    _save(folder, tokenizer, SPECIAL, MARKERS, TEMPLATE)
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"vocab_size": tokenizer.get_vocab_size(), "max_position_embeddings": 2**18}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
 def add_weights(folder):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
