@@ -1,6 +1,7 @@
 """Failures, in the two forms that people meet them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 ABORTED = "engine_aborted"
 FAULT = "engine_fault"
@@ -8,11 +9,22 @@ UNREACHABLE = "engine_unreachable"
 TOO_LONG = "context_length_exceeded"
 NO_ADAPTER = "adapter_not_found"
 
+_Kinds = type[Exception] | tuple[type[Exception], ...]
 _FINAL_CODES = ("engine_key", "engine_mismatch", "recording_ended", "recording_damaged")
 
 
 class CommandError(Exception):
     """A command cannot go on. The message says why, and what to do."""
+
+
+@contextmanager
+def or_fail(problem: str = "", kind: _Kinds = OSError, advice: str = "") -> Iterator[None]:
+    """Ends the command on an error of this kind, with its cause after the `problem`."""
+    try:
+        yield
+    except kind as error:
+        cause = getattr(error, "strerror", None) or str(error)
+        raise CommandError(": ".join(filter(None, (problem, cause))) + (advice and f". {advice}")) from None
 
 
 class ApiError(Exception):

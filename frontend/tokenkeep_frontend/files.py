@@ -1,13 +1,15 @@
 """Text files, private files, and replies as people save them: one JSON document, or server-sent events."""
 
-import json
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from .errors import CommandError
+from .errors import CommandError, or_fail
+
+_STRING_OR_NAN = re.compile(rb'("[^"\\\n]*(?:\\.[^"\\\n]*)*"?)|NaN|-?Infinity')
 
 
 class Saved(NamedTuple):
@@ -17,9 +19,8 @@ class Saved(NamedTuple):
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise CommandError(f"cannot read {path}: {error.strerror}") from None
+        with or_fail(f"cannot read {path}"):
+            return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise CommandError(f"{path}, line {line}: this is not UTF-8 text, or is cut inside a character") from None
@@ -27,18 +28,17 @@ def read_text(path: Path) -> str:
 
 def make_private(path: Path) -> None:
     """Leaves the file, if there is one, to its owner alone."""
-    try:
-        with suppress(FileNotFoundError):
-            mode = path.stat().st_mode
-            if mode & 0o077:
-                path.chmod(mode & 0o700)
-    except OSError as error:
-        raise CommandError(f"others can read {path}, and that cannot be changed: {error.strerror}") from None
+    with or_fail(f"others can read {path}, and that cannot be changed"), suppress(FileNotFoundError):
+        mode = path.stat().st_mode
+        if mode & 0o077:
+            path.chmod(mode & 0o700)
 
 
-def standard_json(text: str | bytes) -> bytes:
-    """Python's `json` writes NaN and Infinity, which JSON lacks. They become null. Raises `ValueError`."""
-    return msgspec.json.encode(json.loads(text))
+def without_nan(data: bytes) -> bytes:
+    """Python's `json` writes NaN and Infinity, which JSON lacks. They become null."""
+    if b"NaN" in data or b"Infinity" in data:
+        return _STRING_OR_NAN.sub(lambda found: found[1] or b"null", data)
+    return data
 
 
 def is_recording(text: str) -> bool:
@@ -59,7 +59,5 @@ def parse_saved(text: str, source: object) -> Saved:
 
 
 def _document(text: str, where: str) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(standard_json(text), type=dict[str, Any])
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise CommandError(f"{where}: this is not a whole JSON object: {error}") from None
+    with or_fail(f"{where}: this is not a whole JSON object", (ValueError, msgspec.DecodeError, RecursionError)):
+        return msgspec.json.decode(without_nan(text.encode()), type=dict[str, Any])

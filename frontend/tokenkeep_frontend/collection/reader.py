@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile, gettempdir
 
-from ..errors import CommandError
+from ..errors import CommandError, or_fail
 from ..model.model import Model
 from .dialogue import Dialogue
 from .files import STATE, read_state
@@ -44,14 +44,9 @@ def open_readers(task: Task, out: Path | None, say: Callable[[str], None]) -> It
         readers = []
         for input, name in zip(inputs, names_of(inputs, out, task.shard), strict=True):
             most = _most_to_read(task, input, task.shard.folder(out, name)) if out else task.limit
-            try:
-                source = DatasetSource(
-                    input, task.layout, stack.enter_context(TemporaryFile()), most, task.n, task.keep
-                )
-            except OSError as error:
-                raise CommandError(
-                    f"cannot copy {input.given} to {gettempdir()}: {error.strerror}. TMPDIR names another folder."
-                ) from None
+            with or_fail(f"cannot copy {input.given} to {gettempdir()}", advice="TMPDIR names another folder."):
+                copy = stack.enter_context(TemporaryFile())
+                source = DatasetSource(input, task.layout, copy, most, task.n, task.keep)
             if repeated := source.repeated_ids():
                 say(f"Warning: {repeated}")
             readers.append(InputReader(source, name, task, say))

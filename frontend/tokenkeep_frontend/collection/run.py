@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ..engines.service import Service
-from ..errors import ApiError, CommandError
+from ..errors import ApiError, CommandError, or_fail
 from ..model.model import Model
 from ..settings import EngineSettings, ModelSettings
 from .dataset import Dataset
@@ -43,14 +43,12 @@ def collect(task: Task, out: Path, model: ModelSettings, engine: EngineSettings)
     # Inputs are read before the event loop takes over the signals, or Ctrl-C would have to wait for that.
     with open_readers(task, out, display.say) as readers:
         try:
-            with ExitStack() as stack:
+            with or_fail(f"cannot write to {out}", advice="The same command resumes."), ExitStack() as stack:
                 _lock(out, task.shard, stack)
                 return asyncio.run(_Run(task, out, readers, display, stack).run(model, engine))
         except asyncio.CancelledError:
             display.say("Stopped. The same command resumes.")
             return INTERRUPTED
-        except OSError as error:
-            raise CommandError(f"cannot write to {out}: {error.strerror}. The same command resumes.") from None
 
 
 class _Run:

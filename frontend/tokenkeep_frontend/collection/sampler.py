@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from ..api.chat import CHAT
 from ..engines.service import Service
-from ..errors import FAULT, NO_ADAPTER, ApiError, CommandError
+from ..errors import FAULT, NO_ADAPTER, ApiError, CommandError, or_fail
 from ..generation.generation import Generation
 from ..generation.plan import Plan
 from ..generation.planning import make_plan
@@ -38,10 +38,8 @@ class Sampler:
     async def check_adapter(self, name: str) -> None:
         """Before a dataset is bound to a name that the engine does not know. Only a generation shows that."""
         body = {"input_ids": [0], "max_tokens": 1, "lora_path": name}
-        try:
+        with or_fail("--lora-path could not be tried", ApiError):
             await self.generate(make_plan(self.model, CHAT.read(body).ask))
-        except ApiError as error:
-            raise CommandError(f"--lora-path could not be tried: {error.message}") from None
 
     async def _check_engine(self, error: ApiError | None) -> bool:
         """Wait until it can take a sample, after this failure if any. Returns whether it was down."""

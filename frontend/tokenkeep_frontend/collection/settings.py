@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.json import encode
 
 from ..api.chat import CHAT
-from ..errors import ApiError, CommandError
+from ..errors import ApiError, or_fail
 from ..generation.planning import make_plan
 from ..model.defaults import EngineDefaults
 from ..model.model import Model
@@ -18,10 +18,8 @@ from .task import Task
 
 
 def settings_of(task: Task, model: Model) -> dict[str, Any]:
-    try:
+    with or_fail("no sample could be generated with these options", ApiError):
         trial = make_plan(model, fitting(CHAT.read({**task.request, "messages": [SAMPLE_QUESTION.as_chat()]}).ask))
-    except ApiError as error:
-        raise CommandError(f"no sample could be generated with these options: {error.message}") from None
     source, options = Path(model.source), model.options
     # These are left out at their defaults, as in a dataset that is older than they are.
     flags = {

@@ -13,8 +13,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from ..errors import CommandError
-from ..files import standard_json
+from ..errors import CommandError, or_fail
+from ..files import without_nan
 from .files import REFUSED, ROWS, STATE, read_state
 from .progress import rate_and_time_left
 
@@ -127,10 +127,8 @@ class Watcher:
 
     def figures(self) -> Figures:
         """Read what is new, and add it all up."""
-        try:
+        with or_fail(f"cannot read {self._path}"):
             modified = self._read_on()
-        except OSError as error:
-            raise CommandError(f"cannot read {self._path}: {error.strerror}") from None
         path, lengths = self._path, self._lengths
         outputs = _summary(lengths)
         rows, tokens = lengths.total(), outputs.total if outputs else 0
@@ -198,14 +196,11 @@ class Watcher:
     def _add(self, line: bytes, *, ended: bool) -> bool:
         """False for a last line that is not whole yet."""
         try:
-            try:
-                row = _decode_row(line)
-            except msgspec.DecodeError:
-                row = _decode_row(standard_json(line))
+            row = _decode_row(without_nan(line))
         except msgspec.ValidationError as error:
             raise self._unreadable(line, str(error)) from None
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
-            if not line.strip() or not (ended or "Extra data" in str(error)):
+            if not line.strip() or not (ended or "trailing characters" in str(error)):
                 return not line.strip()
             raise self._unreadable(line, f"this is not JSON in UTF-8, one row to a line: {error}") from None
         count = row.usage.completion_tokens if row.completion_tokens is None and row.usage else row.completion_tokens
@@ -265,10 +260,9 @@ def _warning_codes(ours: Any) -> set[str] | None:
     """From a row's `tokenkeep`, which is an object in a reply, and a JSON string in a dataset."""
     if ours is None:
         return None
+    convert: Any = msgspec.json.decode if isinstance(ours, str) else msgspec.convert
     try:
-        read = (
-            msgspec.json.decode(ours, type=_Tokenkeep) if isinstance(ours, str) else msgspec.convert(ours, _Tokenkeep)
-        )
+        read = convert(ours, type=_Tokenkeep)
     except msgspec.DecodeError:
         return None
     return {warning.code for turn in (read, *read.turns) for warning in turn.warnings}

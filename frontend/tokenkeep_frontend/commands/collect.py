@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from ..collection.progress import parse_count
-from ..errors import CommandError
+from ..errors import CommandError, or_fail
 from ..model.imports import prepare_imports
 from ..settings import EngineSettings
 from . import flags
@@ -106,10 +106,8 @@ def collect(
 ) -> None:
     """Generate training rows, and resume where an earlier run ended. Exits 1 if samples were refused."""
     given = locals()
-    try:
+    with or_fail("--max-dataset-tokens", ValueError):
         cap = None if max_dataset_tokens is None else parse_count(max_dataset_tokens)
-    except ValueError as error:
-        raise CommandError(f"--max-dataset-tokens: {error}") from None
     if prompt_field is not None and prompt_template is not None:
         raise CommandError("give either --prompt-field or --prompt-template")
     model_settings = flags.model_settings(given | {"fast_encoder": False})
@@ -120,10 +118,8 @@ def collect(
     from ..collection.layouts.sample import Layout
     from ..collection.task import Shard, Task
 
-    try:
+    with or_fail("--prompt-template", ValueError):
         template = None if prompt_template is None else PromptTemplate(prompt_template)
-    except ValueError as error:
-        raise CommandError(f"--prompt-template: {error}") from None
     task = Task(
         inputs=inputs,
         layout=Layout(field=prompt_field, template=template),

@@ -7,7 +7,7 @@ from typer import Option
 
 from tokenkeep.options import MarkerMode, ParserPath
 
-from ..errors import CommandError
+from ..errors import CommandError, or_fail
 from ..settings import DEFAULT_MODEL, EngineSettings, ModelSettings
 
 Settings = TypeVar("Settings", bound=msgspec.Struct)
@@ -47,10 +47,8 @@ def engine_settings(arguments: dict[str, Any]) -> EngineSettings:
 
 
 def json_object(name: str, text: str | None) -> dict[str, Any]:
-    try:
+    with or_fail(f"{name} takes a JSON object", (msgspec.DecodeError, UnicodeError)):
         return msgspec.json.decode(text or "{}", type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise CommandError(f"{name} takes a JSON object: {error}") from None
 
 
 Backend = Annotated[

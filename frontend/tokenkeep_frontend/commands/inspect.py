@@ -10,7 +10,7 @@ from msgspec.json import encode
 from ..episodes.as_json import episode_as_json
 from ..episodes.sqlite.database import is_database
 from ..episodes.store import not_found
-from ..errors import CommandError
+from ..errors import CommandError, or_fail
 from ..files import is_recording, parse_saved, read_text
 from ..inspection.episode import EpisodeReport, report_on_episode, show_episode
 from ..inspection.received import Received, look_up_in_model
@@ -176,7 +176,5 @@ def _write_page(report: ReplyReport | EpisodeReport, html: Path) -> None:
 
 
 def _write(path: Path, data: bytes) -> None:
-    try:
+    with or_fail(f"cannot write {path}"):
         path.write_bytes(data)
-    except OSError as error:
-        raise CommandError(f"cannot write {path}: {error.strerror}") from None

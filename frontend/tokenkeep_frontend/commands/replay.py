@@ -15,7 +15,7 @@ from ..api.dialects import DIALECTS
 from ..api.narrowing import narrowed
 from ..api.openai import OPENAI
 from ..engines.recorded import RecordedEngine
-from ..errors import ApiError, CommandError
+from ..errors import ApiError, CommandError, or_fail
 from ..files import is_recording, parse_saved, read_text
 from ..generation.plan import Plan
 from ..model.imports import prepare_imports
@@ -25,6 +25,8 @@ from ..recordings.replay import load_recording, play, recorded_plan
 from ..settings import ModelSettings
 from ..terminal import printable_json
 from . import flags
+
+_PARSING = ("reasoning_parser", "tool_call_parser", "parser_path", "markers", "repairs")
 
 
 def replay(
@@ -41,15 +43,8 @@ def replay(
     repairs: Annotated[bool | None, flags.REPAIRS] = None,
 ) -> None:
     """Print the reply that saved tokens give. Exits 1 if it is an error, and 2 if the file cannot be read."""
-    parsing = {
-        "reasoning_parser": reasoning_parser,
-        "tool_call_parser": tool_call_parser,
-        "parser_path": parser_path,
-        "markers": markers,
-    }
-    changes: dict[str, Any] = {name: value for name, value in parsing.items() if value}
-    if repairs is not None:
-        changes["repairs"] = repairs
+    given = locals()
+    changes = {name: given[name] for name in _PARSING if given[name] not in (None, "")}
     text, conventions = read_text(file), OPENAI
     try:
         if model and not is_recording(text):
@@ -83,10 +78,8 @@ def _from_recording(recording: Recording, changes: dict[str, Any], *, stream: bo
     plan = replace(plan, options=msgspec.structs.replace(plan.options, **changes))
     if "repairs" in changes:
         flags.check_repairs_apply(plan.options.parser_path)
-    try:
+    with or_fail(kind=ValueError):
         plan.keeper(0)
-    except ValueError as error:
-        raise CommandError(str(error)) from None
     return request, plan
 
 

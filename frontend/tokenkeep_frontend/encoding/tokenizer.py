@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from ..errors import CommandError
+from ..errors import CommandError, or_fail
 
 # Before version 5, only these classes obeyed `add_bos_token`, and it was true unless the config said otherwise.
 _CLASSES_WITH_BOS_SETTING = {
@@ -36,24 +36,19 @@ def load_tokenizer(source: str, revision: str | None = None, *, trust_remote_cod
         )
         _restore_pre_tokenizer(tokenizer, source, revision)
     except Exception as error:  # transformers and a model's own code raise all kinds
+        problem = f"cannot load a tokenizer from {source!r}; --model takes a folder or a name: {error}"
         if "trust_remote_code" in str(error):
-            raise CommandError(
-                f"the tokenizer of {source} is Python code: pass --trust-remote-code to run it"
-            ) from None
-        raise CommandError(
-            f"cannot load a tokenizer from {source!r}; --model takes a folder or a name: {error}"
-        ) from None
+            problem = f"the tokenizer of {source} is Python code: pass --trust-remote-code to run it"
+        raise CommandError(problem) from None
     _restore_bos(tokenizer, read_config(source, "tokenizer_config.json", revision))
     return tokenizer
 
 
 def read_config(source: str, name: str, revision: str | None) -> dict[str, Any]:
     """One of a model's JSON files; empty if it has none of this name."""
-    try:
+    with or_fail(f"cannot read {name} of {source}", (OSError, ValueError)):
         path = _find(source, name, revision)
         return dict(json.loads(path.read_bytes())) if path else {}
-    except (OSError, ValueError) as error:
-        raise CommandError(f"cannot read {name} of {source}: {error}") from None
 
 
 def _restore_pre_tokenizer(tokenizer: Any, source: str, revision: str | None) -> None:
@@ -65,9 +60,7 @@ def _restore_pre_tokenizer(tokenizer: Any, source: str, revision: str | None) ->
     # Without its vocabulary the file loads at once.
     parts = msgspec.json.decode(path.read_bytes(), type=_Parts)
     empty = {"type": "BPE", "vocab": {}, "merges": []}
-    own = Tokenizer.from_str(
-        json.dumps({"pre_tokenizer": parts.pre_tokenizer, "decoder": parts.decoder, "model": empty})
-    )
+    own = Tokenizer.from_str(json.dumps(msgspec.structs.asdict(parts) | {"model": empty}))
     if own.pre_tokenizer and backend.pre_tokenizer and type(own.pre_tokenizer) is not type(backend.pre_tokenizer):
         backend.pre_tokenizer, backend.decoder = own.pre_tokenizer, own.decoder
 

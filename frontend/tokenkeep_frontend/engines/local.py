@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from tokenkeep import Step
 
-from ..errors import CommandError, bad_request, engine_fault
+from ..errors import bad_request, engine_fault, or_fail
 from ..model.model import Model
 from .base import NOT_FINITE, Engine, EngineFacts, Job, Sampling, Sink
 from .columns.sampling_mask import MASK, MASK_LOGPROBS, SamplingMask
@@ -25,14 +25,10 @@ _RUNNING_AT_ONCE = 8  # each holds its own attention cache
 
 class LocalEngine(Engine):
     def __init__(self, model: Model) -> None:
-        try:
+        with or_fail(f"cannot load the weights of {model.source}, and no --backend is given", (OSError, ValueError)):
             self._network = AutoModelForCausalLM.from_pretrained(
                 model.source, dtype=torch.float32, trust_remote_code=model.settings.trust_remote_code
             ).eval()
-        except (OSError, ValueError) as error:
-            raise CommandError(
-                f"cannot load the weights of {model.source}, and no --backend is given: {error}"
-            ) from None
         # One core stays free. PyTorch's threads spin while they wait, and crawl if any other process needs a core.
         torch.set_num_threads(max(1, torch.get_num_threads() - 1))
         self._model = model

@@ -9,7 +9,7 @@ from typing import Any
 from tokenkeep import Vocabulary
 
 from ..encoding.tokenizer import load_tokenizer
-from ..errors import CommandError
+from ..errors import CommandError, or_fail
 from ..model.imports import prepare_imports
 from ..settings import ModelSettings
 from . import wire
@@ -175,10 +175,8 @@ def look_up(received: Received, pieces: Mapping[int, bytes]) -> None:
 
 def look_up_in_model(received: Received, model: str, *, trust_remote_code: bool) -> None:
     prepare_imports(ModelSettings(trust_remote_code=trust_remote_code), None)
-    try:
+    with or_fail(kind=ValueError):
         pieces = Vocabulary.from_tokenizer(load_tokenizer(model, trust_remote_code=trust_remote_code)).pieces
-    except ValueError as error:
-        raise CommandError(str(error)) from None
     if not all(_fits(choice, pieces) for choice in received.choices.values()):
         raise CommandError(f"these tokens are not those of {model}: its tokenizer gives them other bytes")
     look_up(received, pieces)

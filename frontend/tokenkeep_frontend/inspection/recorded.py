@@ -11,7 +11,7 @@ from ..api.chat.reply import ChatReply
 from ..api.fields import View
 from ..api.openai import OPENAI
 from ..engines.recorded import RecordedEngine, recorded_failure
-from ..errors import CommandError
+from ..errors import or_fail
 from ..files import parse_saved
 from ..recordings.replay import play, recorded_plan
 from .received import Received, look_up
@@ -34,9 +34,7 @@ def _as_chat_stream(recording: Recording) -> str:
         return OPENAI.error_body(recorded_failure(recording)).decode()
     _, plan = recorded_plan(recording, recording.request.body)
     plan = replace(plan, ask=msgspec.structs.replace(plan.ask, stream=True))
-    try:
+    with or_fail(kind=ValueError):  # the recording may need a parser that is not installed
         plan.keeper(0)
-    except ValueError as error:  # the recording needs a parser that is not installed
-        raise CommandError(str(error)) from None
     view = View(token_ids=True, prompt_ids=True, usage_at_end=True)
     return play(plan, RecordedEngine(recording), partial(ChatReply, view=view), OPENAI)[0].decode()

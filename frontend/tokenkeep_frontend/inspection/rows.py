@@ -15,7 +15,7 @@ import numpy as np
 from msgspec import Struct
 
 from ..core.sample import Sample, SampleTurn, shifted
-from ..errors import CommandError
+from ..errors import CommandError, or_fail
 from . import wire
 from .received import Received
 
@@ -73,23 +73,18 @@ def find_row(path: Path, sample_id: str | None) -> tuple[dict[str, Any], str]:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    try:
-        with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                if data := line.removeprefix(BOM_UTF8).strip():
-                    yield number, data
-    except OSError as error:
-        raise CommandError(f"cannot read {path}: {error.strerror}") from None
+    with or_fail(f"cannot read {path}"), path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if data := line.removeprefix(BOM_UTF8).strip():
+                yield number, data
 
 
 def read_row(document: dict[str, Any], source: str) -> Received:
-    try:
+    with or_fail(f"{source}: this row cannot be read", (msgspec.DecodeError, ValueError)):
         row = msgspec.convert(document, _Row)
         notes = msgspec.json.decode(row.tokenkeep, type=_Notes)
         calls = msgspec.json.decode(row.tool_calls, type=list[wire.ToolCall])
         sample = _sample(row, notes)
-    except (msgspec.DecodeError, ValueError) as error:
-        raise CommandError(f"{source}: this row cannot be read: {error}") from None
     choices = [_choice(index, turn) for index, turn in enumerate(sample.own)]
     last = choices[-1]
     last.finish_reason = row.finish_reason or last.finish_reason

@@ -10,7 +10,7 @@ from tokenkeep.formats import Format
 from ..core.cache import Cache
 from ..encoding.encoder import Encoder
 from ..encoding.tokenizer import load_tokenizer, read_config
-from ..errors import CommandError
+from ..errors import or_fail
 from ..files import read_text
 from ..prompt.build import PromptBuilder
 from ..prompt.escaping import Escaper
@@ -55,7 +55,7 @@ class Model:
         self.cache = Cache(settings.cache_bytes)
         """Of prompts, and of all else that depends on the model."""
         template = self._other_template()
-        try:
+        with or_fail(kind=ValueError):
             self.vocabulary = Vocabulary.from_tokenizer(self.tokenizer, eos=[*_eos(config), *_eos(generation)])
             self.lacks_tokens = max(self.vocabulary.pieces) >= self.vocab_size
             """Its tokenizer can give IDs that it has no embedding for."""
@@ -80,8 +80,6 @@ class Model:
                 )
             self.prompts = PromptBuilder(self.template, self.vision, self.vocab_size, self.cache)
             Keeper(self.vocabulary, self.options)  # so that a wrong parser's name fails now, not on every request
-        except ValueError as error:
-            raise CommandError(str(error)) from None
 
     @property
     def capacity(self) -> int | None:

@@ -14,19 +14,15 @@ from ..api.history import Body
 from ..api.streaming import EventStream
 from ..engines.base import Prompt
 from ..engines.recorded import RecordedEngine, recorded_failure
-from ..errors import ApiError, CommandError
+from ..errors import ApiError, CommandError, or_fail
 from ..generation.generation import Generation
 from ..generation.plan import Plan
 from ..pacing.pieces import Encoded, pieces_of
 
 
 def load_recording(path: Path) -> Recording:
-    try:
+    with or_fail(f"cannot read {path}"), or_fail(kind=ValueError):
         recording = Recording.load(path)
-    except OSError as error:
-        raise CommandError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise CommandError(str(error)) from None
     if recording.request.route not in DIALECTS:
         raise CommandError(f"{path}, line 1: {recording.request.route!r} is not a route that generates")
     return recording

@@ -24,9 +24,9 @@ from msgspec.structs import replace
 from ..engines.service import Service
 from ..episodes.sqlite.store import SqliteStore
 from ..episodes.store import fingerprint
-from ..errors import ApiError, CommandError
+from ..errors import ApiError, CommandError, or_fail
 from ..model.imports import prepare_imports
-from ..settings import ServerSettings, Settings
+from ..settings import Settings
 from .app import App
 from .banner import banner
 from .metrics import SHARED_FOLDER
@@ -44,14 +44,17 @@ _KEEP_ALIVE = 75  # longer than clients keep a connection, so that it is they wh
 def serve(settings: Settings) -> None:
     _prepare_process(settings)
     if settings.server.record:
-        try:
+        with or_fail(f"cannot create --record {settings.server.record}"):
             Path(settings.server.record).mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise CommandError(f"cannot create --record {settings.server.record}: {error.strerror}") from None
     if settings.server.episodes:  # made once, and found wrong before the model loads
         SqliteStore(Path(settings.server.episodes), writable=True).close()
         settings = replace(settings, server=with_trainer_key(settings.server))
-    with _bind(settings.server) as listener:
+    host, port = settings.server.host, settings.server.port
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
+        # A taken port is reported before the model loads, and connections are refused until it has.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with or_fail(f"cannot listen on {host}:{port}"):
+            listener.bind((host, port))
         if settings.server.workers == 1:
             uvloop.run(_work(settings, listener, None))
             return
@@ -61,18 +64,6 @@ def serve(settings: Settings) -> None:
             os.environ[SHARED_FOLDER] = folder
             work = partial(_worker, settings, listener, Path(folder))
             supervise(work, settings.server.workers, on_stop=listener.close)
-
-
-def _bind(settings: ServerSettings) -> socket.socket:
-    """A taken port is reported before the model loads, and connections are refused until it has."""
-    listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
-    try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((settings.host, settings.port))
-    except OSError as error:
-        listener.close()
-        raise CommandError(f"cannot listen on {settings.host}:{settings.port}: {error.strerror}") from None
-    return listener
 
 
 def _prepare_process(settings: Settings) -> None:

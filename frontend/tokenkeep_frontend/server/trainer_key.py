@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..errors import CommandError
+from ..errors import CommandError, or_fail
 from ..files import make_private, read_text
 from ..settings import ServerSettings
 
@@ -31,12 +31,10 @@ def with_trainer_key(settings: ServerSettings) -> ServerSettings:
 
 def _make(path: Path) -> None:
     """It appears whole, and of two servers that start together, both get the first one's."""
-    try:
-        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".key-") as draft:
-            draft.write(secrets.token_hex(24).encode())
-            draft.flush()
-            os.fsync(draft.fileno())
-            with suppress(FileExistsError):
-                path.hardlink_to(draft.name)
-    except OSError as error:
-        raise CommandError(f"cannot write {path}: {error.strerror}. Give the key with --trainer-key") from None
+    failing = or_fail(f"cannot write {path}", advice="Give the key with --trainer-key")
+    with failing, tempfile.NamedTemporaryFile(dir=path.parent, prefix=".key-") as draft:
+        draft.write(secrets.token_hex(24).encode())
+        draft.flush()
+        os.fsync(draft.fileno())
+        with suppress(FileExistsError):
+            path.hardlink_to(draft.name)

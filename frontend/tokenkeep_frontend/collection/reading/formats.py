@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 
 from ...errors import ApiError, CommandError
-from .records import Record, decode_row, ending, from_extra, open_bytes, open_text, open_utf8, without_nan
+from ...files import without_nan
+from .records import Record, decode_row, ending, from_extra, open_bytes, open_text, open_utf8
 
 _LIST_THEN_ROW = re.compile(rb"\s*\[[^\n]*\][ \t\r]*\n\s*[^\s,\]}]")
 """JSON Lines whose first line happens to be a list. No array goes on like this."""

@@ -1,20 +1,19 @@
 """What the readers of all formats share: how a file is opened, and the records that they give."""
 
 import lzma
-import re
 from importlib import import_module
 from io import BufferedReader, TextIOWrapper
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...api.body import decode_body
-from ...errors import CommandError
+from ...errors import or_fail
+from ...files import without_nan
 
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": "xz"}
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".fods", ".numbers")
 _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _SAVE_AS_CSV = "Save its sheet as CSV, in UTF-8"
-_STRING_OR_NAN = re.compile(rb'("[^"\\\n]*(?:\\.[^"\\\n]*)*"?)|NaN|-?Infinity')
 
 
 class Record(NamedTuple):
@@ -30,20 +29,10 @@ def decode_row(data: bytes) -> dict[str, Any]:
     return decode_body(without_nan(data), "sample")
 
 
-def without_nan(data: bytes) -> bytes:
-    """Python's `json` writes NaN and Infinity, which JSON lacks. They become null."""
-    if b"NaN" in data or b"Infinity" in data:
-        return _STRING_OR_NAN.sub(lambda found: found[1] or b"null", data)
-    return data
-
-
 def from_extra(module: str, reading: object) -> Any:
-    try:
+    advice = "In tokenkeep's folder, pip install '.[datasets]'"
+    with or_fail(f"{reading} needs the `datasets` extra", ImportError, advice):
         return import_module(module)
-    except ImportError as error:
-        raise CommandError(
-            f"{reading} needs the `datasets` extra ({error}): in tokenkeep's folder, pip install '.[datasets]'"
-        ) from None
 
 
 def open_bytes(path: Path) -> BufferedReader:
