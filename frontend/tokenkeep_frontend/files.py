@@ -26,6 +26,11 @@ def read_text(path: Path) -> str:
         raise CommandError(f"{path}, line {line}: this is not UTF-8 text, or is cut inside a character") from None
 
 
+def write_file(path: Path, data: bytes) -> None:
+    with or_fail(f"cannot write {path}"):
+        path.write_bytes(data)
+
+
 def make_private(path: Path) -> None:
     """Leaves the file, if there is one, to its owner alone."""
     with or_fail(f"others can read {path}, and that cannot be changed"), suppress(FileNotFoundError):

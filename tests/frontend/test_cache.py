@@ -1,6 +1,7 @@
 """The cache saves work, stays within its size, and changes no prompt."""
 
 import gc
+import json
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
@@ -9,7 +10,7 @@ from unittest.mock import patch
 import pytest
 
 from support import frontend, models, vision
-from support.frontend import CHAT
+from support.frontend import CHAT, ApiError
 from support.growing import ROUTES, body_of, check_agents, check_same, outcome, plain_rounds, renderings_of_late_turns
 from support.histories import call, calling, result, say
 
@@ -53,6 +54,12 @@ def test_agents_get_the_prompts_that_they_would_without_it(pair, seed):
     assert check_agents(*pair, seed, images=seed % 2) > 0.5
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_so_do_agents_whose_bodies_begin_with_known_bytes(pair, seed):
+    with pair[0].scanning():
+        assert check_agents(*pair, seed, images=True) > 0.5
+
+
 def test_so_do_more_agents_than_it_has_room_for(pair):
     assert check_agents(*pair, "many", agents=16, turns=3) > 0.5
 
@@ -78,6 +85,59 @@ def test_a_late_turn_encodes_little_more_than_what_is_new(pair):
     with cached.encodings() as lengths:
         whole = cached.decode(cached.prompt(**body_of(messages)))
     assert 0 < sum(lengths) < len(whole) / 10
+
+
+SPELLINGS = {
+    "compact": lambda body: json.dumps(body, separators=(",", ":")),
+    "indented": lambda body: json.dumps(body, indent=2),
+    "with a BOM": lambda body: "\ufeff" + json.dumps(body, ensure_ascii=False),
+    "history last": lambda body: json.dumps(dict(reversed(body.items()))),
+}
+
+
+@pytest.mark.parametrize("spell", SPELLINGS.values(), ids=SPELLINGS)
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_late_turn_scans_little_more_than_what_is_new(pair, route, spell):
+    for last in range(60, 64):
+        body = body_of([QUESTION, *plain_rounds(pair[1], range(last), "Seen, {é}.")], route)
+        with pair[0].scanning() as lengths:
+            ids = pair[0].prompt_of_bytes(route, spell(body).encode())
+        assert ids == pair[1].prompt(route, **body)
+    assert sum(lengths) < len(spell(body)) / 4
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        '], "messages": [{"role": "user", "content": "Other."}]}',
+        '], "messages": 5}',
+        ', {"role": "nobody"}]}',
+        ', {"role": "user", "content": "\\ud83d."}]}',
+        ", 7]}",
+        ', {"role": "user" "content": ""}]}',
+        "]",
+    ],
+)
+def test_whatever_follows_known_bytes_is_read_as_without_them(pair, ending):
+    def read(model, text):
+        try:
+            return model.prompt_of_bytes(CHAT, text.encode())
+        except ApiError as error:
+            return error.message
+
+    start = json.dumps({"messages": [QUESTION, *plain_rounds(pair[1], range(20))]}).removesuffix("]}")
+    with pair[0].scanning() as lengths:
+        assert read(pair[0], start + "]}") == read(pair[1], start + "]}")
+        assert read(pair[0], start + ending) == read(pair[1], start + ending)
+    assert min(lengths) < len(start) / 2
+
+
+def test_another_field_with_the_same_bytes_is_not_taken_for_the_history(pair):
+    messages = [QUESTION, *plain_rounds(pair[1], range(20))]
+    with pair[0].scanning() as lengths:
+        for history in messages, [say("user", "Other.")]:
+            assert check_same(*pair, CHAT, {"metadata": messages, "messages": history})
+    assert min(lengths) > len(json.dumps(messages, separators=(",", ":")))
 
 
 def test_a_full_cache_forgets_the_conversation_that_has_waited_longest(pair):

@@ -148,7 +148,7 @@ def tries_until_given_up(clock, error, each_takes):
         timed, tries = retries.TimedRetries(30, is_well), 0
         while True:
             try:
-                await timed.wait(error)
+                await timed(error)
             except ApiError as last:
                 return tries, last
             tries += 1

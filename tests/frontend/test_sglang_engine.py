@@ -162,7 +162,7 @@ def test_another_model_at_the_same_path_is_caught(model):
 
 
 def test_health_answers_from_what_is_known_while_the_engine_hangs(folder, model, monkeypatch):
-    monkeypatch.setattr("tokenkeep_frontend.engines.sglang.control._TIMEOUT", 3600)
+    monkeypatch.setattr("tokenkeep_frontend.engines.sglang.server._TIMEOUT", 3600)
 
     async def use(service):
         engine.hanging = {"/model_info"}

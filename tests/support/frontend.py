@@ -19,11 +19,14 @@ from msgspec.json import encode
 from msgspec.structs import replace
 
 from tokenkeep import Step
+from tokenkeep_frontend.api import dialect as dialects
+from tokenkeep_frontend.api import resent
 from tokenkeep_frontend.api import tokenizer as tokenizer_routes
 from tokenkeep_frontend.api.chat.reply import ChatReply
 from tokenkeep_frontend.api.dialects import DIALECTS
 from tokenkeep_frontend.api.streaming import EventStream
 from tokenkeep_frontend.core import cancellation as cancelling
+from tokenkeep_frontend.core.cache import NO_CACHE
 from tokenkeep_frontend.core.conversation import Conversation, Prefix
 from tokenkeep_frontend.core.messages import from_chat
 from tokenkeep_frontend.engines.base import Prompt
@@ -107,6 +110,9 @@ class Model:
     def prompt(self, route=CHAT, /, **body):
         return self.jobs(route, **body)[0].prompt.ids
 
+    def prompt_of_bytes(self, route, data):
+        return self._plan(self._read(route, data)).prompts[0].ids
+
     def prompt_in_episode(self, turn, ids, /, **body):
         """Chat's prompt, if the episode has these IDs through the assistant's message at index `turn`."""
         conversation = self._measured(self._read(CHAT, body).ask.source)
@@ -166,6 +172,18 @@ class Model:
             return real(text, **options)
 
         with patch.object(encoder, "encode_packed", encode_packed):
+            yield lengths
+
+    @contextmanager
+    def scanning(self):
+        """Yields a list, which gets the length of each body that is decoded. Short bodies count as long ones."""
+        lengths = []
+
+        def decode_request(data, *others, real=dialects.decode_request):
+            lengths.append(len(data))
+            return real(data, *others)
+
+        with patch.object(dialects, "decode_request", decode_request), patch.object(resent, "_BLOCK", 256):
             yield lengths
 
     def rendering_by_transformers(self):
@@ -283,9 +301,8 @@ def _as_sent(value):
     return json.loads(encode(value))
 
 
-def _read(route, body, *others):
-    dialect = DIALECTS[route]
-    return dialect.read(dialect.decode(encode(body)), *others)
+def _read(route, body, headers=None, cache=NO_CACHE):
+    return DIALECTS[route].read_bytes(body if isinstance(body, bytes) else encode(body), headers or {}, cache)
 
 
 @contextmanager
@@ -316,5 +333,5 @@ class _SlowClient(list):
 
 
 class _AtOnce:
-    async def wait(self, error):
+    async def __call__(self, error):
         pass

@@ -20,7 +20,7 @@ Struct = TypeVar("Struct", bound=msgspec.Struct)
 
 _TOO_DEEP = f"the JSON is nested more than {limits.JSON_DEPTH} deep"
 _BOM = b"\xef\xbb\xbf"
-_FEW_BYTES, _BULK_BYTES = 1 << 12, 1 << 16
+_BULK_BYTES = 1 << 16
 _ALL_BUT_MARKS = bytes(set(range(256)) - set(b'"[{'))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _split_object = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -31,8 +31,8 @@ def decode_request(data: bytes, reads: Collection[str], lists: Collection[str] =
     data = data.removeprefix(_BOM)
     if _may_have_many_values(data):
         return decode_body(_within_limit(data, reads), unchecked=lists)
-    if len(data) < _FEW_BYTES or not lists:
-        return decode_body(data, unchecked=lists)
+    if not lists:
+        return decode_body(data)
     try:
         fields = _split_object(data)
     except (msgspec.DecodeError, UnicodeError, RecursionError):

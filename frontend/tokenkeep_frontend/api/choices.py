@@ -11,12 +11,11 @@ from ..errors import ApiError
 from ..generation.turn import Turn
 from ..pacing.pieces import Encoded, LongArray, encode_document, joined, long_array
 from . import spellings
+from .conventions import OPENAI
 from .dialect import Progress, Reply
 from .entries import entries_for
-from .extras import experts_field, prompt_meta, sglext_field, token_meta
+from .extras import experts_field, prompt_meta, sglext_field, token_meta, tokenkeep_field
 from .fields import View
-from .openai import OPENAI
-from .tokenkeep_object import tokenkeep_field
 
 
 class ChoicesReply(Reply):

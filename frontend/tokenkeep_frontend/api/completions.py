@@ -1,8 +1,9 @@
 """The dialect of `/v1/completions`."""
 
+from codecs import getincrementaldecoder
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import accumulate, chain, pairwise, repeat, starmap
+from itertools import accumulate, chain, groupby, pairwise, repeat, starmap
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,12 +17,14 @@ from ..generation.ask import RawPrompts
 from ..generation.turn import Turn
 from ..pacing.pieces import Encoded, long_array
 from .choices import ChoicesReply
+from .conventions import OPENAI
 from .dialect import Dialect, Progress, Request
 from .extras import prompt_logprobs_field
 from .fields import AlternativeCount, Count, GenerationFields, View
 from .history import Body
-from .openai import OPENAI
-from .text_offsets import Shown, TextOffsets, text_of
+
+Shown = bytes | None
+"""What a token adds to a text. None is for a hidden one, on whose two sides the text is decoded separately."""
 
 
 class CompletionFields(GenerationFields, kw_only=True):
@@ -55,6 +58,32 @@ def parse_completion(body: Body) -> Request:
     ask = fields.ask_for(RawPrompts(prompts, fields.add_special_tokens), fetch, body.headers)
     view = View.of(fields, echoes_scores=scored and fields.echo)
     return Request(ask, partial(CompletionsReply, view=view, echo=prompts if fields.echo else []), fields.check)
+
+
+class TextOffsets:
+    """Follows a text, from the character `start` on, token by token."""
+
+    def __init__(self, start: int = 0) -> None:
+        self.text_length = start
+        """Of the text that was sent. Tokens beyond a cut have none of it."""
+        self._decoder = getincrementaldecoder("utf-8")("replace")
+        self._characters = start
+
+    def of(self, tokens: Iterable[Shown]) -> Iterator[int]:
+        decoder = self._decoder
+        for shown in tokens:
+            piece = shown or b""
+            # The first byte decides which character the token starts in: the one it has completed, or an open one.
+            self._characters += len(decoder.decode(piece[:1], final=shown is None))
+            completed = bool(piece) and not decoder.getstate()[0]
+            offset = self._characters - 1 if completed else self._characters
+            self._characters += len(decoder.decode(piece[1:]))
+            yield min(offset, self.text_length)
+
+
+def text_of(tokens: Iterable[Shown]) -> str:
+    runs = groupby(tokens, key=type)
+    return "".join(b"".join(filter(None, run)).decode(errors="replace") for _, run in runs)
 
 
 class CompletionsReply(ChoicesReply):

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +11,7 @@ from msgspec import Raw
 from tokenkeep import Delta
 from tokenkeep.plain import PlainRun
 
-from ..core.cache import NO_CACHE, Cache
+from ..core.cache import Cache
 from ..core.conversation import Conversation
 from ..core.messages import without_nulls
 from ..errors import ApiError
@@ -19,8 +20,12 @@ from ..generation.plan import Plan
 from ..generation.turn import Report, Turn, Usage
 from ..pacing.pieces import Encoded
 from .body import Fields, decode, decode_request
+from .conventions import Conventions
 from .history import Body
+from .resent import Resent
 from .unsupported import refuse_image_options, refuse_unsupported
+
+_ALONE = Body({})
 
 
 class Progress(Protocol):
@@ -67,19 +72,6 @@ class Request(NamedTuple):
     """From a call's name and arguments, those that are read when the client sends the call back."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Conventions:
-    """What the routes of one API share."""
-
-    error_body: Callable[[ApiError], bytes]
-    keys_in: Callable[[Mapping[bytes, bytes]], list[bytes]]
-    """The keys that these headers send. One of them must be right."""
-    key_header: str
-    """For telling a client how to send it."""
-    id_headers: tuple[bytes, ...] = (b"x-request-id",)
-    """Where a response has its request's ID."""
-
-
 class Counting(NamedTuple):
     """A route that takes the dialect's request, and only counts its prompt's tokens."""
 
@@ -108,9 +100,19 @@ class Dialect:
             fields |= {name: decode(fields[name], where=name) for name in lists if isinstance(fields.get(name), Raw)}
         return fields
 
-    def read(self, fields: Fields, headers: Mapping[bytes, bytes] | None = None, cache: Cache = NO_CACHE) -> Request:
+    def read_bytes(self, data: bytes, headers: Mapping[bytes, bytes], cache: Cache, **defaults: Any) -> Request:
+        resent, fields = Resent(data, self.route, cache), Fields()
+        if resent.rest is not data:
+            with suppress(ApiError):  # only the whole body can say where the fault is
+                fields = self.decode(resent.rest)
+        if not isinstance(fields.get(self.history or ""), Raw):
+            fields = self.decode(data)
+        return self.read(defaults | fields, Body({}, headers, cache, resent))
+
+    def read(self, fields: Fields, around: Body = _ALONE) -> Request:
+        """`around` has all that a body has beside its fields."""
         refuse_unsupported(fields, self.fields)
-        request = self.parse(Body(without_nulls(fields), headers or {}, cache))
+        request = self.parse(around._replace(fields=without_nulls(fields)))
         try:
             request.check()
         except ApiError as error:
@@ -121,4 +123,4 @@ class Dialect:
 
     def read_for_counting(self, data: bytes, cache: Cache) -> Ask:
         """Nothing is generated, so no dialect may require a limit."""
-        return self.read({"max_tokens": 0} | self.decode(data), cache=cache).ask
+        return self.read_bytes(data, {}, cache, max_tokens=0).ask

@@ -1,6 +1,5 @@
 """A body's lists of messages and of tools. Each item is known by the hash of its bytes, and so is read only once."""
 
-import secrets
 from collections.abc import Callable, Iterator, Mapping
 from itertools import count, repeat
 from typing import Any, NamedTuple
@@ -8,18 +7,19 @@ from typing import Any, NamedTuple
 import msgspec
 import xxhash
 from msgspec import Raw
+from msgspec.structs import replace
 
 from ..core.cache import NO_CACHE, OBJECTS_PER_JSON_BYTE, Cache
 from ..core.conversation import Prefix
 from ..core.messages import Assistant, Message, without_nulls
 from ..errors import bad_request
 from .body import Fields, check_depth, decode, list_in, objects_in
+from .resent import SEED, Resent
 from .toolset import Toolset
 
 TOKEN_KEYS = ("prompt_token_ids", "generation_token_ids")
 """Under these, an assistant's message may have the exact tokens of its turn."""
 
-_SEED = secrets.randbits(64)
 _split_array = msgspec.json.Decoder(list[Raw]).decode
 
 
@@ -28,6 +28,7 @@ class Body(NamedTuple):
     """Without nulls. Its lists may be `Raw`."""
     headers: Mapping[bytes, bytes] = {}
     cache: Cache = NO_CACHE
+    resent: Resent | None = None
 
 
 class Item(msgspec.Struct, frozen=True, gc=False):
@@ -38,6 +39,8 @@ class Item(msgspec.Struct, frozen=True, gc=False):
     """Its `TOKEN_KEYS`."""
     tools: list[tuple[Fields, str]] = []
     """That it offers, each with its place."""
+    size: int = 0
+    """The bytes that it holds, if it is cached."""
 
 
 class History(NamedTuple):
@@ -102,7 +105,7 @@ def read_tools(body: Body, add: Callable[[Toolset, Fields, str], None], more: li
     if not isinstance(given, Raw):
         return read()
     others = msgspec.json.encode(more)
-    key = add, xxhash.xxh3_128_digest(given, _SEED), others
+    key = add, xxhash.xxh3_128_digest(given, SEED), others
     return body.cache.get_or_make(key, read, lambda _: OBJECTS_PER_JSON_BYTE * (len(given) + len(others)))
 
 
@@ -111,14 +114,18 @@ def _read_items(body: Body, name: str, read: Callable[[Fields, str], Item]) -> l
     if not isinstance(given, Raw):
         return [_read(read, each, f"{name}[{index}]") for index, each in enumerate(list_in(body.fields, name))]
     raws = decode(given, where=name, decoder=_split_array)
-    keys = list(zip(repeat(read.__module__), count(), map(xxhash.xxh3_128_digest, raws, repeat(_SEED))))
+    known = body.resent.take_known(raws) if body.resent else []
+    keys = list(zip(repeat(read.__module__), count(len(known)), map(xxhash.xxh3_128_digest, raws, repeat(SEED))))
     items = body.cache.get_all(keys)
     for index in [index for index, item in enumerate(items) if item is None]:
-        where = f"{name}[{index}]"
-        item = items[index] = _read(read, decode(raws[index], where=where), where)
+        where = f"{name}[{len(known) + index}]"
+        item = _read(read, decode(raws[index], where=where), where)
         size = OBJECTS_PER_JSON_BYTE * len(raws[index]) if item.tokens or item.tools else 0
-        body.cache.put(keys[index], item, size + sum(message.size() for message in item.messages))
-    return items
+        item = items[index] = replace(item, size=size + sum(message.size() for message in item.messages))
+        body.cache.put(keys[index], item, item.size)
+    if body.resent:
+        body.resent.remember(given, raws, items)
+    return known + items
 
 
 def _read(read: Callable[[Fields, str], Item], item: Any, where: str) -> Item:

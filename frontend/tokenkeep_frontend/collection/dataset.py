@@ -11,23 +11,8 @@ import numpy as np
 
 from ..errors import ApiError, CommandError
 from ..model.model import Model
-from .files import (
-    CARD,
-    ESCAPING,
-    FORMAT,
-    OUTDATED,
-    REFUSED,
-    REPAIRS,
-    ROWS,
-    STATE,
-    Appender,
-    DatasetState,
-    Refusal,
-    has_rows,
-    read_state,
-    replace_file,
-    whole_lines,
-)
+from . import files
+from .files import Appender, DatasetState, Refusal, has_rows, read_state, replace_file, whole_lines
 from .matching import Change, Displaced, Moves, find_again, rewrite, stored_rows
 from .migration import INPUT_DIGEST, Migration
 from .reading.source import DatasetSource
@@ -44,7 +29,7 @@ class Dataset:
         self._task = task
         self._chosen = task.chosen(len(source))
         self._settled = bytearray(source.row_starts[-1])
-        self._rows, self._refusals = Appender(folder / ROWS), Appender(folder / REFUSED)
+        self._rows, self._refusals = Appender(folder / files.ROWS), Appender(folder / files.REFUSED)
         earlier = read_state(folder)
         self._keeps_refusals = self._check_unchanged(earlier, settings) and not task.retry_refused
         self._earlier = earlier if has_rows(folder) else None
@@ -64,7 +49,7 @@ class Dataset:
         if self._earlier and self._earlier.format == 1:
             migration = Migration(self.source, self._task, model)
             self._move(migration.moves(self.folder, self._earlier), migration.upgraded, say)
-            say(f"{self.name}: its rows were in format 1, and are now in format {FORMAT}")
+            say(f"{self.name}: its rows were in format 1, and are now in format {files.FORMAT}")
         if displaced := self._count_rows():
             digests = map(self.source.digest, range(len(self.source)))
             self._move(find_again(displaced, digests, self._is_free), self._renumbered, say)
@@ -149,7 +134,7 @@ class Dataset:
                 displaced.append(Displaced(line, origin.digest, row.choice))
                 continue
             if not self._is_free(sample, row.choice):
-                raise CommandError(f"{self.folder / ROWS}, line {line}: this row is repeated")
+                raise CommandError(f"{self.folder / files.ROWS}, line {line}: this row is repeated")
             self._count(sample, row.choice, row.completion_tokens, row.reasoning, row.finish_reason)
         return displaced
 
@@ -170,7 +155,8 @@ class Dataset:
             )
         rewrite(self.folder, moves, change)
         if outdated:
-            say(f"Rows whose samples were changed or removed ({outdated:,}) are moved to {self.folder / OUTDATED}")
+            log = self.folder / files.OUTDATED
+            say(f"Rows whose samples were changed or removed ({outdated:,}) are moved to {log}")
 
     def _renumbered(self, row: dict[str, Any], sample: int) -> dict[str, Any]:
         ours = msgspec.json.decode(msgspec.json.decode(row["tokenkeep"])) | {"sample": sample}
@@ -186,14 +172,14 @@ class Dataset:
             places: Moves = {line: origin.sample for line, _, origin in stored_rows(self.folder)}
             rewrite(self.folder, places, lambda row, sample: row | self.source.kept_of(sample))
         if self._task.keep:
-            replace_file(self.folder / CARD, [dataset_card(self._task.request, self.source.kept.types())])
+            replace_file(self.folder / files.CARD, [dataset_card(self._task.request, self.source.kept.types())])
         else:
-            (self.folder / CARD).unlink(missing_ok=True)
+            (self.folder / files.CARD).unlink(missing_ok=True)
 
     def _count_refusals(self) -> None:
         """Those that stand: the sample was at fault, and has not changed."""
         final = []
-        for _, refusal in whole_lines(self.folder / REFUSED, Refusal):
+        for _, refusal in whole_lines(self.folder / files.REFUSED, Refusal):
             sample, choice = refusal.sample, refusal.choice
             if not self._keeps_refusals or refusal.status >= 500 or not self._is_free(sample, choice):
                 continue
@@ -201,18 +187,19 @@ class Dataset:
                 self._settled[self._index(sample, choice)] = True
                 final.append(refusal)
         self.refused = len(final)
-        if (self.folder / REFUSED).exists():
-            replace_file(self.folder / REFUSED, map(msgspec.json.encode, final))
+        if (self.folder / files.REFUSED).exists():
+            replace_file(self.folder / files.REFUSED, map(msgspec.json.encode, final))
 
     def _check_unchanged(self, earlier: DatasetState | None, now: dict[str, Any]) -> bool:
         """Without rows nothing can be mixed, so a change is allowed. Returns whether there was none."""
         if not earlier:
             if has_rows(self.folder):
-                raise CommandError(f"{self.folder} has rows but no {STATE}, so it cannot be resumed: use another --out")
+                problem = f"{self.folder} has rows but no {files.STATE}"
+                raise CommandError(f"{problem}, so it cannot be resumed: use another --out")
             return False
-        then = {REPAIRS: False} | earlier.settings
-        if isinstance(then.get(ESCAPING), bool):
-            then[ESCAPING] = "all" if then[ESCAPING] else "default"
+        then = {files.REPAIRS: False} | earlier.settings
+        if isinstance(then.get(files.ESCAPING), bool):
+            then[files.ESCAPING] = "all" if then[files.ESCAPING] else "default"
         changed = [
             f"{key} (was {then.get(key)}, is {now.get(key)})"
             for key in now | then
@@ -225,4 +212,4 @@ class Dataset:
         return not changed
 
     def _save_state(self) -> None:
-        replace_file(self.folder / STATE, [msgspec.json.format(msgspec.json.encode(self.state))])
+        replace_file(self.folder / files.STATE, [msgspec.json.format(msgspec.json.encode(self.state))])

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from ..api.chat import CHAT
 from ..core.conversation import Prefix
-from ..core.messages import Assistant, Message, ToolResult, User
+from ..core.messages import Assistant, Message, ToolCall, ToolResult, User, calls_of
+from ..core.pairing import pair_results
 from ..episodes.call_ids import as_sampled, written_ids
 from ..episodes.new_turns import reply_of
 from ..errors import TOO_LONG, ApiError, bad_request
@@ -18,9 +19,9 @@ from ..generation.plan import Plan
 from ..generation.planning import make_plan
 from ..generation.turn import Turn
 from ..model.model import Model
+from .layouts.columns import maybe_json
 from .layouts.prompts import NO_ANSWER
 from .layouts.sample import Example
-from .results import redirected, with_call_ids
 from .task import Task, Turns
 
 EndReason = Literal["complete", "length", "calls_differ", "context_full", "template"]
@@ -46,7 +47,7 @@ class Dialogue:
         if self._given.images:
             raise bad_request(self._given.images[0].where, "collect takes text alone")
         self.tools = self._given.tools.definitions
-        self._exchanges = _exchanges(with_call_ids(self._given.messages), task.turns)
+        self._exchanges = _exchanges(_with_call_ids(self._given.messages), task.turns)
         self.messages = self._exchanges[0].asked
         """So far, with the new turns."""
         self.plan = self._plan(self.messages, None)
@@ -61,7 +62,7 @@ class Dialogue:
             self.end_reason = "length"
         elif len(self.turns) == len(self._exchanges):
             self.end_reason = "complete"
-        elif asked := redirected(self._exchanges[len(self.turns)].asked, old_answer, answer):
+        elif asked := _redirected(self._exchanges[len(self.turns)].asked, old_answer, answer):
             self._go_on(turn, asked)
         else:
             self.end_reason = "calls_differ"
@@ -128,3 +129,45 @@ def _exchanges(messages: list[Message], turns: Turns) -> list[_Exchange]:
 
 def _asks(messages: list[Message]) -> bool:
     return any(isinstance(message, User | ToolResult) for message in messages)
+
+
+def _with_call_ids(messages: Sequence[Message]) -> list[Message]:
+    """Each call has an ID, and each result cites that of its call."""
+    linked, ids = list(messages), []
+    for index, message in enumerate(messages):
+        if isinstance(message, Assistant) and message.calls:
+            calls = tuple(replace(call, id=call.id or f"c{index:04}{n:04}") for n, call in enumerate(message.calls))
+            linked[index] = replace(message, calls=calls)
+            ids += [call.id for call in calls]
+    for index, number in pair_results(messages).items():
+        result = messages[index]
+        assert isinstance(result, ToolResult)
+        linked[index] = replace(result, call_id=ids[number])
+    return linked
+
+
+def _redirected(following: list[Message], old_turn: list[Message], new_turn: Assistant) -> list[Message] | None:
+    """What followed the old turn, citing the new turn's calls. None unless the two made the same, in any order."""
+    unmatched = list(new_turn.calls)
+    new_ids: dict[str, list[str]] = {}
+    for old in (call for message in old_turn for call in calls_of(message)):
+        new = next((call for call in unmatched if _meaning(call) == _meaning(old)), None)
+        if new is None:
+            return None
+        unmatched.remove(new)
+        new_ids.setdefault(old.id, []).append(new.id)
+    if unmatched:
+        return None
+    messages = []
+    for message in following:
+        if not isinstance(message, ToolResult):
+            messages.append(message)
+        elif ids := new_ids.get(message.call_id):
+            messages.append(replace(message, call_id=ids.pop(0) if len(ids) > 1 else ids[0]))
+        else:  # it answers a call that is only in the old turn's text
+            return None
+    return messages
+
+
+def _meaning(call: ToolCall) -> tuple[str, Any]:
+    return call.name, maybe_json(call.arguments)

@@ -102,9 +102,8 @@ class Migration:
         else:
             messages = find_conversation(columns)
         add_system(messages, columns)
-        return Dialogue(
-            self._model, self._task, Example(messages, {"tools": tools_of(row.get("tools"))}, [], []), "", 0
-        )
+        example = Example(messages, {"tools": tools_of(row.get("tools"))}, [], [])
+        return Dialogue(self._model, self._task, example, "", 0)
 
 
 def _digest(ids: list[int]) -> str:

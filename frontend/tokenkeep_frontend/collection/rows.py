@@ -3,10 +3,9 @@
 from typing import Any
 
 import numpy as np
-from msgspec.json import encode
 
 from ..api.chat.reply import tool_calls
-from ..api.tokenkeep_object import tokenkeep_object
+from ..api.extras import tokenkeep_object
 from ..core.messages import Message
 from ..core.sample import SAMPLE_COLUMNS, Sample, SampleTurn, top_columns, with_ranges
 from ..engines.base import Fetch
@@ -56,10 +55,7 @@ def row_of(dialogue: Dialogue, source: DatasetSource, number: int, choice: int) 
 
 
 def conversation_columns(dialogue: Dialogue) -> dict[str, Any]:
-    return {
-        "conversations": list(map(_flat, dialogue.messages)),
-        "tools": encode(dialogue.tools).decode(),
-    }
+    return {"conversations": list(map(_flat, dialogue.messages)), "tools": as_text(dialogue.tools)}
 
 
 def _sample(dialogue: Dialogue) -> Sample:

@@ -1,7 +1,9 @@
 """Runs plans on an engine that may break, go away and come back."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import count
 
 from ..api.chat import CHAT
 from ..engines.service import Service
@@ -28,7 +30,7 @@ class Sampler:
         """After a break, the sample goes on from the tokens that it has."""
         try:
             await self._check_engine(None)
-            (turn,) = await Generation(plan, lambda: _Attempts(self._check_engine)).run(self._service.engine)
+            (turn,) = await Generation(plan, lambda: partial(self._retry, count(1))).run(self._service.engine)
         except ApiError as error:
             if error.code in ("engine_key", "engine_mismatch", NO_ADAPTER):
                 raise CommandError(error.message) from None
@@ -40,6 +42,17 @@ class Sampler:
         body = {"input_ids": [0], "max_tokens": 1, "lora_path": name}
         with or_fail("--lora-path could not be tried", ApiError):
             await self.generate(make_plan(self.model, CHAT.read(body).ask))
+
+    async def _retry(self, attempts: Iterator[int], error: ApiError) -> None:
+        """An engine that is down is waited for, and that uses up no attempt."""
+        was_down = await self._check_engine(error)
+        # Breaking off counts even so, or a sample that kills the engine would do so for ever.
+        if not was_down or error.code == FAULT:
+            failed = next(attempts)
+            if failed == ATTEMPTS:
+                raise error
+            await asyncio.sleep(_wait(failed - 1))
+            await self._check_engine(None)
 
     async def _check_engine(self, error: ApiError | None) -> bool:
         """Wait until it can take a sample, after this failure if any. Returns whether it was down."""
@@ -70,24 +83,6 @@ class Sampler:
             raise CommandError("the engine came back with another template, revision or sampling defaults")
         if model.name != self._engine_model:
             raise CommandError(f"the engine came back with the model {model.name}, not {self._engine_model}")
-
-
-class _Attempts:
-    """An engine that is down is waited for, and that uses up no attempt."""
-
-    def __init__(self, check_engine: Callable[[ApiError | None], Awaitable[bool]]) -> None:
-        self._check_engine = check_engine
-        self._failed = 0
-
-    async def wait(self, error: ApiError) -> None:
-        was_down = await self._check_engine(error)
-        # Breaking off counts even so, or a sample that kills the engine would do so for ever.
-        if not was_down or error.code == FAULT:
-            self._failed += 1
-            if self._failed == ATTEMPTS:
-                raise error
-            await asyncio.sleep(_wait(self._failed - 1))
-            await self._check_engine(None)
 
 
 def _wait(failures: int) -> float:

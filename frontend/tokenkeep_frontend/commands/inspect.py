@@ -10,8 +10,8 @@ from msgspec.json import encode
 from ..episodes.as_json import episode_as_json
 from ..episodes.sqlite.database import is_database
 from ..episodes.store import not_found
-from ..errors import CommandError, or_fail
-from ..files import is_recording, parse_saved, read_text
+from ..errors import CommandError
+from ..files import is_recording, parse_saved, read_text, write_file
 from ..inspection.episode import EpisodeReport, report_on_episode, show_episode
 from ..inspection.received import Received, look_up_in_model
 from ..inspection.recorded import read_recording
@@ -21,11 +21,12 @@ from ..inspection.rows import find_row, has_rows, is_row, read_row
 from ..inspection.text_view import show
 from ..pacing.pieces import pieces_of
 from ..recordings.replay import load_recording
-from ..terminal import printable, printable_json
+from ..terminal import printable_json
 from .episodes import reading
 from .flags import json_object
 
 _PROMPT = "Answer with one emoji and three words: what goes with tea?"
+_MODEL_HELP = "For a file, the tokenizer that shows IDs as text. For --url, the model to ask. Default: its first."
 _SERVER, _FILE, _MODEL, _OUTPUT = "Asking a server", "Choosing from a file", "Model", "Output"
 
 
@@ -35,8 +36,7 @@ def _option(name: str, metavar: str | None, panel: str, help: str) -> Any:
 
 def inspect(
     file: Annotated[
-        Path | None,
-        typer.Argument(help="A saved reply or stream, a recording, rows, or a store of episodes."),
+        Path | None, typer.Argument(help="A saved reply or stream, a recording, rows, or a store of episodes.")
     ] = None,
     url: Annotated[
         str | None, _option("--url", "URL", _SERVER, "The server, for chat; or a route such as /v1/responses.")
@@ -50,16 +50,7 @@ def inspect(
     save: Annotated[Path | None, _option("--save", "FILE", _SERVER, "Also write the reply here, as it came.")] = None,
     sample: Annotated[str | None, _option("--sample", "ID", _FILE, "The row to show. Default: the first.")] = None,
     episode: Annotated[str | None, _option("--episode", "ID", _FILE, "The episode to show, from a store.")] = None,
-    model: Annotated[
-        str | None,
-        _option(
-            "--model",
-            "NAME",
-            _MODEL,
-            "With a file: the name or folder of a tokenizer, to show IDs as text. "
-            "With --url: the model to ask, by default the server's first.",
-        ),
-    ] = None,
+    model: Annotated[str | None, _option("--model", "NAME", _MODEL, _MODEL_HELP)] = None,
     trust_remote_code: Annotated[
         bool, _option("--trust-remote-code", None, _MODEL, "Run a tokenizer that is Python code.")
     ] = False,
@@ -73,9 +64,11 @@ def inspect(
     _check_outputs(file, save, html)
     if url and not (file or episode or sample or trust_remote_code):
         source = url.rpartition("@")[2]
-        received = _ask(
-            url, source, api_key, model, prompt, json_object("--fields", fields), save, stream=not no_stream
-        )
+        from ..inspection.fetching import ServerClient
+
+        more = json_object("--fields", fields)
+        server = ServerClient(url, api_key, model or more.get("model"))
+        received = server.ask(server.request(prompt or _PROMPT, more, stream=not no_stream), source, save)
     elif not file or any((url, prompt, no_stream, fields, api_key, save)):
         raise CommandError("give either a file, or --url and the options that go with it")
     elif episode or is_database(file):
@@ -110,38 +103,6 @@ def _read(file: Path, sample: str | None) -> tuple[Received, str]:
     return read_row(saved.documents[0], source) if is_row(saved.documents[0]) else read_reply(saved, source), source
 
 
-def _ask(
-    url: str,
-    source: str,
-    api_key: str | None,
-    model: str | None,
-    prompt: str | None,
-    fields: dict[str, Any],
-    save: Path | None,
-    *,
-    stream: bool,
-) -> Received:
-    from ..inspection.fetching import ServerClient, asks_for_logprobs
-
-    server = ServerClient(url, api_key, model or fields.get("model"))
-    body = server.request(prompt or _PROMPT, fields, stream=stream)
-    status, data = server.generate(body)
-    if save:  # first, since a reply that cannot be read is the one most worth keeping
-        _write(save, data)
-    text = data.decode(errors="replace")
-    if status != 200:
-        raise CommandError(f"the server answered {status}: {printable(text[:1000])}")
-    received = read_reply(parse_saved(text, source), source)
-    received.logprobs_asked = asks_for_logprobs(body)
-    if body.get("separate_reasoning") is False:
-        received.parses_reasoning = False
-    prompts = {tuple(choice.prompt_ids) for choice in received.choices.values()}
-    texts = {ids: server.detokenize(list(ids)) for ids in prompts if ids}
-    for choice in received.choices.values():
-        choice.prompt_text = texts.get(tuple(choice.prompt_ids))
-    return received
-
-
 def _inspect_episode(file: Path, episode: str | None, html: Path | None, *, as_json: bool) -> None:
     with reading(file) as store:
         if episode is None:
@@ -172,9 +133,4 @@ def _check_outputs(file: Path | None, save: Path | None, html: Path | None) -> N
 def _write_page(report: ReplyReport | EpisodeReport, html: Path) -> None:
     from ..inspection.html_view import page
 
-    _write(html, page(report).encode())
-
-
-def _write(path: Path, data: bytes) -> None:
-    with or_fail(f"cannot write {path}"):
-        path.write_bytes(data)
+    write_file(html, page(report).encode())

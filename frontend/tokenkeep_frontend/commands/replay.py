@@ -10,10 +10,10 @@ import typer
 from tokenkeep.options import MarkerMode, ParserPath
 from tokenkeep.recording import Recording
 
+from ..api.conventions import OPENAI
 from ..api.dialect import Request
 from ..api.dialects import DIALECTS
 from ..api.narrowing import narrowed
-from ..api.openai import OPENAI
 from ..engines.recorded import RecordedEngine
 from ..errors import ApiError, CommandError, or_fail
 from ..files import is_recording, parse_saved, read_text

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct, field
 from msgspec.json import encode
@@ -56,16 +56,32 @@ class Sampling(Struct, frozen=True, kw_only=True):
         """Those of `DISTRIBUTION` that are set."""
         return {name: getattr(self, name) for name in DISTRIBUTION if getattr(self, name) is not None}
 
+    def given(self) -> dict[str, Any]:
+        """Those, and the ones that are off unless they are set."""
+        others = "logit_bias", "min_tokens", "ignore_eos", "stop_token_ids"
+        return self.distribution() | {name: getattr(self, name) for name in others if getattr(self, name)}
+
+
+class ListFormat(NamedTuple):
+    """How to decode a list of `meta_info` while it arrives."""
+
+    item_end: bytes
+    """What ends an item that is itself a list."""
+    decode: Callable[[Any], list[Any]]
+
 
 class Column(Struct, frozen=True):
     """A value for each sampled token, as a request asks for it. `columns/` has a file for each kind."""
+
+    lists: ClassVar[dict[str, ListFormat]]
+    """Where SGLang's `meta_info` has it."""
 
     def request_fields(self) -> dict[str, Any]:
         """For SGLang's `/generate`."""
         raise NotImplementedError
 
-    def read(self, ids: list[int], newest: Callable[[str], list[Any]]) -> Columns:
-        """For an event's new tokens. `newest` gives their part of a list in its `meta_info`."""
+    def read(self, ids: list[int], *lists: list[Any]) -> Columns:
+        """For an event's new tokens, from their part of each of its `lists`."""
         raise NotImplementedError
 
     def meta_info(self, columns: Columns, total: int) -> dict[str, Any]:

@@ -4,18 +4,13 @@ import asyncio
 import random
 from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import Protocol
 
 from ..errors import ABORTED, FAULT, ApiError
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.05, 2.0
 
-
-class Retries(Protocol):
-    """For one break: it lasts until the output grows again."""
-
-    async def wait(self, error: ApiError) -> None:
-        """After each retryable failure. Returns when the job may be sent again, and raises if it is not to be."""
+Retries = Callable[[ApiError], Awaitable[None]]
+"""For one break, which lasts until the output grows again. It returns when the job may be sent again, or raises."""
 
 
 class TimedRetries:
@@ -29,7 +24,7 @@ class TimedRetries:
         self._had_last_try = False
         """The clock cannot tell this: a timer may wake early, and each try moves the deadline."""
 
-    async def wait(self, error: ApiError) -> None:
+    async def __call__(self, error: ApiError) -> None:
         if error.code in (ABORTED, FAULT):
             # The engine had the job until now: paused, in its queue, or generating a reply that was not streamed.
             self._deadline += monotonic() - self._sent_at

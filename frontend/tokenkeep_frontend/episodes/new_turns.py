@@ -44,18 +44,7 @@ def arrays_of(turn: Turn, columns: Columns, experts_start: int) -> Arrays:
 
 def as_sent(sampling: Sampling) -> dict[str, Any]:
     """The values that the engine got. Each choice has a seed of its own."""
-    others = {
-        "logit_bias": sampling.logit_bias,
-        "min_tokens": sampling.min_tokens,
-        "ignore_eos": sampling.ignore_eos,
-        "stop_token_ids": sampling.stop_token_ids,
-    }
-    return {
-        **sampling.distribution(),
-        **{name: value for name, value in others.items() if value},
-        "max_tokens": sampling.max_tokens,
-        "grammar": sampling.grammar is not None,
-    }
+    return sampling.given() | {"max_tokens": sampling.max_tokens, "grammar": sampling.grammar is not None}
 
 
 def outcome_of(turn: Turn, seed: int | None) -> Outcome:

@@ -46,7 +46,7 @@ class ResumingSink(ChoiceSink):
                     self._choice.resumes += 1
                 self._seam = self._choice.received_tokens
                 await self.drain()
-                if not await unless_asked(retries.wait(error), self._abort):
+                if not await unless_asked(retries(error), self._abort):
                     self.push(Step([], finish="abort"))
                     return
         finally:

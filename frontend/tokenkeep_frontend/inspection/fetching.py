@@ -3,14 +3,21 @@
 import json
 import sys
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import httpx
 
-from ..errors import CommandError
+from ..errors import CommandError, or_fail
+from ..files import parse_saved, write_file
+from ..terminal import printable
+from .received import Received
+from .replies import read_reply
 
 _TIMEOUT = 600
 _MAX_TOKENS = 256
+_LOGPROBS = "message.output_text.logprobs"
 _CHAT = "/chat/completions"
 _ROUTES = (_CHAT, "/completions", "/responses", "/messages")
 
@@ -34,7 +41,7 @@ class ServerClient:
         """The body that asks this route for every token. `fields` override it."""
         body: dict[str, Any] = {"model": self._model, "stream": stream, "return_token_ids": True}
         if self._route == "/responses":
-            body |= {"input": prompt, "max_output_tokens": _MAX_TOKENS, "include": ["message.output_text.logprobs"]}
+            body |= {"input": prompt, "max_output_tokens": _MAX_TOKENS, "include": [_LOGPROBS]}
         elif self._route == "/completions":
             body |= {"prompt": prompt, "max_tokens": _MAX_TOKENS, "logprobs": 1}
         else:
@@ -44,14 +51,27 @@ class ServerClient:
             body.setdefault("stream_options", {"include_usage": True})
         return body
 
-    def generate(self, body: dict[str, Any]) -> tuple[int, bytes]:
+    def ask(self, body: dict[str, Any], source: str, save: Path | None) -> Received:
         status, data = self._send(f"/v1{self._route}", body)
         if status in (400, 422) and b"return_token_ids" in data:
             print("The server refuses return_token_ids, so asking again without it.", file=sys.stderr)
-            return self._send(f"/v1{self._route}", {key: body[key] for key in body if key != "return_token_ids"})
-        return status, data
+            status, data = self._send(f"/v1{self._route}", {k: v for k, v in body.items() if k != "return_token_ids"})
+        if save:  # first, since a reply that cannot be read is the one most worth keeping
+            write_file(save, data)
+        text = data.decode(errors="replace")
+        if status != 200:
+            raise CommandError(f"the server answered {status}: {printable(text[:1000])}")
+        received = read_reply(parse_saved(text, source), source)
+        has_count = body.get("logprobs") is not None and body["logprobs"] is not False  # on Completions, 0 is one
+        received.logprobs_asked = has_count or _LOGPROBS in str(body.get("include"))
+        if body.get("separate_reasoning") is False:
+            received.parses_reasoning = False
+        detokenize = cache(self._detokenize)
+        for choice in received.choices.values():
+            choice.prompt_text = detokenize(tuple(choice.prompt_ids)) if choice.prompt_ids else None
+        return received
 
-    def detokenize(self, ids: list[int]) -> str | None:
+    def _detokenize(self, ids: tuple[int, ...]) -> str | None:
         """None if the server has no such route. vLLM answers with `prompt`, and SGLang with `text`."""
         body = {"model": self._model, "tokens": ids, "skip_special_tokens": False}
         with suppress(ValueError, CommandError):
@@ -67,24 +87,10 @@ class ServerClient:
 
     def _send(self, path: str, body: dict[str, Any] | None = None) -> tuple[int, bytes]:
         method, url, data = "POST" if body else "GET", self._root + path, bytearray()
-        try:
-            # A stream that broke off is just what there is to see.
-            with (
-                httpx.stream(
-                    method, url, json=body, headers=self._headers, timeout=_TIMEOUT, follow_redirects=True
-                ) as response,
-                suppress(httpx.RemoteProtocolError, httpx.ReadError),
-            ):
-                for part in response.iter_bytes():
-                    data += part
-        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-            raise CommandError(f"cannot reach the server at --url: {error}") from None
+        request = httpx.stream(method, url, json=body, headers=self._headers, timeout=_TIMEOUT, follow_redirects=True)
+        failing = or_fail("cannot reach the server at --url", (httpx.HTTPError, httpx.InvalidURL, UnicodeError))
+        # A stream that broke off is just what there is to see.
+        with failing, request as response, suppress(httpx.RemoteProtocolError, httpx.ReadError):
+            for part in response.iter_bytes():
+                data += part
         return response.status_code, bytes(data)
-
-
-def asks_for_logprobs(body: dict[str, Any]) -> bool:
-    """On Completions, 0 asks for logprobs with no alternatives."""
-    logprobs = body.get("logprobs")
-    return (logprobs is not None and logprobs is not False) or "message.output_text.logprobs" in str(
-        body.get("include")
-    )

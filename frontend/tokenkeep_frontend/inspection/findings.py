@@ -33,9 +33,8 @@ def find(received: Received) -> list[Finding]:
     wants_all = scored and not any(choice.answer_only for choice in received.choices.values())
     is_reported = any(finding.code == "missing_logprobs" for finding in findings)
     if wants_all and entries < (received.completion_tokens or 0) and not is_reported:
-        findings.append(
-            Finding("missing_logprobs", f"fewer logprobs than tokens: {entries} for {received.completion_tokens}")
-        )
+        message = f"fewer logprobs than tokens: {entries} for {received.completion_tokens}"
+        findings.append(Finding("missing_logprobs", message))
     sent = received.prompt_sent
     if (times := sent[None] + max((sent[index] for index in received.choices), default=0)) > 1:
         findings.append(Finding("prompt_ids_repeated", f"the prompt IDs were sent {times} times"))
@@ -72,10 +71,8 @@ def _entry_problems(choice: ReceivedChoice) -> Iterator[Problem]:
         yield "positive_logprobs", f"{len(above)} of {len(logprobs)} logprobs are above zero, from token {above[0]}"
     for position, (token, entry) in enumerate(zip(choice.ids, choice.entries, strict=False)):
         if entry.token_id not in (None, token):
-            yield (
-                "ids_disagree",
-                f"IDs disagree with logprobs: token {position} is {token}, but its logprob is of {entry.token_id}",
-            )
+            difference = f"token {position} is {token}, but its logprob is of {entry.token_id}"
+            yield "ids_disagree", f"IDs disagree with logprobs: {difference}"
             break
 
 
@@ -135,11 +132,8 @@ def _leaked_eos(choice: ReceivedChoice) -> str | None:
     is_named = bool(choice.ours.stop) or (choice.matched is not None and choice.last_id == choice.matched)
     is_eos = has_stopped and (TAG if is_named else SPECIAL).fullmatch(last)
     # The model may also have spelled it out, just before the real one.
-    if (
-        is_eos
-        and text.endswith(last)
-        and f"{choice.reasoning}{choice.content}".count(last) >= "".join(pieces).count(last)
-    ):
+    is_all_shown = f"{choice.reasoning}{choice.content}".count(last) >= "".join(pieces).count(last)
+    if is_eos and text.endswith(last) and is_all_shown:
         return last
     if choice.ours.spans is not None:  # tokenkeep goes past an EOS, and shows it, only when asked to
         return None

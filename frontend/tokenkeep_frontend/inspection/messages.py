@@ -42,9 +42,7 @@ def is_of_messages(document: dict[str, Any]) -> bool:
 def as_chunk(fields: dict[str, Any]) -> wire.Chunk:
     document = msgspec.convert(fields, _MessagesEvent)
     if document.message:
-        return wire.Chunk(
-            [wire.ChunkChoice(delta=wire.ChunkMessage())], prompt_token_ids=document.message.prompt_token_ids
-        )
+        return wire.Chunk([wire.ChunkChoice()], prompt_token_ids=document.message.prompt_token_ids)
     parts = dict(enumerate(document.content))
     if part := document.content_block or document.delta:
         parts[document.index] = part

@@ -8,8 +8,8 @@ import msgspec
 from tokenkeep.recording import Recording
 
 from ..api.chat.reply import ChatReply
+from ..api.conventions import OPENAI
 from ..api.fields import View
-from ..api.openai import OPENAI
 from ..engines.recorded import RecordedEngine, recorded_failure
 from ..errors import or_fail
 from ..files import parse_saved

@@ -80,11 +80,9 @@ class ResponsesReader:
             return _call(event.output_index, kind, None, event.delta)
         if kind.startswith("reasoning"):
             return wire.ChunkChoice(delta=wire.ChunkMessage(reasoning=event.delta))
-        return (
-            self._answer(_TextPart(event.delta, event.logprobs))
-            if kind.startswith("output_text")
-            else wire.ChunkChoice()
-        )
+        if kind.startswith("output_text"):
+            return self._answer(_TextPart(event.delta, event.logprobs))
+        return wire.ChunkChoice()
 
     def _answer(self, part: _TextPart) -> wire.ChunkChoice:
         """Its list of logprobs is there, and empty, when none were asked for."""
@@ -95,10 +93,8 @@ class ResponsesReader:
         if item.type in _CALLS:
             return [_call(index, item.type, None if index in self._named else item.name, item.arguments or item.input)]
         if item.type == "reasoning":
-            return [
-                wire.ChunkChoice(delta=wire.ChunkMessage(reasoning=part.text))
-                for part in item.content or item.summary or ()
-            ]
+            parts = item.content or item.summary or ()
+            return [wire.ChunkChoice(delta=wire.ChunkMessage(reasoning=part.text)) for part in parts]
         return [self._answer(part) for part in item.content or ()]
 
     def _ending(self, response: _Response) -> wire.Chunk:

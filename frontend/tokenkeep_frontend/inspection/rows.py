@@ -19,6 +19,8 @@ from ..errors import CommandError, or_fail
 from . import wire
 from .received import Received
 
+_NOT_JSON = msgspec.DecodeError, UnicodeError, RecursionError
+
 
 class _RowId(Struct):
     sample_id: str | int | None = None
@@ -57,18 +59,16 @@ def has_rows(path: Path) -> bool:
         return False
     try:
         return is_row(msgspec.json.decode(next(_lines(path), (0, b""))[1], type=dict[str, msgspec.Raw]))
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    except _NOT_JSON:
         return False
 
 
 def find_row(path: Path, sample_id: str | None) -> tuple[dict[str, Any], str]:
     """The first row, or the first with this ID, and where it is."""
     for number, line in _lines(path):
-        try:
+        with or_fail(f"{path}, line {number}: this is not a whole row", _NOT_JSON):
             if sample_id is None or str(msgspec.json.decode(line, type=_RowId).sample_id) == sample_id:
                 return msgspec.json.decode(line, type=dict[str, Any]), f"{path}, line {number}"
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise CommandError(f"{path}, line {number}: this is not a whole row: {error}") from None
     raise CommandError(f"{path} has no row with the sample_id {sample_id}")
 
 

@@ -91,12 +91,8 @@ def cells(token: Token) -> tuple[str, str, str, str]:
 
 def alternatives(token: Token) -> list[str]:
     """Each by its text, or else by its ID, with its logprob."""
-    return [
-        f"[{other.id}] {_number(other.logprob)}"
-        if other.text is None
-        else f'"{printable(other.text)}" {_number(other.logprob)}'
-        for other in token.alternatives
-    ]
+    names = [f"[{other.id}]" if other.text is None else f'"{printable(other.text)}"' for other in token.alternatives]
+    return [f"{name} {_number(other.logprob)}" for name, other in zip(names, token.alternatives, strict=True)]
 
 
 def _name(index: int, report: ReplyReport) -> str:
@@ -120,9 +116,8 @@ def _show_tokens(console: Console, tokens: list[Token]) -> None:
 def _row(position: int, token: Token) -> Text:
     token_id, logprob, text, mark = cells(token)
     scores = f"  {position:>6} {token_id:>7} {logprob:>10}  "
-    row = Text.assemble(
-        scores, (f"{token.part:<10} {text}", COLOURS.get(token.part, "")), (mark and f"  <- {mark}", "bold")
-    )
+    shown = f"{token.part:<10} {text}", COLOURS.get(token.part, "")
+    row = Text.assemble(scores, shown, (mark and f"  <- {mark}", "bold"))
     if token.alternatives:
         row.append(f"\n{'top':>20}  {'  '.join(alternatives(token))}", "dim")
     return row

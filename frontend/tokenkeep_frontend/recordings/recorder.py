@@ -11,24 +11,13 @@ from typing import Any, BinaryIO
 import msgspec
 from msgspec.structs import replace
 
-from tokenkeep import Step, Vocabulary
+from tokenkeep import Step, Vocabulary, recording
 from tokenkeep.declarations import markers_of
 from tokenkeep.families import REASONING_FORMATS, TOOL_FORMATS
 from tokenkeep.formats import Format
-from tokenkeep.recording import (
-    VERSION,
-    EndLine,
-    Line,
-    PromptsLine,
-    RequestLine,
-    StepLine,
-    StoredNotice,
-    StoredOptions,
-    StoredStep,
-    tokens_in,
-)
+from tokenkeep.recording import EndLine, Line, PromptsLine, RequestLine, StepLine
 
-from ..api.openai import error_fields
+from ..api.conventions import error_fields
 from ..engines.columns.routed_experts import to_record
 from ..errors import ApiError
 from ..generation.plan import Plan
@@ -48,7 +37,7 @@ class Recorder:
         self.body: dict[str, Any] | None = None
         """A body that is not a JSON object is left out, since no key in it could be found and removed."""
         self._path = folder / f"{created}-{request_id}.jsonl"
-        self._request = RequestLine(VERSION, route, request_id, created, "", None)
+        self._request = RequestLine(recording.VERSION, route, request_id, created, "", None)
         self._file: BinaryIO | None = None
         self._failed = False
         self._vocabulary = Vocabulary({})
@@ -62,15 +51,15 @@ class Recorder:
         markers = _marker_tokens(vocabulary, plan.options.reasoning_parser, plan.options.tool_call_parser)
         pieces = self._new_pieces(markers.union(*prompts, plan.ask.resume_ids))
         added, special = sorted(vocabulary.added & self._known), sorted(vocabulary.special & self._known)
-        options = StoredOptions.of(plan.options)
-        warnings = [StoredNotice(each.code, each.message) for each in plan.warnings]
+        options = recording.StoredOptions.of(plan.options)
+        warnings = [recording.StoredNotice(each.code, each.message) for each in plan.warnings]
         eos, shape = sorted(vocabulary.eos), None if plan.ask.fetch.experts_start is None else plan.experts_shape
         line = PromptsLine(prompts, plan.ask.n, options, added, special, eos, pieces, warnings, shape)
         self._write(replace(line, cut_to_context=plan.is_cut_to_context))
 
     def step(self, choice: int, step: Step) -> None:
-        stored = StoredStep.of(to_record(step))
-        pieces = self._new_pieces(tokens_in(stored))
+        stored = recording.StoredStep.of(to_record(step))
+        pieces = self._new_pieces(recording.tokens_in(stored))
         added, special = self._vocabulary.added & pieces.keys(), self._vocabulary.special & pieces.keys()
         self._write(StepLine(choice, self._counts[choice], stored, pieces, sorted(added), sorted(special)))
         self._counts[choice] += len(step.ids)

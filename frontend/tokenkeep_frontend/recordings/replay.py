@@ -1,23 +1,60 @@
 """From a recording back to its reply."""
 
 import asyncio
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tokenkeep.recording import Recording
 
-from ..api.dialect import Conventions, Progress, Reply, Request
+from ..api.conventions import Conventions
+from ..api.dialect import Progress, Reply, Request
 from ..api.dialects import DIALECTS
 from ..api.fields import EXTRA_FIELDS, RoutingFields
 from ..api.history import Body
 from ..api.streaming import EventStream
+from ..core.messages import without_nulls
 from ..engines.base import Prompt
 from ..engines.recorded import RecordedEngine, recorded_failure
 from ..errors import ApiError, CommandError, or_fail
 from ..generation.generation import Generation
 from ..generation.plan import Plan
 from ..pacing.pieces import Encoded, pieces_of
+from .recorder import CREDENTIALS
+
+# These change how a reply is delivered, and nothing in it.
+_DELIVERY = ("stream", "stream_options", "user", "rid", *CREDENTIALS)
+
+
+class RecordingFolder:
+    """Finds recordings by their requests. Several of one request are played in turn, oldest first."""
+
+    def __init__(self, folder: Path) -> None:
+        self._paths: dict[str, list[Path]] = {}
+        self.models: set[str] = set()
+        for path in sorted(folder.glob("*.jsonl")):
+            head = load_recording(path).request
+            self.models.update(filter(None, [head.model]))
+            if isinstance(head.body, dict):
+                self._paths.setdefault(_key(head.route, head.body), []).append(path)
+        if not self._paths:
+            raise CommandError(f"--replay {folder} holds no recordings")
+
+    def __len__(self) -> int:
+        return sum(map(len, self._paths.values()))
+
+    def find(self, route: str, body: dict[str, Any]) -> Recording:
+        if not (paths := self._paths.get(_key(route, body))):
+            message = f"none of the {len(self)} recordings is of this request; every field but stream must be the same"
+            raise ApiError(404, "not_recorded", message)
+        paths.append(paths.pop(0))
+        return load_recording(paths[-1])
+
+
+def _key(route: str, body: dict[str, Any]) -> str:
+    fields = {name: value for name, value in without_nulls(body).items() if name not in _DELIVERY}
+    return route + json.dumps(fields, sort_keys=True)
 
 
 def load_recording(path: Path) -> Recording:

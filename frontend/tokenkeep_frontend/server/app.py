@@ -14,13 +14,14 @@ from msgspec.json import encode
 
 from ..api import tokenizer
 from ..api.body import decode_body
-from ..api.dialect import Conventions, Dialect
+from ..api.conventions import ANTHROPIC, OPENAI, Conventions
+from ..api.dialect import Dialect
 from ..api.dialects import DIALECTS
-from ..api.messages.conventions import ANTHROPIC
-from ..api.openai import OPENAI
 from ..core import limits
+from ..core.conversation import Conversation
 from ..episodes.sqlite.store import SqliteStore
 from ..errors import ApiError, bad_request
+from ..model.model import Model
 from ..settings import ServerSettings
 from .aborts import Aborts
 from .episodes import Episodes
@@ -31,7 +32,7 @@ from .metrics import CONTENT_TYPE, Metrics
 from .output import HungUp
 from .protocol import headers_too_large
 from .routing import Route, Router
-from .sources import Live, Planner, Replayed
+from .sources import Live, Planner, Replayed, no_tokenizer
 from .trainer import Trainer
 
 log = logging.getLogger("tokenkeep")
@@ -47,6 +48,7 @@ class App:
     def __init__(self, source: Live | Replayed, settings: ServerSettings, shared_folder: Path | None) -> None:
         self._aborts = Aborts(shared_folder)
         self._source = source
+        self._service = source.service
         self._settings = settings
         self._metrics = Metrics()
         self._started = int(time.time())
@@ -57,7 +59,7 @@ class App:
         self._router = Router(
             [
                 *(route for dialect in DIALECTS.values() for route in self._routes_of(dialect, source)),
-                Route("POST", "/tokenize", partial(self._answer, source.tokenize)),
+                Route("POST", "/tokenize", partial(self._answer, self._tokenize)),
                 Route("POST", "/detokenize", partial(self._answer, self._detokenize)),
                 Route("GET", "/tokenizer_info", self._tokenizer_info),
                 *self._model_routes(""),
@@ -69,7 +71,8 @@ class App:
         )
 
     async def close(self) -> None:
-        await self._source.close()
+        if self._service:
+            await self._service.close()
         if self._episodes:
             await self._episodes.close()
 
@@ -93,7 +96,8 @@ class App:
             outcome = "abandoned"
         except (Exception, asyncio.CancelledError) as failure:
             error = exchange.error_of(failure)
-            self._source.note(error)
+            if self._service:
+                self._service.note(error)
             outcome = error.code
             if exchange.status is None:  # else the stream has told of it, or uvicorn breaks the body off
                 await exchange.fail(error, conventions.error_body(error))
@@ -118,13 +122,13 @@ class App:
         yield Route("GET", prefix + "/v1/models/{name:path}", self._model, _EITHER_KEY)
 
     def _episode_routes(self, episodes: Episodes) -> Iterator[Route]:
-        assert isinstance(self._source, Live)
-        harness, prefix = Harness(episodes, self._source.service, self._metrics), "/episodes/{episode}"
+        assert self._service
+        harness, prefix = Harness(episodes, self._service, self._metrics), "/episodes/{episode}"
         for dialect in DIALECTS.values():
             if dialect.history:
                 yield from self._routes_of(dialect, harness, prefix, around=episodes.following)
         yield from self._model_routes(prefix)
-        yield from Trainer(episodes, self._source.service, self._settings).routes()
+        yield from Trainer(episodes, self._service, self._settings).routes()
 
     def _check_key(self, exchange: Exchange, conventions: Conventions, *, is_trainers: bool) -> None:
         key, whose = self._settings.api_key, "this server's key"
@@ -162,12 +166,24 @@ class App:
         await exchange.body(self._settings.max_body_bytes, self._settings.client_timeout)
         await exchange.respond(200, await exchange.while_connected(answer(exchange)))
 
+    async def _loaded(self) -> Model:
+        if not self._service:
+            raise no_tokenizer()
+        return await self._service.loaded()
+
+    async def _tokenize(self, exchange: Exchange) -> bytes:
+        model = await self._loaded()
+        source = await exchange.offload(partial(tokenizer.read_for_tokenizing, exchange.data, model.cache))
+        if self._service and isinstance(source, Conversation):
+            source = await self._service.measured(source)
+        return await exchange.offload(lambda: encode(tokenizer.tokenize(model, source)))
+
     async def _detokenize(self, exchange: Exchange) -> bytes:
-        model = await self._source.model()
+        model = await self._loaded()
         return await exchange.offload(lambda: encode(tokenizer.detokenize(model, exchange.data)))
 
     async def _tokenizer_info(self, exchange: Exchange) -> None:
-        await exchange.respond(200, encode(tokenizer.tokenizer_info(await self._source.model())))
+        await exchange.respond(200, encode(tokenizer.tokenizer_info(await self._loaded())))
 
     async def _abort(self, exchange: Exchange) -> None:
         body = decode_body(await exchange.body(limits.HEADER_BYTES, self._settings.client_timeout))
@@ -196,7 +212,8 @@ class App:
 
     async def _health(self, exchange: Exchange) -> None:
         try:
-            await self._source.check_health()
+            if self._service:
+                await self._service.check_health(briefly=True)
         except ApiError as error:
             raise ApiError(503, error.code, error.message) from None
         await exchange.respond(200, b'{"status":"ok"}')

@@ -1,6 +1,7 @@
 """Prometheus metrics. They are counted for each request, never for each token."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
@@ -17,26 +18,18 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300
 class Metrics:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
-        self.requests = Counter("tokenkeep_requests", "Requests that ended", ["route", "outcome"], registry=registry)
-        self.streams = Gauge(
-            "tokenkeep_streams_open", "Streams open now", registry=registry, multiprocess_mode="livesum"
-        )
-        self.first_token = Histogram(
-            "tokenkeep_time_to_first_token_seconds",
-            "From a stream's request to its first token",
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        self.episode_turns = Counter(
-            "tokenkeep_episode_turns", "Turns in episodes, by how they follow on", ["outcome"], registry=registry
-        )
-        self.resumes = Counter("tokenkeep_resumes", "Breaks that a choice was to be resumed after", registry=registry)
-        self._prompt = Counter("tokenkeep_prompt_tokens", "Tokens of prompts", registry=registry)
-        self._kept = Counter("tokenkeep_completion_tokens", "Kept tokens", registry=registry)
-        self._discarded = Counter(
-            "tokenkeep_discarded_tokens", "Tokens received beyond a stop string", registry=registry
-        )
-        self._warnings = Counter("tokenkeep_warnings", "Warnings of the parsers", ["code"], registry=registry)
+        counter = partial(Counter, namespace="tokenkeep", registry=registry)
+        gauge = partial(Gauge, namespace="tokenkeep", registry=registry, multiprocess_mode="livesum")
+        histogram = partial(Histogram, namespace="tokenkeep", registry=registry, buckets=_SECONDS)
+        self.requests = counter("requests", "Requests that ended", ["route", "outcome"])
+        self.streams = gauge("streams_open", "Streams open now")
+        self.first_token = histogram("time_to_first_token_seconds", "From a stream's request to its first token")
+        self.episode_turns = counter("episode_turns", "Turns in episodes, by how they follow on", ["outcome"])
+        self.resumes = counter("resumes", "Breaks that a choice was to be resumed after")
+        self._prompt = counter("prompt_tokens", "Tokens of prompts")
+        self._kept = counter("completion_tokens", "Kept tokens")
+        self._discarded = counter("discarded_tokens", "Tokens received beyond a stop string")
+        self._warnings = counter("warnings", "Warnings of the parsers", ["code"])
 
     def count(self, usage: Usage, turns: list[Turn]) -> None:
         self._prompt.inc(usage.prompt_tokens)

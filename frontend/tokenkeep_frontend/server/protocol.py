@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from ..api.openai import OPENAI
+from ..api.conventions import OPENAI
 from ..core import limits
 from ..errors import ApiError
 

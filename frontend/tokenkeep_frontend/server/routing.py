@@ -5,8 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from ..api.dialect import Conventions
-from ..api.openai import OPENAI
+from ..api.conventions import OPENAI, Conventions
 from .http import Exchange
 
 _PARAMETER = re.compile(r"\{(\w+)(:path)?\}")

@@ -122,7 +122,8 @@ def _check(settings: Settings, port: int, supervisor: Connection) -> None:
         except CommandError as error:
             return error
         text = banner(source, settings.server, port, absence)
-        await source.close()
+        if source.service:
+            await source.service.close()
         return text
 
     _prepare_process(settings)
@@ -139,7 +140,7 @@ def _worker(settings: Settings, listener: socket.socket, folder: Path) -> None:
 async def _work(settings: Settings, listener: socket.socket, shared_folder: Path | None) -> None:
     """A worker that has no folder to share is the only one."""
     source, absence = await _open_source(settings)
-    if settings.server.episodes and isinstance(source, Live) and source.service.model:
+    if settings.server.episodes and source.service and source.service.model:
         fingerprint(source.service.model.vocabulary)  # it is cached, and would stall streams during the first turn
     app = App(source, settings.server, shared_folder)
     config = uvicorn.Config(

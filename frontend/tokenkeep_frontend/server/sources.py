@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ..api.dialect import Dialect, Progress, Reply, Request
 from ..api.narrowing import narrowed
-from ..api.tokenizer import count_tokens, read_for_tokenizing, tokenize
+from ..api.tokenizer import count_tokens
 from ..core.cache import NO_CACHE
 from ..core.conversation import Conversation
 from ..engines.base import Engine
@@ -23,9 +23,7 @@ from ..generation.adapters import full_name
 from ..generation.plan import Plan
 from ..generation.planning import make_plan
 from ..generation.turn import Turn
-from ..model.model import Model
-from ..recordings.folder import RecordingFolder
-from ..recordings.replay import recorded_plan
+from ..recordings.replay import RecordingFolder, recorded_plan
 from .http import Exchange
 
 
@@ -68,21 +66,11 @@ class Live:
         return Planned(plan, service.engine, request.reply, service.new_retries)
 
     async def count(self, dialect: Dialect, exchange: Exchange) -> bytes:
-        model = await self.model()
+        model = await self.service.loaded()
         ask = await exchange.offload(partial(dialect.read_for_counting, exchange.data, model.cache))
         exchange.names = ask.names
         conversation = await self.service.measured(ask.conversation)
         return await exchange.offload(lambda: encode(count_tokens(dialect, model, conversation)))
-
-    async def tokenize(self, exchange: Exchange) -> bytes:
-        model = await self.model()
-        source = await exchange.offload(partial(read_for_tokenizing, exchange.data, model.cache))
-        if isinstance(source, Conversation):
-            source = await self.service.measured(source)
-        return await exchange.offload(lambda: encode(tokenize(model, source)))
-
-    async def model(self) -> Model:
-        return await self.service.loaded()
 
     async def models(self) -> dict[str, dict[str, Any]]:
         """What to tell of each model and adapter, by its name."""
@@ -98,17 +86,10 @@ class Live:
                 cards.setdefault(name, {"max_model_len": model.context_length, "parent": model.name})
         return cards
 
-    async def check_health(self) -> None:
-        await self.service.check_health(briefly=True)
-
-    def note(self, error: ApiError) -> None:
-        self.service.note(error)
-
-    async def close(self) -> None:
-        await self.service.close()
-
 
 class Replayed:
+    service = None
+
     def __init__(self, folder: Path) -> None:
         self.recordings = RecordingFolder(folder)
 
@@ -119,33 +100,18 @@ class Replayed:
         return Planned(plan, RecordedEngine(recording), narrowed(request.reply, plan.ask.fetch))
 
     async def count(self, dialect: Dialect, exchange: Exchange) -> bytes:
-        raise _no_tokenizer()
-
-    async def tokenize(self, exchange: Exchange) -> bytes:
-        raise _no_tokenizer()
-
-    async def model(self) -> Model:
-        raise _no_tokenizer()
+        raise no_tokenizer()
 
     async def models(self) -> dict[str, dict[str, Any]]:
         return {name: {"max_model_len": None} for name in sorted(self.recordings.models)}
 
-    async def check_health(self) -> None:
-        """Recordings are always there."""
-
-    def note(self, error: ApiError) -> None:
-        """A recorded failure says nothing about the present."""
-
-    async def close(self) -> None:
-        """Nothing is held open."""
-
 
 def read_request(exchange: Exchange, dialect: Dialect, service: Service) -> Request:
     cache = service.model.cache if service.model else NO_CACHE
-    request = dialect.read(dialect.decode(exchange.data), exchange.headers, cache)
+    request = dialect.read_bytes(exchange.data, exchange.headers, cache)
     exchange.names = request.ask.names
     return request
 
 
-def _no_tokenizer() -> ApiError:
+def no_tokenizer() -> ApiError:
     return ApiError(404, "not_recorded", "a server that replays has no tokenizer")

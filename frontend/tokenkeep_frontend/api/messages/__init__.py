@@ -1,7 +1,7 @@
 """The dialect of `/v1/messages`, which is Anthropic's."""
 
+from ..conventions import ANTHROPIC
 from ..dialect import Counting, Dialect
-from .conventions import ANTHROPIC
 from .request import FIELDS, parse_messages
 
 MESSAGES = Dialect(

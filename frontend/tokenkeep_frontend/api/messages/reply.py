@@ -11,10 +11,10 @@ from ...errors import ApiError
 from ...generation.plan import Plan
 from ...generation.turn import Turn
 from ...pacing.pieces import Encoded, encode_document, joined, named_event
+from ..conventions import ANTHROPIC
 from ..dialect import Progress, Reply
+from ..extras import token_fields
 from ..fields import View
-from ..tokenkeep_object import token_fields
-from .conventions import ANTHROPIC
 
 INVALID_JSON = "INVALID_JSON"
 """A call's `input` is always an object, so arguments that are not one stand under this key, as text."""

@@ -1,7 +1,7 @@
 """The dialect of `/v1/responses`."""
 
+from ..conventions import OPENAI
 from ..dialect import Counting, Dialect
-from ..openai import OPENAI
 from .request import FIELDS, parse_responses
 
 RESPONSES = Dialect(

@@ -7,11 +7,11 @@ from tokenkeep import Delta
 from ...errors import ApiError
 from ...generation.turn import Turn
 from ...pacing.pieces import Encoded, encode_document, joined, named_event
+from ..conventions import error_fields
 from ..dialect import Progress, Reply
 from ..entries import entries_for
+from ..extras import token_fields
 from ..fields import View
-from ..openai import error_fields
-from ..tokenkeep_object import token_fields
 from ..toolset import Toolset
 from .items import CUT_SHORT, Items
 

@@ -67,10 +67,8 @@ def _read_turn(turn: dict[str, Any], index: int, where: str) -> list[ChatMessage
     if speaker is None:
         for question, answer in _PAIRS:
             if question in turn:
-                return [
-                    {"role": "user", "content": turn[question]},
-                    {"role": "assistant", "content": turn.get(answer, "")},
-                ]
+                asked = {"role": "user", "content": turn[question]}
+                return [asked, {"role": "assistant", "content": turn.get(answer, "")}]
         raise bad_request(where, f"expected a role, but found: {', '.join(turn) or 'nothing'}")
     content = next((turn.pop(key) for key in (*_TEXT_KEYS, "system_prompt") if key in turn), None)
     if speaker in _CALLERS:

@@ -1,8 +1,8 @@
 """The tokens that could have been sampled at each position, and the logprob with which the sampled one was."""
 
 from array import array
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from msgspec.json import Decoder
@@ -13,8 +13,8 @@ from tokenkeep.columns import Columns
 from ...core.sample import Arrays, Ragged, smallest
 from ...errors import engine_fault
 from ...pacing.pieces import long_array
-from ..base import Column
-from ..sglang.wire import ListFormat, TokenId, finite
+from ..base import Column, ListFormat
+from ..sglang.wire import TokenId, finite
 
 MASK, MASK_LOGPROBS = "sampling_mask", "sampling_logprobs"  # recordings hold these names
 
@@ -32,18 +32,17 @@ def _mask_logprobs(data: Any) -> list[Any]:
     return [array("d", map(finite, each)) if isinstance(each, list) else finite(each) for each in values]
 
 
-LISTS = {_MASKS: ListFormat(b"],", _masks), _LOGPROBS: ListFormat(b"],", _mask_logprobs)}
-
-
 class SamplingMask(Column, frozen=True):
+    lists: ClassVar = {_MASKS: ListFormat(b"],", _masks), _LOGPROBS: ListFormat(b"],", _mask_logprobs)}
+
     mode: Literal["selected", "support"] = "selected"
     """Whether a mask comes with the logprob of the sampled token, or with those of all in it."""
 
     def request_fields(self) -> dict[str, Any]:
         return {"return_sampling_mask": True, "sampling_logprobs_mode": self.mode}
 
-    def read(self, ids: list[int], newest: Callable[[str], list[Any]]) -> Columns:
-        masks, logprobs = newest(_MASKS), newest(_LOGPROBS)
+    def read(self, ids: list[int], *lists: list[Any]) -> Columns:
+        masks, logprobs = lists
         for token, mask, scores in zip(ids, masks, logprobs, strict=True):
             is_in_shape = isinstance(scores, float) if self.mode == "selected" else np.shape(scores) == (len(mask),)
             if token not in mask or not is_in_shape:

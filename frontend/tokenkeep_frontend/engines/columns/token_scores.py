@@ -1,7 +1,6 @@
 """The logprobs of tokens that a request names, at each position."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from tokenkeep.columns import Columns
 from tokenkeep.events import Alternatives
@@ -9,18 +8,21 @@ from tokenkeep.events import Alternatives
 from ...errors import engine_fault
 from ...pacing.pieces import long_array
 from ..base import Column, Fetch
+from ..sglang.wire import ROWS
 
 TOKEN_SCORES = "token_scores"  # recordings hold this name
 
 
 class TokenScores(Column, frozen=True):
+    lists: ClassVar = {"output_token_ids_logprobs": ROWS}
+
     token_ids: tuple[int, ...]
 
     def request_fields(self) -> dict[str, Any]:
         return {"token_ids_logprob": self.token_ids}
 
-    def read(self, ids: list[int], newest: Callable[[str], list[Any]]) -> Columns:
-        return {TOKEN_SCORES: self.checked(newest("output_token_ids_logprobs"))}
+    def read(self, ids: list[int], *lists: list[Any]) -> Columns:
+        return {TOKEN_SCORES: self.checked(lists[0])}
 
     def meta_info(self, columns: Columns, total: int) -> dict[str, Any]:
         return {"output_token_ids_logprobs": long_array(map(triples, columns[TOKEN_SCORES]), len(self.token_ids))}

@@ -5,35 +5,27 @@ Decoding that at once would stall the worker, so those of a large event are take
 """
 
 import re
-from collections.abc import Collection
-from typing import Any
 
 from msgspec import DecodeError
 
-from ..columns import sampling_mask
+from ..base import ListFormat
 from ..columns.routed_experts import EXPERTS, decode_experts
-from .wire import ROWS, SCORES
-
-Lists = dict[str, list[Any]]
-"""By SGLang's name: a value for each position or, for experts, arrays of some of their numbers."""
+from .wire import PROMPT_LISTS, Lists
 
 _LARGE = 1 << 17
 _LONGEST_START = 256
 _WHOLE_NUMBERS = 16  # characters of base64 that hold three int32
 
-OUTPUT_LISTS = {"output_token_logprobs": SCORES, "output_top_logprobs": ROWS, "output_token_ids_logprobs": ROWS}
-OUTPUT_LISTS |= sampling_mask.LISTS
-LISTS = {"input_token_logprobs": SCORES, "input_top_logprobs": ROWS, "input_token_ids_logprobs": ROWS, **OUTPUT_LISTS}
-# Within a JSON string these quotes would be escaped, so a match is a key.
-_START = re.compile(rf'"({"|".join(LISTS)})"\s*:\s*\[|"({EXPERTS})"\s*:\s*"'.encode())
-
 
 class EventBuffer:
-    """Lists that are not `wanted` are skipped. Raises `msgspec.DecodeError` for one that is not of logprobs."""
+    """The prompt's lists are skipped unless `wanted`. Raises `msgspec.DecodeError` for one that is not of numbers."""
 
-    def __init__(self, wanted: Collection[str]) -> None:
+    def __init__(self, wanted: dict[str, ListFormat]) -> None:
         self.is_large = False
         self._wanted = wanted
+        self._formats = PROMPT_LISTS | wanted
+        # Within a JSON string these quotes would be escaped, so a match is a key.
+        self._start = re.compile(rf'"({"|".join(self._formats)})"\s*:\s*\[|"({EXPERTS})"\s*:\s*"'.encode())
         self._rest = bytearray()
         self._lists: Lists = {}
         self._open_list: str | None = None
@@ -55,7 +47,7 @@ class EventBuffer:
 
     def _find_list(self) -> bool:
         """Returns whether one has begun."""
-        start = _START.search(self._unsorted)
+        start = self._start.search(self._unsorted)
         end = start.end() if start else max(0, len(self._unsorted) - _LONGEST_START)
         self._rest += self._unsorted[:end]
         self._unsorted = self._unsorted[end:]
@@ -73,7 +65,7 @@ class EventBuffer:
             self._add_items(name, data[:end])
             self._unsorted, self._open_list = data[end:], None
             return True
-        item_end = LISTS[name].item_end
+        item_end = self._formats[name].item_end
         # A comma that nothing follows yet may be the one after the list.
         at = data.rstrip(b", \t\r\n").rfind(item_end)
         if at >= 0:
@@ -95,4 +87,4 @@ class EventBuffer:
 
     def _add_items(self, name: str, items: bytes) -> None:
         if name in self._wanted:
-            self._lists.setdefault(name, []).extend(LISTS[name].decode(b"[%s]" % items))
+            self._lists.setdefault(name, []).extend(self._wanted[name].decode(b"[%s]" % items))

@@ -1,7 +1,7 @@
 """SGLang as an `Engine`, whether `--backend` is one engine or a router."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -12,7 +12,6 @@ from ...errors import ApiError, EngineDown, engine_fault, engine_timeout, engine
 from ...settings import EngineSettings
 from ..base import Engine, EngineFacts, Job, Sink
 from .adapters import AdapterLists, adapter_refusal
-from .control import Control
 from .events import EventReader
 from .info import ServerInfo
 from .pool import Address
@@ -20,7 +19,7 @@ from .refusals import ABORTED_STATUS, refusal_in_body
 from .relay import Gatherer, Relay
 from .request import GenerateRequest, pinned_rank, request_for
 from .router import MilesRouter, SglangRouter, is_miles_router
-from .server import WITHOUT_ABORTS, Server
+from .server import WITHOUT_ABORTS, Server, new_client
 
 _BUSY_STREAM_INTERVAL = 4
 _CHECKS_BETWEEN_INFOS = 6
@@ -31,8 +30,8 @@ class SglangEngine(Engine):
         self.gatherer = Gatherer(settings.gather_ms / 1000)
         self._settings = settings
         address = Address(settings.backend or "", settings.backend_api_key)
-        self._control = Control(address, settings)
-        self._front = Server(address, settings, self._control)
+        self._client = new_client(address, settings)
+        self._front = Server(address, settings, self._client)
         self._router: SglangRouter | None = None
         self._info = ServerInfo()
         self._longest_admitted: int | None = None
@@ -135,7 +134,7 @@ class SglangEngine(Engine):
             await asyncio.wait(self._aborts, timeout=2)
         for task in self._aborts:
             task.cancel()
-        await self._control.close()
+        await self._client.aclose()
         self._front.close()
         if self._router:
             self._router.close()
@@ -169,7 +168,7 @@ class SglangEngine(Engine):
     async def _read_through(self, kind: type[SglangRouter]) -> dict[str, Any]:
         router = self._router
         if router is None or type(router) is not kind:
-            router = kind(self._front, self._settings, self._control)
+            router = kind(self._front)
         await router.refresh()
         self._router = router
         model = await router.model_info()
@@ -177,35 +176,27 @@ class SglangEngine(Engine):
             raise engine_unavailable("the router has no engine yet")
         return model
 
-    def _warnings(self, infos: list[ServerInfo]) -> list[str]:
-        warnings = [warning for info in infos for warning in info.warnings]
+    def _warnings(self, infos: list[ServerInfo]) -> Iterator[str]:
+        for info in infos:
+            yield from info.warnings()
         if not infos:
-            warnings.append(
-                "no engine tells its settings here, so its --chat-template, --default-chat-template-kwargs, "
-                "--sampling-defaults and --revision cannot be followed."
-            )
+            flags = "--chat-template, --default-chat-template-kwargs, --sampling-defaults and --revision"
+            yield f"no engine tells its settings here, so its {flags} cannot be followed."
         if any(info.defaults != infos[0].defaults for info in infos):
-            warnings.append("the engines differ in template, revision or sampling defaults; the first one's are used.")
+            yield "the engines differ in template, revision or sampling defaults; the first one's are used."
         if any(engine.wants_admin_key for engine in self._engines):
-            warnings.append(
-                f"the engine takes aborts only with its admin key: give --backend-admin-key. {WITHOUT_ABORTS}"
-            )
-        if self._router and self._router.engines == [self._front]:
-            warnings.append(
-                "the router lists no engine that can be reached from here, so streams come only at their end, "
-                "and a hang-up or a stop string does not stop the engine."
-            )
-        if self._router and not infos:
-            warnings.append(
-                "the router lists no engine that can be reached from here. Give their context length as "
-                "--max-model-len. Requests that the router would change, such as forced calls, will fail. "
-                + WITHOUT_ABORTS
-            )
-        if self._router and self._router.has_several_models:
-            warnings.append("the router's engines name several models, and any of them may answer a request.")
-        if self._router and self._router.is_disaggregated and self._settings.stream_interval:
-            warnings.append("the router drops --stream-interval: give it to the decode engines themselves.")
-        return warnings
+            yield f"the engine takes aborts only with its admin key: give --backend-admin-key. {WITHOUT_ABORTS}"
+        router, unlisted = self._router, "the router lists no engine that can be reached from here"
+        if router and router.engines == [self._front]:
+            effect = "streams come only at their end, and a hang-up or a stop string does not stop the engine"
+            yield f"{unlisted}, so {effect}."
+        if router and not infos:
+            effect = "Requests that the router would change, such as forced calls, will fail."
+            yield f"{unlisted}. Give their context length as --max-model-len. {effect} {WITHOUT_ABORTS}"
+        if router and router.has_several_models:
+            yield "the router's engines name several models, and any of them may answer a request."
+        if router and router.is_disaggregated and self._settings.stream_interval:
+            yield "the router drops --stream-interval: give it to the decode engines themselves."
 
     def _request_for(self, job: Job) -> GenerateRequest:
         request = request_for(job, self._info, self._stream_interval(job))

@@ -1,22 +1,24 @@
 """From the events of SGLang's `/generate` to steps, in either streaming mode. Nothing here touches a socket."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
 import msgspec
 
 from tokenkeep import Step
+from tokenkeep.columns import Columns
 from tokenkeep.steps import merge
 
 from ...errors import ApiError, TooLong, engine_fault, images_miscounted
-from ..base import NOT_FINITE, UNKNOWN_VERSION, Job
+from ..base import NOT_FINITE, UNKNOWN_VERSION, Column, Job
 from ..columns.routed_experts import EXPERTS, experts_in
-from .buffer import LISTS, OUTPUT_LISTS, EventBuffer, Lists
-from .columns import output_columns, prompt_scores
+from ..columns.token_scores import TokenScores
+from . import wire
+from .buffer import EventBuffer
 from .info import ServerInfo
 from .refusals import ABORTED_STATUS, refusal
-from .wire import FinishReason, MetaInfo, PackedRow, decode_event, decode_token
+from .wire import FinishReason, Lists, MetaInfo, PackedRow
 
 _id_of = itemgetter(1)
 _NEWLINE = ord("\n")
@@ -40,15 +42,15 @@ class EventReader:
         self._distrusts_version = engine is not None and engine.misses_weight_updates
         self._first = True
         self._expects_token = False
-        self._has_columns = bool(job.fetch.columns)
-        self._is_plain = not (self._has_columns or job.fetch.alternatives or job.fetch.meta_info)
+        self._column_lists = {name: each for column in job.fetch.columns for name, each in column.lists.items()}
+        self._is_plain = not (job.fetch.columns or job.fetch.alternatives or job.fetch.meta_info)
 
     def read_token(self, data: bytes) -> tuple[float | None, int, None] | None:
         """A short cut past `feed`: the logprob and ID in bytes that are just the usual event. Others stay unread."""
         if not self._expects_token or data[:5] != b"data:" or data[-1] != _NEWLINE:
             return None
         try:
-            event = decode_token(data[5:])
+            event = wire.decode_token(data[5:])
         except msgspec.DecodeError:
             return None
         info, (token,) = event.meta_info, event.output_ids
@@ -90,7 +92,8 @@ class EventReader:
     def add(self, data: bytes) -> None:
         """More of an event that has not ended, or of a reply that is not streamed."""
         if self.unfinished_event is None:
-            self.unfinished_event = EventBuffer(LISTS if self._first else OUTPUT_LISTS)
+            of_prompt = wire.PROMPT_LISTS if self._first else {}
+            self.unfinished_event = EventBuffer(of_prompt | wire.OUTPUT_LISTS | self._column_lists)
         try:
             self.unfinished_event.add(data)
         except msgspec.DecodeError as error:
@@ -103,7 +106,7 @@ class EventReader:
     def read(self, payload: bytes, lists: Lists | None = None) -> Step:
         """One event, with the lists that were taken out of it."""
         try:
-            event = decode_event(payload)
+            event = wire.decode_event(payload)
             info = event.meta_info
             if info is None:
                 error = event.error if isinstance(event.error, dict) else {"message": event.error}
@@ -127,8 +130,9 @@ class EventReader:
                 self._last_id = ids[-1]
                 if self._fetch.logprobs:
                     self._score(step, info, len(event.output_ids))
-                if self._has_columns:
-                    step.columns = output_columns(self._fetch, info, lists or {}, ids)
+                if self._column_lists:
+                    found = wire.lists_in(payload, self._column_lists) | (lists or {})
+                    step.columns = _columns(self._fetch.columns, found, ids)
             if finish:
                 self._finish(step, finish)
             if info.weight_versions or info.weight_version != self._version:
@@ -236,9 +240,8 @@ class EventReader:
         elif finish.type == "stop" and step.ids and finish.matched in (step.ids[-1], None):
             step.finish = "stop"
         else:  # "NaN happened" comes with a made-up EOS
-            raise engine_fault(
-                f"ended with {finish.type} on {finish.matched!r}, which is not the token it sampled last"
-            )
+            ending = f"{finish.type} on {finish.matched!r}"
+            raise engine_fault(f"ended with {ending}, which is not the token it sampled last")
 
     def _note_versions(self, step: Step, info: MetaInfo) -> None:
         self._version = info.weight_version
@@ -270,7 +273,7 @@ class EventReader:
         if not self._fetch.prompt_scores:
             return meta
         try:
-            return meta | prompt_scores(self._job, info, lists)
+            return meta | _prompt_scores(self._job, wire.lists_in(payload, wire.PROMPT_LISTS) | lists)
         except ApiError:
             if info.finish_reason and info.finish_reason.type == "abort" and not info.completion_tokens:
                 return meta  # the model never read the prompt, which is no fault of the engine's
@@ -279,3 +282,41 @@ class EventReader:
 
 def _unreadable(error: msgspec.DecodeError) -> ApiError:
     return engine_fault(f"sent an event that cannot be read: {error}")
+
+
+def _columns(columns: Sequence[Column], lists: Lists, ids: list[int]) -> Columns:
+    """For the event's new tokens, whose values are the last of each list in every mode."""
+    found: Columns = {}
+    for column in columns:
+        if lacking := [name for name in column.lists if len(lists.get(name, ())) < len(ids)]:
+            raise engine_fault(f"omitted {lacking[0]}")
+        found |= column.read(ids, *(lists[name][-len(ids) :] for name in column.lists))
+    return found
+
+
+def _prompt_scores(job: Job, lists: Lists) -> dict[str, Any]:
+    """The first token that is listed has no score, even if some come before it."""
+    fetch, scored = job.fetch, lists.get("input_token_logprobs", [])
+
+    def rows(name: str) -> list[Any]:
+        found = lists.get(name, [])
+        if len(found) != len(scored) or not all(found[1:]):
+            raise engine_fault(f"omitted logprobs of the prompt: {name}")
+        return found[1:]
+
+    if not _are_the_prompts([token for _, token, _ in scored], job):
+        raise engine_fault("omitted logprobs of the prompt")
+    meta: dict[str, Any] = {"prompt_logprobs": [wire.finite(score) for score, _, _ in scored[1:]]}
+    if fetch.prompt_alternatives:
+        meta["prompt_alternatives"] = [row.first(fetch.prompt_alternatives) for row in rows("input_top_logprobs")]
+    if scores := fetch.column(TokenScores):
+        meta["prompt_token_scores"] = scores.checked(rows("input_token_ids_logprobs"))
+    return meta
+
+
+def _are_the_prompts(listed: list[int], job: Job) -> bool:
+    """The engine lists an image's pads under another ID."""
+    ids = job.prompt.ids[: job.fetch.scores_start] + listed
+    for _, start, end in job.prompt.images:
+        ids[start:end] = job.prompt.ids[start : min(end, len(ids))]
+    return ids == job.prompt.ids

@@ -1,6 +1,7 @@
 """What we read of an engine's `/server_info`."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
@@ -83,24 +84,16 @@ class ServerInfo(Struct, frozen=True):
             uses_generation_config=self.sampling_defaults in (None, "model"),
         )
 
-    @property
-    def warnings(self) -> list[str]:
-        warnings = []
+    def warnings(self) -> Iterator[str]:
+        engine = f"the engine is SGLang {self.version}"
         if self._is_older_than(OLDEST):
-            warnings.append(
-                f"the engine is SGLang {self.version}, and the oldest that works is {OLDEST}: "
-                "it may refuse forced calls, and send tokens after EOS."
-            )
+            effect = "it may refuse forced calls, and send tokens after EOS"
+            yield f"{engine}, and the oldest that works is {OLDEST}: {effect}."
         if not self.knows("weight_versions"):
-            warnings.append(
-                f"the engine is SGLang {self.version}, and only from {_FIRST_WITH['weight_versions']} does it tell "
-                "which weights sampled a token: around an update, weight_versions may be wrong."
-            )
+            first, effect = _FIRST_WITH["weight_versions"], "around an update, weight_versions may be wrong"
+            yield f"{engine}, and only from {first} does it tell which weights sampled a token: {effect}."
         if self.incremental_streaming_output is False:
-            warnings.append(
-                "the engine resends all tokens in every event: start it with --incremental-streaming-output."
-            )
-        return warnings
+            yield "the engine resends all tokens in every event: start it with --incremental-streaming-output."
 
     def _is_older_than(self, other: str) -> bool:
         ours = _numbers(self.version or "")

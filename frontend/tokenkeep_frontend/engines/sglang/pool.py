@@ -12,6 +12,7 @@ from ...errors import CommandError, EngineDown, engine_unreachable
 from ...settings import EngineSettings
 from .connection import Connection, RequestParts, State
 
+_PORTS = {"http": 80, "https": 443}
 _ROUND_TRIP = 0.25  # seconds within which a dead connection fails
 
 
@@ -28,14 +29,8 @@ class Address:
         port = None
         with suppress(ValueError):
             parts = urlsplit(self.url)
-            port = parts.port or {"http": 80, "https": 443}.get(parts.scheme)
-        if (
-            not port
-            or parts.scheme not in ("http", "https")
-            or not parts.hostname
-            or "@" in parts.netloc
-            or parts.query
-        ):
+            port = parts.port or _PORTS.get(parts.scheme)
+        if not port or parts.scheme not in _PORTS or not parts.hostname or "@" in parts.netloc or parts.query:
             raise CommandError("--backend takes a URL such as http://127.0.0.1:30000; a key goes in --backend-api-key")
         key = (key or "").strip()
         if not key.isprintable():

@@ -108,18 +108,14 @@ def _fetch_fields(fetch: Fetch, info: ServerInfo) -> dict[str, Any]:
 
 def _sampling_params(sampling: Sampling) -> dict[str, Any]:
     # Left out, `max_new_tokens` would be 128.
-    params: dict[str, Any] = {**sampling.distribution(), "max_new_tokens": sampling.max_tokens}
+    params = sampling.given() | {"max_new_tokens": sampling.max_tokens}
+    if sampling.min_tokens:
+        params["min_new_tokens"] = params.pop("min_tokens")
     if sampling.seed is not None:
         params["sampling_seed"] = sampling.seed
     if sampling.grammar:
         params[sampling.grammar.kind] = sampling.grammar.source
-    off_unless_set = {
-        "min_new_tokens": sampling.min_tokens,
-        "stop_token_ids": sampling.stop_token_ids,
-        "ignore_eos": sampling.ignore_eos,
-        "logit_bias": sampling.logit_bias,
-    }
-    return params | {name: value for name, value in off_unless_set.items() if value}
+    return params
 
 
 def _custom_labels(routing: Routing, info: ServerInfo) -> dict[str, str]:

@@ -9,10 +9,7 @@ from time import monotonic
 from typing import Any
 
 from ...errors import ApiError, CommandError, bad_request, engine_unavailable
-from ...settings import EngineSettings
 from ..base import Job
-from .control import Control
-from .pool import Address
 from .request import GenerateRequest, pinned_rank
 from .server import Server
 
@@ -51,15 +48,13 @@ class SglangRouter:
     passes_hang_ups = True
     """Whether the engine stops generating when we close our connection to the router."""
 
-    def __init__(self, front: Server, settings: EngineSettings, control: Control) -> None:
+    def __init__(self, front: Server) -> None:
         self.engines: list[Server] = []
         """The healthy ones that speak HTTP."""
         self.is_disaggregated = False
         self.has_several_models = False
         self._is_dp_aware = False
         self._front = front
-        self._settings = settings
-        self._control = control
         self._known: dict[str, Server] = {}
         self._refreshes = 0
         self._refused_at = -math.inf
@@ -79,7 +74,7 @@ class SglangRouter:
         before, self._known = self._known, {}
         for url in urls:
             with suppress(CommandError):  # not HTTP
-                self._known[url] = before.get(url) or self._new_server(url)
+                self._known[url] = before.get(url) or self._front.at(url)
         engines = list(self._known.values())
         unknown = [each for url, each in self._known.items() if url not in before or (each.card and not each.info)]
         self._refreshes += 1
@@ -118,9 +113,8 @@ class SglangRouter:
         if self.is_disaggregated:
             request.sampling.pop("stream_interval", None)  # the start has warned of this
             if job.fetch.prompt_scores and job.fetch.prompt_alternatives:
-                raise bad_request(
-                    "logprobs", "with prefill and decode apart, the prompt's alternatives do not come back"
-                )
+                problem = "with prefill and decode apart, the prompt's alternatives do not come back"
+                raise bad_request("logprobs", problem)
         lost = dropped(request)
         if not lost and self._is_better_direct(job):
             return self._reachable_for(job)
@@ -170,9 +164,6 @@ class SglangRouter:
                 raise
             return []
 
-    def _new_server(self, url: str) -> Server:
-        return Server(Address(url, self._settings.backend_api_key), self._settings, self._control)
-
     def _ways_to_adapter(self, name: str, job: Job) -> list[Server]:
         """The router does not know which engine has which adapter, so it may choose only if all have this one."""
         engines = self._reachable_for(job)
@@ -181,19 +172,17 @@ class SglangRouter:
         return [self._front, *engines] if all(name in engine.adapters for engine in engines) else engines
 
     def _engines_for(self, job: Job) -> list[Server]:
-        engines = self._by_preference(job.routing.affinity)
-        if adapter := job.adapter:
-            engines.sort(key=lambda engine: (engine.is_suspect, adapter.name not in engine.adapters))
-        return engines
+        """The best first."""
+        key, adapter = job.routing.affinity, job.adapter
 
-    def _by_preference(self, key: str | None) -> list[Server]:
-        if key is None:
-            ranked = sorted(self.engines, key=lambda server: (server.in_flight, random.random()))
-        else:  # the same key gets the same engine in every process, and few keys move when the list changes
-            ranked = sorted(
-                self.engines, key=lambda server: hashlib.sha256(f"{server.address.url} {key}".encode()).digest()
-            )
-        return sorted(ranked, key=lambda server: server.is_suspect)
+        def rank(engine: Server) -> tuple[object, ...]:
+            lacks_adapter = adapter is not None and adapter.name not in engine.adapters
+            if key is None:
+                return engine.is_suspect, lacks_adapter, engine.in_flight, random.random()
+            # The same key gets the same engine in every process, and few keys move when the list changes.
+            return engine.is_suspect, lacks_adapter, hashlib.sha256(f"{engine.address.url} {key}".encode()).digest()
+
+        return sorted(self.engines, key=rank)
 
 
 async def _ask_all(engines: list[Server]) -> None:

@@ -7,30 +7,40 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
+import httpx
 import msgspec
 from msgspec.json import encode
 
-from ...errors import ApiError
+from ...errors import ApiError, engine_fault, engine_timeout, engine_unreachable
 from ...settings import EngineSettings
 from ...terminal import printable
-from .control import Control
 from .info import ServerInfo
-from .pool import Address, Pool
-
-_SERVER_INFO_TIMEOUT = 3
-_SUSPECT_SECONDS = 30
-
+from .pool import Address, Pool, default_tls
+from .refusals import refusal_in_body
 
 log = logging.getLogger("tokenkeep")
 
 WITHOUT_ABORTS = "A reply that ends at a stop string will have unknown weight_versions."
 
 _ABORTS_AT_ONCE = 32
-_ABORT_TIMEOUT = 10
+_TIMEOUT, _ABORT_TIMEOUT, _SERVER_INFO_TIMEOUT = 25, 10, 3
+_SUSPECT_SECONDS = 30
+
+
+def new_client(address: Address, settings: EngineSettings) -> httpx.AsyncClient:
+    """For all that is asked of engines and routers, but for generating and aborting."""
+    return httpx.AsyncClient(
+        headers={name.encode(): value.encode() for name, value in address.headers.items()},
+        # These must reach what `/generate` reaches: by no proxy, and with the same certificates.
+        trust_env=False,
+        verify=default_tls(),
+        timeout=httpx.Timeout(_TIMEOUT, connect=settings.connect_timeout),
+        limits=httpx.Limits(max_keepalive_connections=0),  # they are rare, and a kept connection may be dead
+    )
 
 
 class Server:
-    def __init__(self, address: Address, settings: EngineSettings, control: Control) -> None:
+    def __init__(self, address: Address, settings: EngineSettings, client: httpx.AsyncClient) -> None:
         self.address = address
         self.pool = Pool(address, "generate", settings)
         self.aborter = Aborter(address, settings)
@@ -42,13 +52,17 @@ class Server:
         """From there too."""
         self.info: ServerInfo | None = None
         """None until it has told."""
-        self._control = control
-        self._has_admin_key = bool(settings.backend_admin_key)
+        self._client = client
+        self._settings = settings
+
+    def at(self, url: str) -> "Server":
+        """Another, which is reached in the same way."""
+        return Server(Address(url, self._settings.backend_api_key), self._settings, self._client)
 
     @property
     def wants_admin_key(self) -> bool:
         """It has one, and we were given none."""
-        return bool(self.info and self.info.admin_api_key) and not self._has_admin_key
+        return bool(self.info and self.info.admin_api_key) and not self._settings.backend_admin_key
 
     @property
     def refuses_aborts(self) -> bool:
@@ -66,10 +80,17 @@ class Server:
         return bool(self.info.enable_lora or self.adapters)
 
     async def ask(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-        return await self._control.ask(f"{self.address.url}/{path}", body)
+        """The answer of a route that an engine may not have; empty if it has not."""
+        response = await self._request(path, body)
+        if response.status_code in (401, 403) or response.status_code >= 500:
+            raise refusal_in_body(response.status_code, response.content)
+        if response.status_code == 200:
+            with suppress(msgspec.DecodeError, UnicodeError):
+                return msgspec.json.decode(response.content, type=dict[str, Any])
+        return {}
 
     async def status_of(self, path: str) -> int:
-        return (await self._control.request(f"{self.address.url}/{path}")).status_code
+        return (await self._request(path)).status_code
 
     async def read_card(self) -> None:
         cards = (await self.ask("v1/models")).get("data")
@@ -86,7 +107,22 @@ class Server:
 
     def close(self) -> None:
         self.pool.close()
-        self.aborter.close()
+        self.aborter.pool.close()
+
+    async def _request(self, path: str, body: dict[str, Any] | None = None) -> httpx.Response:
+        try:
+            return await self._client.request("POST" if body else "GET", f"{self.address.url}/{path}", json=body)
+        except httpx.TimeoutException:
+            raise engine_timeout() from None
+        except httpx.ConnectError as error:
+            raise engine_unreachable(error) from None
+        except httpx.RequestError as error:
+            raise engine_fault(f"broke off: {error}") from None
+        except AttributeError as error:
+            # On uvloop, a connection that is reset as it opens has no socket left, which anyio does not expect.
+            if error.name != "getpeername":
+                raise
+            raise engine_unreachable("it reset the connection") from None
 
 
 class Aborter:
@@ -98,29 +134,22 @@ class Aborter:
         self.was_refused = False
         """The engine's last answer was no."""
         self._url = address.url
-        self._pool = Pool(address, "abort_request", settings)
+        self.pool = Pool(address, "abort_request", settings)
         self._slots = asyncio.Semaphore(_ABORTS_AT_ONCE)
 
     async def abort(self, rid: str) -> bool:
         """Returns whether the engine took it. It also takes an ID that it does not know."""
         try:
             async with asyncio.timeout(_ABORT_TIMEOUT), self._slots:
-                status = await self._post(rid)
+                connection = await self.pool.post([encode({"rid": rid})], {}, answers_at_once=True)
+                connection.release(reusable=True)
         except (ApiError, TimeoutError, ConnectionError):
             return False
-        is_refused = status != 200
+        is_refused = connection.status != 200
         if is_refused and not self.was_refused:
-            self._explain(status)
+            self._explain(connection.status)
         self.was_refused = is_refused
         return not is_refused
-
-    def close(self) -> None:
-        self._pool.close()
-
-    async def _post(self, rid: str) -> int:
-        connection = await self._pool.post([encode({"rid": rid})], {}, answers_at_once=True)
-        connection.release(reusable=True)
-        return connection.status
 
     def _explain(self, status: int) -> None:
         problem = f"the engine at {self._url} refuses /abort_request with status {status}"

@@ -1,22 +1,23 @@
 """The parts of an event of `/generate` that we read."""
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from ..base import NOT_FINITE
+from ..base import NOT_FINITE, ListFormat
 
 TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
 Scored = tuple[float | None, TokenId, Any]
 """The logprob, null if it is not finite; the ID; and a text that we never ask for."""
 
+Lists = dict[str, list[Any]]
+"""By SGLang's name: a value for each position or, for experts, arrays of some of their numbers."""
+
 _PAIR = struct.Struct("<dI")
-
-
-NULL = Raw(b"null")
+_NULL = Raw(b"null")
 
 
 class PackedRow(Sequence[tuple[float, int]]):
@@ -49,17 +50,12 @@ def finite(logprob: float | None) -> float:
     return NOT_FINITE if logprob is None else logprob
 
 
-class ListFormat(NamedTuple):
-    """How to decode a list of `meta_info` while it arrives."""
-
-    item_end: bytes
-    """What ends an item that is itself a list."""
-    decode: Callable[[Any], list[Any]]
-
-
 _decode_rows = msgspec.json.Decoder(list[list[Scored] | None]).decode
 SCORES = ListFormat(b"],", msgspec.json.Decoder(list[Scored]).decode)
 ROWS = ListFormat(b"]],", lambda data: [PackedRow(row or []) for row in _decode_rows(data)])
+OUTPUT_LISTS = {"output_token_logprobs": SCORES, "output_top_logprobs": ROWS}
+PROMPT_LISTS = {"input_token_logprobs": SCORES, "input_top_logprobs": ROWS, "input_token_ids_logprobs": ROWS}
+"""Every event repeats these, and only the first needs reading."""
 
 
 class FinishReason(Struct):
@@ -84,14 +80,6 @@ class MetaInfo(Struct, gc=False):
     weight_version: str | None = None
     weight_versions: list[_WeightSpan] | None = None
     cached_tokens: int | None = None
-    # Every event repeats these, and only the first needs reading.
-    input_token_logprobs: Raw = NULL
-    input_top_logprobs: Raw = NULL
-    input_token_ids_logprobs: Raw = NULL
-    # Few requests ask for these.
-    output_token_ids_logprobs: Raw = NULL
-    output_token_sampling_mask: Raw = NULL
-    output_token_sampling_logprobs: Raw = NULL
     routed_experts: str | None = None
 
 
@@ -117,5 +105,16 @@ class _TokenEvent(Struct, gc=False):
     meta_info: _TokenInfo
 
 
+class _RawEvent(Struct):
+    meta_info: dict[str, Raw]
+
+
+def lists_in(payload: bytes, formats: dict[str, ListFormat]) -> Lists:
+    """Few requests ask for these, so they are no part of `MetaInfo`."""
+    info = _decode_raw(payload).meta_info
+    return {name: each.decode(info[name]) for name, each in formats.items() if info.get(name, _NULL) != _NULL}
+
+
+_decode_raw = msgspec.json.Decoder(_RawEvent).decode
 decode_event = msgspec.json.Decoder(_Event).decode
 decode_token = msgspec.json.Decoder(_TokenEvent).decode
