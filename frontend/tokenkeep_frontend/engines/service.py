@@ -4,22 +4,12 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
-from time import monotonic
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from ..core.conversation import Conversation
-from ..errors import (
-    FAULT,
-    UNREACHABLE,
-    ApiError,
-    CommandError,
-    EngineDown,
-    bad_request,
-    engine_fault,
-    engine_unavailable,
-)
+from ..errors import FAULT, UNREACHABLE, ApiError, CommandError, EngineDown, bad_request, engine_unavailable
 from ..model.defaults import EngineDefaults
 from ..model.imports import import_transformers
 from ..model.model import Model
@@ -27,6 +17,7 @@ from ..settings import DEFAULT_MODEL, EngineSettings, ModelSettings
 from ..terminal import printable
 from .base import Engine, EngineFacts
 from .image_tokens import ImageMeter
+from .probe import Probe
 from .retries import Retries, TimedRetries
 from .sglang.engine import SglangEngine
 from .tokenizer_check import compare_tokenizers
@@ -36,8 +27,6 @@ log = logging.getLogger("tokenkeep")
 Result = TypeVar("Result")
 
 _RECHECK_SECONDS = 10  # no engine loads another model in less
-BRIEFLY = 0.4
-"""Seconds. An engine that is well, or plainly gone, has answered by then."""
 
 
 class Service:
@@ -209,47 +198,6 @@ class Service:
         if self.model and defaults in (None, self.model.engine_defaults):
             return self.model
         return await asyncio.to_thread(Model, source, self._settings, defaults, source == facts.tokenizer)
-
-
-class Probe:
-    """A question that is asked in the background, and whose last answer is at hand. All who ask meanwhile share it."""
-
-    def __init__(self, ask: Callable[[], Awaitable[None]]) -> None:
-        self.failure: ApiError | None = None
-        """From the last question that ended."""
-        self._ask = ask
-        self._task: asyncio.Task[None] | None = None
-        self._started = 0.0
-
-    async def wait(self) -> None:
-        """For the answer, however long it takes."""
-        await asyncio.shield(self._start())
-
-    async def wait_briefly(self) -> None:
-        """Counted from the question's start, so that one which hangs delays only the first who ask."""
-        task = self._start()
-        left = self._started + BRIEFLY - monotonic()
-        if left > 0:
-            await asyncio.wait([task], timeout=left)
-
-    def cancel(self) -> None:
-        if self._task:
-            self._task.cancel()
-
-    def _start(self) -> asyncio.Task[None]:
-        if self._task is None or self._task.done():
-            self._task, self._started = asyncio.create_task(self._run()), monotonic()
-        return self._task
-
-    async def _run(self) -> None:
-        try:
-            await self._ask()
-        except ApiError as error:
-            self.failure = error
-        except Exception as error:  # nobody may be waiting for this task, to see it raised
-            self.failure = engine_fault(f"gave an answer that could not be used: {type(error).__name__}: {error}")
-        else:
-            self.failure = None
 
 
 def _local_engine(model: Model) -> Engine:
