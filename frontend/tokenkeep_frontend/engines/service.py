@@ -128,7 +128,7 @@ class Service:
                 if not self.new_retries or not error.retryable:
                     raise
                 retries = retries or self.new_retries()
-                await retries.wait(error)
+                await retries(error)
 
     async def check_health(self, *, briefly: bool) -> None:
         """If `briefly`, an answer that is slow to come is left for the next who asks, and the last one stands."""

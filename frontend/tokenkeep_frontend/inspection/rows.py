@@ -15,9 +15,11 @@ import numpy as np
 from msgspec import Struct
 
 from ..core.sample import Sample, SampleTurn, shifted
-from ..errors import CommandError
+from ..errors import CommandError, or_fail
 from . import wire
 from .received import Received
+
+_NOT_JSON = msgspec.DecodeError, UnicodeError, RecursionError
 
 
 class _RowId(Struct):
@@ -57,39 +59,32 @@ def has_rows(path: Path) -> bool:
         return False
     try:
         return is_row(msgspec.json.decode(next(_lines(path), (0, b""))[1], type=dict[str, msgspec.Raw]))
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    except _NOT_JSON:
         return False
 
 
 def find_row(path: Path, sample_id: str | None) -> tuple[dict[str, Any], str]:
     """The first row, or the first with this ID, and where it is."""
     for number, line in _lines(path):
-        try:
+        with or_fail(f"{path}, line {number}: this is not a whole row", _NOT_JSON):
             if sample_id is None or str(msgspec.json.decode(line, type=_RowId).sample_id) == sample_id:
                 return msgspec.json.decode(line, type=dict[str, Any]), f"{path}, line {number}"
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise CommandError(f"{path}, line {number}: this is not a whole row: {error}") from None
     raise CommandError(f"{path} has no row with the sample_id {sample_id}")
 
 
 def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    try:
-        with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                if data := line.removeprefix(BOM_UTF8).strip():
-                    yield number, data
-    except OSError as error:
-        raise CommandError(f"cannot read {path}: {error.strerror}") from None
+    with or_fail(f"cannot read {path}"), path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if data := line.removeprefix(BOM_UTF8).strip():
+                yield number, data
 
 
 def read_row(document: dict[str, Any], source: str) -> Received:
-    try:
+    with or_fail(f"{source}: this row cannot be read", (msgspec.DecodeError, ValueError)):
         row = msgspec.convert(document, _Row)
         notes = msgspec.json.decode(row.tokenkeep, type=_Notes)
         calls = msgspec.json.decode(row.tool_calls, type=list[wire.ToolCall])
         sample = _sample(row, notes)
-    except (msgspec.DecodeError, ValueError) as error:
-        raise CommandError(f"{source}: this row cannot be read: {error}") from None
     choices = [_choice(index, turn) for index, turn in enumerate(sample.own)]
     last = choices[-1]
     last.finish_reason = row.finish_reason or last.finish_reason
