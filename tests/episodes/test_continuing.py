@@ -184,6 +184,16 @@ def test_the_same_tools_in_another_order_continue(rollout):
     assert rollout.shape() == [(2,)]
 
 
+def test_a_deferred_tool_is_no_part_of_the_match(rollout):
+    history = rollout.turn(HELLO, calling("search"), "messages", tools=TOOLS[:1])
+    body = body_of("messages", history, TOOLS)
+    body["tools"][1]["defer_loading"] = True
+    body["messages"][-1]["content"][0]["content"] = [{"type": "tool_reference", "tool_name": "wait"}]
+    rollout.http.post(f"{rollout.url}/v1/messages", json=body).raise_for_status()
+    (sample,) = rollout.http.get(rollout.url).json()["samples"]
+    assert len(sample["turns"]) == 2
+
+
 @every_dialect
 @pytest.mark.parametrize("has_twin", [False, True])
 def test_a_call_of_another_episode_is_warned_of_once(rollout, dialect, has_twin):

@@ -16,15 +16,16 @@ from hypothesis.stateful import (
 from tokenizers import Tokenizer
 
 from support.engine import Engine, Script, breaking
-from support.episodes import HELLO, ROUTES, Rollout, kept_of
+from support.episodes import HELLO, ROUTES, Rollout, kept_of, rewritten
 from support.frontend import in_this_process
 from support.histories import say
 from support.processes import eventually
-from support.writers import write_turn
+from support.writers import turn_of, write_turn
 
 # Few texts, so that there are twins.
 outputs = st.tuples(st.sampled_from(["", "hm", "I  see"]), st.sampled_from(["Yes.", "tea 🍵"]), st.integers(0, 2))
 manners = st.fixed_dictionaries({"dialect": st.sampled_from(list(ROUTES)), "stream": st.booleans()})
+changes = st.sampled_from([{"arguments": '{"cmd": "tidied"}'}, {"name": "wait", "arguments": '{"why": "tidied"}'}])
 any_index = st.integers(0, 1000)
 
 
@@ -53,6 +54,9 @@ class EpisodeMachine(RuleBasedStateMachine):
         """Each with the count of sampled turns that its next prompt must hold exactly."""
         self.last = None
         self.attempts = Counter()
+        self.turns = 0
+        """For texts that no other turn has."""
+        self.reasons = "hm" in host.model.decode(self._ids(("hm", "Yes.", 0)))
 
     @initialize(keep_reasoning=st.sampled_from([True, True, False]))
     def open(self, keep_reasoning):
@@ -82,6 +86,42 @@ class EpisodeMachine(RuleBasedStateMachine):
         self._generate(
             ([*messages, reply, *(results or [say("user", "Go on")])], depth + 1), output, {}, keeps=not results
         )
+
+    @rule(output=outputs, manner=manners, change=changes, later=st.booleans())
+    def rewrite_a_call(self, output, manner, change, later):
+        """It continues the first time. To rewrite it again is an edit, which the model must see."""
+        self.turns += 1
+        calling = output[0], f"Step {self.turns}.", max(1, output[2])  # no twin, which numbered IDs would fit too
+        index, depth = len(self.histories[-1][0]), self.histories[-1][1]
+        self._generate(self.histories[-1], calling, manner, with_our_ids=True)
+        history = rewritten(self.histories.pop()[0], index, **change)
+        shown = self._generate((history, depth + 1), output, manner)
+        assert ("tidied" not in shown) == self.keeps_reasoning or "tidied" in str(history[:index])
+        if later:
+            edited = rewritten(history, index, arguments=f'{{"cmd": "cleared{self.turns}"}}')
+            assert f"cleared{self.turns}" in self._generate((edited, depth), output, manner)
+
+    @rule(output=outputs, manner=manners, appended=st.sampled_from(["", "\nNOTE: ran"]))
+    def put_a_stop_string_back(self, output, manner, appended):
+        self.turns += 1
+        (messages, depth), text = self.histories[-1], f"Code {self.turns} END"
+        ids = self._ids_through((output[0], text, 0), text)
+        stops = {"stop_sequences" if manner["dialect"] == "messages" else "stop": ["END", "NOTE:"]}
+        self.attempts[_request_of(self.rollout.sample(messages, ids, end="hang", **manner, **stops))] += 1
+        history = [*messages, say("assistant", text + appended), say("user", "Output")]
+        assert text + appended in self._generate((history, depth + 1), output, manner | stops)
+
+    @precondition(lambda self: self.reasons)
+    @rule(output=outputs, manner=manners)
+    def cut_the_reasoning(self, output, manner):
+        self.turns += 1
+        (messages, depth), thought = self.histories[-1], f"Try {self.turns} then"
+        ids = self._ids_through((thought, "Yes.", 0), thought)
+        self.attempts[_request_of(self.rollout.sample(messages, ids, end="length", **manner))] += 1
+        history = [*messages, say("assistant", ""), say("user", "Be brief")]
+        shown = self._generate((history, depth + 1), output, manner)
+        closer = turn_of(self.host.model.options.tool_call_parser)[0].partition("{}")[2].strip()
+        assert not self.keeps_reasoning or shown.rpartition(thought)[2].lstrip().startswith(closer)
 
     @rule(index=any_index, edit=st.sampled_from(["change", "drop", "insert"]))
     def edit(self, index, edit):
@@ -124,6 +164,9 @@ class EpisodeMachine(RuleBasedStateMachine):
     def the_sixth_law_holds(self):
         samples = self.rollout.samples()
         assert [sample["branch"] is None for sample in samples] == [number == 0 for number in range(len(samples))]
+        kept = [sample for sample in samples if sample["role"] in ("main", "subagent")]
+        trained = {_through(sample, turn) for sample in kept for turn in sample["turns"] if _has_loss(sample, turn)}
+        assert trained == {_through(sample, turn) for sample in kept for turn in sample["turns"]}
 
     def _ids(self, output):
         reasoning, text, count = output
@@ -132,7 +175,11 @@ class EpisodeMachine(RuleBasedStateMachine):
         written = write_turn(options.tool_call_parser, reasoning if options.reasoning_parser else "", text, calls)
         return self.rollout.tokens(self.end_of_turn(written))
 
-    def _generate(self, history, output, manner, breaks=None, keeps=True):
+    def _ids_through(self, output, words):
+        return self.rollout.tokens(self.host.model.decode(self._ids(output)).partition(words)[0] + words)
+
+    def _generate(self, history, output, manner, breaks=None, keeps=True, with_our_ids=False):
+        """Returns the prompt's text."""
         (messages, depth), ids = history, self._ids(output)
         self.engine.play(breaking(Script(ids, step=5), breaks or {}))
         response = self.rollout.send(messages, **manner).raise_for_status()
@@ -142,13 +189,22 @@ class EpisodeMachine(RuleBasedStateMachine):
         shown = self.host.model.decode(prompt)
         assert all(each["content"] in shown for each in messages if each["role"] != "assistant")
         self.rollout.generations.append((prompt, ids))
-        kept = kept_of(response, manner.get("dialect", "chat"))
+        kept = kept_of(response, manner.get("dialect", "chat"), with_our_ids)
         assert (kept[0]["content"], len(kept) - 1) == output[1:]
         self.last = messages, manner, kept
         self.attempts[_request_of(response)] += 1
         if keeps:
             following = [] if kept[1:] else [say("user", "More")]
             self.histories.append(([*messages, *kept, *following], depth + 1))
+        return shown
+
+
+def _through(sample, turn):
+    return tuple(sample["input_ids"][: turn["tokens"][1]])
+
+
+def _has_loss(sample, turn):
+    return sample["loss_mask"][turn["tokens"][0]]
 
 
 def _request_of(response):

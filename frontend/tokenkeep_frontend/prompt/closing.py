@@ -12,7 +12,6 @@ from ..core.messages import Assistant, calls_of
 from .template import Template
 
 _THOUGHT, _ANSWER = (f"{name}{secrets.token_hex(12)}" for name in ("thought", "answer"))
-_AS_A_PREFILL = Options(continue_final_message=True)
 
 
 def unwritten(template: Template, prefix: Sequence[int], markup: list[int]) -> list[int]:
@@ -31,8 +30,9 @@ def unwritten(template: Template, prefix: Sequence[int], markup: list[int]) -> l
 def close_of_reasoning(template: Template, conversation: Conversation, prefix: Prefix, end: list[int]) -> list[int]:
     """If the prefix ends inside reasoning, what leads from there to an empty answer, which `end` then ends."""
     assert prefix.message is not None
-    markers = _markers_to_answer(template, prefix.ids)
-    if not markers or calls_of(conversation.messages[prefix.message]):
+    message = conversation.messages[prefix.message]
+    markers = _markers_to_answer(template, prefix.ids, has_text=bool(message.text.strip()))
+    if not markers or calls_of(message):
         return []
     vocabulary, closer = template.encoder.vocabulary, markers[0]
     if vocabulary.join(end).startswith(closer.encode()):  # as in Harmony, where one marker ends any message
@@ -49,7 +49,7 @@ def close_of_reasoning(template: Template, conversation: Conversation, prefix: P
     return template.encoder.encode_more(between)
 
 
-def _markers_to_answer(template: Template, ids: Sequence[int]) -> tuple[str, ...]:
+def _markers_to_answer(template: Template, ids: Sequence[int], *, has_text: bool) -> tuple[str, ...]:
     """From the closer of the reasoning to where an answer begins. Empty unless these tokens end inside reasoning."""
     vocabulary, format = template.encoder.vocabulary, template.format
     if series := format.series:
@@ -57,6 +57,8 @@ def _markers_to_answer(template: Template, ids: Sequence[int]) -> tuple[str, ...
         header, is_whole = headers.split(open_message(vocabulary, series, ids))
         if is_whole and headers.is_reasoning(header):
             return series.end, series.start, series.role, *series.answer
-    elif format.block and find_start(vocabulary, _AS_A_PREFILL, format, ids).place == "reasoning":
-        return format.block.close, format.block.answer_open
+    elif format.block:
+        options = Options(continue_final_message=has_text)  # an opener that follows words of the answer is text
+        if find_start(vocabulary, options, format, ids).place == "reasoning":
+            return format.block.close, format.block.answer_open
     return ()
