@@ -4,7 +4,7 @@ Some families write their calls' IDs, and a harness may rename a call. A result 
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -14,7 +14,6 @@ from tokenkeep.declarations import Calls
 from ..core.messages import Assistant, Message, ToolResult, calls_of
 from ..core.pairing import pair_results
 from .digests import start_of_reply
-from .records import Answer
 
 _RANDOM_ID = re.compile("call_[0-9a-f]{24}")
 _SHORT_RANDOM_ID = re.compile("[0-9a-f]{9}")
@@ -45,18 +44,20 @@ def random_ids(calls: Calls | None, messages: Iterable[Message]) -> set[str]:
     return {call.id for message in messages for call in calls_of(message) if form.fullmatch(call.id)}
 
 
-def as_sampled(messages: tuple[Message, ...], index: int, answer: Answer) -> tuple[Message, ...]:
-    """The reply that ends at `index` has all its calls there. They and their results have the model's IDs and names."""
+def as_sampled(
+    messages: tuple[Message, ...], index: int, ids: Sequence[str], names: Sequence[str] = ()
+) -> tuple[Message, ...]:
+    """The reply that ends at `index` has all its calls there. They and their results have these `ids` and `names`."""
     start, end = start_of_reply(messages, index), index + 1
     while end < len(messages) and not isinstance(messages[end], Assistant):
         end += 1
     *parts, last = messages[start : index + 1]
     given = [call for message in (*parts, last) for call in calls_of(message)]
     calls = given
-    if len(answer.written_ids) == len(given):
-        calls = [replace(call, id=written or call.id) for call, written in zip(calls, answer.written_ids, strict=True)]
-    if len(answer.calls) == len(given):
-        calls = [replace(call, name=name) for call, (_, name) in zip(calls, answer.calls, strict=True)]
+    if len(ids) == len(given):
+        calls = [replace(call, id=written or call.id) for call, written in zip(calls, ids, strict=True)]
+    if len(names) == len(given):
+        calls = [replace(call, name=name) for call, name in zip(calls, names, strict=True)]
     if not calls or (not parts and calls == given):
         return messages
     following = list(messages[index + 1 : end])

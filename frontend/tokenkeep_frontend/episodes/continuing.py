@@ -111,7 +111,9 @@ class Continuation:
         parent, index, given = self._match.parent, self._match.message, replace(self._given, warnings=self._warnings)
         if not parent:
             return make(given)
-        messages = as_sampled(given.messages, index, parent.answer)
+        messages = as_sampled(
+            given.messages, index, parent.answer.written_ids, [name for _, name in parent.answer.calls]
+        )
         warnings = [*given.warnings, _REWRITTEN] if self._match.is_rewritten else given.warnings
         try:
             return make(replace(given, messages=messages, prefix=Prefix(self._prefix_ids(), index), warnings=warnings))
