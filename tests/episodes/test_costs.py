@@ -69,6 +69,9 @@ def test_no_query_of_a_turn_walks_a_table(watched, tmp_path, keep_reasoning):
     for count in "0", "1":
         response = rollout.sample(history, calling("b"), "responses", headers={"x-stainless-retry-count": count})
     rollout.sample(HELLO, answering("Done."), "responses", previous_response_id=response.json()["id"])
+    rollout.sample(
+        [], answering("No."), "responses", input=[*HELLO, {"id": response.json()["output"][0]["id"]}, *HELLO]
+    )
     rollout.send(HELLO, temperature=-1)
     rollout.finish()
     rollout.http.delete(rollout.url)

@@ -53,7 +53,7 @@ def test_an_open_episode_of_format_1_goes_on(tmp_path):
     ("name", "response_id"),
     [
         ("format-1-choices", "resp_506db44cbe0b8f27b9837ae387025112"),
-        ("format-2", "resp_dbc430ce79828c8b3290f088e894429a"),
+        ("format-2", "resp_0a25fc7e7d1228d746c29c0a3c7fa324"),
     ],
 )
 def test_a_later_choice_and_a_named_response_go_on(tmp_path, name, response_id):

@@ -26,7 +26,9 @@ def trained_turns(sample):
     return [sample["loss_mask"][turn["tokens"][0]] for turn in sample["turns"]]
 
 
-@pytest.mark.parametrize("header", ["x-claude-code-agent-id", "x-parent-session-id", "x-tokenkeep-agent"])
+@pytest.mark.parametrize(
+    "header", ["x-claude-code-agent-id", "x-parent-session-id", "x-codex-parent-thread-id", "x-tokenkeep-agent"]
+)
 def test_a_header_names_a_subagent(rollout, header):
     rollout.sample(HELLO, calling("a"), headers={header: ""})
     history = rollout.turn([NEXT], answering("Ok."), "messages", tools=[], headers={header: "thé".encode()})
@@ -44,6 +46,15 @@ def test_a_reply_is_discarded_once_the_harness_goes_on_from_another(rollout):
     assert roles(rollout) == ["discarded", "main", "discarded"]
     assert list(map(trained_turns, samples)) == [[0, 1], [1, 1, 1], [0, 1]]
     assert [each["branch"] and each["branch"]["sample"] for each in samples] == [None, 0, 0]
+
+
+@pytest.mark.parametrize(("text", "role"), [("", "discarded"), ("Hm.", "main")])
+def test_an_empty_reply_is_discarded_if_the_harness_asks_again_with_a_nudge(rollout, text, role):
+    history = rollout.turn(HELLO, calling("a"))
+    rollout.sample(history, answering(text))
+    assert roles(rollout) == ["main"]
+    rollout.sample([*history, say("user", "Say something.")], answering("Done."))
+    assert roles(rollout) == [role, "main"]
 
 
 def test_to_go_on_in_a_branch_is_to_go_on(rollout):

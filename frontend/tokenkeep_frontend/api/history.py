@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ..core.cache import NO_CACHE, OBJECTS_PER_JSON_BYTE, Cache
 from ..core.conversation import Prefix
-from ..core.messages import Assistant, Message, without_nulls
+from ..core.messages import Assistant, Message, as_one_turn, without_nulls
 from ..errors import bad_request
 from .body import Fields, check_depth, decode, list_in, objects_in
 from .hints import Hint
@@ -166,11 +166,5 @@ def _joined(items: list[Item]) -> Item:
     if len(items) == 1:
         return items[0]
     parts = [message for item in items for message in item.messages if isinstance(message, Assistant)]
-    turn = Assistant(
-        text="".join([part.text for part in parts if part.text]),
-        reasoning="".join([part.reasoning for part in parts if part.reasoning]),
-        calls=tuple([call for part in parts for call in part.calls]),
-        where=parts[0].where,
-    )
     effort = next((item.effort for item in reversed(items) if item.effort), None)
-    return Item((turn,), {key: ids for item in items for key, ids in item.tokens.items()}, effort=effort)
+    return Item((as_one_turn(parts),), {key: ids for item in items for key, ids in item.tokens.items()}, effort=effort)

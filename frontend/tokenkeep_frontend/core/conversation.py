@@ -65,6 +65,8 @@ class Conversation(Struct, frozen=True, kw_only=True):
     prefix: Prefix | None = None
     previous_turn: str | None = None
     """The ID of an earlier request, whose messages and reply an episode is to put after the instructions."""
+    has_references: bool = False
+    """Some of its messages are a `Reference`."""
     has_instructions: bool = False
     """Its first message is for this request alone: one that names it as its previous turn does not inherit that."""
     image_tokens: Mapping[str, int] = {}

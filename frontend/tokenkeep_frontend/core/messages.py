@@ -9,7 +9,7 @@ import base64
 import hashlib
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import msgspec
@@ -164,6 +164,17 @@ class ToolResult(Message, frozen=True, kw_only=True):
         return super().size() + sys.getsizeof(self.call_id)
 
 
+class Reference(Message, frozen=True, kw_only=True):
+    """Stands for one part of an earlier reply, until an episode puts that in its place."""
+
+    role = "assistant"
+
+    request_id: str = ""
+    """Empty if the client's ID is none of ours."""
+    part: tuple[str, int] = ("", 0)
+    """Its kind, which is `reasoning`, `content` or `call`, and its index among the reply's parts."""
+
+
 BY_ROLE: dict[str, type[Message]] = {kind.role: kind for kind in (System, Developer, User, Assistant, ToolResult)}
 
 
@@ -198,6 +209,15 @@ def _as_text(value: Any) -> str:
 
 def calls_of(message: Message) -> tuple[ToolCall, ...]:
     return message.calls if isinstance(message, Assistant) else ()
+
+
+def as_one_turn(parts: Sequence[Assistant]) -> Assistant:
+    return Assistant(
+        text="".join([part.text for part in parts if part.text]),
+        reasoning="".join([part.reasoning for part in parts if part.reasoning]),
+        calls=tuple([call for part in parts for call in part.calls]),
+        where=parts[0].where,
+    )
 
 
 def parse_object(text: str) -> dict[str, Any] | None:

@@ -15,7 +15,7 @@ from ..core.messages import Assistant
 from ..core.packed import Packed, pack
 from ..core.sample import Branch
 from ..engines.base import Fetch
-from ..errors import ApiError, bad_request
+from ..errors import bad_request
 from ..generation.ask import Ask
 from ..generation.plan import Plan
 from ..generation.planning import make_plan
@@ -71,19 +71,6 @@ def refuse_web_images(conversation: Conversation) -> None:
     for image in conversation.images:
         if not image.digest:
             raise bad_request(image.where, "an episode keeps each image's bytes: send a data: URL, not a web URL")
-
-
-def with_previous_turn(store: Store, episode: Episode | None, conversation: Conversation) -> tuple[Conversation, int]:
-    """With the messages through the reply of the turn that it names, but for that turn's instructions; and its key."""
-    assert conversation.previous_turn is not None
-    turns = store.replies_to(episode, conversation.previous_turn) if episode else []
-    if not episode or not turns:
-        problem = "previous_turn: this episode has no such response"
-        raise ApiError(400, "previous_response_not_found", problem, "previous_turn")
-    earlier = store.messages_through(episode, turns[0].key)[int(turns[0].origin.has_instructions) :]
-    own, instructions = conversation.messages, int(conversation.has_instructions)
-    messages = *own[:instructions], *earlier, *own[instructions:]
-    return replace(conversation, messages=messages, previous_turn=None), turns[0].key
 
 
 class Continuation:

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from tokenkeep import CallPart
+
 from ..core.messages import Assistant, ToolCall
 from ..core.sample import Arrays
 from ..engines.base import Sampling
@@ -55,7 +57,20 @@ def outcome_of(turn: Turn, seed: int | None) -> Outcome:
         ends_on_token=finish.stop is not None and finish.stop.kind != "string",
         warnings=[(warning.code, warning.message) for warning in finish.warnings],
         spans=None if finish.spans is None else spans,
+        parts=_parts_of(turn),
         weight_versions=[(each.version, *each.tokens) for each in finish.weight_versions],
         cached_tokens=turn.report.cached_tokens,
         seed=seed,
     )
+
+
+def _parts_of(turn: Turn) -> list[tuple[str, int]]:
+    parts: list[tuple[str, int]] = []
+    for event in turn.events:
+        if isinstance(event, CallPart):
+            parts.append(("call", 0))
+        elif parts and parts[-1][0] == event.kind:
+            parts[-1] = event.kind, parts[-1][1] + len(event.text)
+        else:
+            parts.append((event.kind, len(event.text)))
+    return parts

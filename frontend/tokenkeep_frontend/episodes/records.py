@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from ..core import limits
-from ..core.messages import ImageSpan
+from ..core.messages import Assistant, ImageSpan
 from ..core.packed import Packed
 from ..core.sample import Arrays, Branch, StoredImage
 from ..engines.base import Column
@@ -104,6 +104,8 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
     warnings: list[tuple[str, str]] = []
     spans: list[tuple[str, int, int, int, int, int | None]] | None
     """The kind, a range of tokens, a range of bytes, and a call's index."""
+    parts: list[tuple[str, int]] = []
+    """The reply's stretches of text and its calls in order: each one's kind, and how many characters a text has."""
     weight_versions: list[tuple[str, int, int]] = []
     cached_tokens: int = 0
     seed: int | None = None
@@ -146,6 +148,12 @@ class StoredTurn(Struct, frozen=True, kw_only=True):
     def __len__(self) -> int:
         """How many tokens it adds to its parent's."""
         return len(self.prompt.added) + len(self.tokens.ids)
+
+
+class StoredReply(NamedTuple):
+    message: Assistant
+    parts: list[tuple[str, int]]
+    """As its outcome has them."""
 
 
 class Lineage(NamedTuple):

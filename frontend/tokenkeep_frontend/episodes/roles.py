@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ..core.conversation import NO_TOOLS
 from ..core.sample import Branch, Role
-from .digests import digest_of_tools
+from .digests import WholeReply, digest_of_tools
 from .records import Position
 from .tree import Outline
 
@@ -55,16 +55,24 @@ def lines_of(outline: Outline) -> list[Line]:
 def _discarded(outline: Outline) -> set[int]:
     """The turns that the harness did not go on from, where it went on from another reply to the same request.
 
-    To go on is to continue a turn, or to repeat its reply in a branch.
+    To go on is to continue a turn, or to repeat its reply in a branch. After an empty reply, some harnesses add a
+    nudge when they ask again.
     """
     parents = {position.parent for _, position, _ in outline.positions}
     repeated: set[bytes] = set()
     for history in {id(position): position.history for _, position, _ in outline.positions}.values():
         repeated.update(history)  # once for all the choices of a request
     used = {key for key, _, answered in outline.positions if key in parents or answered in repeated}
-    settled = {_request(position) for key, position, _ in outline.positions if key in used}
-    return {key for key, position, _ in outline.positions if key not in used and _request(position) in settled}
+    settled = {(_place(position), position.asked) for key, position, _ in outline.positions if key in used}
+    last_asked = {_place(position): position.asked for _, position, _ in outline.positions}
+    discarded = set()
+    for key, position, answered in outline.positions:
+        is_empty = answered == WholeReply(position.asked, "", ()).digest()
+        was_nudged = is_empty and last_asked[_place(position)] != position.asked
+        if key not in used and (was_nudged or (_place(position), position.asked) in settled):
+            discarded.add(key)
+    return discarded
 
 
-def _request(position: Position) -> tuple[int | None, bytes, bytes, str | None]:
-    return position.parent, position.tools, position.asked, position.agent
+def _place(position: Position) -> tuple[int | None, bytes, str | None]:
+    return position.parent, position.tools, position.agent

@@ -15,7 +15,7 @@ from tokenkeep import Vocabulary
 
 from ..core.messages import Message
 from ..errors import ApiError
-from .records import Attempt, Call, Episode, FailedCall, Lineage, NewTurns, Node, Settings, StoredTurn
+from .records import Attempt, Call, Episode, FailedCall, Lineage, NewTurns, Node, Settings, StoredReply, StoredTurn
 from .tree import Nearest, Outline, Tree
 
 LEASE_SECONDS = 15
@@ -73,6 +73,9 @@ class Store(Protocol):
 
     def stored_replies(self, episode: Episode, request_id: str) -> list[StoredTurn]:
         """The same with their tokens, but without their arrays and images."""
+
+    def first_replies(self, episode: Episode, request_ids: Collection[str]) -> dict[str, StoredReply]:
+        """The first choice of each of these requests that has one."""
 
     def ancestry(self, episode: Episode, turn: int) -> list[Node]:
         """From its root through this turn."""

@@ -19,6 +19,12 @@ def store_reply(reply: Message) -> bytes:
     return compressed(_stored(reply))
 
 
+def restore_reply(data: bytes) -> Assistant:
+    reply = from_chat(json.decode(zlib.decompress(data)), _WHERE)
+    assert isinstance(reply, Assistant)
+    return reply
+
+
 def compressed(value: Any) -> bytes:
     return zlib.compress(json.encode(value), 1)
 

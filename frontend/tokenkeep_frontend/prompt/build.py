@@ -7,7 +7,7 @@ from tokenkeep.events import Notice
 
 from ..core.cache import Cache
 from ..core.conversation import Conversation
-from ..core.messages import Assistant, ImageSpan
+from ..core.messages import Assistant, ImageSpan, Reference
 from ..core.packed import Packed, pack
 from ..errors import TooLong, bad_request
 from .extending import extend
@@ -73,6 +73,9 @@ class PromptBuilder:
 def _check(conversation: Conversation, most: int | None) -> None:
     if conversation.previous_turn is not None:
         raise bad_request("previous_turn", "only an episode keeps state: send the whole conversation as input")
+    if conversation.has_references:
+        where = next(message.where for message in conversation.messages if isinstance(message, Reference))
+        raise bad_request(f"{where}.type", "only an episode keeps items: send the item itself, as under store: false")
     if conversation.is_given_whole:
         return
     messages = conversation.messages

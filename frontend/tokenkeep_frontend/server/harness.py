@@ -12,9 +12,10 @@ from ..api.narrowing import narrowed
 from ..api.overrides import overridden
 from ..api.tokenizer import count_tokens
 from ..engines.service import Service
-from ..episodes.continuing import Continuation, in_episode, refuse_given_tokens, refuse_web_images, with_previous_turn
+from ..episodes.continuing import Continuation, in_episode, refuse_given_tokens, refuse_web_images
 from ..episodes.digests import digest_of, digest_of_bytes
 from ..episodes.records import Call, Episode, NewTurns
+from ..episodes.references import with_parts_referred_to, with_previous_turn
 from ..episodes.retries import repeat
 from ..episodes.tree import Nearest, reason_for
 from ..errors import ApiError
@@ -27,7 +28,7 @@ from .http import Exchange, in_thread
 from .metrics import Metrics
 from .sources import Planned, read_request
 
-_AGENT_HEADERS = (b"x-tokenkeep-agent", b"x-claude-code-agent-id", b"x-parent-session-id")
+_AGENT_HEADERS = (b"x-tokenkeep-agent", b"x-claude-code-agent-id", b"x-parent-session-id", b"x-codex-parent-thread-id")
 
 
 class Harness:
@@ -117,8 +118,11 @@ class Harness:
                 raise
 
     async def _completed(self, exchange: Exchange, ask: Ask, episode: Episode | None) -> tuple[Ask, int | None]:
-        """With a named turn's messages, its images' tokens and the trainer's fields; and that turn's key."""
+        """With the messages that it only names, its images' tokens and the trainer's fields; and a named turn's key."""
         conversation, named = ask.conversation, None
+        if conversation.has_references:
+            cache = (await self._service.loaded()).cache
+            conversation = await in_thread(partial(with_parts_referred_to, self._store, episode, cache, conversation))
         if conversation.previous_turn is not None:
             conversation, named = await in_thread(partial(with_previous_turn, self._store, episode, conversation))
         ask = replace(ask, source=await self._service.measured(conversation))

@@ -1,12 +1,13 @@
 """A request to `/v1/responses`."""
 
+import re
 from functools import partial
 from typing import Any
 
 from msgspec import Raw
 from msgspec.structs import replace
 
-from ...core.messages import Assistant, Developer, Image, Message, System, ToolCall, ToolResult, User
+from ...core.messages import Assistant, Developer, Image, Message, Reference, System, ToolCall, ToolResult, User
 from ...errors import bad_request
 from ..body import Fields, check_depth, objects_in, string_in
 from ..dialect import Request
@@ -18,6 +19,8 @@ from .reply import ResponsesReply
 
 _LOGPROBS = "message.output_text.logprobs"
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
+_ITEM_ID = re.compile("(rs|msg|fc|ctc)_([0-9a-f]{32})([0-9]{2,9})")
+_PART_KINDS = {"rs": "reasoning", "msg": "content", "fc": "call", "ctc": "call"}
 _NAMES = {"messages": "input", "reasoning_effort": "reasoning.effort", "previous_turn": "previous_response_id"}
 _ECHOED: Fields = {
     **dict.fromkeys(["instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "top_p"]),
@@ -63,6 +66,7 @@ def parse_responses(body: Body) -> Request:
     conversation = replace(
         fields.conversation(body, history, toolset),
         previous_turn=fields.previous_response_id.removeprefix("resp_") if fields.previous_response_id else None,
+        has_references=Reference in map(type, history.messages),
         has_instructions=bool(fields.instructions),
     )
     ask = fields.ask(conversation, body, toolset.choice(fields.tool_choice, parallel=fields.parallel_tool_calls))
@@ -95,6 +99,8 @@ def _read_item(item: Fields, where: str) -> Item:
     message: Message
     if kind == "additional_tools":
         return Item(tools=list(objects_in(item, "tools", where)))
+    if kind == "item_reference" or item.keys() == {"id"}:
+        return Item((_reference(string_in(item, "id", where), where),))
     if kind in ("function_call_output", "custom_tool_call_output"):
         message = ToolResult(call_id=string_in(item, "call_id", where), where=where)
         return Item((message.with_parts(_content(item, "output", where, "tool")),))
@@ -104,6 +110,14 @@ def _read_item(item: Fields, where: str) -> Item:
         raise bad_request(f"{where}.role", "expected one of system, developer, user, assistant")
     message = {"system": System, "developer": Developer, "user": User}[role](where=where)
     return Item((message.with_parts(_content(item, "content", where, role)),))
+
+
+def _reference(item_id: str, where: str) -> Reference:
+    """An item's ID has its kind, its request's ID and its index in the output."""
+    found = _ITEM_ID.fullmatch(item_id)
+    if not found:
+        return Reference(where=where)
+    return Reference(request_id=found[2], part=(_PART_KINDS[found[1]], int(found[3])), where=where)
 
 
 def _part_of_turn(item: Fields, kind: Any, where: str) -> Assistant:

@@ -15,7 +15,7 @@ from tokenkeep.vocabulary import Pieces
 
 from ...core.messages import Message
 from ...errors import ApiError
-from ..records import Attempt, Call, Episode, FailedCall, Lineage, NewTurns, Node, Settings, StoredTurn
+from ..records import Attempt, Call, Episode, FailedCall, Lineage, NewTurns, Node, Settings, StoredReply, StoredTurn
 from ..store import Store, already_answered, check_vocabulary, ended, fingerprint, not_found
 from ..tree import Nearest, Outline, Tree
 from . import calls, errors
@@ -88,6 +88,10 @@ class SqliteStore(Store):
     def stored_replies(self, episode: Episode, request_id: str) -> list[StoredTurn]:
         with self._turns_of(episode) as turns:
             return [turn for _, turn in sorted(turns.read(request_id).items())]
+
+    def first_replies(self, episode: Episode, request_ids: Collection[str]) -> dict[str, StoredReply]:
+        with self._turns_of(episode) as turns:
+            return turns.first_replies(request_ids)
 
     def ancestry(self, episode: Episode, turn: int) -> list[Node]:
         with self._turns_of(episode) as turns:

@@ -20,10 +20,11 @@ from ..records import (
     Outcome,
     Position,
     StoredPrompt,
+    StoredReply,
     StoredTurn,
     Tokens,
 )
-from ..stored_messages import restore
+from ..stored_messages import restore, restore_reply
 from ..tree import Nearest, Outline
 from . import errors
 from .arrays import add_arrays, read_columns
@@ -76,6 +77,17 @@ class Turns:
     def replies_to(self, request_id: str) -> list[Node]:
         query = f"SELECT turns.key, prompt, answer FROM {_WITH_TURNS} WHERE prompts.episode = ? AND request = ?"
         return [self._node(*row) for row in sorted(self._select(query, request_id))]
+
+    def first_replies(self, request_ids: Collection[str]) -> dict[str, StoredReply]:
+        query = """
+            SELECT request, message, outcome FROM prompts
+            CROSS JOIN turns ON turns.key = (SELECT min(key) FROM turns WHERE prompt = prompts.key)
+            WHERE prompts.episode = ? AND request IN (SELECT value FROM json_each(?))
+        """
+        return {
+            request: StoredReply(restore_reply(message), json.decode(outcome, type=Outcome).parts)
+            for request, message, outcome in self._select(query, listed(request_ids))
+        }
 
     def ancestry(self, key: int) -> list[Node]:
         return [self._node(*row) for row in self._lineage("turn, prompt, answer", key)]
