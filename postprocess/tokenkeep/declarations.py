@@ -31,6 +31,8 @@ class Block(_Declared, frozen=True):
     """After the answer and any calls, before the EOS."""
     lone_close: bool = False
     """A turn that has no reasoning may begin with `close` alone."""
+    closed_by_calls: bool = False
+    """Their opener ends the reasoning, as `answer_open` does. Otherwise calls in it may be drafts."""
 
     def __post_init__(self) -> None:
         if not self.open.strip() or not self.close.strip():
@@ -159,6 +161,8 @@ class Calls(_Declared, frozen=True, kw_only=True):
     """The head may instead be followed by a JSON array of envelopes."""
     bare: bool = False
     """The opener is optional before a call to an offered tool: for an envelope, only at the answer's start."""
+    other_openers: tuple[str, ...] = ()
+    """Of the section, in the family's other versions. One of these is a slip."""
 
     def __post_init__(self) -> None:
         if not literals(self.section_open or self.head):

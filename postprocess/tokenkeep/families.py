@@ -70,6 +70,7 @@ REASONING_FORMATS: dict[str, Block | Series] = {
         answer_open="<|open|>response<|sep|>",
         answer_close="<|close|>response<|sep|>",
         turn_close="<|close|>message<|sep|>",
+        closed_by_calls=True,
     ),
     "cohere_command4": _COHERE_BLOCK,
     "cohere_command4:response": replace(
@@ -118,6 +119,7 @@ def _coder(wrapper: str, *, pad: str = "", python_values: bool = False) -> Calls
 
 
 def _dsml(prefix: str, section: str) -> Calls:
+    openers = (f"<｜DSML｜{gap}{name}>" for gap in ("", " ") for name in ("function_calls", "tool_calls", "calls"))
     return Calls(
         section_open=(f"<{prefix}{section}>", "\n"),
         head=(f'<{prefix}invoke name="',),
@@ -126,6 +128,7 @@ def _dsml(prefix: str, section: str) -> Calls:
         tail=(f"</{prefix}invoke>",),
         between="\n",
         section_close=("\n", f"</{prefix}{section}>"),
+        other_openers=tuple(each for each in openers if each != f"<{prefix}{section}>"),
     )
 
 

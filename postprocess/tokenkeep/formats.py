@@ -8,7 +8,7 @@ from typing import Self
 
 import msgspec
 
-from .declarations import Block, Calls, Series, markers_of
+from .declarations import Block, Calls, Series, literals, markers_of
 from .families import REASONING_FORMATS, TOOL_FORMATS
 from .options import Options
 
@@ -73,6 +73,14 @@ class Format:
     @cached_property
     def markers(self) -> tuple[bytes, ...]:
         return markers_of(self.block, self.calls, self.series)
+
+    @property
+    def after_reasoning(self) -> tuple[bytes, ...]:
+        """The openers that end a block's reasoning even if its closer is missing."""
+        if not self.block:
+            return ()
+        of_calls = (self.calls.opener,) if self.calls and self.block.closed_by_calls else ()
+        return *literals((self.block.answer_open,)), *of_calls
 
     @property
     def turn_ends(self) -> tuple[bytes, ...]:

@@ -4,27 +4,20 @@ import json
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from support.cost import lines_a_token
-from support.writers import WRITERS, parsers_of, write_turn
+from support.slips import CALL, EXAMPLES, REPAIRED, read, read_by_the_laws, script, written
+from support.writers import WRITERS, write_turn
 from tokenkeep import CallPart, Completion, Keeper
 from tokenkeep.declarations import literals
 from tokenkeep.families import TOOL_FORMATS
 from tokenkeep.keeper import plain_run
-from tokenkeep.parsing.bodies.json import INVALID, load
-from tokenkeep.testing import Stream
 
-TYPES = {"text": "string", "name": "string", "count": "integer", "dry": "boolean", "map": "object", "list": "array"}
-SCHEMA = {"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}}
-TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("sh", "fs.read-file")]
 TAGGED = ["qwen3_coder", "glm45", "glm47", "deepseekv32", "deepseekv4", "deepseekv41", "minimax-m2"]
 SERIES = "gpt-oss", "muse", "inkling"
 WRAPPED = [style for style in WRITERS if not style.startswith(("llama3", "pythonic", "olmo3", *SERIES))]
-CALL = ("sh", {"text": "rm a > b", "dry": True, "name": "x"})
-REPAIRED = ["repaired_call"]
-EXAMPLES = settings(max_examples=settings().max_examples // 10)
 
 TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
 # With what JSON and Python have in place of tags: brackets, a string's first quote, and a literal.
@@ -43,28 +36,6 @@ arguments = st.fixed_dictionaries(
     {"text": words}, optional={"count": st.integers(), "name": words, "dry": st.booleans(), "list": st.just([1, "a"])}
 )
 calls = st.lists(st.tuples(st.sampled_from(["sh", "fs.read-file"]), arguments), min_size=1, max_size=2)
-
-
-def script(style, output, **options):
-    return Stream.script(output, **{"tools": TOOLS, **parsers_of(style), **options})
-
-
-def summary(result):
-    """Arguments that no client could run are None."""
-    found = [(call.name, None if (value := load(call.arguments)) is INVALID else value) for call in result.calls]
-    return result.content, found, [warning.code for warning in result.finish.warnings]
-
-
-def read(style, output, **options):
-    return summary(Completion.of(script(style, output, **options).deltas()))
-
-
-def read_by_the_laws(style, output, **options):
-    return summary(script(style, output, **options).assert_laws())
-
-
-def written(style, *calls):
-    return write_turn(style, "", "", calls)
 
 
 def each_tag_damaged(output, damage, pattern=TAG):

@@ -51,7 +51,8 @@ class CallReader(FrameReader):
 
     def _section(self) -> Reading[bool]:
         scanner = self._scanner
-        yield from scanner.expect(*literals(self._format.section_open))
+        if not (yield from scanner.take(*self._other_openers)):
+            yield from scanner.expect(*literals(self._format.section_open))
         yield from scanner.skip()
         named = yield from self._headed_call()
         while True:

@@ -9,6 +9,7 @@ from ..events import Notice
 from .bodies import READERS
 from .call import Call, Edges, damaged
 from .heads import Heads
+from .mended import MendedCall
 from .pen import Pen
 from .scanner import Reading, Scanner
 
@@ -36,6 +37,7 @@ class FrameReader(ABC):
         self._heads = Heads(scanner, calls, schemas)
         self._head, self._tail = literals(calls.head), literals(calls.tail)
         self._section_close = literals(calls.section_close)
+        self._other_openers = literals(calls.other_openers) if repairs else ()
         self._in_reasoning = bool(within.reasoning_closer)
         self._outer = (*within.reasoning_closer, *within.message_closers, *within.message_openers)
         closers, openers = self._own_edges()
@@ -72,7 +74,7 @@ class FrameReader(ABC):
         self._wrapped = bool((yield from self._scanner.peek(self._format.opener)))
 
     def _new_call(self) -> Call:
-        call = Call(self._scanner, self._pen, self._schemas, self.edges, repairs=self._repairs)
+        call = MendedCall(self._scanner, self._pen, self._schemas, self.edges, repairs=self._repairs)
         if not self._wrapped and not self._format.bare:
             call.note(damaged(self._format.opener))
         if self.slip:

@@ -5,13 +5,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..declarations import Calls, Python, Tags, literals
+from ..declarations import Braces, Calls, Python, Tags, literals
 from .bodies.keys import Keys
 from .bodies.schema import properties_of
 from .garbled import FRAGMENT, WORD, has_word, name_finder, take_garbled
 from .scanner import Reading, Scanner
 
 _NAME = re.compile(rb'[^\n<>"`\[\]{}]*')
+_NAME_BEFORE_BRACKET = re.compile(rb'[^\n<>"`\[\]{}(]*')
 _FUNCTION_NAME = re.compile(rb"[^\s<>\"`\[\]{}(),]*")
 _TAG_END = re.compile(rb"""(:\d+)?["']?( ?/?>)?""")
 
@@ -24,12 +25,17 @@ class Heads:
         self._format = calls
         self._schemas = schemas
         self._separator, self._tail = literals(calls.separator), literals(calls.tail)
+        self._name, self._body_openers = _NAME, calls.body.markers[:1]
+        if isinstance(calls.body, Python):
+            self._name = _FUNCTION_NAME
+        elif isinstance(calls.body, Braces) and not any("(" in name for name in schemas):
+            self._name, self._body_openers = _NAME_BEFORE_BRACKET, (*self._body_openers, b"(")
 
     def read_name(self) -> Reading[str | None]:
         """After the head: any name, and its separator."""
         scanner, calls = self._scanner, self._format
         start = scanner.position
-        yield from scanner.skip(_FUNCTION_NAME if isinstance(calls.body, Python) else _NAME)
+        yield from scanner.skip(self._name)
         name = scanner.text_since(start).strip()
         if isinstance(calls.body, Tags) and calls.body.escaped and name not in self._schemas:
             name = html.unescape(name)
@@ -42,7 +48,7 @@ class Heads:
         if self._separator and (yield from scanner.peek(self._separator[0])):
             known = yield from scanner.expect(*self._separator)
         else:  # without a separator, only what follows shows that the name is over
-            follows = yield from scanner.peek(*self._tail[-1:], *calls.body.markers[:1])
+            follows = yield from scanner.peek(*self._tail[-1:], *self._body_openers)
             known = bool(follows) or any(map(scanner.stopped_on, self._tail[-1:]))
         return name if known else None
 
@@ -96,7 +102,7 @@ class Heads:
         tail = self._tail if body.markers else self._tail[-1:]
         ends = (*tail, *literals(self._format.section_close))
         # A head that closes itself may have the next one right behind it.
-        if (yield from scanner.peek(b"{", *body.markers[:1], *ends, literals(self._format.head)[0])):
+        if (yield from scanner.peek(b"{", *self._body_openers, *ends, literals(self._format.head)[0])):
             return True
         if not isinstance(body, Tags):
             return False

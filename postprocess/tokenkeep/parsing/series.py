@@ -12,12 +12,14 @@ from ..options import Options
 from ..vocabulary import Vocabulary
 from .base import FRAMING, ReadingParser
 from .bodies.json import read_arguments
-from .call import Call, Edges, damaged, schemas_of
+from .call import Edges, damaged, schemas_of
 from .calls import reader_for
 from .frame import Surroundings
-from .garbled import WORD
+from .mended import MendedCall
 from .scanner import Reading
 from .start import PREFILL_IN_CALL
+
+_NAME = re.compile(rb"[\w.:/-]{0,128}")
 
 
 class Headers:
@@ -108,7 +110,7 @@ class SeriesParser(ReadingParser):
     def _header_begins(self) -> Reading[bool]:
         scanner = self.scanner
         if not self._series.recipient:  # a call's header then begins with the bare name
-            name = yield from scanner.ahead(WORD)
+            name = yield from scanner.ahead(_NAME)
             scanner.position += len(name)
             if name:
                 return bool((yield from scanner.peek(self._body_openers[-1])))
@@ -118,7 +120,8 @@ class SeriesParser(ReadingParser):
         scanner, pen, series = self.scanner, self.pen, self._series
         start = pen.marked
         scanner.position = start
-        call = Call(scanner, pen, self._schemas, Edges(self._closers, self._headers.openers), repairs=self._repairs)
+        edges = Edges(self._closers, self._headers.openers)
+        call = MendedCall(scanner, pen, self._schemas, edges, repairs=self._repairs)
         body_start = series.calls.opener if series.calls else b"{"
         marker = yield from scanner.until(*self._body_openers, *self._closers, body_start)
         if marker == body_start and marker not in self._body_openers:
@@ -145,10 +148,10 @@ class SeriesParser(ReadingParser):
         else:
             yield from self._json_call(call, self._headers.tool(header) or "")
 
-    def _json_call(self, call: Call, name: str) -> Reading[None]:
+    def _json_call(self, call: MendedCall, name: str) -> Reading[None]:
         scanner = self.scanner
         self._called = True
-        call.open(name)
+        call.open(name, may_have_prefix=False)  # one with a prefix is built in, such as `browser.search`
         whole = yield from read_arguments(call, self._closers)
         call.valid &= whole
         yield from scanner.skip()

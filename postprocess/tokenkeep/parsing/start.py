@@ -40,7 +40,11 @@ def find_start(vocabulary: Vocabulary, options: Options, format: Format, prompt_
     after_marker = 0
     reasoning = False
     opener, closer = block.pair if block else (b"", b"")
-    while block and (marker := scanner.find(scanner.markers(closer if reasoning else opener))):
+    ends = closer, *format.after_reasoning
+    while block and (marker := scanner.find(scanner.markers(*ends if reasoning else (opener,)))):
+        if reasoning and marker != closer:
+            reasoning, after_marker = False, scanner.position
+            break
         words = len(scanner.data[after_marker or _after_header(scanner) : scanner.position].split())
         # Before the first marker, one word may be the role's name, and only a prefill can have put more there.
         after_answer = words > 0 if after_marker else options.continue_final_message and words > 1

@@ -8,7 +8,7 @@ from ..formats import Format
 from ..ledger import Ledger
 from ..options import Options
 from .base import FRAMING, ReadingParser
-from .call import schemas_of
+from .call import damaged, schemas_of
 from .calls import CallReader, reader_for
 from .frame import Surroundings
 from .scanner import Markers, Reading
@@ -22,7 +22,9 @@ class TurnParser(ReadingParser):
         self._calls = format.calls if options.tools else None
         self._schemas = schemas_of(options.tools) if self._calls else {}
         self._repairs = options.repairs
-        self._call_opener = (self._calls.opener,) if self._calls else ()
+        self._call_openers: tuple[bytes, ...] = ()
+        if self._calls:
+            self._call_openers = (self._calls.opener, *literals(self._calls.other_openers if self._repairs else ()))
         # A block that is delivered as content is followed all the same, for what may come in it or after it.
         self._separate = options.separate_reasoning
         self._block = block if self._separate or self._calls or (block and block.answer_open) else None
@@ -30,8 +32,10 @@ class TurnParser(ReadingParser):
         self._start = start
         self._answer_opener = literals((block.answer_open,)) if block else ()
         self._answer_closers = literals((block.answer_close, block.turn_close)) if block else ()
+        self._after_reasoning = format.after_reasoning if self._calls else self._answer_opener
+        self._slip = ""
         inner_opener = self._calls.inner_opener if self._calls and self._repairs else ()
-        super().__init__(ledger, options, visible=(*markers_of(block), *self._call_opener, *inner_opener))
+        super().__init__(ledger, options, visible=(*markers_of(block), *self._call_openers, *inner_opener))
 
     def read(self) -> Reading[None]:
         place = self._start.place
@@ -67,7 +71,7 @@ class TurnParser(ReadingParser):
         return marker
 
     def _closes_answer(self, marker: bytes) -> Reading[bool]:
-        scanner, following = self.scanner, (*self._answer_closers, *self._call_opener)
+        scanner, following = self.scanner, (*self._answer_closers, *self._call_openers)
         scanner.position += len(marker)
         yield from self.skip_blank()
         return bool((yield from scanner.peek(*following))) or any(map(scanner.ends_inside, following))
@@ -90,10 +94,16 @@ class TurnParser(ReadingParser):
             self.pen.say("content", self.scanner.position)
 
     def _reasoning(self, closer: bytes) -> Reading[None]:
-        markers = self.scanner.markers(closer, *self._call_opener)
+        stump = closer[: max(0, closer.rfind(b"<"))]  # of a closer of several tags
+        unclosed = {before + opener: before for before in (b"", stump) for opener in self._after_reasoning}
+        markers = self.scanner.markers(closer, *unclosed, *self._call_openers)
         while marker := (yield from self.prose(self._thought, markers, framed=True)):
             if marker == closer:
                 yield from self._pass_block_marker(closer)
+                return
+            if marker in unclosed:
+                self._slip = damaged(closer)
+                yield from self._pass_block_marker(unclosed[marker])
                 return
             if self._calls and (yield from self._calls_in_reasoning(self._calls, closer)):
                 return
@@ -107,12 +117,14 @@ class TurnParser(ReadingParser):
         draft.mark("markup", scanner.position)
         while named := (yield from reader.read()):
             yield from scanner.skip()
-            if not (yield from scanner.peek(calls.opener)):
+            if not (yield from scanner.peek(*self._call_openers)):
                 break
         after_calls = scanner.position
         if named:
             yield from scanner.take(closer)
             yield from self.skip_blank()
+            if (yield from scanner.take(*self._answer_closers[-1:])):
+                yield from self.skip_blank()
         if named and scanner.at_eos:
             self.pen.adopt(draft)
             self.pen.mark("markup", scanner.position)
@@ -124,6 +136,7 @@ class TurnParser(ReadingParser):
     def _text_and_calls(self, calls: Calls, *, answered: bool) -> Reading[None]:
         scanner = self.scanner
         reader = reader_for(scanner, self.pen, calls, self._schemas, Surroundings(), repairs=self._repairs)
+        reader.slip = self._slip
         of_bare = reader if calls.bare and isinstance(reader, CallReader) else None
         unwrapped = None
         if not of_bare and (self._repairs or calls.bare):
@@ -150,7 +163,7 @@ class TurnParser(ReadingParser):
     def _text_before_call(self, calls: Calls, unwrapped: Unwrapped | None, *, answered: bool) -> Reading[bool]:
         """Returns whether a call follows."""
         scanner = self.scanner
-        if not answered and (yield from scanner.peek(calls.opener)):
+        if not answered and (yield from scanner.peek(*self._call_openers)):
             return True
         if not unwrapped:
             return bool((yield from self._answer(scanner.markers(calls.opener, *self._answer_closers))))
@@ -158,10 +171,10 @@ class TurnParser(ReadingParser):
             unwrapped.text_starts()
             if (yield from unwrapped.begins()):
                 return True
-        anywhere = calls.opener, *calls.inner_opener, *self._answer_closers
+        anywhere = *self._call_openers, *calls.inner_opener, *self._answer_closers
         markers = scanner.markers(*anywhere, line_starts=unwrapped.line_starts)
         while marker := (yield from self._answer(markers)):
-            if marker == calls.opener or (yield from unwrapped.begins()):
+            if marker in self._call_openers or (yield from unwrapped.begins()):
                 return True
             scanner.position += len(marker)
         return False

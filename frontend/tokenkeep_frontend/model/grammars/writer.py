@@ -23,7 +23,8 @@ class Writer:
         self._arguments = Arguments(self.literal)
 
     def reasoning(self, block: Block, *, opened: bool) -> Rule:
-        rest = sequence(self.literal.text_without(block.close), self.literal(block.close), _FRAMING)
+        text = self.literal.text_without(*filter(None, (block.close, block.answer_open)))
+        rest = sequence(text, self.literal(block.close), _FRAMING)
         if opened:
             return rest
         whole = sequence(_FRAMING, self.literal(block.open), rest)

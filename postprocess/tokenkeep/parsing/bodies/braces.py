@@ -1,33 +1,76 @@
 """Arguments as Gemma writes them: `{key:1,other:<|"|>raw text<|"|>}`."""
 
+import re
+from functools import partial
 from json.encoder import encode_basestring
+from typing import Any
 
 from ...declarations import Braces
 from ..call import Call
 from ..scanner import Reading
 from .literals import Literals
+from .lone_quote import LoneQuote
+from .schema import ANY, STRING, Types, items_of, member_of, properties_of, types_in
+
+_PLAIN_QUOTES = (b'"', b"'")
+_QUOTED_KEY = re.compile(rb""""[^"<\\\n]{0,128}"?|'[^'<\\\n]{0,128}'?""")
 
 
 def read(call: Call, body: Braces, tail: tuple[bytes, ...]) -> Reading[bool]:
-    yield from call.scanner.skip()
-    if (yield from call.scanner.peek(*call.ends)):
+    scanner, reader = call.scanner, _Braces(call, body)
+    yield from scanner.skip()
+    if (yield from scanner.peek(*call.ends)):
         call.add("{}")
         return True
-    return bool((yield from call.scanner.peek(b"{"))) and (yield from _Braces(call, body).value())
+    opener = yield from scanner.take(b"{", b"(")
+    if opener == b"{":
+        return (yield from reader.members(call.schema, b"}"))
+    if not opener or not call.repair("its arguments are in round brackets"):
+        return False
+    if (yield from scanner.expect(b"{")):
+        return (yield from reader.members(call.schema, b"}")) and (yield from scanner.expect(b")"))
+    return (yield from reader.members(call.schema, b")"))
 
 
 class _Braces(Literals):
     def __init__(self, call: Call, body: Braces) -> None:
         super().__init__(call)
         self._quote = body.quote.encode()
+        self._lone_quote = LoneQuote(call, self._quote)
 
-    def value(self) -> Reading[bool]:
-        opener = yield from self._scanner.take(b"{", b"[", self._quote)
+    def members(self, schema: Any, closer: bytes) -> Reading[bool]:
+        return self.items("{}", closer, partial(self._member, schema))
+
+    def _value(self, schema: Any) -> Reading[bool]:
+        scanner, call = self._scanner, self._call
+        if (yield from scanner.take(self._quote)):
+            return (yield from self._string())
+        if (yield from scanner.look(self._lacks_first_quote(types_in(schema, call.schema)))):
+            return call.repair(f"a string lacks its first {self._quote.decode()}") and (yield from self._string())
+        opener = yield from scanner.take(b"{", b"[", *_PLAIN_QUOTES)
         if opener == b"{":
-            return (yield from self.items("{}", b"}", self._member))
+            return (yield from self.members(schema, b"}"))
         if opener == b"[":
-            return (yield from self.items("[]", b"]", self.value))
-        return (yield from self._string() if opener else self.word())
+            return (yield from self.items("[]", b"]", partial(self._value, items_of(schema, call.schema))))
+        if opener:
+            return call.repair("a string is in plain quotes") and (yield from self.escaped_string(opener, self._quote))
+        return (yield from self.word())
+
+    def _lacks_first_quote(self, types: Types) -> Reading[bool]:
+        if "string" not in types and types != ANY:
+            return False
+        if types != STRING and (yield from self._scanner.look(self._is_other_value())):
+            return False
+        return (yield from self._lone_quote.closes_string(nested=self._depth > 1))
+
+    def _is_other_value(self) -> Reading[bool]:
+        scanner = self._scanner
+        if (yield from scanner.peek(b"{", b"[")):
+            return True
+        if not (yield from self.take_word()):
+            return False
+        yield from scanner.skip()
+        return bool((yield from scanner.peek(b",", b"}", b"]", b")")))
 
     def _string(self) -> Reading[bool]:
         self._call.add('"')
@@ -37,19 +80,41 @@ class _Braces(Literals):
         self._call.add('"')
         return True
 
-    def _member(self) -> Reading[bool]:
+    def _member(self, schema: Any) -> Reading[bool]:
         scanner, call = self._scanner, self._call
-        if (yield from scanner.take(self._quote)):
-            if not (yield from self._string()) or not (yield from scanner.expect(b":")):
-                return False
-            call.add(": ")
-        else:
-            start = scanner.position
-            found = yield from scanner.until(b":", b",", b"{", b"}", b"\n", self._quote, *call.ends)
-            key = scanner.text_since(start).strip()
-            if found != b":" or '"' in key:
-                return False
-            scanner.position += 1
-            call.add(f"{encode_basestring(key)}: ")
+        if (key := (yield from self._key(schema))) is None:
+            return False
         yield from scanner.skip()
-        return (yield from self.value())
+        sign = yield from scanner.take(b":", b"=")
+        if not sign or (sign == b"=" and not call.repair("= stands for :")):
+            return False
+        call.add(f"{encode_basestring(key)}: ")
+        yield from scanner.skip()
+        return (yield from self._value(member_of(schema, key, call.schema)))
+
+    def _key(self, schema: Any) -> Reading[str | None]:
+        scanner = self._scanner
+        if (yield from scanner.take(self._quote)):
+            parts: list[str] = []
+            yield from self.text_until(self._quote, send=lambda text, _: parts.append(text))
+            return "".join(parts) if (yield from scanner.take(self._quote)) else None
+        quoted = yield from scanner.ahead(_QUOTED_KEY)
+        if len(quoted) > 1 and quoted[0] == quoted[-1]:
+            scanner.position += len(quoted)
+            return quoted[1:-1].decode(errors="replace") if self._call.repair("a key is in plain quotes") else None
+        return (yield from self._bare_key(schema))
+
+    def _bare_key(self, schema: Any) -> Reading[str | None]:
+        """It may hold an equals sign itself, if a colon follows and no declared key ends at that sign."""
+        scanner = self._scanner
+        start = scanner.position
+        found = yield from scanner.until(b":", b",", b"{", b"}", b"\n", self._quote, *self._call.ends)
+        key = scanner.text_since(start).strip()
+        before, sign, after = key.partition("=")
+        if sign and before:
+            declared = properties_of(schema, self._call.schema)
+            is_value = before.strip() in declared or after.lstrip().startswith(("'", '"'))
+            if found != b":" or (is_value and key not in declared):
+                scanner.position = scanner.data.index(b"=", start)
+                key = before.strip()
+        return None if '"' in key else key

@@ -31,9 +31,12 @@ class Keys:
 
     def read(self, ends: tuple[bytes, ...]) -> Reading[Key | None]:
         """Any key, if its tags are intact."""
-        scanner, tags = self._scanner, self._tags
-        if not (yield from scanner.expect(*self._before_key)):
+        if not (yield from self._scanner.expect(*self._before_key)):
             return None
+        return (yield from self.read_after_opener(ends))
+
+    def read_after_opener(self, ends: tuple[bytes, ...]) -> Reading[Key | None]:
+        scanner, tags = self._scanner, self._tags
         yield from scanner.skip()
         start = scanner.position
         yield from scanner.until(*tags.markers, *ends, b"\n")

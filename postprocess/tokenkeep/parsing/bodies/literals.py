@@ -1,31 +1,32 @@
 """What the readers of Python's and Gemma's literals share. Both are passed on as JSON, as they are read."""
 
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from json.encoder import encode_basestring
 
 from ..call import Call
 from ..scanner import Reading
-from .json import INVALID, load
+from .json import INVALID, encodable, load
 from .schema import PYTHON_WORDS
+
+Send = Callable[[str, int], None]
 
 MOST_DEPTH = 64
 """Each token costs a step through every level."""
 
 _WORD = re.compile(rb"[-+.\w]*")
+_ESCAPE = re.compile(rb"\\(?:x[0-9a-fA-F]{0,2}|u[0-9a-fA-F]{0,4}|U[0-9a-fA-F]{0,8}|[0-7]{1,3}|[\n\\'\"abfnrtv])?")
+_LETTERS = {"\n": "", "a": "\a", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
+_DIGITS = {"x": 2, "u": 4, "U": 8}
 
 
-class Literals(ABC):
+class Literals:
     """Each method returns whether it reached its value's proper end. If not, the JSON is left open."""
 
     def __init__(self, call: Call) -> None:
         self._call = call
         self._scanner = call.scanner
         self._depth = 0
-
-    @abstractmethod
-    def value(self) -> Reading[bool]: ...
 
     def items(self, brackets: str, closer: bytes, read_item: Callable[[], Reading[bool]]) -> Reading[bool]:
         """From behind an opening bracket. JSON has `brackets` around the items, and no comma after the last."""
@@ -52,7 +53,12 @@ class Literals(ABC):
             comma = ", "
 
     def word(self) -> Reading[bool]:
-        """A number, or a word for true, false or null. One that the output's end may have cut is none."""
+        if spelled := (yield from self.take_word()):
+            self._call.add(spelled)
+        return bool(spelled)
+
+    def take_word(self) -> Reading[str]:
+        """As JSON, a number or a word for true, false or null. One that the output's end may have cut is none."""
         scanner = self._scanner
         start = scanner.position
         yield from scanner.skip(_WORD)
@@ -60,11 +66,25 @@ class Literals(ABC):
         spelled = PYTHON_WORDS.get(text, text)
         if scanner.exhausted or load(spelled) is INVALID:
             scanner.position = start
-            return False
-        self._call.add(spelled)
-        return True
+            return ""
+        return spelled
 
-    def text_until(self, *markers: bytes, send: Callable[[str, int], None]) -> Reading[bytes]:
+    def escaped_string(self, quote: bytes, *foreign: bytes) -> Reading[bool]:
+        """From behind its first quote, with Python's escapes. Any of `foreign` breaks it."""
+        self._call.add('"')
+        while (marker := (yield from self.text_until(quote, b"\\", *foreign, send=self.send_unescaped))) == b"\\":
+            yield from self.escape(self.send_unescaped)
+        if marker == quote:
+            self._scanner.position += len(quote)
+            self._call.add('"')
+        return marker == quote
+
+    def escape(self, send: Send) -> Reading[None]:
+        written = (yield from self._scanner.ahead(_ESCAPE)).decode()
+        self._scanner.position += len(written)
+        send(_unescaped(written), self._scanner.position)
+
+    def text_until(self, *markers: bytes, send: Send) -> Reading[bytes]:
         """Within a string: send its text up to one of these, and return that. Empty if the call ends first."""
         scanner, call = self._scanner, self._call
         edges, sent = call.edges, scanner.position
@@ -84,3 +104,17 @@ class Literals(ABC):
 
     def send_text(self, text: str, end: int) -> None:
         self._call.add(encode_basestring(text)[1:-1], end)
+
+    def send_unescaped(self, text: str, end: int) -> None:
+        self._call.add(encodable(encode_basestring(text)[1:-1]), end)
+
+
+def _unescaped(written: str) -> str:
+    """As in Python, an escape that means nothing stands for itself."""
+    kind = written[1:2]
+    if kind.isdigit():
+        return chr(int(written[1:], 8))
+    if kind in _DIGITS:
+        is_whole = len(written) == 2 + _DIGITS[kind] and int(written[2:], 16) <= 0x10FFFF
+        return chr(int(written[2:], 16)) if is_whole else written
+    return _LETTERS.get(kind, kind or written)

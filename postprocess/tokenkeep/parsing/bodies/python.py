@@ -1,24 +1,18 @@
 """Arguments as in a Python call: `(key=1, other='text')`. JSON's literals are read too."""
 
 import re
-from collections.abc import Callable
 from json.encoder import encode_basestring
 
 from ...declarations import Python
 from ..call import Call
 from ..scanner import Reading
 from .json import encodable
-from .literals import Literals
+from .literals import Literals, Send
 from .printed import python_to_json
 from .schema import ANY, Types, properties_of, to_json, types_of
 
-Send = Callable[[str, int], None]
-
 _KEY = re.compile(rb"""[^\s=(),'"\[\]{}<>]{0,128}""")
 _QUOTES = (b'"""', b"'''", b'"', b"'")
-_ESCAPE = re.compile(rb"\\(?:x[0-9a-fA-F]{0,2}|u[0-9a-fA-F]{0,4}|U[0-9a-fA-F]{0,8}|[0-7]{1,3}|[\n\\'\"abfnrtv])?")
-_LETTERS = {"\n": "", "a": "\a", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
-_DIGITS = {"x": 2, "u": 4, "U": 8}
 
 
 def read(call: Call, body: Python, tail: tuple[bytes, ...]) -> Reading[bool]:
@@ -52,7 +46,7 @@ class _Python(Literals):
             return (yield from self.items("{}", b"}", self._member))
         if opener in (b"[", b"("):
             return (yield from self.items("[]", b"]" if opener == b"[" else b")", self.value))
-        return (yield from self._string(opener) if opener else self.word())
+        return (yield from self.escaped_string(opener) if opener else self.word())
 
     def _key(self) -> Reading[str]:
         """With its equals sign."""
@@ -63,20 +57,11 @@ class _Python(Literals):
     def _member(self) -> Reading[bool]:
         scanner = self._scanner
         quote = yield from scanner.take(*_QUOTES)
-        if not quote or not (yield from self._string(quote)) or not (yield from scanner.expect(b":")):
+        if not quote or not (yield from self.escaped_string(quote)) or not (yield from scanner.expect(b":")):
             return False
         self._call.add(": ")
         yield from scanner.skip()
         return (yield from self.value())
-
-    def _string(self, quote: bytes) -> Reading[bool]:
-        self._call.add('"')
-        while (marker := (yield from self.text_until(quote, b"\\", send=self._send))) == b"\\":
-            yield from self._escape(self._send)
-        if marker:
-            self._scanner.position += len(quote)
-            self._call.add('"')
-        return bool(marker)
 
     def _printed(self, types: Types) -> Reading[bool]:
         """A value between quotes, which is held if it is not meant as a string."""
@@ -84,7 +69,7 @@ class _Python(Literals):
         scanner.position += 1
         if "string" in types or types == ANY:
             call.add('"')
-            whole = yield from self._between_quotes(self._send)
+            whole = yield from self._between_quotes(self.send_unescaped)
             call.add('"' if whole else "")
             return whole
         start = scanner.position
@@ -105,7 +90,7 @@ class _Python(Literals):
         while marker := (yield from self.text_until(b'"', *() if is_raw else (b"\\", b"\n"), send=send)):
             if marker == b"\\":
                 has_escapes = True
-                yield from self._escape(send)
+                yield from self.escape(send)
                 continue
             if marker == b'"' and (yield from scanner.look(self._closes(is_raw=is_raw))):
                 scanner.position += 1
@@ -133,22 +118,3 @@ class _Python(Literals):
         yield from scanner.skip()
         name = yield from scanner.ahead(_KEY)
         return not is_raw or name.decode(errors="replace") in self._call.schemas
-
-    def _escape(self, send: Send) -> Reading[None]:
-        written = (yield from self._scanner.ahead(_ESCAPE)).decode()
-        self._scanner.position += len(written)
-        send(_unescaped(written), self._scanner.position)
-
-    def _send(self, text: str, end: int) -> None:
-        self._call.add(encodable(encode_basestring(text)[1:-1]), end)
-
-
-def _unescaped(written: str) -> str:
-    """As in Python, an escape that means nothing stands for itself."""
-    kind = written[1:2]
-    if kind.isdigit():
-        return chr(int(written[1:], 8))
-    if kind in _DIGITS:
-        is_whole = len(written) == 2 + _DIGITS[kind] and int(written[2:], 16) <= 0x10FFFF
-        return chr(int(written[2:], 16)) if is_whole else written
-    return _LETTERS.get(kind, kind or written)

@@ -67,6 +67,14 @@ def properties_of(schema: Any, root: Any = None) -> dict[str, tuple[Any, bool]]:
     return {key: (value, key in required) for properties in declared for key, value in properties.items()}
 
 
+def lists_all_members(schema: Any) -> bool:
+    """Whether it has `properties`, and does not say that there may be others."""
+    options = list(_options(schema, schema))
+    if any(each.get("additionalProperties", False) is not False or "patternProperties" in each for each in options):
+        return False
+    return any("properties" in each for each in options)
+
+
 def alternatives_of(schema: Any, root: Any) -> list[dict[str, Any]]:
     """The plain schemas, any one of which a value may fit."""
     combining = {"$ref", "anyOf", "oneOf", "allOf"}

@@ -4,7 +4,7 @@ from json.encoder import encode_basestring
 
 from ...declarations import Tags, literals
 from ..call import Call, damaged
-from ..garbled import WORD, is_word
+from ..garbled import WORD, has_word, is_word
 from ..scanner import Reading
 from .json import read_object
 from .keys import Key, Keys
@@ -29,7 +29,7 @@ def read(call: Call, tags: Tags, tail: tuple[bytes, ...]) -> Reading[bool]:
     comma = ""
     while not (yield from scanner.peek(*tail)):
         start = scanner.position
-        if (key := (yield from _key(call, keys))) is None:
+        if (key := (yield from _key(call, tags, keys))) is None:
             scanner.position = start
             if (yield from _ends_without_tail(call, tail)):
                 break
@@ -45,21 +45,25 @@ def read(call: Call, tags: Tags, tail: tuple[bytes, ...]) -> Reading[bool]:
 
 
 def _is_json(call: Call, keys: Keys) -> Reading[bool]:
-    """An object that is empty, or begins with a declared key."""
+    """An object that is empty, or begins with a declared key, or with a wrapper that does."""
     scanner = call.scanner
     if call.name not in call.schemas or not (yield from scanner.take(b"{")):
         return False
     yield from scanner.skip()
-    if (yield from scanner.take(b'"', b"'")):
-        return (yield from scanner.ahead(WORD)).decode() in keys.awaited
-    return bool((yield from scanner.peek(b"}")))
+    if not (yield from scanner.take(b'"', b"'")):
+        return bool((yield from scanner.peek(b"}")))
+    key = yield from scanner.ahead(WORD)
+    scanner.position += len(key)
+    if key.decode() not in keys.awaited and (yield from scanner.expect(b'"', b":", b"{", b'"')):
+        key = yield from scanner.ahead(WORD)
+    return key.decode() in keys.awaited
 
 
-def _key(call: Call, keys: Keys) -> Reading[Key | None]:
+def _key(call: Call, tags: Tags, keys: Keys) -> Reading[Key | None]:
     scanner = call.scanner
     start = scanner.position
     if (yield from scanner.peek(*call.ends)):
-        return None
+        return (yield from _key_after_calls_opener(call, tags, keys))
     key = yield from keys.read(call.ends)
     if key and (key.name in keys.awaited or is_word(key.name)):
         return key
@@ -69,6 +73,19 @@ def _key(call: Call, keys: Keys) -> Reading[Key | None]:
     scanner.position = after_key
     # With the tag's end missing, a key runs on into its value.
     return None if key and key.name.startswith(tuple(keys.awaited)) else key
+
+
+def _key_after_calls_opener(call: Call, tags: Tags, keys: Keys) -> Reading[Key | None]:
+    """A key whose tag begins as a call does."""
+    opener = yield from call.scanner.take(*call.edges.openers)
+    key = (yield from keys.read_after_opener(call.ends)) if opener else None
+    if not key:
+        return None
+    if any(map(has_word, literals(tags.before_value))):  # the tag after it says that it is a key
+        is_key = key.name in keys.awaited or (is_word(key.name) and not key.name.startswith(tuple(call.schemas)))
+    else:
+        is_key = key.name in keys.awaited and key.name not in call.schemas
+    return key if is_key and call.repair(f"{opener.decode()} stands before the key {key.name!r}") else None
 
 
 def _ends_without_tail(call: Call, tail: tuple[bytes, ...]) -> Reading[bool]:
