@@ -90,6 +90,8 @@ class Tags(_Body, frozen=True):
     """Keys and the call's name are escaped as in HTML."""
     python_values: bool = False
     """Lists and objects are written as Python prints them."""
+    around_text: Layout = ()
+    """A string may stand between these two, as in XML's CDATA."""
     around_json: Layout = ()
     """In place of the tags, the arguments may be one JSON object between these two."""
 
@@ -153,6 +155,8 @@ class Calls(_Declared, frozen=True, kw_only=True):
     """With this prefix, NAME is written `<prefix>NAME:N`. That is also the call's ID, with N counting over turns."""
     id_marker: str = ""
     """May follow NAME, with an ID of the model's own."""
+    name_marker: str = ""
+    """An ID of the model's own follows the head, and this follows the ID."""
     index_marker: str = ""
     """Follows NAME, with the call's number in its turn."""
     short_ids: bool = False
@@ -167,8 +171,10 @@ class Calls(_Declared, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not literals(self.section_open or self.head):
             raise ValueError("calls need a literal that opens them")
-        if bool(literals(self.section_open)) != bool(literals(self.section_close)):
-            raise ValueError("a section needs both an opener and a closer")
+        if literals(self.section_close) and not literals(self.section_open):
+            raise ValueError("a section's closer needs an opener")
+        if self.is_list and not literals(self.section_close):
+            raise ValueError("a list needs a closer")
         if isinstance(self.body, Tags | NestedTags) and not literals(self.tail):
             raise ValueError("tags need a tail, which shows where they end")
 
@@ -189,7 +195,7 @@ class Calls(_Declared, frozen=True, kw_only=True):
     @property
     def markers(self) -> tuple[bytes, ...]:
         outer = (*self.section_open, *self.head, *self.separator, *self.tail, *self.section_close)
-        return (*literals(outer), *self.body.markers, *literals((self.id_marker, self.index_marker)))
+        return *literals(outer), *self.body.markers, *literals((self.id_marker, self.name_marker, self.index_marker))
 
 
 class Series(_Declared, frozen=True, kw_only=True):
@@ -215,9 +221,15 @@ class Series(_Declared, frozen=True, kw_only=True):
     """The last message has one of these for its `end`."""
     header_markers: tuple[str, ...] = ()
     """Each begins a header, even where `start` or the last message's end is missing."""
+    between: str = ""
+    """White space before `start`."""
+    unnamed: bool = False
+    """A call's header does not name the tool."""
+    grouped: bool = False
+    """All calls are in one message."""
 
     def __post_init__(self) -> None:
-        if not (self.reasoning and self.answer and all(self.body_openers) and self.start.strip() and self.end.strip()):
+        if not all(map(literals, (self.reasoning[-1:], self.answer[-1:], (self.start,), (self.end,)))):
             raise ValueError("a series needs a start, an end, and a literal that ends each kind of header")
 
     @property
@@ -226,8 +238,8 @@ class Series(_Declared, frozen=True, kw_only=True):
 
     @property
     def body_openers(self) -> tuple[bytes, ...]:
-        last = self.after_name[-1].encode() if self.after_name else self.calls.opener if self.calls else b""
-        return tuple(dict.fromkeys((*literals((self.reasoning[-1], self.answer[-1])), last)))
+        of_calls = literals(self.after_name[-1:]) or ((self.calls.opener,) if self.calls else ())
+        return tuple(dict.fromkeys((*literals((self.reasoning[-1], self.answer[-1])), *of_calls)))
 
     @property
     def markers(self) -> tuple[bytes, ...]:

@@ -11,9 +11,7 @@ from support import frontend
 from support.growing import check_agents, renderings_of_late_turns
 from support.templates import with_template
 
-PATHS = {
-    path.stem: path for path in sorted(Path(__file__).resolve().parents[3].glob("shared/models/*templates/*.jinja"))
-}
+PATHS = {path.stem: path for path in sorted(Path(__file__).resolve().parents[3].glob("shared/models/*/*.jinja"))}
 IMAGE_PADS = {"Qwen3.5-think": "<|image_pad|>", "Qwen3.6": "<|image_pad|>", "Kimi-K2.5": "<|media_pad|>"}
 # The first numbers its calls. The others put their tools before the last user's turn, which text beside a call adds.
 RENDERED_WHOLE = {"Cohere2MoE", "Mistral-Nemo-2407", "Mistral-Small-3.2"}

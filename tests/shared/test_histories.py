@@ -12,9 +12,7 @@ from support.histories import TOOLS, call, calling, prompt_of, result, say, show
 from support.processes import warnings_in
 from support.templates import with_template
 
-PATHS = {
-    path.stem: path for path in sorted(Path(__file__).resolve().parents[3].glob("shared/models/*templates/*.jinja"))
-}
+PATHS = {path.stem: path for path in sorted(Path(__file__).resolve().parents[3].glob("shared/models/*/*.jinja"))}
 QUESTION = say("user", "Begin.")
 
 every_template = pytest.mark.parametrize("name", PATHS)

@@ -6,13 +6,13 @@ from support.frontend import load
 from support.round_trips import faults
 from tokenkeep_frontend.model.detection import choosing
 
-# A series of messages is not learnt, and nor are calls that no marker opens.
-NOT_LEARNT = {"gpt-oss", "Inkling", "Muse-Glimmer", "Llama-3.1", "Llama-4-pythonic"}
+# Calls that no marker opens are not learnt.
+NOT_LEARNT = {"Llama-3.1", "Llama-4-pythonic"}
 
 
 @pytest.fixture(scope="module")
 def prepared(shared, roundtrip, tmp_path_factory):
-    paths = sorted(shared.glob("models/*templates/*.jinja"))
+    paths = sorted(shared.glob("models/*/*.jinja"))
     return {path.stem: roundtrip.prepare(path, tmp_path_factory.mktemp("model")) for path in paths}
 
 
@@ -36,10 +36,14 @@ def read_all(roundtrip, prepared, models):
     return names, found
 
 
-def test_each_is_read_by_a_named_format(roundtrip, prepared, named):
-    names, found = read_all(roundtrip, prepared, named)
-    assert found == {}
-    assert [name for name in names if name.startswith("{")] == []
+def test_each_is_read_and_only_those_that_have_no_name_are_learnt(shared, roundtrip, prepared, named):
+    assert read_all(roundtrip, prepared, named)[1] == {}
+    learnt = {
+        name
+        for name, model in named.items()
+        if "{" in f"{model.options.reasoning_parser}{model.options.tool_call_parser}"
+    }
+    assert learnt == {path.stem for path in shared.glob("models/unread/*.jinja")}
 
 
 def test_most_are_learnt_and_the_rest_say_that_they_are_unknown(roundtrip, prepared, monkeypatch):

@@ -26,7 +26,7 @@ def template(*, block=PLAN, call=JSON_CALL, section=("", ""), between="", end="<
         f"{{% if message.reasoning_content %}}{block[0]}{{{{ message.reasoning_content }}}}{block[1]}{{% endif %}}"
         "{{ message.content }}"
         f"{{% if message.tool_calls %}}{section[0]}"
-        "{% for call in message.tool_calls | map(attribute='function') %}"
+        "{% for each in message.tool_calls %}{% set call = each.function %}"
         f"{{% if not loop.first %}}{between}{{% endif %}}{call}{{% endfor %}}{section[1]}{{% endif %}}"
         f"{{% if message.role == 'assistant' %}}{end}{{% else %}}<|im_end|>{{% endif %}}{{% endfor %}}"
         "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

@@ -12,6 +12,7 @@ ENDS = [
     *("<|im_end|>", "<｜end▁of▁sentence｜>", "<|eot_id|>", "<|eot|>", "<|eom|>", "[e~[", "<|return|>", "<|call|>"),
     *("<end_of_turn>", "<turn|>", "<|tool_response>", "<|END_OF_TURN_TOKEN|>", "<|end_of_text|>", "<|end_of_msg|>"),
     *("<seed:eos>", "<|user|>", "<|observation|>", "<｜hy_eos:opensource｜>", "<|content_model_end_sampling|>"),
+    *("<|assistant_end|>", "<|tools_suffix|>", "<|calls|>"),
 ]
 MARKERS = {marker.decode() for marker in markers_of(*TOOL_FORMATS.values(), *REASONING_FORMATS.values())}
 

@@ -61,6 +61,9 @@ class CallReader(FrameReader):
             after_call = scanner.position
             yield from scanner.skip()
             marker = yield from scanner.peek(*self._neighbours)
+            if not self._section_close and marker != self._head[0]:
+                scanner.position = after_call
+                return named
             if marker in self._outer and self._last_call and not self._in_reasoning:
                 self._last_call.note(damaged(self._section_close[0]))
             if marker in self._outer or (marker != self._head[0] and (yield from self._close_section())):
@@ -89,7 +92,7 @@ class CallReader(FrameReader):
     def _headed_call(self) -> Reading[bool]:
         scanner, calls, call = self._scanner, self._format, self._new_call()
         name = None
-        if (yield from scanner.expect(*self._head)):
+        if (yield from self._heads.pass_head()):
             yield from scanner.skip()
             if calls.array and (yield from scanner.peek(b"[", *calls.markers)) == b"[":
                 return (yield from self._array(call))

@@ -14,6 +14,7 @@ from .scanner import Reading, Scanner
 _NAME = re.compile(rb'[^\n<>"`\[\]{}]*')
 _NAME_BEFORE_BRACKET = re.compile(rb'[^\n<>"`\[\]{}(]*')
 _FUNCTION_NAME = re.compile(rb"[^\s<>\"`\[\]{}(),]*")
+_ID = re.compile(rb"[\w.:-]{0,256}")
 _TAG_END = re.compile(rb"""(:\d+)?["']?( ?/?>)?""")
 
 
@@ -25,11 +26,24 @@ class Heads:
         self._format = calls
         self._schemas = schemas
         self._separator, self._tail = literals(calls.separator), literals(calls.tail)
+        self._head = literals(calls.head)
         self._name, self._body_openers = _NAME, calls.body.markers[:1]
         if isinstance(calls.body, Python):
             self._name = _FUNCTION_NAME
         elif isinstance(calls.body, Braces) and not any("(" in name for name in schemas):
             self._name, self._body_openers = _NAME_BEFORE_BRACKET, (*self._body_openers, b"(")
+
+    def pass_head(self) -> Reading[bool]:
+        """With any ID that stands before the name."""
+        scanner, calls = self._scanner, self._format
+        if not (yield from scanner.expect(*self._head)):
+            return False
+        if not calls.name_marker:
+            return True
+        yield from scanner.skip()
+        own_id = yield from scanner.ahead(_ID)
+        scanner.position += len(own_id)
+        return (yield from scanner.expect(calls.name_marker.strip().encode()))
 
     def read_name(self) -> Reading[str | None]:
         """After the head: any name, and its separator."""
@@ -102,7 +116,7 @@ class Heads:
         tail = self._tail if body.markers else self._tail[-1:]
         ends = (*tail, *literals(self._format.section_close))
         # A head that closes itself may have the next one right behind it.
-        if (yield from scanner.peek(b"{", *self._body_openers, *ends, literals(self._format.head)[0])):
+        if (yield from scanner.peek(b"{", *self._body_openers, *ends, self._head[0])):
             return True
         if not isinstance(body, Tags):
             return False
@@ -117,7 +131,7 @@ class Heads:
         scanner, body = self._scanner, self._format.body
         if self._separator or not isinstance(body, Tags):
             return None
-        yield from scanner.expect(*literals(self._format.head))
+        yield from scanner.expect(*self._head)
         start = scanner.position
         word = (yield from scanner.ahead(WORD)).decode()
         scanner.position += len(word)

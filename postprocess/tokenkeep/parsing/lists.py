@@ -32,7 +32,7 @@ class ListReader(FrameReader):
 
     def _item(self, call: Call) -> Reading[bool]:
         scanner = self._scanner
-        if not (yield from scanner.expect(*self._head)):
+        if not (yield from self._heads.pass_head()):
             return False
         if not self._format.body.holds_name:
             if (name := (yield from self._heads.read_name())) is None:

@@ -17,7 +17,7 @@ from .calls import reader_for
 from .frame import Surroundings
 from .mended import MendedCall
 from .scanner import Reading
-from .start import PREFILL_IN_CALL
+from .start import PREFILL_IN_CALL, Start
 
 _NAME = re.compile(rb"[\w.:/-]{0,128}")
 
@@ -69,6 +69,15 @@ def open_message(vocabulary: Vocabulary, series: Series, prompt_ids: Sequence[in
     return vocabulary.join(prompt_ids[start:]) if start else b""
 
 
+def find_start_in(vocabulary: Vocabulary, series: Series, prompt_ids: Sequence[int]) -> Start:
+    """`fresh`, unless the prompt has opened a message's body."""
+    headers = headers_of(series)
+    header, is_whole = headers.split(open_message(vocabulary, series, prompt_ids))
+    if not is_whole:
+        return Start("fresh", 0)
+    return Start("reasoning" if headers.is_reasoning(header) else "answer", 0)
+
+
 def is_addressed(series: Series, message: bytes) -> bool:
     """Whether a message's header, as far as it goes, is a call's."""
     headers = headers_of(series)
@@ -77,7 +86,7 @@ def is_addressed(series: Series, message: bytes) -> bool:
 
 class SeriesParser(ReadingParser):
     def __init__(self, options: Options, series: Series, begun: bytes, ledger: Ledger) -> None:
-        super().__init__(ledger, options, visible=())
+        super().__init__(ledger, options, visible=series.calls.inner_opener if series.calls else ())
         self._series = series
         self._headers = headers_of(series)
         self._closers, self._body_openers = series.closers, series.body_openers
@@ -109,7 +118,7 @@ class SeriesParser(ReadingParser):
 
     def _header_begins(self) -> Reading[bool]:
         scanner = self.scanner
-        if not self._series.recipient:  # a call's header then begins with the bare name
+        if not self._series.recipient and not self._series.unnamed:  # a call's header then begins with the bare name
             name = yield from scanner.ahead(_NAME)
             scanner.position += len(name)
             if name:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..declarations import Calls, literals
+from ..declarations import Calls, Json, literals
 from .bodies.envelope import argument_keys, envelope_of, read_envelope
 from .bodies.json import load
 from .call import Call, Edges
@@ -90,7 +90,10 @@ class Unwrapped:
             return (yield from self._whole_envelope())
         yield from scanner.skip()
         after_name = (*literals(calls.separator), *calls.body.markers, b"{")[0]
-        return bool((yield from scanner.peek(*(name.encode() + after_name for name in self._schemas))))
+        if not (yield from scanner.take(*(name.encode() + after_name for name in self._schemas))):
+            return False
+        # Where the name is a key in JSON, an answer may well have that key too.
+        return not calls.separator or not isinstance(calls.body, Json) or (yield from scanner.expect(b"{"))
 
     def _marker_follows(self, name: bytes) -> Reading[bool]:
         """A name alone is a word like any other."""

@@ -3,20 +3,20 @@
 import re
 from collections.abc import Iterator
 from enum import IntEnum
-from itertools import product
+from itertools import chain, product
 
 from tokenkeep import Vocabulary
 from tokenkeep.declarations import Block, literals
 
 from ...prompt.samples import SAMPLE_QUESTION
 from ...prompt.template import Template
+from .parts import pairs_around_parts
 from .phrases import between, shared_start
-from .turns import ANSWER, THOUGHT, WORDS, Turns
+from .turns import ANSWER, OF_REASONING, THOUGHT, WORDS, Turns
 
 _TAG = re.compile(r"<[^\s<>]+>|\[/?\w+\]|◁/?\w+▷")
 _MIRRORS = (("/", ""), ("end", "start"), ("end", "begin"), ("END", "START"), ("END", "BEGIN"))
 """What a closer has, and what its opener has in that place."""
-_OF_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
 
 
 class Sign(IntEnum):
@@ -24,17 +24,18 @@ class Sign(IntEnum):
     IN_VOCABULARY = 1
     IN_TEMPLATE = 2
     ACTED_ON = 3
-    """The template opens the block in a prompt, or cuts it out of a history."""
+    """The template opens the block in a prompt, cuts it out of a history, or puts a part in it."""
 
 
 class Blocks:
     def __init__(self, template: Template, vocabulary: Vocabulary, turns: Turns) -> None:
         self._template, self._vocabulary, self._turns = template, vocabulary, turns
         self._text = "\n".join((template.source, *turns.prompts, turns.answered))
+        self._of_parts = [] if turns.shows_reasoning else list(pairs_around_parts(template))
 
     def learn(self) -> Iterator[Block]:
         """Guesses, for the samples to judge."""
-        pairs = self._shown_pair() if self._turns.shows_reasoning else self._mirrored_pairs()
+        pairs = self._shown_pair() if self._turns.shows_reasoning else chain(self._of_parts, self._mirrored_pairs())
         for opener, closer in pairs:
             lone_close = any(
                 turn.output.lstrip().startswith(closer) and opener not in turn.prompt for turn in self._turns.answers
@@ -42,9 +43,9 @@ class Blocks:
             yield Block(opener, closer, *self._wrapper(opener, closer), lone_close=lone_close)
 
     def sign_of(self, block: Block) -> Sign:
-        if self.is_prompted(block) or self._is_cut_out(block):
+        if self.is_prompted(block) or self._is_cut_out(block) or (block.open, block.close) in self._of_parts:
             return Sign.ACTED_ON
-        if not _OF_REASONING.search(block.open):
+        if not OF_REASONING.search(block.open):
             return Sign.NONE
         if any(marker.decode() in self._text for marker in block.markers):
             return Sign.IN_TEMPLATE
@@ -83,7 +84,7 @@ class Blocks:
         tokens = self._vocabulary.join(self._vocabulary.added).decode(errors="replace")
         tags = {*_TAG.findall(self._text), *_TAG.findall(tokens)}
         # A template that opens a block in its prompts may never write the closer.
-        tags |= {f"</{tag[1:]}" for tag in tags if re.fullmatch(r"<[\w:]+>", tag) and _OF_REASONING.search(tag)}
+        tags |= {f"</{tag[1:]}" for tag in tags if re.fullmatch(r"<[\w:]+>", tag) and OF_REASONING.search(tag)}
         for closer, (closing, opening) in product(sorted(tags), _MIRRORS):
             opener = closer.replace(closing, opening, 1)
             if opener != closer and (opener in tags or closing == "/"):

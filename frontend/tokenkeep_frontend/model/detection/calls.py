@@ -2,9 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from tokenkeep.declarations import (
     Block,
@@ -21,9 +23,10 @@ from tokenkeep.declarations import (
 )
 
 from .phrases import Phrases, between, shared_end, shared_start, without_end
-from .turns import NUMBERED, Call, WrittenTurn, call_id
+from .turns import NUMBERED, Call, call_id, has_sample_words
 
 _INDEX = re.compile(r"""(["']? \w+=["']?)[01]\b(.*)""", re.DOTALL)
+_CDATA = "<![CDATA[", "]]>"
 _FLAG = re.compile(r"""(["']? \w+=["']?)(true|string)\b(.*)""", re.DOTALL)
 
 
@@ -35,15 +38,18 @@ class _Place(NamedTuple):
     after_name: str = ""
 
 
-def learn_calls(turn: WrittenTurn, block: Block | None, phrases: Phrases, *, short_ids: bool) -> Iterator[Calls]:
-    """Guesses, for the samples to judge. `turn` has one or two plain calls, and nothing else."""
-    text = _without_block(turn.output, block)
-    is_numbered = f"{NUMBERED}{turn.calls[0].name}:0" in text
+def learn_calls(text: str, calls: Sequence[Call], phrases: Phrases, *, short_ids: bool) -> Iterator[Calls]:
+    """Guesses, for the samples to judge. `text` has one or two plain calls, and nothing else."""
+    is_numbered = f"{NUMBERED}{calls[0].name}:0" in text
     if is_numbered:
         text = re.sub(rf"{re.escape(NUMBERED)}(\w+):\d", r"\1", text)
-    places = [place for call in turn.calls if (place := _find(text, call, phrases))]
-    if len(places) < len(turn.calls):
+    places = [place for call in calls if (place := _find(text, call, phrases))]
+    if len(places) < len(calls):
         return
+    name_marker = ""
+    if call_id(0) in text[: places[0].start]:
+        name_marker = text[: places[0].start].partition(call_id(0))[2]
+        places = [place._replace(start=text.find(call_id(index))) for index, place in enumerate(places)]
     # What stands before both calls is a head, and after both a tail. The rest at either end is the section's.
     first, last = places[0], places[-1]
     before, after = phrases.of(text[: first.start]), phrases.of(text[last.end :])
@@ -61,7 +67,7 @@ def learn_calls(turn: WrittenTurn, block: Block | None, phrases: Phrases, *, sho
         index_marker, separator = index.groups()
     for body in first.bodies:
         with suppress(ValueError):  # no declaration has this shape
-            yield Calls(
+            learnt = Calls(
                 section_open=section_open,
                 head=head if section_open else _opening(head, phrases),
                 separator=phrases.of(separator),
@@ -71,12 +77,15 @@ def learn_calls(turn: WrittenTurn, block: Block | None, phrases: Phrases, *, sho
                 section_close=after[len(tail) :],
                 numbered=NUMBERED if is_numbered else "",
                 id_marker=id_marker,
+                name_marker=name_marker,
                 index_marker=index_marker,
                 short_ids=short_ids,
             )
+            if not has_sample_words(learnt):
+                yield learnt
 
 
-def _without_block(text: str, block: Block | None) -> str:
+def without_block(text: str, block: Block | None) -> str:
     text = text.strip()
     if block:
         for marker in block.open, block.close, block.answer_open, block.answer_close:
@@ -155,8 +164,10 @@ def _tags(text: str, call: Call, phrases: Phrases) -> _Place | None:
     if not all(map(literals, (before_key, before_value, after_value))):
         return None
     string_flag, type_flag = (attribute, "") if word == "true" else ("", attribute)
+    tags = Tags(before_key, before_value, after_value, pad, string_flag, type_flag)
     bodies: list[Body] = [
-        Tags(before_key, before_value, after_value, pad, string_flag, type_flag, python_values=python_values)
+        replace(tags, python_values=python_values, around_text=around_text)
+        for around_text in ((), _CDATA)
         for python_values in (False, True)
     ]
     return _Place(bodies, found.end(1) - len("".join(before_key)), end)

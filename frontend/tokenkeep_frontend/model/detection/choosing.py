@@ -12,8 +12,9 @@ from ...encoding.encoder import Encoder
 from ...prompt.template import Template
 from ...settings import ModelSettings
 from .blocks import Blocks, Sign
-from .calls import learn_calls
+from .calls import learn_calls, without_block
 from .reading import Reader
+from .series import learn_series
 from .turns import PLAIN_CALLS, TOOLS, Turns, WrittenTurn
 
 _PLAIN_DETECTOR = "qwen3"
@@ -68,7 +69,8 @@ class _Chooser:
     def detect_reasoning(self) -> Parser:
         names = [*_one_name_each(REASONING_FORMATS), *map(name_of, self._blocks.learn())]
         signs = {name: self._sign_of(name) for name in names}
-        if name := self._best_for_reasoning(name for name in names if signs[name]):
+        name = self._best_for_reasoning(name for name in names if signs[name])
+        if name := self._or_learnt_series(name):
             return Parser(name)
         reasons = self._template.switches_thinking or Sign.ACTED_ON in signs.values()
         return Parser(unknown=reasons or not self._reader.reads_reasoning(None, self._turns.all))
@@ -90,8 +92,11 @@ class _Chooser:
             return Parser(unknown=self._template.needs.shows_calls)
         if name := self._best_for_calls(named, reasoning):
             return Parser(name)
-        block, short_ids = Format.named(reasoning.name, None).block, self._template.needs.wants_short_ids
-        for calls in learn_calls(turns.plain_calls[0], block, turns.phrases, short_ids=short_ids):
+        format, turn = Format.named(reasoning.name, None), turns.plain_calls[0]
+        if format.series and reasoning.name and self._best_for_calls([reasoning.name], reasoning):
+            return Parser(reasoning.name)
+        text = without_block(turn.output, format.block)
+        for calls in learn_calls(text, turn.calls, turns.phrases, short_ids=self._template.needs.wants_short_ids):
             if name := self._best_for_calls([name_of(calls)], reasoning):
                 return Parser(name)
         if turns.leaves_quotes_unescaped:  # no format could do better than to read the plain calls
@@ -115,6 +120,17 @@ class _Chooser:
         except ValueError:
             return False
         return True
+
+    def _or_learnt_series(self, other: str | None) -> str | None:
+        """A named format that reads the reasoning gives way only to one that also reads calls which it does not."""
+        guesses = map(name_of, learn_series(self._turns, short_ids=self._template.needs.wants_short_ids))
+        fitting = [name for name in guesses if self._reader.reads_reasoning(name, self._turns.all)]
+        if not fitting or (other in REASONING_FORMATS and not self.detect_calls(Parser(other)).unknown):
+            return other
+        for name in fitting:
+            if self._best_for_calls([name], Parser(name)):
+                return name
+        return other or fitting[-1]
 
     def _sign_of(self, reasoning: str) -> Sign:
         if self._turns.shows_reasoning:

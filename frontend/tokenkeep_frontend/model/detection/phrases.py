@@ -29,6 +29,13 @@ class Phrases:
         # The white space at either end of a phrase stands apart.
         return tuple(part for phrase in phrases for part in phrase.partition(phrase.strip() or phrase) if part)
 
+    def atoms(self, text: str) -> Layout:
+        """Tokens, words, runs of white space, and single signs."""
+        return tuple(self._atom.findall(text))
+
+    def is_token(self, atom: str) -> bool:
+        return atom in self._tokens
+
     def is_marker(self, phrase: str) -> bool:
         """Whether it begins as prose does not."""
         first = self._atom.match(phrase)

@@ -5,6 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tokenkeep.declarations import Calls, Series
+from tokenkeep.formats import name_of
+
 from ...core.conversation import Conversation, Tool, Tools
 from ...core.messages import Assistant, Message, ToolCall, User, calls_of
 from ...encoding.encoder import Encoder
@@ -38,6 +41,7 @@ _ON = {"thinking": True, "enable_thinking": True}
 _SWITCHES: tuple[_Switch, ...] = (_ON, dict.fromkeys(_ON, False), {})
 _FOLLOW_UP = User(text="What came next")
 NUMBERED = "functions."
+OF_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
 
 
 def _tool(call: Call) -> Tool:
@@ -53,6 +57,11 @@ def call_id(index: int) -> str:
     return f"probeid0{index}"  # some templates want nine letters and digits
 
 
+def has_sample_words(declaration: Calls | Series) -> bool:
+    """Then a sample's ID or name was taken for markup, and no other call would be read."""
+    return re.search("probeid|_probe", name_of(declaration)) is not None
+
+
 class WrittenTurn(NamedTuple):
     prompt: str
     """From the question's end."""
@@ -61,6 +70,8 @@ class WrittenTurn(NamedTuple):
     reasoning: str
     content: str
     calls: Sequence[Call]
+    eos: str
+    """If the template writes one."""
 
 
 class Turns:
@@ -125,7 +136,11 @@ class Turns:
         last_words = max(closed.rfind(text) + len(text) for text in shown)
         start = self._start(prompt, closed, tools, switch)
         end = self._end(closed, last_words)
-        return WrittenTurn(closed[:start], closed[start:end], reasoning, content, calls)
+        # A template may open the reasoning in its prompts only.
+        if not (reasoning and closed.startswith(reasoning, start) and prompt.startswith(closed[:start])):
+            prompt = closed[:start]
+        eos = self._eos.match(closed, end)
+        return WrittenTurn(prompt, closed[start:end], reasoning, content, calls, eos[0] if eos else "")
 
     def _start(self, prompt: str, closed: str, tools: list[Tool], switch: _Switch) -> int:
         if closed.startswith(prompt):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from tokenkeep import Options
+from tokenkeep.parsing.series import find_start_in
 from tokenkeep.parsing.start import Start, find_start
 
 from ...core.conversation import Grammar, Tool, ToolChoice
@@ -31,7 +32,10 @@ def chat_grammar(
     if format.undeclared_reasoning or (tools and format.undeclared_calls):
         problem = "no grammar can be written for this model's formats, which only SGLang's parsers know"
         raise bad_request("tool_choice" if restricted else "response_format", problem)
-    start = find_start(model.vocabulary, options, format, prompt)
+    if format.series:
+        start = find_start_in(model.vocabulary, format.series, prompt)
+    else:
+        start = find_start(model.vocabulary, options, format, prompt)
     tools_json = tools_json if options.tools else b""
     write = partial(_write, model, given, choice, options, start, prompt[-1])
     size = len(tools_json) + (len(given.source) if given else 0)
@@ -48,11 +52,16 @@ def _write(
     answer = _json_answer(given.source) if given else None
     if series := format.series:
         endings = [writer.addressed(series, tools, parallel=choice.parallel)] if tools else []
+        if start.place == "answer":
+            endings = [sequence(writer.next_message(series), each) for each in endings]
         if not forced:
-            endings.append(writer.final(series, answer))
+            endings.append(writer.final(series, answer, opened=start.place == "answer"))
+        if start.place == "answer":
+            return _tag(either(*endings))
         # Some prompts end before the first message's start.
-        header = (series.start, series.role) if model.vocabulary.pieces[last] in series.closers else ()
-        return _tag(sequence(writer.literal(*header), writer.thought(series), either(*endings)))
+        header = (series.between, series.start, series.role) if model.vocabulary.pieces[last] in series.closers else ()
+        thought = writer.thought(series, opened=start.place == "reasoning")
+        return _tag(sequence(writer.literal(*header), thought, either(*endings)))
     block = format.block
     opener = block.answer_open if block and not start.in_wrapper else ""
     closers = [block.answer_close] if block and block.answer_close else []

@@ -14,6 +14,7 @@ from .arguments import Arguments
 from .rules import Rule, Speller, constant, either, json_value, optional, regex, sequence, star
 
 _FRAMING = regex(r"\n{0,2}")
+_ID = regex("[a-zA-Z0-9_-]{1,40}")
 _NUMBER = regex("[0-9]{1,4}")
 
 
@@ -53,29 +54,31 @@ class Writer:
         names = [f"[{_name(tool)}(" for tool in tools] if calls.bare else []
         return self.literal.text_without(calls.opener.decode(), *names, *closers)
 
-    def thought(self, series: Series) -> Rule:
-        text = self.literal.text_without(series.end)
-        return optional(sequence(self.literal(*series.reasoning), text, self._next(series)))
+    def thought(self, series: Series, *, opened: bool) -> Rule:
+        rest = self.literal.text_without(series.end, *series.header_markers), self.next_message(series)
+        return sequence(*rest) if opened else optional(sequence(self.literal(*series.reasoning), *rest))
 
-    def final(self, series: Series, answer: Rule | None) -> Rule:
-        ends = series.end, *series.turn_ends
-        return sequence(self.literal(*series.answer), answer or self.literal.text_without(*ends), self._last(series))
+    def final(self, series: Series, answer: Rule | None, *, opened: bool) -> Rule:
+        text = answer or self.literal.text_without(series.end, *series.turn_ends, *series.header_markers)
+        return sequence(self.literal(*() if opened else series.answer), text, self._last(series))
 
     def addressed(self, series: Series, tools: list[Tool], *, parallel: bool) -> Rule:
-        rules = []
-        for tool in tools:
-            header = sequence(
-                self.literal(*series.before_name), constant(_name(tool)), self.literal(*series.after_name)
-            )
-            body = self.calls(series.calls, [tool], parallel=False) if series.calls else json_value(_parameters(tool))
-            rules.append(sequence(header, body))
-        one = either(*rules)
+        if series.unnamed and series.calls:
+            one = self.calls(series.calls, tools, parallel=parallel and series.grouped)
+        else:
+            one = either(*(self._message_to(series, tool) for tool in tools))
         # Where the arguments are the whole body, the call's closer ends the turn.
-        more = [star(sequence(self._next(series), one))] if parallel and series.calls else []
+        has_more = parallel and series.calls and not series.grouped
+        more = [star(sequence(self.next_message(series), one))] if has_more else []
         return sequence(one, *more, self._last(series))
 
-    def _next(self, series: Series) -> Rule:
-        return self.literal(series.end, series.start, series.role)
+    def _message_to(self, series: Series, tool: Tool) -> Rule:
+        header = sequence(self.literal(*series.before_name), constant(_name(tool)), self.literal(*series.after_name))
+        body = self.calls(series.calls, [tool], parallel=False) if series.calls else json_value(_parameters(tool))
+        return sequence(header, body)
+
+    def next_message(self, series: Series) -> Rule:
+        return self.literal(series.end, series.between, series.start, series.role)
 
     def _last(self, series: Series) -> Rule:
         """A marker that ends a turn is an EOS, which the engine allows once the grammar is complete."""
@@ -84,6 +87,8 @@ class Writer:
     def _call(self, calls: Calls, tool: Tool, *, with_id: bool) -> Rule:
         has_head = calls.is_list or not calls.bare
         head, tail = self.literal(*calls.head if has_head else ()), self.literal(*calls.tail)
+        if calls.name_marker:
+            head = sequence(head, _ID, self.literal(calls.name_marker))
         if isinstance(calls.body, Envelope):
             return sequence(head, self._envelope(tool, calls.body), tail)
         name = [constant(calls.numbered + _name(tool))]

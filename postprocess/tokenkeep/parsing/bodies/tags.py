@@ -8,6 +8,7 @@ from ..garbled import WORD, has_word, is_word
 from ..scanner import Reading
 from .json import read_object
 from .keys import Key, Keys
+from .literals import Literals
 from .printed import python_to_json
 from .schema import ANY, Types, may_be_typed, to_json, types_of
 from .value_end import Closer, ValueEnd, take_garbled_tail
@@ -105,6 +106,8 @@ def _value(call: Call, tags: Tags, key: Key, value_end: ValueEnd) -> Reading[boo
     framing = pad + "".join(filter(str.isspace, tags.after_value)).encode()
     if pad:
         yield from scanner.take(pad)
+    if tags.around_text and (yield from scanner.take(tags.around_text[0].encode())):
+        return (yield from _enclosed_text(call, tags))
     start = sent = scanner.position
     quoted = False
     closer = None
@@ -135,6 +138,17 @@ def _value(call: Call, tags: Tags, key: Key, value_end: ValueEnd) -> Reading[boo
         call.add(encode_basestring(text)[1:-1] if quoted else _unfinished(text, key.types))
         return False
     call.add(encode_basestring(text)[1:] if quoted else _typed(call, tags, key, text))
+    return True
+
+
+def _enclosed_text(call: Call, tags: Tags) -> Reading[bool]:
+    """It ends only where the value's closer follows its own."""
+    text, closer = Literals(call), (tags.around_text[1] + tags.pad + "".join(tags.after_value).rstrip()).encode()
+    call.add('"')
+    if not (yield from text.text_until(closer, send=text.send_text)):
+        return False
+    call.scanner.position += len(closer)
+    call.add('"')
     return True
 
 
