@@ -26,6 +26,11 @@ WarningCode = Literal[
     "text_withheld",
     "penalties_forgotten",
     "unknown_format",
+    "call_rewritten",
+    "unknown_call_id",
+    "call_not_allowed",
+    "hint_not_followed",
+    "image_not_shown",
 ]
 
 

@@ -4,7 +4,6 @@ import pytest
 
 from support import made_up, made_up_series, models
 from support.frontend import ApiError, load
-from support.made_up import tagged
 from support.made_up_series import CALLS as SHAPES
 from support.made_up_series import HEADERS
 from support.processes import HELLO, calls_in, warnings_in
@@ -13,8 +12,8 @@ from tokenkeep.testing import Stream
 TYPES = {"text": "string", "digits": "string", "n": "integer"}
 SCHEMA = {"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("write", "db.get")]
-CALLS = [("write", {"text": "\n a < 'b' \"é\"]]></p> c\n", "digits": "007"}), ("db.get", {"n": -1})]
-ARGUMENTS = made_up_series.ARGUMENTS
+CALLS = [("write", {"text": "\n a < 'b' \"é\"]]> <q> c\n", "digits": "007"}), ("db.get", {"n": -1})]
+ARGUMENTS = made_up.ARGUMENTS
 
 
 def turn(calls):
@@ -71,33 +70,16 @@ def test_a_series_whose_calls_no_format_reads_keeps_them_in_the_text(tmp_path):
         read(model, [], tool_choice="required")
 
 
-KEYED = {"call": '{"{{ call.name }}": ' + ARGUMENTS + "}", "section": ("<act>[", "]</act>"), "between": ", "}
-IN_CDATA = "{{ '<![CDATA[' ~ value ~ ']]>' if value is string and '<' in value else value }}"
-
-
-@pytest.mark.parametrize(
-    "parts",
-    [
-        KEYED,
-        {"call": '<act>{"{{ call.name }}": ' + ARGUMENTS + "}</act>"},
-        {"section": ("<acts>\n", "")},
-        {"call": "<act>{{ each.id }}<to>{{ call.name }}<with>" + ARGUMENTS + "</act>"},
-        {"call": '<act id="{{ each.id }}" name="{{ call.name }}">' + ARGUMENTS + "</act>"},
-        {"call": '<act id="{{ each.id }}">' + made_up_series.ENVELOPE + "</act>"},
-        {"call": '<act>{"id": "{{ each.id }}", "function": ' + made_up_series.ENVELOPE + "}</act>"},
-        {"call": tagged('<act name="NAME">', f'<p name="KEY">{IN_CDATA}</p>', "</act>")},
-    ],
-    ids=["keyed list", "keyed", "open section", "ID", "ID attribute", "ID and envelope", "nested envelope", "CDATA"],
-)
-def test_other_shapes_of_calls_are_learnt(tmp_path, parts):
-    model = load(made_up.build(tmp_path, **parts), fast_encoder=False)
+@pytest.mark.parametrize("shape", made_up.SHAPES)
+def test_other_shapes_of_calls_are_learnt(tmp_path, shape):
+    model = load(made_up.build(tmp_path, **made_up.SHAPES[shape]), fast_encoder=False)
     output = output_of(model, CALLS)
     assert read(model, output) == ("Hm.", "Yes.", CALLS, [])
     assert_laws(model, output)
 
 
 def test_an_answer_in_json_with_a_tools_name_for_a_key_is_no_call(tmp_path):
-    model, answer = load(made_up.build(tmp_path, **KEYED)), '[{"write": "often"}]'
+    model, answer = load(made_up.build(tmp_path, **made_up.SHAPES["a list keyed by name"])), '[{"write": "often"}]'
     assert read(model, model.encode(answer + "<|im_end|>")) == ("", answer, [], [])
 
 

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import xgrammar
 
-from support import models
+from support import made_up, made_up_series, models
 from support.frontend import load
 from support.processes import HELLO
 from support.writers import WRITERS, parsers_of, write_turn
@@ -94,6 +94,36 @@ def test_a_forced_marker_is_its_token_and_cannot_be_spelled_out(styled):
     for position in (position for position, token in enumerate(ids) if token in model.vocabulary.added):
         spelled = [token for letter in model.decode([ids[position]]) for token in model.encode(letter)]
         assert not accepts(model, ids[:position] + spelled + ids[position + 1 :], tool_choice="required")
+
+
+def output_of(model, **fields):
+    """A turn as the model's own template writes it, without its EOS."""
+    turn = {"role": "assistant", "reasoning_content": "hm", **fields}
+    written = model.tokenize(messages=[*HELLO, turn], tools=TOOLS, add_generation_prompt=False)["tokens"]
+    return written[len(model.prompt(messages=HELLO, tools=TOOLS)) : -1]
+
+
+def check_learnt(model):
+    call = {"id": "a1", "function": {"name": "say", "arguments": {"text": "a b", "mode": "fast"}}}
+    one, two = (output_of(model, tool_calls=[call, call | {"id": "a2"}][:count]) for count in (1, 2))
+    answer = output_of(model, content='{"a": 1}')
+    assert accepts(model, answer, tools=[], response_format={"type": "json_object"})
+    assert accepts(model, one, tool_choice="required") and not accepts(model, answer, tool_choice="required")
+    assert not accepts(model, two, parallel_tool_calls=False)
+    assert not accepts(model, model.decode(one).replace("fast", "rash"), tool_choice="required")
+    return accepts(model, two, tool_choice="required")
+
+
+@pytest.mark.parametrize("layout", [{}, {"gap": "\n"}, {"prompted": "<|muse|>"}], ids=["plain", "gap", "prompted"])
+@pytest.mark.parametrize("shape", made_up_series.CALLS)
+def test_a_call_can_be_forced_in_a_learnt_series(tmp_path, shape, layout):
+    takes_two = check_learnt(load(made_up_series.build(tmp_path, made_up_series.CALLS[shape], **layout)))
+    assert takes_two == (shape != "a recipient")
+
+
+@pytest.mark.parametrize("shape", made_up.SHAPES)
+def test_a_call_can_be_forced_in_a_learnt_format(tmp_path, shape):
+    assert check_learnt(load(made_up.build(tmp_path, **made_up.SHAPES[shape])))
 
 
 DEEP = {

@@ -62,10 +62,17 @@ def test_whatever_is_delivered_is_taken_back(load, name, data):
     histories.check_delivered_is_taken_back(load(name), data)
 
 
+def _with_reply(message):
+    is_answer = message["role"] == "assistant" and not message.get("tool_calls")
+    return [message, say("user", "Go on.")] if is_answer else [message]
+
+
 @every_template
 @some
 @given(messages=histories.histories(), data=st.data())
 def test_any_turn_can_be_extended(load, name, messages, data):
+    if name == "Apertus":  # only a user's message ends its answer
+        messages = [each for message in messages for each in _with_reply(message)]
     histories.check_extending(load(name), messages, data)
 
 

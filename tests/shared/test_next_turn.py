@@ -119,6 +119,8 @@ def test_the_prompt_is_the_prefix_the_turns_end_once_and_what_follows(load_famil
         tools = TOOLS if "tool_calls" in turn else []
         eos, *rest = encode("".join(ending))
         prompt = model.tokenize(messages=HELLO, tools=tools)["tokens"]
+        if model.decode(prompt).rstrip().endswith("<think>"):
+            prompt += encode("</think>")  # so that what is sampled is the answer
         closer = encode("<|end|>") if ending[0] == "<|return|>" else [eos]
         # On EOS; cut by the limit; cut by a stop string that is in the tokens and not in the text.
         for kept, added in (sampled + [eos], []), (sampled, closer), (sampled + encode(" END"), closer):  # noqa: RUF005

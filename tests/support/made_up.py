@@ -19,6 +19,22 @@ def tagged(head, argument, tail):
     return head.replace("NAME", "{{ call.name }}") + loop + tail
 
 
+ARGUMENTS = "{{ call.arguments | tojson }}"
+ENVELOPE = '{"name": "{{ call.name }}", "arguments": ' + ARGUMENTS + "}"
+KEYED = '{"{{ call.name }}": ' + ARGUMENTS + "}"
+IN_CDATA = "{{ '<![CDATA[' ~ value ~ ']]>' if value is string and '<' in value else value }}"
+SHAPES = {
+    "keyed by name": {"call": f"<act>{KEYED}</act>"},
+    "a list keyed by name": {"call": KEYED, "section": ("<act>[", "]</act>"), "between": ", "},
+    "a section with no closer": {"section": ("<acts>\n", "")},
+    "an ID first": {"call": "<act>{{ each.id }}<to>{{ call.name }}<with>" + ARGUMENTS + "</act>"},
+    "an ID in the tag": {"call": '<act id="{{ each.id }}" name="{{ call.name }}">' + ARGUMENTS + "</act>"},
+    "an ID and an envelope": {"call": '<act id="{{ each.id }}">' + ENVELOPE + "</act>"},
+    "an envelope in another": {"call": '<act>{"id": "{{ each.id }}", "function": ' + ENVELOPE + "}</act>"},
+    "CDATA": {"call": tagged('<act name="NAME">', f'<p name="KEY">{IN_CDATA}</p>', "</act>")},
+}
+
+
 def template(*, block=PLAN, call=JSON_CALL, section=("", ""), between="", end="<|im_end|>"):
     source = (
         "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>{% endif %}"

@@ -4,10 +4,8 @@ import json
 import re
 
 from support import models
-from support.made_up import tagged
+from support.made_up import ARGUMENTS, ENVELOPE, tagged
 
-ARGUMENTS = "{{ call.arguments | tojson }}"
-ENVELOPE = '{"name": "{{ call.name }}", "arguments": ' + ARGUMENTS + "}"
 NEXT = "<|stop|><|msg|>assistant"
 
 # For each: what stands before the calls, one call, what stands between two, and what follows them.

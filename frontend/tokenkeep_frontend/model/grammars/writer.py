@@ -35,7 +35,7 @@ class Writer:
         """Where a format has several spellings, a `sample` from the model's template shows which is its own."""
         with_id = bool(calls.id_marker) and calls.id_marker in sample
         opening, between, closing = calls.section_open, calls.between, calls.section_close
-        if f"{calls.opener.decode()}[" in sample:
+        if calls.array and f"{calls.opener.decode()}[" in sample:
             opening, between, closing = (*calls.head, "["), ", ", ("]",)
             one = either(*(self._envelope(tool, Envelope()) for tool in tools))
         else:

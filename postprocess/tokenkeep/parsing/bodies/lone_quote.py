@@ -31,7 +31,7 @@ class LoneQuote:
             return False
         if self._stump.match(scanner.data, start, self._end):
             return False  # a garbled quote, which would stay in the value
-        first = scanner.data[start : start + 1]
+        first = bytes(scanner.data[start : start + 1])
         if first not in (b'"', b"'"):
             return True
         # A plain quote is the value's own only if it has a partner within the value.
