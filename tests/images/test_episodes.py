@@ -9,6 +9,7 @@ from safetensors.numpy import load
 
 from support.engine import Script
 from support.episodes import ROUTES, Rollout
+from support.frontend import in_this_process
 from support.processes import HELLO, run
 from support.vision import PAD, asking, parts, picture, png, tokens_of
 
@@ -100,8 +101,12 @@ def test_a_turn_that_sampled_a_pad_is_not_continued_beside_images(rollout, seein
     assert rollout.shape() == [(1,), (1, "history_changed", 1)]
 
 
-def test_a_web_url_is_refused(rollout, seeing):
-    response = rollout.send([{"role": "user", "content": parts(f"{seeing.url}/picture.png")}])
+def test_a_web_url_is_refused_whatever_the_flag(rollout, seeing, tmp_path):
+    messages = [{"role": "user", "content": parts(f"{seeing.url}/picture.png")}]
+    assert "no episode takes one" in rollout.send(messages).text
+    seeing.tokens_of = lambda _: 2
+    with in_this_process(seeing, tmp_path / "episodes.db", allow_image_urls=True) as (http, _):
+        response = http.post("/episodes/a/v1/chat/completions", json={"messages": messages})
     assert response.status_code == 400 and "keeps each image's bytes" in response.text
 
 

@@ -82,7 +82,7 @@ def test_a_text_model_gets_a_note_for_what_it_cannot_see_in_a_result(rollout, en
 
 
 @pytest.mark.parametrize("dialect", MEDIA)
-@pytest.mark.parametrize("index", [0, 2])
+@pytest.mark.parametrize("index", [0, 1, 2])
 def test_an_episode_goes_on_past_a_note(rollout, engine, tokens, dialect, index):
     history = rollout.turn(HELLO, CALL.replace("NAME", "run"), dialect)
     body = with_result(dialect, history, [MEDIA[dialect][index]])
@@ -133,6 +133,15 @@ def test_a_deferred_tool_is_shown_where_it_is_referred_to(rollout, engine, token
     post(body | {"tool_choice": forced}, "found")
     grammar = engine.requests[0]["sampling_params"]["structural_tag"]
     assert "found" in grammar and "hidden" not in grammar
+    named = {"type": "tool", "name": "hidden"} if dialect == "messages" else {"type": "function", "name": "hidden"}
+    assert post(body | {"tool_choice": named}, "hidden") == []
+
+
+def test_references_cannot_make_a_huge_prompt_of_a_small_body(rollout):
+    tool = {"type": "function", "function": {"name": "long", "description": "a" * 100_000, "defer_loading": True}}
+    messages = [result("a", [{"type": "tool_reference", "name": "long"}])] * 200
+    error = rollout.http.post(ROUTES["chat"], json={"messages": messages, "tools": [tool]}).json()["error"]
+    assert error["param"] == "messages[159]" and "16,000,000" in error["message"]
 
 
 def test_tools_that_only_a_host_could_search_for_are_offered_at_once(model):

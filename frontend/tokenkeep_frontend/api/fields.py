@@ -274,11 +274,10 @@ class TurnFields(GenerationFields, kw_only=True):
         if history.effort:
             self.reasoning_effort = history.effort.value
             hints.append(history.effort)
-        messages, loaded_tools = toolset.load(history.messages, history.tool_references)
         conversation = Conversation(
-            messages=messages,
+            messages=toolset.with_definitions(history.messages, history.tool_references),
             tools=toolset.tools,
-            loaded_tools=loaded_tools,
+            loaded_tools=toolset.loaded(history.tool_references, self.tool_choice),
             variables={hint.variable: hint.value for hint in hints if hint.value is not None} | self.variables(),
             hints={hint.where: hint.variable for hint in hints},
             add_generation_prompt=self.add_generation_prompt,

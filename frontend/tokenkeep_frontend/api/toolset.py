@@ -9,6 +9,7 @@ from tokenkeep import Completion
 from tokenkeep.events import Notice
 from tokenkeep.parsing.bodies.json import encodable, load
 
+from ..core import limits
 from ..core.conversation import NO_TOOLS, Tool, ToolChoice, Tools
 from ..core.messages import Message
 from ..errors import bad_request
@@ -34,9 +35,8 @@ class Toolset:
         self.tools = Tools()
         self._by_name: dict[str, ClientTool] = {}
         self._hosted: list[str] = []
-        self._functions: dict[str, tuple[Tool, str]] = {}
-        """With their places."""
-        self._deferred: set[str] = set()
+        self._functions: dict[str, Fields] = {}
+        self._deferred: dict[str, Tool] = {}
 
     @property
     def warnings(self) -> list[Notice]:
@@ -57,32 +57,36 @@ class Toolset:
         """Takes the tools with `defer_loading` out of the prompt, unless only a hosted tool could search for them."""
         if any(name.startswith("tool_search") for name in self._hosted):
             return
-        offered = [
-            pair for pair in zip(self.tools.definitions, self.tools.places, strict=True) if not _is_deferred(pair[0])
-        ]
-        self.tools = Tools([tool for tool, _ in offered], [place for _, place in offered])
-        self._deferred = self._functions.keys() - {tool["function"]["name"] for tool, _ in offered}
+        tools, self.tools = self.tools, Tools()
+        for tool, place in zip(tools.definitions, tools.places, strict=True):
+            if _is_deferred(tool):
+                self._deferred.setdefault(tool["function"]["name"], tool)
+            else:
+                self.tools.definitions.append(tool)
+                self.tools.places.append(place)
 
-    def load(
-        self, messages: tuple[Message, ...], references: dict[int, list[str]]
-    ) -> tuple[tuple[Message, ...], Tools]:
-        """The messages, with each tool shown in the results that refer to it; and those of them that were deferred."""
+    def loaded(self, references: dict[int, list[str]], choice: str | Fields) -> Tools:
+        """The deferred tools that a result refers to, or that `tool_choice` names."""
+        if not self._deferred:
+            return NO_TOOLS
+        wanted = {name for names in references.values() for name in names}
+        chosen = flattened(choice).get("name") if isinstance(choice, dict) else None
+        return Tools([tool for name, tool in self._deferred.items() if name in wanted or name == chosen])
+
+    def with_definitions(self, messages: tuple[Message, ...], references: dict[int, list[str]]) -> tuple[Message, ...]:
+        """Each result ends with the tools that it refers to. One that the request lacks is only named."""
         if not references:
-            return messages, NO_TOOLS
-        shown, loaded = list(messages), Tools()
-        waiting = set(self._deferred)
+            return messages
+        shown, length = list(messages), 0
         for index, names in references.items():
-            result, lines = messages[index], []
-            for name in dict.fromkeys(names):
-                lines.append(self._describe(name))
-                if name in waiting:
-                    waiting.remove(name)
-                    tool, place = self._functions[name]
-                    loaded.definitions.append(tool)
-                    loaded.places.append(place)
+            result, lines = messages[index], [self._describe(name) for name in dict.fromkeys(names)]
+            length += sum(map(len, lines))
+            if length > limits.REFERENCED_CHARACTERS:  # a short body could ask for a long tool again and again
+                problem = f"the tools that results refer to have more than {limits.REFERENCED_CHARACTERS:,} characters"
+                raise bad_request(result.where, problem)
             listing = "\n".join(["<tools>", *lines, "</tools>"])
             shown[index] = replace(result, text=f"{result.text}\n{listing}" if result.text else listing)
-        return tuple(shown), loaded
+        return tuple(shown)
 
     def check_resumed(self, resumed: Completion | None) -> None:
         """A custom call's input is decoded from its whole arguments, so it cannot come in two replies."""
@@ -168,11 +172,10 @@ class Toolset:
             raise bad_request(f"{where}.name", f"the model would know this tool and another both as {name!r}")
         self.tools.definitions.append(outer | {"type": "function", "function": function | {"name": name}})
         self.tools.places.append(where.removesuffix(".function"))
-        self._functions.setdefault(name, (self.tools.definitions[-1], self.tools.places[-1]))
+        self._functions.setdefault(name, self.tools.definitions[-1]["function"])
 
     def _describe(self, name: str) -> str:
-        """A tool that the request does not have, as when its server has gone, is only named."""
-        function = self._functions[name][0]["function"] if name in self._functions else {"name": name}
+        function = self._functions.get(name, {"name": name})
         shown = {key: function[key] for key in ("name", "description", "parameters") if key in function}
         return json.dumps(shown, ensure_ascii=False)
 

@@ -108,7 +108,9 @@ class Service:
             if image.problem:
                 raise bad_request(image.where, image.problem)
             if not image.digest and not self._settings.allow_image_urls:
-                raise bad_request(image.where, "send a data: URL, or start with --allow-image-urls for web URLs")
+                raise bad_request(
+                    image.where, "send a data: URL: a web URL needs --allow-image-urls, and no episode takes one"
+                )
 
         async def measure() -> dict[str, int]:
             return await self._meter.measure(await self.ready(), images)

@@ -79,7 +79,8 @@ def _text_before_results(messages: list[Message]) -> list[Message]:
     question = max((index for index, each in enumerate(messages) if isinstance(each, User)), default=-1)
     history: list[Message] = []
     for index, (message, following) in enumerate(zip_longest(messages, messages[1:])):
-        if not (calls_of(message) and message.text.strip() and isinstance(following, ToolResult)):
+        is_answered = isinstance(following, ToolResult)
+        if not (isinstance(message, Assistant) and message.calls and message.text.strip() and is_answered):
             history.append(message)
         elif index < question:  # if a template keeps any reasoning there, it is that beside calls
             history += [Assistant(text=message.text), replace(message, text="")]
