@@ -90,6 +90,8 @@ class Tags(_Body, frozen=True):
     """Keys and the call's name are escaped as in HTML."""
     python_values: bool = False
     """Lists and objects are written as Python prints them."""
+    json_values: bool = False
+    """Every value is JSON, a string too."""
     around_text: Layout = ()
     """A string may stand between these two, as in XML's CDATA."""
     around_json: Layout = ()
@@ -173,15 +175,14 @@ class Calls(_Declared, frozen=True, kw_only=True):
             raise ValueError("calls need a literal that opens them")
         if literals(self.section_close) and not literals(self.section_open):
             raise ValueError("a section's closer needs an opener")
-        if self.is_list and not literals(self.section_close):
-            raise ValueError("a list needs a closer")
         if isinstance(self.body, Tags | NestedTags) and not literals(self.tail):
             raise ValueError("tags need a tail, which shows where they end")
 
     @property
     def is_list(self) -> bool:
         """Its calls are the items of a section, with no marker of their own, or with a comma between them."""
-        return bool(self.section_open) and (not literals(self.head) or bool(self.between.strip()))
+        has_marker = bool(literals(self.head)) and not self.head[0].startswith("{")
+        return bool(self.section_open) and (not has_marker or bool(self.between.strip()))
 
     @property
     def opener(self) -> bytes:

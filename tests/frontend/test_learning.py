@@ -78,6 +78,15 @@ def test_other_shapes_of_calls_are_learnt(tmp_path, shape):
     assert_laws(model, output)
 
 
+@pytest.mark.parametrize("shape", made_up.SHAPES)
+def test_a_learnt_call_that_is_cut_is_whole_or_not_delivered(tmp_path, shape):
+    model = load(made_up.build(tmp_path, **made_up.SHAPES[shape]), fast_encoder=False, parser_path="jail")
+    output = output_of(model, CALLS)
+    for end in range(1, len(output)):
+        found = calls_in(model.choice(output[:end], "length", messages=HELLO, tools=TOOLS)["message"])
+        assert found == CALLS[: len(found)]
+
+
 def test_an_answer_in_json_with_a_tools_name_for_a_key_is_no_call(tmp_path):
     model, answer = load(made_up.build(tmp_path, **made_up.SHAPES["a list keyed by name"])), '[{"write": "often"}]'
     assert read(model, model.encode(answer + "<|im_end|>")) == ("", answer, [], [])

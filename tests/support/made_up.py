@@ -31,6 +31,13 @@ SHAPES = {
     "an ID in the tag": {"call": '<act id="{{ each.id }}" name="{{ call.name }}">' + ARGUMENTS + "</act>"},
     "an ID and an envelope": {"call": '<act id="{{ each.id }}">' + ENVELOPE + "</act>"},
     "an envelope in another": {"call": '<act>{"id": "{{ each.id }}", "function": ' + ENVELOPE + "}</act>"},
+    "a number first": {"call": "<act>{{ loop.index }}<to>{{ call.name }}<with>" + ARGUMENTS + "</act>"},
+    "a number after the name": {"call": "<act>{{ call.name }}:{{ loop.index0 }}<with>" + ARGUMENTS + "</act>"},
+    "JSON on the next line": {"call": "<act>{{ call.name }}\n" + ARGUMENTS + "</act>"},
+    "JSON in brackets": {"call": "<act>{{ call.name }}(" + ARGUMENTS + ")</act>"},
+    "lines with no closer": {"call": ENVELOPE, "section": ("<act>", ""), "between": "\n"},
+    "keyed lines": {"call": KEYED, "section": ("<act>\n", "\n</act>"), "between": "\n"},
+    "JSON in tags": {"call": tagged('<act name="NAME">', '<p name="KEY">{{ value | tojson }}</p>', "</act>")},
     "CDATA": {"call": tagged('<act name="NAME">', f'<p name="KEY">{IN_CDATA}</p>', "</act>")},
 }
 

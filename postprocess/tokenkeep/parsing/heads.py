@@ -5,14 +5,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..declarations import Braces, Calls, Python, Tags, literals
+from ..declarations import Braces, Calls, Json, Python, Tags, literals
 from .bodies.keys import Keys
 from .bodies.schema import properties_of
 from .garbled import FRAGMENT, WORD, has_word, name_finder, take_garbled
 from .scanner import Reading, Scanner
 
 _NAME = re.compile(rb'[^\n<>"`\[\]{}]*')
-_NAME_BEFORE_BRACKET = re.compile(rb'[^\n<>"`\[\]{}(]*')
 _FUNCTION_NAME = re.compile(rb"[^\s<>\"`\[\]{}(),]*")
 _ID = re.compile(rb"[\w.:-]{0,256}")
 _TAG_END = re.compile(rb"""(:\d+)?["']?( ?/?>)?""")
@@ -27,11 +26,12 @@ class Heads:
         self._schemas = schemas
         self._separator, self._tail = literals(calls.separator), literals(calls.tail)
         self._head = literals(calls.head)
-        self._name, self._body_openers = _NAME, calls.body.markers[:1]
-        if isinstance(calls.body, Python):
-            self._name = _FUNCTION_NAME
-        elif isinstance(calls.body, Braces) and not any("(" in name for name in schemas):
-            self._name, self._body_openers = _NAME_BEFORE_BRACKET, (*self._body_openers, b"(")
+        self._body_openers = calls.body.markers[:1]
+        if isinstance(calls.body, Braces):
+            self._body_openers += (b"(",)
+        elif isinstance(calls.body, Json) and not self._separator:
+            self._body_openers = (b"{",)
+        self._name = _FUNCTION_NAME if isinstance(calls.body, Python) else _name_pattern(calls, schemas)
 
     def pass_head(self) -> Reading[bool]:
         """With any ID that stands before the name."""
@@ -144,6 +144,17 @@ class Heads:
             return None
         scanner.position = start + len(fitting[0])
         return fitting[0]
+
+
+def _name_pattern(calls: Calls, schemas: Mapping[str, Any]) -> re.Pattern[bytes]:
+    """A name also ends at the sign that follows it in this format, unless an offered name has that."""
+    following = (
+        "(" if isinstance(calls.body, Braces) else calls.id_marker + calls.index_marker + "".join(calls.separator)
+    )
+    sign = following.lstrip()[:1]
+    if not sign or sign not in "(:;,|#@=" or any(sign in name for name in schemas):
+        return _NAME
+    return re.compile(_NAME.pattern.replace(b"[^", b"[^" + sign.encode()))
 
 
 def _sanitised(text: str) -> str:

@@ -77,15 +77,14 @@ class ListReader(FrameReader):
                 call.note(damaged(literal))
 
     def _is_cut_in_closer(self) -> bool:
-        return any(map(self._scanner.ends_inside, self._section_close))
+        return self._scanner.exhausted or any(map(self._scanner.ends_inside, self._section_close))
 
     def _pass_markup(self) -> None:
         self._pen.mark("markup", self._scanner.position)
 
     def _own_edges(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
         """Not its brackets, which values have too."""
-        last = self._section_close[-1]
-        return (last,) if len(last) > 1 else (), (self._format.opener,)
+        return tuple(last for last in self._section_close[-1:] if len(last) > 1), (self._format.opener,)
 
     def _after_broken_call(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
         return self._section_close[-1:] if self._wrapped else self._section_close[:1], self._outer

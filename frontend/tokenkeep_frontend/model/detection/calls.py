@@ -25,7 +25,8 @@ from tokenkeep.declarations import (
 from .phrases import Phrases, between, shared_end, shared_start, without_end
 from .turns import NUMBERED, Call, call_id, has_sample_words
 
-_INDEX = re.compile(r"""(["']? \w+=["']?)[01]\b(.*)""", re.DOTALL)
+_INDEX = re.compile(r"(.*\W)[01]\b(.*)", re.DOTALL)
+_LEADING_ID = re.compile(rf"\b({call_id(0)}|{call_id(1)}|\d)\b(\D+)\Z")
 _CDATA = "<![CDATA[", "]]>"
 _FLAG = re.compile(r"""(["']? \w+=["']?)(true|string)\b(.*)""", re.DOTALL)
 
@@ -46,10 +47,7 @@ def learn_calls(text: str, calls: Sequence[Call], phrases: Phrases, *, short_ids
     places = [place for call in calls if (place := _find(text, call, phrases))]
     if len(places) < len(calls):
         return
-    name_marker = ""
-    if call_id(0) in text[: places[0].start]:
-        name_marker = text[: places[0].start].partition(call_id(0))[2]
-        places = [place._replace(start=text.find(call_id(index))) for index, place in enumerate(places)]
+    name_marker, places = _with_leading_ids(text, places)
     # What stands before both calls is a head, and after both a tail. The rest at either end is the section's.
     first, last = places[0], places[-1]
     before, after = phrases.of(text[: first.start]), phrases.of(text[last.end :])
@@ -85,6 +83,15 @@ def learn_calls(text: str, calls: Sequence[Call], phrases: Phrases, *, short_ids
                 yield learnt
 
 
+def _with_leading_ids(text: str, places: list[_Place]) -> tuple[str, list[_Place]]:
+    """Where each call has an ID or a number before its name: what follows that, and the places from there."""
+    found = [_LEADING_ID.search(text, 0, place.start) for place in places]
+    ids = [each for each in found if each]
+    if len({each[1] for each in ids}) < len(places) or len({each[2] for each in ids}) > 1:
+        return "", places
+    return ids[0][2], [place._replace(start=each.start()) for place, each in zip(places, ids, strict=True)]
+
+
 def without_block(text: str, block: Block | None) -> str:
     text = text.strip()
     if block:
@@ -117,7 +124,8 @@ def _json(text: str, call: Call) -> _Place | None:
             continue
         if value == call.arguments:
             return _Place([Json()], start, end)
-        name_key, key = (next((key for key in value if value[key] == part), None) for part in call)
+        name_key = next((key for key in value if value[key] == call.name), None)
+        key = next((key for key in value if value[key] in (call.arguments, json.dumps(call.arguments))), None)
         if name_key and key:
             first = next(iter(value))
             id_key = first if str(value[first]).isdigit() else ""
@@ -148,12 +156,15 @@ def _tags(text: str, call: Call, phrases: Phrases) -> _Place | None:
     if not found:
         return None
     after_name, after_key, between_arguments = found.groups()
+    end = found.end()
+    json_values = after_key.endswith('"') and between_arguments.startswith('"')
+    if json_values:
+        after_key, between_arguments, end = after_key[:-1], between_arguments[1:], end + 1
     # What stands before both keys opens an argument, so the rest between the two closes one.
     before_key = shared_end(phrases.of(after_name), phrases.of(between_arguments))
     after_value = without_end(phrases.of(between_arguments), before_key)
-    end = found.end() + len("".join(after_value).rstrip())
-    if text.startswith("".join(after_value), found.end()):
-        end = found.end() + len("".join(after_value))
+    closer = "".join(after_value)
+    end += len(closer if text.startswith(closer, end) else closer.rstrip())
 
     attribute = word = pad = ""
     if flag := _FLAG.fullmatch(after_key):
@@ -164,7 +175,7 @@ def _tags(text: str, call: Call, phrases: Phrases) -> _Place | None:
     if not all(map(literals, (before_key, before_value, after_value))):
         return None
     string_flag, type_flag = (attribute, "") if word == "true" else ("", attribute)
-    tags = Tags(before_key, before_value, after_value, pad, string_flag, type_flag)
+    tags = Tags(before_key, before_value, after_value, pad, string_flag, type_flag, json_values=json_values)
     bodies: list[Body] = [
         replace(tags, python_values=python_values, around_text=around_text)
         for around_text in ((), _CDATA)

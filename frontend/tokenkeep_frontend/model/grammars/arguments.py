@@ -50,11 +50,12 @@ class Arguments:
         ways = []
         for kind, option in _typed_alternatives(schema, root):
             is_string = kind in ("string", "any")
+            is_raw = is_string and not tags.json_values
             flag = tags.string_flag and tags.string_flag + json.dumps(is_string)
             flag += tags.type_flag and tags.type_flag + ("string" if is_string else kind.replace("integer", "number"))
             name = html.escape(key, quote=False).replace('"', "&quot;") if tags.escaped else key
             opening = self._literal(*tags.before_key, name, flag, *tags.before_value, tags.pad)
-            rule = self._raw_string(option, tags.after_value[0], tail) if is_string else _json(option, root)
+            rule = self._raw_string(option, tags.after_value[0], tail) if is_raw else _json(option, root)
             ways.append(sequence(opening, self._counted(rule)))
         return sequence(either(*ways), self._literal(tags.pad, *tags.after_value))
 

@@ -6,7 +6,7 @@ from ...declarations import Tags, literals
 from ..call import Call, damaged
 from ..garbled import WORD, has_word, is_word
 from ..scanner import Reading
-from .json import read_object
+from .json import INVALID, load, read_object, read_value
 from .keys import Key, Keys
 from .literals import Literals
 from .printed import python_to_json
@@ -106,6 +106,8 @@ def _value(call: Call, tags: Tags, key: Key, value_end: ValueEnd) -> Reading[boo
     framing = pad + "".join(filter(str.isspace, tags.after_value)).encode()
     if pad:
         yield from scanner.take(pad)
+    if tags.json_values:
+        return (yield from _json_value(call, tags))
     if tags.around_text and (yield from scanner.take(tags.around_text[0].encode())):
         return (yield from _enclosed_text(call, tags))
     start = sent = scanner.position
@@ -139,6 +141,18 @@ def _value(call: Call, tags: Tags, key: Key, value_end: ValueEnd) -> Reading[boo
         return False
     call.add(encode_basestring(text)[1:] if quoted else _typed(call, tags, key, text))
     return True
+
+
+def _json_value(call: Call, tags: Tags) -> Reading[bool]:
+    scanner, closers = call.scanner, literals(tags.after_value)
+    yield from scanner.skip()
+    start = scanner.position
+    stream = bool((yield from scanner.peek(b"{", b"[", b'"')))
+    if not (yield from read_value(call, closers[:1], stream=stream)):
+        return False
+    text = scanner.text_since(start)
+    call.add("" if stream else text.strip())
+    return load(text) is not INVALID and (yield from scanner.expect(*closers))
 
 
 def _enclosed_text(call: Call, tags: Tags) -> Reading[bool]:
