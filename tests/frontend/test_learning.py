@@ -61,6 +61,14 @@ def test_a_series_of_messages_is_learnt_and_extended(tmp_path, shape, headers, l
     assert_laws(model, output)
 
 
+@pytest.mark.parametrize("shape", ["IDs, in a section that the EOS closes", "a section", "tags"])
+def test_calls_in_a_series_that_lack_their_sections_opener_are_repaired(tmp_path, shape):
+    model = load(made_up_series.build(tmp_path, SHAPES[shape]), fast_encoder=False)
+    output = model.encode(model.decode(output_of(model, CALLS)).replace("<|acts|>", ""))
+    assert read(model, output) == ("Hm.", "Yes.", CALLS, ["repaired_call"] * 2)
+    assert_laws(model, output)
+
+
 def test_a_series_whose_calls_no_format_reads_keeps_them_in_the_text(tmp_path):
     model = load(made_up_series.build(tmp_path, ("<|acts|>", made_up.LISTED_CALL, "", "<|go|>")))
     reasoning, content, calls, warnings = read(model, output_of(model, CALLS[1:]))

@@ -148,10 +148,8 @@ class Heads:
 
 def _name_pattern(calls: Calls, schemas: Mapping[str, Any]) -> re.Pattern[bytes]:
     """A name also ends at the sign that follows it in this format, unless an offered name has that."""
-    following = (
-        "(" if isinstance(calls.body, Braces) else calls.id_marker + calls.index_marker + "".join(calls.separator)
-    )
-    sign = following.lstrip()[:1]
+    following = "".join((calls.id_marker, calls.index_marker, *calls.separator))
+    sign = "(" if isinstance(calls.body, Braces) else following.lstrip()[:1]
     if not sign or sign not in "(:;,|#@=" or any(sign in name for name in schemas):
         return _NAME
     return re.compile(_NAME.pattern.replace(b"[^", b"[^" + sign.encode()))

@@ -93,6 +93,10 @@ class SeriesParser(ReadingParser):
         self._body_ends = (*self._closers, *self._headers.openers)
         self._schemas = schemas_of(options.tools)
         self._repairs = options.repairs
+        calls = series.calls
+        may_repair = series.unnamed and self._repairs and self._schemas
+        self._heads = calls.inner_opener if calls and may_repair and not calls.is_list else ()
+        """These begin calls that lack their section's opener."""
         self._called = False
         self._separate = options.separate_reasoning and options.reasoning_parser is not None
         self._header, self._in_body = self._headers.split(begun)
@@ -123,7 +127,7 @@ class SeriesParser(ReadingParser):
             scanner.position += len(name)
             if name:
                 return bool((yield from scanner.peek(self._body_openers[-1])))
-        return bool((yield from scanner.peek(*self._headers.beginnings)))
+        return bool((yield from scanner.peek(*self._headers.beginnings, *self._heads)))
 
     def _message(self, header: bytes) -> Reading[None]:
         scanner, pen, series = self.scanner, self.pen, self._series
@@ -132,7 +136,10 @@ class SeriesParser(ReadingParser):
         edges = Edges(self._closers, self._headers.openers)
         call = MendedCall(scanner, pen, self._schemas, edges, repairs=self._repairs)
         body_start = series.calls.opener if series.calls else b"{"
-        marker = yield from scanner.until(*self._body_openers, *self._closers, body_start)
+        marker = yield from scanner.until(*self._body_openers, *self._closers, body_start, *self._heads)
+        if marker in self._heads:
+            yield from self._declared_calls()
+            return
         if marker == body_start and marker not in self._body_openers:
             name = self._headers.tool(header + scanner.data[start : scanner.position])
             if self._repairs and name is not None and name in self._schemas:
