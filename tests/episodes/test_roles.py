@@ -160,6 +160,7 @@ def test_roles_and_errors_go_wherever_a_sample_does_and_stay_text(engine, tokens
     rows = list(map(json.loads, (tmp_path / "rows").read_text().split("\n")[:-1]))
     assert [(row["role"], row["agent"]) for row in rows] == [("main", ""), ("subagent", agent)]
     assert json.loads(rows[0]["tokenkeep"])["errors"] == [error]
+    assert "one/1, subagent <img src=x>[red]\\x9b2J" in run("inspect", tmp_path / "rows", "--sample", "one/1").stdout
 
     listed = json.loads(run("episodes", store, "--json").stdout)
     assert (listed["roles"], listed["agents"], listed["errors"]) == ({"main": 1, "subagent": 1}, [agent], [error])

@@ -115,6 +115,8 @@ class Received:
         self.errors: list[str] = []
         self.sample_id: str | None = None
         """Of a row. Its turns stand in `choices`."""
+        self.role: str | None = None
+        """Of an episode's row, with a sub-agent's name."""
         self.logprobs_asked = False
         self.parses_reasoning: bool | None = None
         self.parses_calls: bool | None = None

@@ -56,6 +56,7 @@ class ReplyReport(Struct):
     prompts: list[PromptReport]
     sample_id: str | None
     """Of a row. Its choices are its trained turns, and their prompts what was given before each."""
+    role: str | None
 
 
 def report_on(received: Received, source: str) -> ReplyReport:
@@ -83,6 +84,7 @@ def report_on(received: Received, source: str) -> ReplyReport:
         findings,
         _prompts(received),
         received.sample_id,
+        received.role,
     )
 
 

@@ -33,6 +33,8 @@ class _Row(_RowId, kw_only=True):
     logprobs: list[float | None] | None = None
     top_token_ids: list[list[int]] | None = None
     top_logprobs: list[list[float | None]] | None = None
+    role: Any = None
+    agent: Any = None
     finish_reason: str | None = None
     reasoning: str | None = None
     content: str | None = None
@@ -93,6 +95,7 @@ def read_row(document: dict[str, Any], source: str) -> Received:
         last.tokenkeep = notes
     received = Received([document], streamed=False)
     received.sample_id = "" if row.sample_id is None else str(row.sample_id)
+    received.role = " ".join(each for each in (row.role, row.agent) if each and isinstance(each, str)) or None
     received.add(wire.Chunk(choices, wire.ChunkUsage(sample.trained_tokens())))
     for choice in choices:
         received.choices[choice.index].has_message = choice.message is not None

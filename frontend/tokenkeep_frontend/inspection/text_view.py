@@ -36,7 +36,8 @@ def show(report: ReplyReport) -> None:
 
 def title(report: ReplyReport) -> str:
     if report.sample_id is not None:
-        return f"{report.source} (sample {report.sample_id})" if report.sample_id else f"{report.source} (a row)"
+        row = f"sample {report.sample_id}" if report.sample_id else "a row"
+        return f"{report.source} ({row}, {report.role})" if report.role else f"{report.source} ({row})"
     return f"{report.source} ({'a stream' if report.streamed else 'one reply'})"
 
 

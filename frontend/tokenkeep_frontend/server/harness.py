@@ -18,7 +18,6 @@ from ..episodes.records import Call, Episode, NewTurns
 from ..episodes.references import with_parts_referred_to, with_previous_turn
 from ..episodes.retries import repeat
 from ..episodes.tree import Nearest, reason_for
-from ..errors import ApiError
 from ..generation.adapters import full_name
 from ..generation.ask import Ask
 from ..generation.plan import Plan
@@ -109,13 +108,11 @@ class Harness:
 
     async def _refuse_unknown_model(self, ask: Ask, call: Call) -> None:
         """Before the call opens an episode. One that is open may name an adapter, whatever its harness asks for."""
-        if not self._service.model or not self._service.facts:
+        service = self._service
+        if not ask.model or ask.model in service.base_names or not service.model or not service.facts:
             return
-        try:
-            await full_name(self._service, self._service.model, ask.model, ask.lora_path)
-        except ApiError:
-            if not await asyncio.to_thread(self._store.joinable, call.episode_id, call.arrived):
-                raise
+        if not await asyncio.to_thread(self._store.joinable, call.episode_id, call.arrived):
+            await full_name(service, service.model, ask.model, ask.lora_path)
 
     async def _completed(self, exchange: Exchange, ask: Ask, episode: Episode | None) -> tuple[Ask, int | None]:
         """With the messages that it only names, its images' tokens and the trainer's fields; and a named turn's key."""
