@@ -28,12 +28,14 @@ CUTS = {
     "more-templates/Kimi-K3": [
         ("Try", f"<|close|>think<|sep|>{K3_ANSWER}"),
         ("Try<|close|>th", f"ink<|sep|>{K3_ANSWER}"),
+        ("Try<|open|>response<|sep|>It", "<|close|>response<|sep|>"),
     ],
     "more-templates/Muse-Glimmer": [
         (" to=self<|message|>Try", "<|eom|><|start|>assistant to=user<|message|><|eot|>"),
         (" to=user<|message|>It", "<|eot|>"),
     ],
     "more-templates/Seed-OSS": [("<seed:think>Try", "</seed:think>\n<seed:eos>")],
+    "unread/Apertus": [("<|inner_prefix|>Try", "<|inner_suffix|><|assistant_end|>")],
 }
 
 
@@ -73,3 +75,11 @@ def test_a_result_has_the_name_that_the_model_called(shared, tmp_path):
         history = rewritten(rollout.turn(HELLO, write_turn("gpt-oss", "", "", [("run", {})])), 1, name="invalid")
         rollout.sample([*history[:2], history[2] | {"name": "invalid"}], "Done.", end="length")
         assert "<|call|><|start|>functions.run to=assistant" in model.decode(rollout.generations[1][0])
+
+
+def test_a_result_cites_an_id_that_the_model_wrote_before_the_name(shared, tmp_path):
+    call = "<|tool_call:begin|>a1b2<|tool_call:name|>run<|tool_call:args|>{}<|tool_call:end|>"
+    with rollout_for(shared, tmp_path, "unread/Solar-Open") as (rollout, model):
+        history = rollout.turn(HELLO, f"<|tool_calls|>{call}<|calls|>", end="length")
+        rollout.sample(history, "Done.", end="length")
+        assert "<|tool_response:begin|>a1b2<|tool_response:name|>run" in model.decode(rollout.generations[1][0])

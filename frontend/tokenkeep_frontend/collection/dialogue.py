@@ -71,7 +71,7 @@ class Dialogue:
         model, messages = self._model, [*self.messages, *asked]
         index = len(self.messages) - 1
         prefix = Prefix(turn.prompt.ids + turn.output.ids, index)
-        ids = written_ids(model.format.calls, model.vocabulary.join(turn.output.ids), turn.output.finish)
+        ids = written_ids(model.format, model.vocabulary.join(turn.output.ids), turn.output.finish)
         try:
             self.plan = self._plan(as_sampled(tuple(messages), index, ids), prefix)
         except ApiError as error:  # the turns so far are good all the same

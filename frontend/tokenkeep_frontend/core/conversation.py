@@ -9,14 +9,14 @@ from msgspec import Struct
 from msgspec.json import encode
 from msgspec.structs import replace
 
-from tokenkeep.events import Notice
+from tokenkeep.events import Notice, WarningCode
 
 from .messages import Image, Message
 
 Tool = dict[str, Any]
 """In the shape of OpenAI's chat, which templates and parsers read."""
 
-_NOT_SHOWN = "image_not_shown"
+_NOT_SHOWN: WarningCode = "image_not_shown"
 
 
 @dataclass(frozen=True)

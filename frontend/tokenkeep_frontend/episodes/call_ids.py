@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from tokenkeep import Finish
 from tokenkeep.declarations import Calls
+from tokenkeep.formats import Format
 
 from ..core.messages import Assistant, Message, ToolResult, calls_of
 from ..core.pairing import pair_results
@@ -19,8 +20,9 @@ _RANDOM_ID = re.compile("call_[0-9a-f]{24}")
 _SHORT_RANDOM_ID = re.compile("[0-9a-f]{9}")
 
 
-def written_ids(calls: Calls | None, raw: bytes, finish: Finish) -> list[str]:
+def written_ids(format: Format, raw: bytes, finish: Finish) -> list[str]:
     """For each call in this raw output, its ID or nothing. Empty if none has one."""
+    calls = format.series.calls if format.series else format.calls
     if calls is None:
         return []
     patterns = []
@@ -28,6 +30,9 @@ def written_ids(calls: Calls | None, raw: bytes, finish: Finish) -> list[str]:
         patterns.append(rf"({re.escape(calls.numbered)}[^\s<>:]+:\d+)")
     if calls.id_marker:
         patterns.append(rf"{re.escape(calls.id_marker)}\s*(\w+)")
+    if calls.name_marker:
+        head, marker = re.escape("".join(calls.head).strip()), re.escape(calls.name_marker.strip())
+        patterns.append(rf"{head}\s*([\w.:-]+)\s*{marker}")
     if calls.array:  # after the arguments, so that none of theirs is taken for it
         patterns.append(r'\}\s*,\s*"id"\s*:\s*"(\w+)"\s*\}[\s,\]]*$')
     texts: dict[int | None, bytes] = {}

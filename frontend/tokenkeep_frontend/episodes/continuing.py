@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import numpy as np
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tokenkeep.events import Notice
 
 from ..core.conversation import Conversation, Prefix
-from ..core.messages import Assistant
+from ..core.messages import Assistant, Message
 from ..core.packed import Packed, pack
 from ..core.sample import Branch
 from ..engines.base import Fetch
@@ -67,8 +67,8 @@ def refuse_given_tokens(ask: Ask) -> None:
         raise bad_request(where, "an episode keeps the tokens itself: send the messages alone")
 
 
-def refuse_web_images(conversation: Conversation) -> None:
-    for image in conversation.images:
+def refuse_web_images(messages: Iterable[Message]) -> None:
+    for image in (image for message in messages for image in message.images):
         if not image.digest:
             raise bad_request(image.where, "an episode keeps each image's bytes: send a data: URL, not a web URL")
 
@@ -215,7 +215,7 @@ class Continuation:
             tiebreakers=tiebreakers_of(history.messages),
             reasoned=bool(reply.reasoning.strip()),
             cut_texts=self._cut_texts(turn, reply.text),
-            written_ids=written_ids(self._model.format.calls, raw, turn.output.finish),
+            written_ids=written_ids(self._model.format, raw, turn.output.finish),
         )
         return answer, with_stop + by_ids
 

@@ -56,7 +56,7 @@ def _markers_to_answer(template: Template, ids: Sequence[int], *, has_text: bool
         headers = headers_of(series)
         header, is_whole = headers.split(open_message(vocabulary, series, ids))
         if is_whole and headers.is_reasoning(header):
-            return series.end, series.start, series.role, *series.answer
+            return series.end, series.between, series.start, series.role, *series.answer
     elif format.block:
         options = Options(continue_final_message=has_text)  # an opener that follows words of the answer is text
         if find_start(vocabulary, options, format, ids).place == "reasoning":

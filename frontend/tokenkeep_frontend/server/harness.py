@@ -11,6 +11,7 @@ from ..api.dialect import Dialect, Request
 from ..api.narrowing import narrowed
 from ..api.overrides import overridden
 from ..api.tokenizer import count_tokens
+from ..core.messages import User
 from ..engines.service import Service
 from ..episodes.continuing import Continuation, in_episode, refuse_given_tokens, refuse_web_images
 from ..episodes.digests import digest_of, digest_of_bytes
@@ -122,8 +123,11 @@ class Harness:
             conversation = await in_thread(partial(with_parts_referred_to, self._store, episode, cache, conversation))
         if conversation.previous_turn is not None:
             conversation, named = await in_thread(partial(with_previous_turn, self._store, episode, conversation))
+        with_images = [message for message in conversation.messages if message.images]
+        refuse_web_images(message for message in with_images if isinstance(message, User))
         ask = replace(ask, source=await self._service.measured(conversation))
-        refuse_web_images(ask.conversation)
+        if with_images:  # a result's may have become a note
+            refuse_web_images(ask.conversation.messages)
         if episode:
             ask = overridden(ask, episode.settings.sampling)
             exchange.names = ask.names
