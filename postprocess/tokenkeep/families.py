@@ -119,7 +119,6 @@ def _coder(wrapper: str, *, pad: str = "", python_values: bool = False) -> Calls
 
 
 def _dsml(prefix: str, section: str) -> Calls:
-    openers = (f"<｜DSML｜{gap}{name}>" for gap in ("", " ") for name in ("function_calls", "tool_calls", "calls"))
     return Calls(
         section_open=(f"<{prefix}{section}>", "\n"),
         head=(f'<{prefix}invoke name="',),
@@ -128,7 +127,9 @@ def _dsml(prefix: str, section: str) -> Calls:
         tail=(f"</{prefix}invoke>",),
         between="\n",
         section_close=("\n", f"</{prefix}{section}>"),
-        other_openers=tuple(each for each in openers if each != f"<{prefix}{section}>"),
+        other_openers=tuple(
+            f"<{prefix}{name}>" for name in ("function_calls", "tool_calls", "calls") if name != section
+        ),
     )
 
 

@@ -164,8 +164,8 @@ def test_the_string_of_an_undeclared_parameter_streams():
         ("deepseekv32", "function_calls", "tool_calls"),
         ("deepseekv4", "tool_calls", "function_calls"),
         ("deepseekv41", " calls", " tool_calls"),
-        ("deepseekv41", " calls", "function_calls"),
-        ("deepseekv32", "function_calls", " calls"),
+        ("deepseekv41", " calls", " function_calls"),
+        ("deepseekv32", "function_calls", "calls"),
     ],
 )
 def test_another_versions_section_is_repaired(style, own, other, places, before, path):
