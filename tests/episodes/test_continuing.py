@@ -209,3 +209,18 @@ def test_our_own_calls_in_a_branch_and_ids_of_other_forms_are_not(rollout):
     theirs = [say("assistant", "", tool_calls=[call("call_1", "{}")]), result("call_1", "done")]
     rollout.sample([say("user", "A summary"), *history[1:], *theirs], answering("Done."))
     assert rollout.warnings() == [[]]
+
+
+def test_a_turn_with_calls_may_have_its_id_and_its_end_only_once_a_message_follows(engine, tokens, tmp_path):
+    (template := tmp_path / "template").write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}{% set more = not loop.last %}"
+        "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}{{ c.id if more }}</tool_call>{% endfor %}"
+        "{{ '<|im_end|>' if more or add_generation_prompt }}{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    )
+    with in_this_process(engine, tmp_path / "store", chat_template=str(template), tool_call_parser="hermes") as (
+        http,
+        _,
+    ):
+        rollout = Rollout(http, engine, tokens)
+        rollout.sample(rollout.turn(HELLO, calling("a")), "Done.<|im_end|>")
+        assert last_prompt(rollout).endswith(f"{calling('a')}tool: done<|im_end|>assistant:")

@@ -60,7 +60,8 @@ def extend(template: Template, conversation: Conversation, prefix: Prefix, most:
     alone = template.render_sample(conversation, stand_in).rpartition(_SENTINEL)[2]
     # A template with no end of its own leaves that to the next role's marker, which no other EOS can stand in for.
     own_end = _from_the_end(template, alone, has_calls, most)
-    if not rest or not (own_end or after.removeprefix(alone.rstrip()).lstrip().startswith(end_text.strip())):
+    comes_next = after.removeprefix(alone.rstrip()).lstrip().startswith(end_text.strip())
+    if not rest or not (own_end or comes_next or (has_calls and _follows_calls(template, after, end_text))):
         if prefix.from_client:  # a client can be told to do without its tokens, and a harness cannot
             raise Unextendable(ending.where, _NO_END)
         text = _after_plain_turn(template, conversation, after, alone, prefix.ids)
@@ -122,6 +123,13 @@ def _from_the_end(template: Template, text: str, has_calls: bool, most: int | No
     if places := [passed.index(closer) for closer in closers if closer in passed]:
         return template.encoder.encode_more(passed[min(places) :].decode()) + ids[start:]
     return ids[start:]
+
+
+def _follows_calls(template: Template, after: str, end: str) -> bool:
+    """Whether `end` comes right after their closer. Some templates write calls otherwise once a message follows."""
+    calls = template.format.calls
+    closer = literals(calls.section_close or calls.tail)[-1:] if calls else ()
+    return after.partition(end)[0].rstrip().encode().endswith(closer)
 
 
 def _after_plain_turn(

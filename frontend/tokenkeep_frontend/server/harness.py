@@ -112,7 +112,12 @@ class Harness:
         service = self._service
         if not ask.model or ask.model in service.base_names or not service.model or not service.facts:
             return
-        if not await asyncio.to_thread(self._store.joinable, call.episode_id, call.arrived):
+        cache, was_open = service.model.cache, (Episode, call.episode_id)
+        if cache.get_all([was_open])[0]:
+            return
+        if await asyncio.to_thread(self._store.joinable, call.episode_id, call.arrived):
+            cache.put(was_open, True, 0)
+        else:
             await full_name(service, service.model, ask.model, ask.lora_path)
 
     async def _completed(self, exchange: Exchange, ask: Ask, episode: Episode | None) -> tuple[Ask, int | None]:
