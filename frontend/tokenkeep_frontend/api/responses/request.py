@@ -104,6 +104,8 @@ def _read_item(item: Fields, where: str) -> Item:
     if kind in ("function_call_output", "custom_tool_call_output"):
         message = ToolResult(call_id=string_in(item, "call_id", where), where=where)
         return Item((message.with_parts(_content(item, "output", where, "tool")),))
+    if kind == "agent_message":  # from one of Codex's agents to another
+        return Item((User(where=where).with_parts(_content(item, "content", where, "agent")),))
     if kind != "message" or role == "assistant":
         return Item((_part_of_turn(item, kind, where),), tokens_in(item))
     if role not in ("system", "developer", "user"):
@@ -155,7 +157,11 @@ def _content(item: Fields, name: str, where: str, role: str) -> list[str | Image
             parts.append(string_in(part, "text", path))
         elif kind == "refusal":
             parts.append(string_in(part, "refusal", path))
-        elif kind == "input_image" and role == "user":
+        elif (
+            kind == "encrypted_content" and role == "agent"
+        ):  # only OpenAI encrypts it: here it is what our model wrote
+            parts.append(string_in(part, "encrypted_content", path))
+        elif kind == "input_image" and role in ("user", "agent"):
             parts.append(responses_image(part, path))
         elif role == "tool" and (medium := in_result(part, path, "input_image", responses_image)):
             parts.append(medium)
