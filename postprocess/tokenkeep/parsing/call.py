@@ -1,7 +1,7 @@
 """One tool call, while it is being read."""
 
 from codecs import utf_8_decode
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..events import Notice
@@ -38,6 +38,7 @@ class Call:
         self.valid = True
         self.start = scanner.position
         self._pen = pen
+        self._divert: Callable[[str, int], None] | None = None
         self._slips: list[str] = []
         self._refused: str | None = None
         self._warned = False
@@ -56,9 +57,13 @@ class Call:
 
     def add(self, arguments: str, end: int | None = None) -> None:
         """The bytes up to `end`, or all that were read, are the call's, and add this much to its arguments."""
-        pen = self._pen
-        pen.marked = self.scanner.position if end is None else end
-        pen.marks.append(Run("tool_call", pen.marked, arguments))
+        if end is None:
+            end = self.scanner.position
+        if self._divert:
+            self._divert(arguments, end)
+            return
+        self._pen.marked = end
+        self._pen.marks.append(Run("tool_call", end, arguments))
 
     def decode(self, start: int, end: int, *, last: bool) -> tuple[str, int]:
         """The whole characters between two offsets, and where they end."""

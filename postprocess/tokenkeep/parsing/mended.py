@@ -12,7 +12,7 @@ _LONGEST_NAME = 256
 
 
 class MendedCall(Call):
-    _wrapper: Wrapper | None = None
+    _wrapper: Wrapper
     _held_until = 0
 
     def open(self, name: str, *, may_have_prefix: bool = True) -> None:
@@ -22,24 +22,25 @@ class MendedCall(Call):
         super().open(name)
         if self.repairs and name in self.schemas:
             self._wrapper = Wrapper(self.schema)
-
-    def add(self, arguments: str, end: int | None = None) -> None:
-        if wrapper := self._wrapper:
-            arguments = wrapper.feed(arguments)
-            self._held_until = self.scanner.position if end is None else end
-            if wrapper.ruled_out:
-                self._wrapper = None
-            elif wrapper.is_holding and not arguments:
-                return
-        super().add(arguments, end)
+            self._divert = self._hold
 
     def close(self, *, cut_short: bool) -> None:
-        if self._wrapper and self._wrapper.is_holding:
+        if self._divert and self._wrapper.is_holding:
             unwrapped = self._wrapper.unwrapped() if self.valid else None
             if unwrapped:
                 self.note("its arguments are inside one parameter that the tool does not have")
-            super().add(unwrapped or self._wrapper.rest(), self._held_until)
+            self._divert = None
+            self.add(unwrapped or self._wrapper.rest(), self._held_until)
         super().close(cut_short=cut_short)
+
+    def _hold(self, arguments: str, end: int) -> None:
+        """Stands in for `add` until the first key has ruled a wrapper out."""
+        wrapper = self._wrapper
+        arguments, self._held_until = wrapper.feed(arguments), end
+        if arguments or not wrapper.is_holding:
+            self._divert = None
+            self.add(arguments, end)
+            self._divert = None if wrapper.ruled_out else self._hold
 
 
 def _without_prefix(name: str, offered: Mapping[str, Any]) -> str | None:
