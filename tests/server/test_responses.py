@@ -131,3 +131,9 @@ def test_a_failure_in_mid_stream_raises_in_the_client(server, engine, tokens):
 def test_bad_requests(server, fields, param):
     response = server.post(ROUTE, **{"input": "Hello", **fields})
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+def test_a_message_from_another_agent_is_a_users(model):
+    parts = [{"type": "input_text", "text": "Task: "}, {"type": "encrypted_content", "encrypted_content": "Count."}]
+    item = {"type": "agent_message", "author": "/root", "recipient": "/root/a", "content": parts}
+    assert model.prompt(ROUTE, input=[item]) == model.prompt(ROUTE, input="Task: Count.")
