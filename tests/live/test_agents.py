@@ -12,7 +12,7 @@ from live.conftest import GRANITE
 from support import models
 from support.episodes import answering
 from support.harness_episode import NEXT, calling, episode_in, warnings_of
-from support.harnesses import section
+from support.harnesses import follow, section
 from support.vision import png
 
 more = pytest.mark.more_harnesses
@@ -89,6 +89,13 @@ def test_claude_code_drops_a_cd_and_fills_in_a_default(episode, menu):
     assert menu.read_text() == "coffee\n"
 
 
+def test_an_empty_reply_that_claude_code_throws_away_is_discarded(episode):
+    episode.play(section("Claude Code"), in_order([calling("Bash", command=SUM), answering(""), *ENDING]))
+    assert episode.roles() == ["discarded", "main"]
+    main = episode.sample("main")
+    assert len(main["turns"]) == 3 and all(main["loss_mask"][turn["tokens"][0]] for turn in main["turns"])
+
+
 def in_codex(command):
     """For its default model, Codex offers its shell inside a tool that takes JavaScript."""
     return calling("exec", input=f"text((await tools.exec_command({{cmd: '{command}'}})).output)")
@@ -100,6 +107,21 @@ def test_codex_with_no_model_named(episode):
     text = check_one_line(episode, "Codex", turns, rewritten=0)
     assert "42th" in text and '"agent_status":"running"' in text
     assert "hint_not_followed" in warnings_of(episode.sample("main"))
+
+
+def test_codex_spawns_an_agent(episode):
+    spawning = calling("collaboration__spawn_agent", task_name="counter", message="Count the jars.")
+    parent = in_order([spawning, calling("collaboration__wait_agent", timeout_ms=120_000)])
+
+    def model(prompt):
+        if "Count the jars." in prompt.partition("Task name: /root/counter\nSender: /root\n")[2]:
+            return answering("Seven jars.")
+        return parent(prompt)
+
+    episode.play(section("Codex"), model)
+    assert episode.errors == []
+    assert episode.roles() == ["main", "subagent"]
+    assert "Seven jars." in episode.decode(episode.sample("main")["input_ids"])
 
 
 def test_opencode_mends_names_and_asks_for_a_title(episode):
@@ -128,6 +150,15 @@ def test_vercels_sdk_sends_references_and_fills_in_a_default(episode):
     turns = [calling("add", a=41), calling("add", a=1000, b=234), *ENDING]
     text = check_one_line(episode, "Vercel's AI SDK", turns, rewritten=1)
     assert "tool\n42<" in text and "tool\n1234<" in text
+
+
+@more
+def test_vercels_sdk_outside_an_episode(episode):
+    lines = section("Vercel's AI SDK")
+    option = re.search(r"`(providerOptions: .*?)`", lines)[1]
+    episode.answer_with(in_order([calling("add", a=41), answering("Done."), answering("Nothing.")]))
+    printed = follow(lines.replace("{ model, ", f"{{ model, {option}, "), episode.server.url, episode.home)
+    assert printed == "Done.\nNothing." and "tool\n42<" in episode.prompts[-1]
 
 
 @more

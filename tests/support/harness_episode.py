@@ -31,9 +31,13 @@ class Episode:
         self.tokenizer = Tokenizer.from_file(f"{engine.model}/tokenizer.json")
         self.prompts, self.generations = [], []
 
-    def play(self, lines, model):
-        """Follows `lines` of the manual to their end, and checks the sixth law. `model` gives each prompt's output."""
+    def answer_with(self, model):
+        """`model` gives the output for each prompt."""
         self.engine.play(lambda request: self._script(request, model))
+
+    def play(self, lines, model):
+        """Follows `lines` of the manual to their end, and checks the sixth law."""
+        self.answer_with(model)
         lines = lines.replace("TASK", TASK).replace("NEXT", NEXT)
         self.printed = harnesses.follow(lines, self.server.url + URL, self.home)
         episode = self.server.post(f"{URL}/finish").raise_for_status().json()

@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[2]
 def _confined(home):
     """An environment whose proxy is a dead end on loopback, which notes who tried it."""
     attempts = []
+    (home / "tmp").mkdir(exist_ok=True)
 
     class DeadEnd(socketserver.StreamRequestHandler):
         def handle(self):
@@ -30,7 +31,8 @@ def _confined(home):
             yield {
                 "PATH": os.environ["PATH"],
                 "HOME": str(home),
-                "TMPDIR": str(home),
+                "TMPDIR": str(home / "tmp"),
+                "TMUX_TMPDIR": str(home),
                 "NO_PROXY": "127.0.0.1",
                 **proxies,
             }
