@@ -9,7 +9,7 @@ from tokenkeep import Completion, Delta, Finish
 
 from ..errors import ApiError
 from ..generation.turn import Turn
-from ..pacing.pieces import Encoded, LongArray, encode_document, joined, long_array
+from ..pacing.pieces import Encoded, array_of, encode_document, joined, long_array
 from . import spellings
 from .conventions import OPENAI
 from .dialect import Progress, Reply
@@ -64,7 +64,7 @@ class ChoicesReply(Reply):
         extras = spellings.dynamo_fields(self._view.nvext_fields, first.prompt, first.output.ids, first.output.finish)
         if not self._fetch.meta_info:
             extras |= sglext_field(turns)
-        choices = LongArray(map(encode_choice, turns))
+        choices = array_of(map(encode_choice, turns))
         return {**self._head(self.whole_object), "choices": choices, "usage": self._usage(), **extras}
 
     def _chunk(self, choice: int, fields: dict[str, Any], delta: Delta) -> Encoded:

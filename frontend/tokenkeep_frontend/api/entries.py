@@ -10,7 +10,7 @@ from msgspec.json import encode
 from tokenkeep import Vocabulary
 from tokenkeep.events import Alternatives
 
-from ..pacing.pieces import LongArray
+from ..pacing.pieces import LongValue, array_of
 from ..pacing.slices import tokens_per_slice
 from . import spellings
 
@@ -53,12 +53,12 @@ class Entries(dict[int, bytes]):
         scores = encode(logprobs)[1:-1].split(b",")
         return _BETWEEN.join(map(add, map(self.__getitem__, ids), scores)) + _NO_ALTERNATIVES
 
-    def array(self, tokens: ScoredTokens) -> LongArray:
+    def array(self, tokens: ScoredTokens) -> LongValue:
         """The entries of the tokens that there are now, to stand in a document."""
         ids, logprobs, alternatives = tokens.ids, tokens.logprobs, tokens.alternatives
         count, size = len(ids), tokens_per_slice(len(alternatives[0]) if alternatives else 0)
         slices = (slice(start, min(start + size, count)) for start in range(0, count, size))
-        return LongArray(self.joined(ids[each], logprobs[each], alternatives[each]) for each in slices)
+        return array_of(self.joined(ids[each], logprobs[each], alternatives[each]) for each in slices)
 
 
 entries_for = lru_cache(maxsize=8)(Entries)

@@ -161,15 +161,7 @@ class GenerationFields(ExtraFields, kw_only=True):
             if isinstance(text := getattr(self, name), str):
                 check_depth_of_text(name, text)
 
-    def ask_for(
-        self,
-        source: Conversation | RawPrompts,
-        fetch: Fetch,
-        headers: Mapping[bytes, bytes],
-        tool_choice: ToolChoice | None = None,
-        *,
-        separate_reasoning: bool = True,
-    ) -> Ask:
+    def ask_for(self, source: Conversation | RawPrompts, fetch: Fetch, headers: Mapping[bytes, bytes]) -> Ask:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         reading = Options(
             stop=[stop for stop in stops if stop],
@@ -177,7 +169,6 @@ class GenerationFields(ExtraFields, kw_only=True):
             stop_token_ids=self.stop_token_ids,
             include_stop_str_in_output=self.include_stop_str_in_output,
             skip_special_tokens=self.skip_special_tokens,
-            separate_reasoning=separate_reasoning,
         )
         fetch = self.with_extras(fetch)
         if self.resume_token_ids:  # the client has what there is to say of the prompt
@@ -188,7 +179,6 @@ class GenerationFields(ExtraFields, kw_only=True):
             model=self.model,
             lora_path=self.lora_path,
             sampling=self._sampling(),
-            tool_choice=tool_choice or ToolChoice(),
             reading=reading,
             fetch=fetch,
             routing=self.routing(len(source.prompts) if isinstance(source, RawPrompts) else 1, self.n, headers),
@@ -214,22 +204,20 @@ class GenerationFields(ExtraFields, kw_only=True):
         for kind in ("regex", "ebnf", "json_schema", "structural_tag"):
             if value := getattr(self, kind):
                 given[kind] = Grammar(kind, value if isinstance(value, str) else json.dumps(value), kind)
+        where = "response_format"
         match self.response_format:
             case None | {"type": "text"}:
                 pass
             case {"type": "json_object"}:
-                given["response_format"] = Grammar("json_schema", '{"type": "object"}', "response_format")
-            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {
-                "type": "json_schema",
-                "schema": dict(schema),
-            }:
-                given["response_format"] = Grammar("json_schema", json.dumps(schema), "response_format")
+                given[where] = Grammar("json_schema", '{"type": "object"}', where)
+            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+                given[where] = Grammar("json_schema", json.dumps(schema), where)
+            case {"type": "json_schema", "schema": dict(schema)}:
+                given[where] = Grammar("json_schema", json.dumps(schema), where)
             case {"type": "structural_tag"}:
-                given["response_format"] = Grammar(
-                    "structural_tag", json.dumps(self.response_format), "response_format"
-                )
+                given[where] = Grammar("structural_tag", json.dumps(self.response_format), where)
             case _:
-                raise bad_request("response_format", "expected type text, json_object, or json_schema with its schema")
+                raise bad_request(where, "expected type text, json_object, or json_schema with its schema")
         if len(given) > 1:
             raise bad_request(min(given), f"only one of {' and '.join(given)} can be enforced")
         return next(iter(given.values()), None)
@@ -256,7 +244,9 @@ class TurnFields(GenerationFields, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise bad_request("top_logprobs", "logprobs must be true as well")
         fetch = Fetch(logprobs=self.logprobs, alternatives=self.top_logprobs, meta_info=self.return_meta_info)
-        return self.ask_for(conversation, fetch, body.headers, tool_choice, separate_reasoning=self.separate_reasoning)
+        ask = self.ask_for(conversation, fetch, body.headers)
+        reading = replace(ask.reading, separate_reasoning=self.separate_reasoning)
+        return replace(ask, tool_choice=tool_choice, reading=reading)
 
     def conversation(self, history: History, toolset: Toolset) -> Conversation:
         continued = bool(self.continue_final_message)

@@ -63,9 +63,8 @@ def overridden(ask: Ask, overrides: dict[str, Any]) -> Ask:
     if sets_all_sampling(overrides):
         grammar = ask.sampling.grammar
         if grammar and grammar.kind != "json_schema":  # a harness cannot work without a format for the answer
-            raise bad_request(
-                grammar.where, "this episode's trainer sets the sampling, which such a grammar would change"
-            )
+            problem = "this episode's trainer sets the sampling, which such a grammar would change"
+            raise bad_request(grammar.where, problem)
         ask, overrides = replace(ask, constrains_free_calls=False), _NEUTRAL | _UNSET | overrides
     trainers = _ask_of(TurnFields.of(Body(without_nulls(overrides))))
     sampling, reading = (
@@ -75,15 +74,11 @@ def overridden(ask: Ask, overrides: dict[str, Any]) -> Ask:
     if "max_tokens" in sampling and ask.sampling.max_tokens is not None:
         sampling["max_tokens"] = min(sampling["max_tokens"], ask.sampling.max_tokens)
     if "lora_path" in overrides:  # an adapter in the harness's `model` would win over it
-        ask = replace(
-            ask, model=None, lora_path=trainers.lora_path, names=ask.names | {"lora_path": "sampling.lora_path"}
-        )
-    source = replace(
-        ask.conversation, variables=_variables(ask.conversation.variables, trainers.conversation.variables)
-    )
-    return replace(
-        ask, source=source, sampling=replace(ask.sampling, **sampling), reading=replace(ask.reading, **reading)
-    )
+        names = ask.names | {"lora_path": "sampling.lora_path"}
+        ask = replace(ask, model=None, lora_path=trainers.lora_path, names=names)
+    variables = _variables(ask.conversation.variables, trainers.conversation.variables)
+    ask = replace(ask, source=replace(ask.conversation, variables=variables))
+    return replace(ask, sampling=replace(ask.sampling, **sampling), reading=replace(ask.reading, **reading))
 
 
 def _ask_of(fields: TurnFields) -> Ask:

@@ -33,11 +33,8 @@ class DetokenizeFields(Struct):
 
 
 # A chat's whole body may be sent here.
-_FIELDS = {*TokenizeFields.__struct_fields__, "messages", "tools"} - {
-    "input_ids",
-    "return_prompt_token_ids",
-    "return_meta_info",
-}
+_FIELDS = {*TokenizeFields.__struct_fields__, "messages", "tools"}
+_FIELDS -= {"input_ids", "return_prompt_token_ids", "return_meta_info"}
 
 
 def read_for_tokenizing(data: bytes, cache: Cache = NO_CACHE) -> Conversation | RawPrompts:
@@ -85,12 +82,8 @@ def detokenize(model: Model, data: bytes) -> dict[str, Any]:
 
 
 def tokenizer_info(model: Model) -> dict[str, Any]:
-    tokenizer = model.tokenizer
-    return {
-        "eos_token": tokenizer.eos_token,
-        "bos_token": tokenizer.bos_token,
-        "chat_template": model.template.source or None,
-    }
+    tokens = {"eos_token": model.tokenizer.eos_token, "bos_token": model.tokenizer.bos_token}
+    return tokens | {"chat_template": model.template.source or None}
 
 
 def _most(model: Model) -> int:

@@ -2,23 +2,42 @@
 
 import sys
 from io import TextIOWrapper
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from ..errors import CommandError
 from ..terminal import printable
 from .collect import collect
 from .episodes import episodes
-from .help import PlainHelp
 from .inspect import inspect
 from .replay import replay
 from .serve import serve
 from .stats import stats
 
+_NAME_WIDTH = 26
+
+
+class _PlainHelp(TyperCommand):
+    """Typer's tables cut the flags' names short at 80 columns."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        self.format_usage(ctx, formatter)
+        self.format_help_text(ctx, formatter)
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            default = "Arguments" if parameter.param_type_name == "argument" else "Options"
+            if record := parameter.get_help_record(ctx):
+                sections.setdefault(getattr(parameter, "rich_help_panel", None) or default, []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records, col_max=_NAME_WIDTH)
+
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in serve, collect, stats, episodes, replay, inspect:
-    app.command(cls=PlainHelp)(command)
+    app.command(cls=_PlainHelp)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -27,6 +27,9 @@ NOT_FINITE = -9999.0
 UNKNOWN_VERSION = "unknown"
 """The weight version of tokens for which the engine never gave one that can be trusted."""
 
+GRAMMAR_FIELDS = "response_format, regex, ebnf, a forced tool_choice, strict tools or parallel_tool_calls"
+"""For errors: what brings a grammar."""
+
 PENALTIES = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
 """With the value at which each does nothing."""
 DISTRIBUTION = ("temperature", "top_p", "top_k", "min_p", *PENALTIES)
@@ -321,10 +324,9 @@ async def meta_of(engine: Engine, job: Job) -> dict[str, Any]:
     return sink.meta
 
 
-class _MetaSink:
-    def __init__(self) -> None:
-        self.finished = False
-        self.meta: dict[str, Any] = {}
+class _MetaSink(Struct):
+    finished: bool = False
+    meta: dict[str, Any] = {}
 
     def push(self, step: Step) -> bool:
         self.meta |= step.meta or {}

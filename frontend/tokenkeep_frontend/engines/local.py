@@ -13,7 +13,7 @@ from tokenkeep import Step
 
 from ..errors import bad_request, engine_fault, or_fail
 from ..model.model import Model
-from .base import NOT_FINITE, Engine, EngineFacts, Job, Sampling, Sink
+from .base import GRAMMAR_FIELDS, NOT_FINITE, Engine, EngineFacts, Job, Sampling, Sink
 from .columns.sampling_mask import MASK, MASK_LOGPROBS, SamplingMask
 from .columns.token_scores import TOKEN_SCORES, scored_ids
 
@@ -42,11 +42,8 @@ class LocalEngine(Engine):
         if job.prompt.images:
             raise bad_request(None, "the local engine takes no images: start with --backend and an SGLang server")
         if job.sampling.grammar:
-            raise bad_request(
-                None,
-                "the local engine cannot enforce a grammar (response_format, regex, ebnf, a forced tool_choice, "
-                "strict tools or parallel_tool_calls): start with --backend and an SGLang server",
-            )
+            problem = f"the local engine cannot enforce a grammar ({GRAMMAR_FIELDS})"
+            raise bad_request(None, f"{problem}: start with --backend and an SGLang server")
         if job.fetch.experts_start is not None:
             raise bad_request("return_routed_experts", "the local engine does not tell these: start with --backend")
         top_k, temperature = job.sampling.top_k or -1, job.sampling.temperature

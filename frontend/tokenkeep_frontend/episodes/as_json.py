@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..core.sample import Sample, SampleTurn, shifted, with_ranges
-from ..pacing.pieces import Base64, Encoded, LongArray, encode_document, long_array
+from ..pacing.pieces import Encoded, array_of, as_base64, encode_document, long_array
 from .records import Episode
 from .samples import samples_of
 from .tree import Tree
@@ -40,7 +40,7 @@ def episode_as_json(tree: Tree) -> Encoded:
         turns = describe_turns(sample.turns())
         return encode_document(columns_of(sample) | {"turns": turns, "branch": sample.branch})
 
-    samples = LongArray(map(encode, samples_of(tree)))
+    samples = array_of(map(encode, samples_of(tree)))
     return encode_document(describe_with_settings(tree.episode) | {"samples": samples})
 
 
@@ -52,6 +52,6 @@ def columns_of(sample: Sample) -> dict[str, Any]:
     for name in sample.own[0].columns:
         fields[name] = long_array(sample.column(name), *sample.row_shape(name)[:1])
     if images := sample.images():
-        fields["images"] = [Base64([each.data], prefix=f"data:{each.media_type};base64,") for each in images]
+        fields["images"] = [as_base64([each.data], prefix=f"data:{each.media_type};base64,") for each in images]
         fields["image_tokens"] = [(each.start, each.end) for each in images]
     return fields

@@ -135,13 +135,8 @@ class Choice:
         fetch = replace(job.fetch, prompt_scores=False)  # they came with the first token
         if experts := self.report.routed_experts:
             fetch = replace(fetch, experts_start=experts.before(job.prompt.length + count - 1).end)
-        return replace(
-            job,
-            prompt=ExtendedPrompt(job.prompt, so_far),
-            sampling=sampling,
-            fetch=fetch,
-            room=job.room and job.room - count,
-        )
+        prompt, room = ExtendedPrompt(job.prompt, so_far), job.room and job.room - count
+        return replace(job, prompt=prompt, sampling=sampling, fetch=fetch, room=room)
 
     def job_for_experts(self) -> Job | None:
         """If the output has ended and a break took experts with it, the job that reads its tokens again."""
@@ -152,14 +147,8 @@ class Choice:
         start = experts.end if experts else job.fetch.experts_start
         if start >= read.length:
             return None
-        return replace(
-            job,
-            id=new_id(),
-            prompt=read,
-            sampling=Sampling(max_tokens=1),
-            fetch=Fetch(experts_start=start),
-            stream=False,
-        )
+        sampling, fetch = Sampling(max_tokens=1), Fetch(experts_start=start)
+        return replace(job, id=new_id(), prompt=read, sampling=sampling, fetch=fetch, stream=False)
 
     def _output_read(self) -> list[int]:
         """The tokens of an output that has ended, but for the last, which the model never reads."""

@@ -12,7 +12,7 @@ from tokenkeep.parsing import ends_in_call
 from ..core import limits
 from ..core.conversation import Conversation, Grammar, ToolChoice
 from ..core.messages import ImageSpan
-from ..engines.base import Fetch, Prompt, Sampling, new_id
+from ..engines.base import GRAMMAR_FIELDS, Fetch, Prompt, Sampling, new_id
 from ..engines.columns.token_scores import scored_ids
 from ..errors import ApiError, TooLong, bad_request
 from ..model.grammars.constraints import chat_grammar
@@ -196,11 +196,8 @@ def _check_resumed(model: Model, plan: Plan) -> None:
     if len(plan.choices) > 1:
         raise bad_request(param, "these are the tokens of one choice, so there must be one prompt, and n must be 1")
     if plan.sampling.grammar:
-        raise bad_request(
-            param,
-            "a grammar (response_format, regex, ebnf, a forced tool_choice, strict tools or parallel_tool_calls) "
-            "cannot start in mid-output: send the request again without these tokens",
-        )
+        problem = f"a grammar ({GRAMMAR_FIELDS}) cannot start in mid-output"
+        raise bad_request(param, f"{problem}: send the request again without these tokens")
     if max_tokens is not None and len(ids) > max_tokens:
         raise bad_request(param, f"there are {len(ids)}, and they count against a limit of {max_tokens} tokens")
     prompt = plan.prompts[0].ids

@@ -1,7 +1,6 @@
 """JSON that may be too long to encode, or to hold, at once."""
 
 import base64
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
@@ -13,54 +12,38 @@ from .slices import tokens_per_slice
 
 Encoded = bytes | Iterator[bytes]
 """Bytes or, if they are many, pieces that are each encoded when they are taken."""
+LongValue = Iterator[bytes]
+"""Stands in a document for a value that is encoded as it is written."""
 
 _SHORT = 1 << 18
 _BASE64_SLICE = 3 << 15
 _PLACE = b"\0"  # JSON always escapes this byte, so it can only be ours
 
 
-class LongValue(ABC):
-    """Stands in a document for a value that is encoded as it is written."""
-
-    @abstractmethod
-    def __iter__(self) -> Iterator[bytes]: ...
-
-
-class LongArray(LongValue):
-    """Each of its `parts` is one or more items, with commas between."""
-
-    def __init__(self, parts: Iterable[Encoded]) -> None:
-        self._parts = parts
-
-    def __iter__(self) -> Iterator[bytes]:
-        yield b"["
-        for number, part in enumerate(self._parts):
-            if number:
-                yield b","
-            yield from pieces_of(part)
-        yield b"]"
+def array_of(parts: Iterable[Encoded]) -> LongValue:
+    """Each part is one or more items, with commas between."""
+    yield b"["
+    for number, part in enumerate(parts):
+        if number:
+            yield b","
+        yield from pieces_of(part)
+    yield b"]"
 
 
-class Base64(LongValue):
+def as_base64(parts: Iterable[bytes], prefix: str = "") -> LongValue:
     """Of these parts together. Each but the last has a multiple of three bytes, which needs no padding."""
-
-    def __init__(self, parts: Iterable[bytes], prefix: str = "") -> None:
-        self._parts = parts
-        self._prefix = prefix
-
-    def __iter__(self) -> Iterator[bytes]:
-        yield encode(self._prefix)[:-1]
-        for part in self._parts:
-            for start in range(0, len(part), _BASE64_SLICE):
-                yield base64.b64encode(part[start : start + _BASE64_SLICE])
-        yield b'"'
+    yield encode(prefix)[:-1]
+    for part in parts:
+        for start in range(0, len(part), _BASE64_SLICE):
+            yield base64.b64encode(part[start : start + _BASE64_SLICE])
+    yield b'"'
 
 
-def long_array(items: Iterable[Any], alternatives: int = 0) -> LongArray:
+def long_array(items: Iterable[Any], alternatives: int = 0) -> LongValue:
     """`items` is read only when the array is written. Each is about one token, with so many alternatives."""
     remaining, size = iter(items), tokens_per_slice(alternatives)
     slices = iter(lambda: list(islice(remaining, size)), [])
-    return LongArray(encode(each)[1:-1] for each in slices)
+    return array_of(encode(each)[1:-1] for each in slices)
 
 
 def encode_document(document: Any, before: bytes = b"", after: bytes = b"") -> Encoded:
@@ -77,7 +60,7 @@ def encode_document(document: Any, before: bytes = b"", after: bytes = b"") -> E
     first, *rest = outline.split(_PLACE)
     parts: list[Encoded] = [first]
     for array, following in zip(arrays, rest, strict=True):
-        parts += [iter(array), following]
+        parts += [array, following]
     return joined(parts)
 
 

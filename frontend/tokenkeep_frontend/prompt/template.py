@@ -119,15 +119,7 @@ class Template:
         continued, tools = conversation.continue_final_message, conversation.tools
         try:
             variables = self.escaper.instructions(conversation.variables)
-            history = reshape(
-                conversation.messages,
-                self.needs,
-                self.format,
-                self.escaper,
-                with_tools=bool(tools),
-                continued=continued,
-                defensive=defensive,
-            )
+            history = reshape(conversation, self.needs, self.format, self.escaper, defensive=defensive)
             shown = self._shown(tools, defensive) if tools else []
         except RecursionError:
             raise _Refused("it is nested too deeply") from None

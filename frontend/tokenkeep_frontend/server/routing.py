@@ -34,9 +34,5 @@ class Router:
 
 
 def _pattern(template: str) -> re.Pattern[str]:
-    pattern, end = "", 0
-    for parameter in _PARAMETER.finditer(template):
-        value = ".+" if parameter[2] else "[^/]+"
-        pattern += f"{re.escape(template[end : parameter.start()])}(?P<{parameter[1]}>{value})"
-        end = parameter.end()
-    return re.compile(pattern + re.escape(template[end:]))
+    """Beside its parameters, a template has nothing that a pattern reads otherwise."""
+    return re.compile(_PARAMETER.sub(lambda found: f"(?P<{found[1]}>{'.+' if found[2] else '[^/]+'})", template))

@@ -116,19 +116,18 @@ def _check_apart(settings: Settings, port: int) -> str:
 
 
 def _check(settings: Settings, port: int, supervisor: Connection) -> None:
-    async def open_and_close() -> str | CommandError:
-        try:
-            source, absence = await _open_source(settings)
-        except CommandError as error:
-            return error
-        text = banner(source, settings.server, port, absence)
+    async def check() -> None:
+        source, absence = await _open_source(settings)
+        supervisor.send(banner(source, settings.server, port, absence))
         if source.service:
             await source.service.close()
-        return text
 
     _prepare_process(settings)
     with suppress(KeyboardInterrupt, BrokenPipeError):
-        supervisor.send(uvloop.run(open_and_close()))
+        try:
+            uvloop.run(check())
+        except CommandError as error:
+            supervisor.send(error)
 
 
 def _worker(settings: Settings, listener: socket.socket, folder: Path) -> None:

@@ -27,16 +27,12 @@ from ..recordings.replay import RecordingFolder, recorded_plan
 from .http import Exchange
 
 
-async def _as_it_is(generating: Awaitable[list[Turn]]) -> list[Turn]:
-    return await generating
-
-
 class Planned(NamedTuple):
     plan: Plan
     engine: Engine
     new_reply: Callable[[Progress], Reply]
     new_retries: Callable[[], Retries] | None = None
-    keep: Callable[[Awaitable[list[Turn]]], Awaitable[list[Turn]]] = _as_it_is
+    keep: Callable[[Awaitable[list[Turn]]], Awaitable[list[Turn]]] = lambda generating: generating
     """Awaits the turns, and stores them."""
 
 

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from ...core.conversation import Conversation
-from ...core.messages import BY_ROLE, Image, from_chat, join_texts, without_nulls
+from ...core.messages import BY_ROLE, Image, ToolCall, from_chat, join_texts, without_nulls
 from ...errors import bad_request
 from ..body import Fields, check_depth, list_in, object_in, string_in
 from ..dialect import Request
@@ -127,11 +127,7 @@ def _call(given: Any, where: str) -> Fields:
     if call.get("type") == "custom":
         custom = object_in(call, "custom", where)
         name, text = (string_in(custom, key, f"{where}.custom") for key in ("name", "input"))
-        call = {
-            "id": call.get("id", ""),
-            "type": "function",
-            "function": {"name": name, "arguments": custom_arguments(text)},
-        }
+        call = ToolCall(call.get("id", ""), name, custom_arguments(text)).as_chat()
     function = without_nulls(call["function"]) if isinstance(call.get("function"), dict) else {}
     if not function.get("name") or not isinstance(function["name"], str):
         raise bad_request(f"{where}.function.name", "expected the function's name")

@@ -12,7 +12,7 @@ from tokenkeep import Step
 
 from ...core.sample import Integers, smallest
 from ...errors import ApiError, engine_fault
-from ...pacing.pieces import Base64
+from ...pacing.pieces import LongValue, as_base64
 from ..base import Job
 from ..sglang.wire import MetaInfo
 
@@ -47,11 +47,11 @@ class Experts(Struct, frozen=True):
     def joined(self, later: "Experts") -> "Experts":
         return Experts(self.start, np.concatenate([self.before(later.start).rows, later.rows]))
 
-    def for_reply(self) -> Base64:
+    def for_reply(self) -> LongValue:
         """SGLang's spelling is int32 in base64."""
         numbers = self.rows.reshape(-1)
         slices = (numbers[start : start + _NUMBERS_AT_ONCE] for start in range(0, len(numbers), _NUMBERS_AT_ONCE))
-        return Base64(each.astype("<i4").tobytes() for each in slices)
+        return as_base64(each.astype("<i4").tobytes() for each in slices)
 
 
 def decode_experts(text: bytes) -> Integers:

@@ -264,7 +264,7 @@ class SglangEngine(Engine):
 
 
 async def _abort_on(engines: list[Server], rid: str) -> bool:
-    return any(await asyncio.gather(*(engine.aborter.abort(rid) for engine in engines)))
+    return any(await asyncio.gather(*(engine.abort(rid) for engine in engines)))
 
 
 def _least(values: Iterable[int | None]) -> int | None:

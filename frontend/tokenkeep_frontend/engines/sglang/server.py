@@ -43,7 +43,12 @@ class Server:
     def __init__(self, address: Address, settings: EngineSettings, client: httpx.AsyncClient) -> None:
         self.address = address
         self.pool = Pool(address, "generate", settings)
-        self.aborter = Aborter(address, settings)
+        key = settings.backend_admin_key
+        admin = Address(address.url, key, "--backend-admin-key") if key else address
+        self._aborts = Pool(admin, "abort_request", settings)
+        """Each reply that ends at a stop string asks for an abort, so that has to be cheap."""
+        self._abort_slots = asyncio.Semaphore(_ABORTS_AT_ONCE)
+        self._refused_last_abort = False
         self.in_flight = 0
         self.failed_at = -math.inf
         self.card: dict[str, Any] = {}
@@ -66,7 +71,7 @@ class Server:
 
     @property
     def refuses_aborts(self) -> bool:
-        return self.wants_admin_key or self.aborter.was_refused
+        return self.wants_admin_key or self._refused_last_abort
 
     @property
     def is_suspect(self) -> bool:
@@ -105,9 +110,25 @@ class Server:
             if told:
                 self.info = msgspec.convert(told, ServerInfo)
 
+    async def abort(self, rid: str) -> bool:
+        """Returns whether the engine took it. It also takes an ID that it does not know."""
+        try:
+            async with asyncio.timeout(_ABORT_TIMEOUT), self._abort_slots:
+                connection = await self._aborts.post([encode({"rid": rid})], {}, answers_at_once=True)
+                connection.release(reusable=True)
+        except (ApiError, TimeoutError, ConnectionError):
+            return False
+        if connection.status != 200 and not self._refused_last_abort:
+            problem = f"the engine at {self.address.url} refuses /abort_request with status {connection.status}"
+            if connection.status in (401, 403):
+                problem += ": give its --admin-api-key as --backend-admin-key"
+            log.warning("%s. %s", printable(problem), WITHOUT_ABORTS)
+        self._refused_last_abort = connection.status != 200
+        return connection.status == 200
+
     def close(self) -> None:
         self.pool.close()
-        self.aborter.pool.close()
+        self._aborts.close()
 
     async def _request(self, path: str, body: dict[str, Any] | None = None) -> httpx.Response:
         try:
@@ -123,36 +144,3 @@ class Server:
             if error.name != "getpeername":
                 raise
             raise engine_unreachable("it reset the connection") from None
-
-
-class Aborter:
-    """Each reply that ends at a stop string asks for an abort, so that has to be cheap."""
-
-    def __init__(self, address: Address, settings: EngineSettings) -> None:
-        if settings.backend_admin_key:
-            address = Address(address.url, settings.backend_admin_key, "--backend-admin-key")
-        self.was_refused = False
-        """The engine's last answer was no."""
-        self._url = address.url
-        self.pool = Pool(address, "abort_request", settings)
-        self._slots = asyncio.Semaphore(_ABORTS_AT_ONCE)
-
-    async def abort(self, rid: str) -> bool:
-        """Returns whether the engine took it. It also takes an ID that it does not know."""
-        try:
-            async with asyncio.timeout(_ABORT_TIMEOUT), self._slots:
-                connection = await self.pool.post([encode({"rid": rid})], {}, answers_at_once=True)
-                connection.release(reusable=True)
-        except (ApiError, TimeoutError, ConnectionError):
-            return False
-        is_refused = connection.status != 200
-        if is_refused and not self.was_refused:
-            self._explain(connection.status)
-        self.was_refused = is_refused
-        return not is_refused
-
-    def _explain(self, status: int) -> None:
-        problem = f"the engine at {self._url} refuses /abort_request with status {status}"
-        if status in (401, 403):
-            problem += ": give its --admin-api-key as --backend-admin-key"
-        log.warning("%s. %s", printable(problem), WITHOUT_ABORTS)

@@ -8,7 +8,7 @@ from .base import Missing, Renderer
 from .jinja import Jinja
 from .tokenizer_class import TokenizerClass, makes_own_prompts
 
-_PASS_TEMPLATE = "start with --chat-template FILE"
+_NO_TEMPLATE, _PASS_TEMPLATE = "this model has no chat template", "start with --chat-template FILE"
 
 
 def choose_renderer(tokenizer: Any, encoder: Encoder, replacement: str | None, config: dict[str, Any]) -> Renderer:
@@ -34,30 +34,26 @@ def _by_architecture(tokenizer: Any, encoder: Encoder, config: dict[str, Any]) -
     if "DeepseekV4" in architecture:
         return _deepseek("V4", tokenizer, encoder)
     if "DeepseekV3" in architecture:
-        return Missing(
-            f"this model has no chat template, and deepseek-recipe serves DeepSeek V4 and V4.1 but not V3.2: "
-            f"{_PASS_TEMPLATE}"
-        )
+        problem = f"{_NO_TEMPLATE}, and deepseek-recipe serves DeepSeek V4 and V4.1 but not V3.2"
+        return Missing(f"{problem}: {_PASS_TEMPLATE}")
     if "KimiK3" in architecture:
         return Missing(
             f"Kimi K3's prompts are made by its own tokenizer class, and {type(tokenizer).__name__} makes none: "
             f"pass --trust-remote-code and a --model that has the maker's Python files, or {_PASS_TEMPLATE}"
         )
-    return Missing(f"this model has no chat template: {_PASS_TEMPLATE}")
+    return Missing(f"{_NO_TEMPLATE}: {_PASS_TEMPLATE}")
 
 
 def _deepseek(version: str, tokenizer: Any, encoder: Encoder) -> Renderer:
     if find_spec("deepseek_recipe") is None:
         return Missing(
-            f"this model has no chat template, and DeepSeek {version}'s prompts are made by deepseek-recipe: "
+            f"{_NO_TEMPLATE}, and DeepSeek {version}'s prompts are made by deepseek-recipe: "
             f"install the deepseek extra (pip install 'deepseek-recipe>=0.2,<0.3'), or {_PASS_TEMPLATE}"
         )
     from .deepseek import DeepSeek
 
     renderer = DeepSeek(version, tokenizer, encoder)
     if marker := renderer.lacking_marker():
-        return Missing(
-            f"the config is DeepSeek {version}'s, but the tokenizer has no token {marker}: "
-            f"check --model, or {_PASS_TEMPLATE}"
-        )
+        problem = f"the config is DeepSeek {version}'s, but the tokenizer has no token {marker}"
+        return Missing(f"{problem}: check --model, or {_PASS_TEMPLATE}")
     return renderer

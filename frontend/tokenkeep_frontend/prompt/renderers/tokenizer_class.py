@@ -65,9 +65,8 @@ class TokenizerClass:
 
     def _ids(self, messages: list[TemplateMessage], tools: list[Tool] | None, variables: dict[str, Any]) -> list[int]:
         messages, tools, variables = map_strings(messages, _cleaned), as_written(tools), as_written(variables)
-        return list(
-            self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=True, return_dict=False, **variables)
-        )
+        ids = self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=True, return_dict=False, **variables)
+        return list(ids)
 
     def _before(self, word: str, ids: list[int]) -> str:
         vocabulary = self._encoder.vocabulary
@@ -81,10 +80,8 @@ class TokenizerClass:
         vocabulary = self._encoder.vocabulary
 
         def markers_for(text: str) -> int:
-            return sum(
-                token in vocabulary.added
-                for token in self._ids([SAMPLE_QUESTION.as_chat() | {"content": text}], None, {})
-            )
+            ids = self._ids([{"role": "user", "content": text}], None, {})
+            return sum(token in vocabulary.added for token in ids)
 
         return markers_for(vocabulary.join(vocabulary.eos).decode()) > markers_for("Words.")
 

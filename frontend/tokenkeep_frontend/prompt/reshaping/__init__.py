@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tokenkeep.formats import Format
 
+from ...core.conversation import Conversation
 from ...core.messages import Assistant, Message
 from ..escaping import Escaper
 from .calls import fit_calls, with_shallow_arguments
@@ -13,24 +14,16 @@ from .needs import Needs
 from .roles import arrange
 
 
-def reshape(
-    messages: Sequence[Message],
-    needs: Needs,
-    format: Format,
-    escaper: Escaper,
-    *,
-    with_tools: bool,
-    continued: bool,
-    defensive: bool,
-) -> list[Message]:
-    """If `continued`, the model is to go on with the final message. If `defensive`, the template has failed once."""
+def reshape(given: Conversation, needs: Needs, format: Format, escaper: Escaper, *, defensive: bool) -> list[Message]:
+    """If `defensive`, the template has failed once."""
+    messages: Sequence[Message] = given.messages
     history = link(messages, needs, format)
     for index, message in enumerate(history):
         if isinstance(message, Assistant):
             turn = with_shallow_arguments(message) if defensive else message
-            goes_on = continued and index == len(history) - 1
+            goes_on = given.continue_final_message and index == len(history) - 1
             history[index] = read_markup(turn, needs, format, escaper.answer, continued=goes_on, defensive=defensive)
     # The later steps make user text of a result, and write markers of their own.
     history = escaper.messages(history, parses_arguments=needs.shows_calls and needs.spelling.takes_objects)
     history = fit_calls(history, needs, format)
-    return arrange(history, needs, with_tools=with_tools, defensive=defensive)
+    return arrange(history, needs, with_tools=bool(given.tools), defensive=defensive)
