@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from operator import add
-from typing import Protocol
 
 from msgspec.json import encode
 
-from tokenkeep import Vocabulary
+from tokenkeep import Completion, Delta, Vocabulary
 from tokenkeep.events import Alternatives
 
 from ..pacing.pieces import LongValue, array_of
@@ -16,15 +15,6 @@ from . import spellings
 
 _NO_ALTERNATIVES = b',"top_logprobs":[]}'
 _BETWEEN = _NO_ALTERNATIVES + b","
-
-
-class ScoredTokens(Protocol):
-    @property
-    def ids(self) -> list[int]: ...
-    @property
-    def logprobs(self) -> list[float]: ...
-    @property
-    def alternatives(self) -> list[Alternatives]: ...
 
 
 class Entries(dict[int, bytes]):
@@ -53,7 +43,7 @@ class Entries(dict[int, bytes]):
         scores = encode(logprobs)[1:-1].split(b",")
         return _BETWEEN.join(map(add, map(self.__getitem__, ids), scores)) + _NO_ALTERNATIVES
 
-    def array(self, tokens: ScoredTokens) -> LongValue:
+    def array(self, tokens: Delta | Completion) -> LongValue:
         """The entries of the tokens that there are now, to stand in a document."""
         ids, logprobs, alternatives = tokens.ids, tokens.logprobs, tokens.alternatives
         count, size = len(ids), tokens_per_slice(len(alternatives[0]) if alternatives else 0)

@@ -9,7 +9,6 @@ from itertools import accumulate
 from typing import Any
 
 from tokenkeep import CallPart, Completion, Delta, Finish, Text
-from tokenkeep.events import Alternatives
 
 from ...generation.plan import Plan
 from ..entries import Entries
@@ -29,17 +28,8 @@ _EVENT_NAMES = {
 }
 
 
-@dataclass
-class _Scores:
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    alternatives: list[Alternatives] = field(default_factory=list)
-
-    def take(self, tokens: "Delta | Completion | _Scores", positions: list[int]) -> None:
-        self.ids += map(tokens.ids.__getitem__, positions)
-        self.logprobs += map(tokens.logprobs.__getitem__, positions)
-        if tokens.alternatives:
-            self.alternatives += map(tokens.alternatives.__getitem__, positions)
+def _no_scores() -> Delta:
+    return Delta([], [], [], [])
 
 
 @dataclass
@@ -50,7 +40,7 @@ class _Item:
     """A call's `call_id`, `name` and `namespace`. Empty for text."""
     status: str = "in_progress"
     text: StringIO = field(default_factory=StringIO)
-    scores: _Scores = field(default_factory=_Scores)
+    scores: Delta = field(default_factory=_no_scores)
 
 
 class Items:
@@ -62,7 +52,7 @@ class Items:
         self._items: list[_Item] = []
         self._answer: deque[Text] = deque()  # text of the open message whose tokens may be still to come
         # The tokens that were added last, their offsets in the raw output, and the first that no text has claimed.
-        self._tokens: Delta | Completion | _Scores = _Scores()
+        self._tokens: Delta | Completion = _no_scores()
         self._offsets = [len(plan.vocabulary.join(plan.ask.resume_ids))]
         self._unclaimed = 0
 
@@ -130,11 +120,14 @@ class Items:
             self._emit_for_item("content_part.added", part=self._part(item))
 
     def _write(self, text: str, positions: list[int]) -> None:
-        item, new = self._items[-1], _Scores()
+        item, new, tokens = self._items[-1], _no_scores(), self._tokens
         item.text.write(text)
         if positions:
-            item.scores.take(self._tokens, positions)
-            new.take(self._tokens, positions)
+            for scores in item.scores, new:
+                scores.ids += map(tokens.ids.__getitem__, positions)
+                scores.logprobs += map(tokens.logprobs.__getitem__, positions)
+                if tokens.alternatives:
+                    scores.alternatives += map(tokens.alternatives.__getitem__, positions)
         self._emit_for_item(f"{_EVENT_NAMES[item.kind]}.delta", delta=text, **self._logprobs_field(item, new))
 
     def _close(self, status: str) -> None:
@@ -177,7 +170,7 @@ class Items:
             return {"type": "reasoning_text", "text": text}
         return {"type": "output_text", "text": text, "annotations": [], **self._logprobs_field(item, item.scores)}
 
-    def _logprobs_field(self, item: _Item, scores: _Scores) -> dict[str, Any]:
+    def _logprobs_field(self, item: _Item, scores: Delta) -> dict[str, Any]:
         return {"logprobs": self._entries.array(scores)} if item.kind == "content" else {}
 
     def _emit_for_item(self, name: str, /, **fields: Any) -> None:
