@@ -12,6 +12,7 @@ from support.episodes import HELLO, Rollout, answering, calling
 from support.frontend import in_this_process
 from support.histories import TOOLS, call, say
 from support.processes import serving
+from tokenkeep_frontend.episodes import digests
 
 
 def test_two_hundred_turns_take_about_as_much_disk_as_their_sample(folder, tokens, tmp_path):
@@ -94,6 +95,16 @@ def test_an_episode_that_branches_on_every_turn_reads_none_of_its_earlier_turns(
         costs.append((sum("FROM turns" in query for query in queries), sum(sizes)))
         history.append(say("user", "b"))
     assert len(rollout.samples()) == 30 and costs[-1][0] <= 3 and costs[-1][1] < 1.2 * costs[10][1]
+
+
+def test_the_tools_are_digested_once(watched, monkeypatch):
+    (rollout, *_), history, digested = watched, HELLO, []
+    monkeypatch.setattr(
+        digests, "digest_of", lambda value, real=digests.digest_of: digested.append(value) or real(value)
+    )
+    for number in range(3):
+        history = rollout.turn(history, calling(number))
+    assert digested.count(TOOLS) == 1
 
 
 def test_tensors_describe_each_turn_once(rollout, engine, tokens, tmp_path):

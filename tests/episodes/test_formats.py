@@ -7,8 +7,9 @@ from contextlib import closing
 import pytest
 
 from support.engine import Engine, Script
-from support.episodes import DATA, HELLO, as_in_format_1, copy_of, episodes_in, released, trainer_of
-from support.histories import say
+from support.episodes import DATA, HELLO, ROUTES, Rollout, as_in_format_1, copy_of, episodes_in, released, trainer_of
+from support.frontend import in_this_process
+from support.histories import TOOLS, say
 from support.processes import run, serving
 
 
@@ -47,6 +48,17 @@ def test_an_open_episode_of_format_1_goes_on(tmp_path):
         body = json.loads((DATA / "episodes/next-request.json").read_text())
         server.post("/episodes/open/v1/chat/completions", **body).raise_for_status()
         assert [len(sample["turns"]) for sample in server.http.get("/episodes/open").json()["samples"]] == [3]
+
+
+@pytest.mark.parametrize("dialect", ROUTES)
+def test_an_open_episode_of_format_1_goes_on_with_tools_that_are_not_in_the_order_of_their_names(tmp_path, dialect):
+    with Engine(DATA / "model") as engine, in_this_process(engine, copy_of("format-1-tools", tmp_path)) as served:
+        rollout, history = Rollout(served[0], engine, served[1].encode, dialect), [*HELLO, say("assistant", "tea")]
+        rollout.sample(HELLO, "two", dialect, end="length", tools=TOOLS[::-1])
+        for _ in range(2):
+            history = rollout.turn([*history, say("user", "More")], "tea", dialect, end="length", tools=TOOLS[::-1])
+        samples = rollout.http.get(rollout.url).json()["samples"]
+    assert [(len(each["turns"]), each["role"]) for each in samples] == [(3, "main"), (1, "discarded")]
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,13 @@ def test_a_custom_call_and_a_count_take_references(rollout, engine):
     assert sample["turns"][1]["tokens"][0] == count and sample["turns"][1]["warnings"] == []
 
 
+def test_an_item_is_referred_to_only_once(rollout):
+    """Or a short body could make a history of any length."""
+    item = reference(respond(rollout, HELLO, answering("Hi."))[1])
+    response = rollout.send([], "responses", input=[*HELLO, item, *HELLO, item, *HELLO])
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "input[3].id")
+
+
 def test_an_id_that_this_episode_does_not_have_is_named(rollout):
     other = respond(Rollout(rollout.http, rollout.engine, rollout.tokens), HELLO, answering("Hi."))[1]["id"]
     own = respond(rollout, HELLO, answering("Hi."))[1]["id"]

@@ -4,7 +4,8 @@ import json
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
+from unittest.mock import patch
 
 import pytest
 from safetensors import safe_open
@@ -13,7 +14,8 @@ from support.engine import Engine, Script
 from support.episodes import HELLO, ROUTES, Rollout, answering, calling
 from support.frontend import in_this_process
 from support.histories import say
-from support.processes import eventually, run, serving
+from support.processes import eventually, free_port, run, serving
+from tokenkeep_frontend.engines.service import Service
 
 NEXT = say("user", "And now?")
 
@@ -55,6 +57,29 @@ def test_an_empty_reply_is_discarded_if_the_harness_asks_again_with_a_nudge(roll
     assert roles(rollout) == ["main"]
     rollout.sample([*history, say("user", "Say something.")], answering("Done."))
     assert roles(rollout) == [role, "main"]
+
+
+def test_an_unrelated_request_discards_no_empty_reply(rollout):
+    rollout.sample(HELLO, answering(""))
+    rollout.sample([NEXT], answering("No."))
+    assert roles(rollout) == ["main", "main"]
+    rollout.sample([*HELLO, say("user", "Say something.")], answering("Hi."))
+    assert roles(rollout) == ["discarded", "main", "main"]
+
+
+def test_a_reply_stays_discarded_when_a_side_call_repeats_its_twin(rollout):
+    _, kept = (rollout.turn(HELLO, calling("a")) for _ in range(2))
+    history = rollout.turn(kept, answering("Done."))
+    rollout.sample([*history, say("user", "A title?")], answering("Tea"), tools=[])
+    assert roles(rollout) == ["discarded", "main", "side"]
+
+
+def test_of_twins_each_agent_continues_its_own(rollout):
+    agents = [{}, {"x-tokenkeep-agent": "a"}, {"x-tokenkeep-agent": "b"}]
+    histories = [rollout.turn(HELLO, answering("Ok."), headers=headers) for headers in agents]
+    for history, headers in zip(histories, agents, strict=True):
+        rollout.sample([*history, NEXT], answering("Done."), headers=headers)
+    assert [(each["agent"], len(each["turns"])) for each in rollout.samples()] == [(None, 2), ("a", 2), ("b", 2)]
 
 
 def test_to_go_on_in_a_branch_is_to_go_on(rollout):
@@ -140,6 +165,18 @@ def test_a_401_a_404_and_a_429_open_nothing_and_a_401_is_never_kept(folder, toke
             waiting.result()
             assert statuses == [429, 429] and server.http.get(unopened.url).status_code == 404
             assert errors(opened) == [(404, "model_not_found"), (429, "too_many_requests")]
+
+
+def test_a_404_opens_nothing_though_its_call_came_before_the_engine(folder, tokens, tmp_path):
+    late = Engine(folder, free_port())
+    late.adapters = ["poet"]
+    with ExitStack() as stack, in_this_process(late, tmp_path / "store", model=str(folder)) as (http, _):
+        rollout, waits, wait = Rollout(http, late, tokens), threading.Event(), Service.wait_until_ready
+        stack.enter_context(patch.object(Service, "wait_until_ready", lambda service: waits.set() or wait(service)))
+        sent = stack.enter_context(ThreadPoolExecutor()).submit(rollout.send, HELLO, model="potter")
+        assert waits.wait(60)
+        stack.enter_context(late)
+        assert sent.result().status_code == http.get(rollout.url).status_code == 404
 
 
 def test_roles_and_errors_go_wherever_a_sample_does_and_stay_text(engine, tokens, tmp_path):

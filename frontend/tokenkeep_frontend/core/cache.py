@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
-from .messages import Assistant, Message
+from .messages import Assistant, Message, start_of_reply
 
 Value = TypeVar("Value")
 
@@ -76,7 +76,7 @@ class Cache:
             earlier: Earlier | None = self.take((topic, messages[:count]))
             if earlier:
                 return earlier
-            count, tries = _start_of_reply(messages, count), tries - 1
+            count, tries = _start_of_last_reply(messages, count), tries - 1
         return None
 
     def put_latest(
@@ -98,10 +98,8 @@ class Cache:
 NO_CACHE = Cache(0)
 
 
-def _start_of_reply(messages: tuple[Message, ...], end: int) -> int:
-    """Of the last one before `end`, which may be several messages. It is 0 if there is none."""
+def _start_of_last_reply(messages: tuple[Message, ...], end: int) -> int:
+    """Of those before `end`. It is 0 if there is none."""
     while end and not isinstance(messages[end - 1], Assistant):
         end -= 1
-    while end and isinstance(messages[end - 1], Assistant):
-        end -= 1
-    return end
+    return start_of_reply(messages, end)

@@ -211,6 +211,13 @@ def calls_of(message: Message) -> tuple[ToolCall, ...]:
     return message.calls if isinstance(message, Assistant) else ()
 
 
+def start_of_reply(messages: Sequence[Message], index: int) -> int:
+    """Neighbouring messages of the assistant's are one reply. This is the first of those that lead up to `index`."""
+    while index and isinstance(messages[index - 1], Assistant):
+        index -= 1
+    return index
+
+
 def as_one_turn(parts: Sequence[Assistant]) -> Assistant:
     return Assistant(
         text="".join([part.text for part in parts if part.text]),

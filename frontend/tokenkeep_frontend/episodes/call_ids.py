@@ -12,9 +12,8 @@ from tokenkeep import Finish
 from tokenkeep.declarations import Calls
 from tokenkeep.formats import Format
 
-from ..core.messages import Assistant, Message, ToolResult, calls_of
+from ..core.messages import Assistant, Message, ToolResult, calls_of, start_of_reply
 from ..core.pairing import pair_results
-from .digests import start_of_reply
 
 _RANDOM_ID = re.compile("call_[0-9a-f]{24}")
 _SHORT_RANDOM_ID = re.compile("[0-9a-f]{9}")

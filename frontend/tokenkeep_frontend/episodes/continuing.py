@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tokenkeep.events import Notice
 
 from ..core.conversation import Conversation, Prefix
-from ..core.messages import Assistant, Message
+from ..core.messages import Assistant, Message, start_of_reply
 from ..core.packed import Packed, pack
 from ..core.sample import Branch
 from ..engines.base import Fetch
@@ -23,7 +23,7 @@ from ..generation.turn import Turn
 from ..model.model import Model
 from ..prompt.extending import Unextendable
 from .call_ids import as_sampled, random_ids, written_ids
-from .digests import WholeReply, digest_of, start_of_reply, tiebreakers_of, with_reasoning_apart
+from .digests import WholeReply, digest_of, digest_of_tools, tiebreakers_of, with_reasoning_apart
 from .matching import Match, Matcher
 from .new_turns import Echo, arrays_of, as_sent, outcome_of, reply_of, tokens_of
 from .records import Answer, Columns, Episode, Lineage, NewTurn, NewTurns, Origin, Position, Settings, StoredPrompt
@@ -74,12 +74,19 @@ def refuse_web_images(messages: Iterable[Message]) -> None:
 
 
 class Continuation:
-    def __init__(self, store: Store, episode: Episode | None, model: Model, ask: Ask, named: int | None) -> None:
+    def __init__(
+        self, store: Store, episode: Episode | None, model: Model, ask: Ask, named: int | None, agent: str | None
+    ) -> None:
         """Without an episode, nothing is continued. `named` is the key of a turn that the request names."""
         self._model = model
         self._ask = ask
+        self._agent = agent
         self._given = ask.conversation
-        self._matcher = Matcher(model, self._given, ask.reading.stop, named)
+        if episode and episode.format == 1:  # its turns know their tools only in the order that they came
+            self._tools = digest_of(self._given.tools.definitions)
+        else:
+            self._tools = digest_of_tools(self._given.tools, model.cache)
+        self._matcher = Matcher(model, ask, self._tools, named, agent)
         self._match, self._lineage = Match(), _ROOT
         self._settings = episode.settings if episode else Settings()
         self._warnings = self._given.warnings
@@ -115,7 +122,7 @@ class Continuation:
 
         return self.made(plan_for)
 
-    def new_turns(self, plan: Plan, turns: list[Turn], echo: Echo, agent: str | None) -> NewTurns:
+    def new_turns(self, plan: Plan, turns: list[Turn], echo: Echo) -> NewTurns:
         prompt, known, first = plan.prompts[0], len(self._lineage.ids), self._match.message + 1
         if prompt.packed[:known].tobytes() != self._lineage.ids.tobytes():
             raise AssertionError("a prompt does not extend its parent's tokens")
@@ -129,12 +136,12 @@ class Continuation:
         spelling = self._spelling()
         position = Position(
             parent=self._match.parent.key if self._match.parent else None,
-            tools=self._matcher.tools,
+            tools=self._tools,
             first=first,
             history=self._matcher.history.digests[first:],
             cause=self._match.cause,
             spelling=spelling,
-            agent=agent,
+            agent=self._agent,
         )
         first_stored = start_of_reply(self._given.messages, self._match.message) if spelling else first
         added = np.asarray(prompt.packed[known:])

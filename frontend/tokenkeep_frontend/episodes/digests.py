@@ -12,8 +12,9 @@ import msgspec
 import xxhash
 from msgspec.structs import replace
 
+from ..core.cache import NO_CACHE, Cache
 from ..core.conversation import Conversation, Tools
-from ..core.messages import Assistant, Image, Message, ToolCall, ToolResult, calls_of
+from ..core.messages import Assistant, Image, Message, ToolCall, ToolResult, calls_of, start_of_reply
 from ..model.model import Model
 from ..prompt.template import Template
 
@@ -34,9 +35,13 @@ def digest_of_bytes(data: bytes) -> bytes:
     return xxhash.xxh3_128_digest(data)[:_BYTES]
 
 
-def digest_of_tools(tools: Tools) -> bytes:
+def digest_of_tools(tools: Tools, cache: Cache = NO_CACHE) -> bytes:
     """In whatever order they come."""
-    return digest_of(sorted(tools.definitions, key=lambda tool: tool["function"]["name"]))
+
+    def digest() -> bytes:
+        return digest_of(sorted(tools.definitions, key=lambda tool: tool["function"]["name"]))
+
+    return cache.get_or_make((digest_of_tools, tools.json), digest, lambda _: len(tools.json))
 
 
 def with_reasoning_apart(reply: Assistant, template: Template) -> Assistant:
@@ -61,13 +66,6 @@ class WholeReply(NamedTuple):
         if not self.calls:
             return b""
         return digest_of([self.before, self.text.strip(), [call.id for call in self.calls]])
-
-
-def start_of_reply(messages: Sequence[Message], index: int) -> int:
-    """Of the one that the message at `index` is part of."""
-    while index and isinstance(messages[index - 1], Assistant):
-        index -= 1
-    return index
 
 
 class History:

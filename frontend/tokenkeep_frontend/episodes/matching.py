@@ -5,19 +5,19 @@ leave the past as it was, so a turn also has aliases: with its stop string, and 
 """
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from ..core.conversation import Conversation
 from ..core.messages import Assistant
 from ..core.sample import Branch
+from ..generation.ask import Ask
 from ..model.model import Model
 from ..prompt.samples import SAMPLE_QUESTION
-from .digests import LAST_REASONING, History, WholeReply, digest_of, digest_of_tools, tiebreakers_of
+from .digests import LAST_REASONING, History, WholeReply, digest_of, tiebreakers_of
 from .records import Episode, Node
 from .store import Store
 
@@ -47,14 +47,15 @@ class _Clues(NamedTuple):
 
 
 class Matcher:
-    def __init__(self, model: Model, conversation: Conversation, stops: Sequence[str], named: int | None) -> None:
-        """`stops` are the request's stop strings, and `named` is the key of a turn that it names."""
-        self.history = History.of(model, conversation)
-        self.tools = digest_of_tools(conversation.tools)
-        self._stops = tuple(filter(str.strip, stops))
+    def __init__(self, model: Model, ask: Ask, tools: bytes, named: int | None, agent: str | None) -> None:
+        """`tools` is their digest. The request may name a turn, whose key is `named`, and an agent."""
+        self.history = History.of(model, ask.conversation)
+        self._conversation = ask.conversation
+        self._stops = tuple(filter(str.strip, ask.reading.stop))
         self._template = model.template
+        self._tools = tools
         self._named = named
-        self._conversation = conversation
+        self._agent = agent
 
     def match(self, store: Store, episode: Episode) -> Match:
         match = self._deepest(store, episode)
@@ -65,14 +66,7 @@ class Matcher:
     def _deepest(self, store: Store, episode: Episode) -> Match:
         cause = None
         for index, clues, found in self._candidates(store, episode):
-            stopped = [
-                node for node in found.get(clues.through_stop, ()) if clues.through_stop in node.answer.with_stop
-            ]
-            twins = found.get(clues.whole, stopped)
-            by_ids = found.get(clues.by_ids, [])
-            # Once a turn has come back, that spelling is its alias, and any other is an edit of the past.
-            if len(by_ids) == 1 and by_ids[0] not in twins and not store.is_continued(episode, by_ids[0].key):
-                twins = by_ids
+            twins = _twins(store, episode, clues, found)
             if self._conversation.continue_final_message and index == len(self.history.messages) - 1:
                 twins = [node for node in twins if self._asks_for_the_rest(node)]
             origins = {node.origin.id: node.origin for node in twins}
@@ -80,7 +74,7 @@ class Matcher:
             fitting = [node for node in twins if node.origin.id in alike]
             if fitting:
                 parent = self._likeliest(fitting, index)
-                if parent in stopped:
+                if clues.through_stop in parent.answer.with_stop:
                     return Match(parent, index, cause, appended=clues.appended)
                 is_rewritten = clues.whole not in (parent.answer.digest, *parent.answer.with_stop)
                 return Match(parent, index, cause, is_rewritten)
@@ -95,7 +89,7 @@ class Matcher:
         size = 1
         while batch := {index: self._clues(index) for index in islice(replies, size)}:
             digests = [digest for each in batch.values() for digest in (each.whole, each.by_ids, each.through_stop)]
-            found = store.answering(episode, list(filter(None, digests)), self.tools)
+            found = store.answering(episode, list(filter(None, digests)), self._tools)
             yield from ((index, clues, found) for index, clues in batch.items())
             size = min(8 * size, _MOST_REPLIES)
 
@@ -104,12 +98,10 @@ class Matcher:
         if following and isinstance(following[0], Assistant):  # joining at each of many parts would be quadratic
             return _Clues(whole)
         reply = self.history.reply_through(index)
-        clues = _Clues(whole, reply.digest_by_ids())
         if end := _end_before_appended(reply, self._stops):
-            return clues._replace(
-                through_stop=reply._replace(text=reply.text[:end]).digest(), appended=reply.text[end:]
-            )
-        return clues
+            through_stop = reply._replace(text=reply.text[:end]).digest()
+            return _Clues(whole, through_stop=through_stop, appended=reply.text[end:])
+        return _Clues(whole, reply.digest_by_ids())
 
     def _asks_for_the_rest(self, node: Node) -> bool:
         """Whatever a harness added to a reply that was cut, even white space, is there to steer what follows."""
@@ -123,9 +115,9 @@ class Matcher:
             return twins[0]
         asked = tiebreakers_of(self.history.messages[: index + 1])
 
-        def rank(node: Node) -> tuple[bool, list[bool], int]:
+        def rank(node: Node) -> tuple[bool, list[bool], bool, int]:
             shared = [bool(own) and own == other for own, other in zip(node.answer.tiebreakers, asked, strict=True)]
-            return node.key == self._named, shared, node.key
+            return node.key == self._named, shared, node.agent == self._agent, node.key
 
         return max(twins, key=rank)
 
@@ -159,6 +151,17 @@ class Matcher:
                 return kept._replace(cause=Branch("reasoning_dropped", index))
             kept = Match(node, index)
         return None
+
+
+def _twins(store: Store, episode: Episode, clues: _Clues, found: dict[bytes, list[Node]]) -> list[Node]:
+    """The turns that a reply may stand for."""
+    by_ids = found.get(clues.by_ids, [])
+    as_spelled = found.get(clues.whole, [])
+    # Once a turn has come back, that spelling is its alias, and any other is an edit of the past.
+    if len(by_ids) == 1 and by_ids[0] not in as_spelled and not store.is_continued(episode, by_ids[0].key):
+        return by_ids
+    stopped = [node for node in found.get(clues.through_stop, ()) if clues.through_stop in node.answer.with_stop]
+    return as_spelled or stopped
 
 
 def _end_before_appended(reply: WholeReply, stops: tuple[str, ...]) -> int | None:

@@ -42,6 +42,8 @@ class Episode(Struct, frozen=True):
     settings: Settings
     vocabulary: int | None
     """The fingerprint of the one that its tokens are from."""
+    format: int
+    """The store's, when the episode was opened."""
 
 
 class Origin(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -116,6 +118,7 @@ class Node(Struct, frozen=True):
 
     key: int
     origin: Origin
+    agent: str | None
     answer: Answer
 
 
@@ -200,7 +203,6 @@ class Call(NamedTuple):
     idempotency_key: bytes = b""
     is_retry: bool = False
     """By its SDK's count."""
-    agent: str | None = None
 
 
 class Error(Struct, frozen=True):

@@ -34,6 +34,7 @@ def with_parts_referred_to(
     """The same conversation as if the client had sent each part itself."""
     request_ids = {message.request_id for message in conversation.messages if isinstance(message, Reference)}
     replies = _replies(store, episode, cache, list(request_ids)) if episode else {}
+    seen: set[tuple[str, tuple[str, int]]] = set()
 
     def part_for(message: Message) -> Assistant:
         if isinstance(message, Assistant):
@@ -42,6 +43,9 @@ def with_parts_referred_to(
         part = replies.get(message.request_id, {}).get(message.part)
         if part is None:
             raise bad_request(f"{message.where}.id", "no reply of this episode has an item with this ID")
+        if (message.request_id, message.part) in seen:  # a short body could make a history of any length
+            raise bad_request(f"{message.where}.id", "an earlier item refers to this ID already")
+        seen.add((message.request_id, message.part))
         return replace(part, where=message.where)
 
     messages: list[Message] = []

@@ -1,5 +1,6 @@
 """The lines through an episode's tree, each from a root to a leaf, and what the harness used each for."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -53,16 +54,11 @@ def lines_of(outline: Outline) -> list[Line]:
 
 
 def _discarded(outline: Outline) -> set[int]:
-    """The turns that the harness did not go on from, where it went on from another reply to the same request.
+    """The turns that the harness did not go on from, where it asked for them again.
 
-    To go on is to continue a turn, or to repeat its reply in a branch. After an empty reply, some harnesses add a
-    nudge when they ask again.
+    After an empty reply, some harnesses add a nudge when they ask again, so the request need not be the same.
     """
-    parents = {position.parent for _, position, _ in outline.positions}
-    repeated: set[bytes] = set()
-    for history in {id(position): position.history for _, position, _ in outline.positions}.values():
-        repeated.update(history)  # once for all the choices of a request
-    used = {key for key, _, answered in outline.positions if key in parents or answered in repeated}
+    used = _used(outline)
     settled = {(_place(position), position.asked) for key, position, _ in outline.positions if key in used}
     last_asked = {_place(position): position.asked for _, position, _ in outline.positions}
     discarded = set()
@@ -74,5 +70,16 @@ def _discarded(outline: Outline) -> set[int]:
     return discarded
 
 
-def _place(position: Position) -> tuple[int | None, bytes, str | None]:
-    return position.parent, position.tools, position.agent
+def _used(outline: Outline) -> set[int]:
+    """The turns that were continued, and those that a branch repeats, unless it may mean a twin that was continued."""
+    parents = {position.parent for _, position, _ in outline.positions}
+    repeated: set[bytes] = set()
+    for history in {id(position): position.history for _, position, _ in outline.positions}.values():
+        repeated.update(history)  # once for all the choices of a request
+    repeated -= {answered for key, _, answered in outline.positions if key in parents}
+    return {key for key, _, answered in outline.positions if key in parents or answered in repeated}
+
+
+def _place(position: Position) -> Hashable:
+    """What a request has in common with one that asks for its reply again: at least a turn, or the first message."""
+    return position.parent or tuple(position.history[:1]), position.tools, position.agent

@@ -53,8 +53,8 @@ class Store(Protocol):
     def joinable(self, episode_id: str, arrived: float) -> Episode | None:
         """The episode that a call would join, or None if it would open one. Raises if it would get a 410."""
 
-    def begin(self, call: Call) -> tuple[Episode, Attempt | None]:
-        """Opens the call's episode if need be, and finds the attempt that the call repeats.
+    def begin(self, call: Call, *, opens: bool) -> tuple[Episode, Attempt | None] | None:
+        """The call's episode, and the attempt that it repeats. None if there is no episode, unless it `opens` one.
 
         If that attempt is still in flight, the call has not begun, and is to ask again.
         """

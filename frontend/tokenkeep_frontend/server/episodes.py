@@ -89,14 +89,20 @@ class Episodes:
         except Exception as failure:
             raise await self._note_failure(exchange, failure) from None
 
-    async def begin(self, call: Call) -> tuple[Episode, str | None]:
-        """The call's episode, and the ID of the request whose reply it asks for again, if it does."""
+    async def begin(self, call: Call, *, opens: bool) -> tuple[Episode, str | None] | None:
+        """The call's episode, and the ID of the request whose reply it asks for again, if it does.
+
+        None if there is no such episode, unless the call `opens` it.
+        """
         while True:
             try:
-                episode, earlier = await self.write(partial(self.store.begin, call))
+                begun = await self.write(partial(self.store.begin, call, opens=opens))
             except asyncio.CancelledError:
                 self._ended.add(call.id)  # the write may have been under way
                 raise
+            if begun is None:
+                return None
+            episode, earlier = begun
             if earlier is None or earlier.is_answered:
                 self._begun[call.id] = True
                 return episode, earlier.id if earlier else None

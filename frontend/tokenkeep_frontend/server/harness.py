@@ -43,8 +43,7 @@ class Harness:
 
     async def _plan(self, exchange: Exchange, dialect: Dialect, created: int) -> Planned:
         request, call = await exchange.offload(partial(self._read, exchange, dialect))
-        await self._refuse_unknown_model(request.ask, call)
-        episode, earlier = await self._episodes.begin(call)
+        episode, earlier = await self._begin(request.ask, call)
         asked, named = await self._completed(exchange, request.ask, episode)
         model = await self._service.wait_until_ready()
         name = await full_name(self._service, model, asked.model, asked.lora_path)
@@ -56,14 +55,14 @@ class Harness:
                 return Planned(*repeated, new_reply)
 
         def continued() -> tuple[Continuation, Plan]:
-            continuation = Continuation(self._store, episode, model, ask, named)
+            continuation = Continuation(self._store, episode, model, ask, named, _agent(exchange))
             return continuation, continuation.plan(call.id, created)
 
         continuation, plan = await exchange.offload(continued, reads_store=True)
 
         async def stored(generating: Awaitable[list[Turn]]) -> list[Turn]:
             turns = await self._episodes.while_open(episode, generating)
-            new = await in_thread(partial(continuation.new_turns, plan, turns, request.echo, call.agent))
+            new = await in_thread(partial(continuation.new_turns, plan, turns, request.echo))
             keys, nearest = await self._episodes.add(episode, call, new, model.vocabulary)
             continuation.remember(episode, plan, new, keys)
             self._count_turns(new, nearest)
@@ -84,7 +83,7 @@ class Harness:
         ask, named = await self._completed(exchange, read, episode)
 
         def count() -> bytes:
-            continuation = Continuation(self._store, episode, model, ask, named)
+            continuation = Continuation(self._store, episode, model, ask, named, _agent(exchange))
             return encode(continuation.made(partial(count_tokens, dialect, model)))
 
         return await exchange.offload(count, reads_store=True)
@@ -95,7 +94,6 @@ class Harness:
         key, count = exchange.headers.get(b"idempotency-key"), exchange.headers.get(b"x-stainless-retry-count", b"")
         # An SDK's retry has the same bytes. A key may come again from a program that has encoded its body anew.
         body = dialect.decode(exchange.data, whole=True) if key else digest_of_bytes(exchange.data)
-        agent = next(filter(None, map(exchange.headers.get, _AGENT_HEADERS)), None)
         call = Call(
             id=exchange.id,
             episode_id=episode_id(exchange),
@@ -103,22 +101,18 @@ class Harness:
             body=digest_of([dialect.route, body]),
             idempotency_key=digest_of_bytes(key) if key else b"",
             is_retry=count.isdigit() and bool(count.strip(b"0")),
-            agent=agent.decode(errors="replace") if agent else None,
         )
         return request, call
 
-    async def _refuse_unknown_model(self, ask: Ask, call: Call) -> None:
-        """Before the call opens an episode. One that is open may name an adapter, whatever its harness asks for."""
+    async def _begin(self, ask: Ask, call: Call) -> tuple[Episode, str | None]:
+        """A 404 for `model` opens no episode. One that is open may name an adapter, whatever its harness asks for."""
         service = self._service
-        if not ask.model or ask.model in service.base_names or not service.model or not service.facts:
-            return
-        cache, was_open = service.model.cache, (Episode, call.episode_id)
-        if cache.get_all([was_open])[0]:
-            return
-        if await asyncio.to_thread(self._store.joinable, call.episode_id, call.arrived):
-            cache.put(was_open, True, 0)
-        else:
-            await full_name(service, service.model, ask.model, ask.lora_path)
+        begun = await self._episodes.begin(call, opens=not ask.model or ask.model in service.base_names)
+        if begun is None:
+            await full_name(service, await service.wait_until_ready(), ask.model, ask.lora_path)
+            begun = await self._episodes.begin(call, opens=True)
+        assert begun
+        return begun
 
     async def _completed(self, exchange: Exchange, ask: Ask, episode: Episode | None) -> tuple[Ask, int | None]:
         """With the messages that it only names, its images' tokens and the trainer's fields; and a named turn's key."""
@@ -142,3 +136,11 @@ class Harness:
         no_branch = "started" if new.position.parent is None else "continued"
         for each in [nearest] + [Nearest.REQUEST] * (len(new.turns) - 1):
             self._metrics.episode_turns.labels(reason_for(new.position, each) or no_branch).inc()
+
+
+def _agent(exchange: Exchange) -> str | None:
+    """The sub-agent that a header names."""
+    for header in _AGENT_HEADERS:
+        if name := exchange.headers.get(header):
+            return name.decode(errors="replace")
+    return None

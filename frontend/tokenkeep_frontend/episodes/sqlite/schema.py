@@ -36,6 +36,7 @@ _SINCE_FORMAT_1 = (
 
 # SQLite reads a row from its start, so the long columns come last.
 _SINCE_FORMAT_2 = (
+    "ALTER TABLE episodes ADD COLUMN format INTEGER NOT NULL DEFAULT 1",  # the one that it was opened in
     """CREATE TABLE prompts (
         key INTEGER PRIMARY KEY,
         episode INTEGER NOT NULL REFERENCES episodes ON DELETE CASCADE,

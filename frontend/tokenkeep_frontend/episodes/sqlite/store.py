@@ -20,10 +20,11 @@ from ..store import Store, already_answered, check_vocabulary, ended, fingerprin
 from ..tree import Nearest, Outline, Tree
 from . import calls, errors
 from .database import Database
+from .schema import FORMAT
 from .turned_away import TurnedAway
 from .turns import Turns
 
-_SELECT = "SELECT key, id, created, updated, status, reward, metadata, settings, vocabulary FROM episodes"
+_SELECT = "SELECT key, id, created, updated, status, reward, metadata, settings, vocabulary, format FROM episodes"
 _REMEMBERED_SECONDS = 24 * 3600
 
 
@@ -109,9 +110,11 @@ class SqliteStore(Store):
         with self._database.reading() as connection:
             return _joinable(connection, episode_id, arrived)
 
-    def begin(self, call: Call) -> tuple[Episode, Attempt | None]:
+    def begin(self, call: Call, *, opens: bool) -> tuple[Episode, Attempt | None] | None:
         with self._database.writing() as connection:
             episode = _joinable(connection, call.episode_id, call.arrived)
+            if episode is None and not opens:
+                return None
             episode = episode or _insert(connection, call.episode_id, Settings(), None)
             earlier = None
             if call.idempotency_key:
@@ -253,8 +256,8 @@ def _still_open(connection: sqlite3.Connection, episode: Episode) -> Episode:
 
 def _insert(connection: sqlite3.Connection, episode_id: str, settings: Settings, metadata: Any) -> Episode:
     now = time.time()
-    values = [episode_id, now, now, json.encode(metadata).decode(), json.encode(settings).decode()]
-    connection.execute("INSERT INTO episodes VALUES (NULL, ?, ?, ?, 'open', NULL, ?, ?, NULL)", values)
+    values = [episode_id, now, now, json.encode(metadata).decode(), json.encode(settings).decode(), FORMAT]
+    connection.execute("INSERT INTO episodes VALUES (NULL, ?, ?, ?, 'open', NULL, ?, ?, NULL, ?)", values)
     return _get(connection, episode_id)
 
 
@@ -264,6 +267,6 @@ def _update(connection: sqlite3.Connection, episode: Episode, reward: float | No
 
 
 def _episode(*row: Any) -> Episode:
-    key, episode_id, created, updated, status, reward, metadata, settings, vocabulary = row
+    key, episode_id, created, updated, status, reward, metadata, settings, vocabulary, format = row
     metadata, settings = json.decode(metadata), json.decode(settings, type=Settings)
-    return Episode(key, episode_id, created, updated, status, reward, metadata, settings, vocabulary)
+    return Episode(key, episode_id, created, updated, status, reward, metadata, settings, vocabulary, format)

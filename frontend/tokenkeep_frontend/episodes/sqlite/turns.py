@@ -48,7 +48,8 @@ class Turns:
         self._episode = episode
         self._images = Images(connection, episode.key)
         self._connection = connection
-        self._origins: dict[int, Origin] = {}
+        self._origins: dict[int, tuple[Origin, str | None]] = {}
+        """Of the prompts that were read, each with its agent."""
 
     def is_empty(self) -> bool:
         return not self._select("SELECT 1 FROM prompts WHERE episode = ? LIMIT 1")
@@ -172,9 +173,10 @@ class Turns:
 
     def _node(self, key: int, prompt: int, answer: str) -> Node:
         if prompt not in self._origins:  # its variables may be large, and its choices many
-            ((origin,),) = self._select("SELECT origin FROM prompts WHERE episode = ? AND key = ?", prompt)
-            self._origins[prompt] = json.decode(origin, type=Origin)
-        return Node(key, self._origins[prompt], json.decode(answer, type=Answer))
+            query = "SELECT origin, json_extract(position, '$.agent') FROM prompts WHERE episode = ? AND key = ?"
+            ((origin, agent),) = self._select(query, prompt)
+            self._origins[prompt] = json.decode(origin, type=Origin), agent
+        return Node(key, *self._origins[prompt], json.decode(answer, type=Answer))
 
     def _lineage(self, columns: str, key: int) -> list[Any]:
         """A row for each turn from its root through this one. SQLite would copy long columns to sort them."""
