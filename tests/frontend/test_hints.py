@@ -22,6 +22,7 @@ TOPS = {
     "falls back": "[{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}]",
     "nameless default": "[{{ reasoning_effort if reasoning_effort in ['high', 'max'] else 'usual' }}]",
     "prints any": "[{{ reasoning_effort }}]",
+    "off by default": "[{{ 'slow' if thinking }}]",
     "verbose": "[{{ verbosity }}]",
 }
 EARLIER = [say("user", "Q"), say("assistant", "A", reasoning_content="hm"), say("user", "Q")]
@@ -88,6 +89,12 @@ def test_earlier_reasoning_is_kept_or_dropped_where_the_template_can(load, keeps
     shown = {"true": True, "false": False}.get(keeps, wanted)
     text, warnings = served(load(keeps=keeps), **hint)
     assert ("hm" in text, warnings) == (shown, [] if shown == wanted else ["hint_not_followed"])
+
+
+@pytest.mark.parametrize(("switch", "is_kept"), [({}, False), ({"type": "enabled"}, True)])
+def test_a_hint_is_judged_with_thinking_as_the_request_has_it(load, switch, is_kept):
+    text, warnings = served(load("off by default", "thinking and hold_thinking"), thinking={"keep": "all"} | switch)
+    assert ("hm" in text, warnings) == (is_kept, [] if is_kept else ["hint_not_followed"])
 
 
 def test_a_hint_that_loses_to_a_variable_or_has_no_known_meaning_is_not_followed(load):

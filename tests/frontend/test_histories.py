@@ -160,6 +160,7 @@ RESHAPED = {
     "text comes before its calls' results": ("results inside the turn", [calling(A, content="A"), result("a", "1")], ["assistant:A", f"assistant:{written()}", "tool:1"]),
     "instructions before a result precede its turn": ("results follow calls", [QUESTION, calling(A, B), result("b", "2"), say("system", "S"), result("a", "1")], ["user:Q", "system:S", f"assistant:{written()}{written('wait')}", "tool:1", "tool:2"]),
     "a user's words wait for the result": ("results follow calls", [calling(A), QUESTION, result("a", "1")], [f"assistant:{written()}", "tool:1", "user:Q"]),
+    "a stray result passes no message": ("results follow calls", [calling(A), result("a", "1"), QUESTION, result("z", "2")], [f"assistant:{written()}", "tool:1", "user:Q", "user:2"]),
     "a message stays before a result if it can": ("none", [calling(A), say("system", "S"), result("a", "1")], [f"assistant:{written()}", "system:S", "tool:1"]),
     "calls are text": ("alternating", [QUESTION, calling(A), result("a", "1")], ["user:Q", 'assistant:<tool_call>\n{"name": "run", "arguments": {}}\n</tool_call>', "user:1"]),
     "cut arguments are empty": ("none", [calling(call("a", '{"x'))], [f"assistant:{written()}"]),

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
+from support import models
 from support.engine import Script
 from support.episodes import ROUTES, Rollout, answering, body_of
-from support.frontend import in_this_process
+from support.frontend import in_this_process, load
 from support.histories import TOOLS, call, calling, result, say
 from support.processes import HELLO, events_of, warnings_in
 from support.vision import picture
@@ -32,6 +33,7 @@ MEDIA = {
 }
 CALL = '<tool_call>\n{"name": "NAME", "arguments": {"cmd": "ls"}}\n</tool_call><|im_end|>'
 SCHEMA = {"type": "object", "properties": {"cmd": {"type": "string"}}}
+PLAIN = {"name": "plain", "input_schema": SCHEMA}
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +98,26 @@ def test_an_episode_goes_on_past_a_note(rollout, engine, tokens, dialect, index)
     assert rollout.shape() == [(turns,)] and warnings_of(last) == ["image_not_shown"]
 
 
+@pytest.mark.parametrize(
+    ("source", "shown", "warnings"),
+    [
+        ({"type": "text", "media_type": "text/plain", "data": "Tea."}, "Tea.", []),
+        ({"type": "content", "content": "Tea."}, "Tea.", []),
+        (
+            {"type": "content", "content": [{"type": "text", "text": "Tea."}, MEDIA["messages"][0]]},
+            "Tea.\n[The image here",
+            ["image_not_shown"],
+        ),
+    ],
+)
+def test_a_document_of_text_in_a_result_is_its_text(rollout, engine, tokens, prompt, source, shown, warnings):
+    parts = [{"type": "document", "source": source, "title": "Menu", "context": None}]
+    body = with_result("messages", [*HELLO, calling(call("a", "{}")), result("a", "")], parts)
+    engine.play(Script(tokens("one<|im_end|>")))
+    assert warnings_of(rollout.http.post(ROUTES["messages"], json=body)) == warnings
+    assert f"Menu\n{shown}" in prompt()
+
+
 def test_a_users_own_image_is_refused_though_a_result_has_one_too(rollout):
     image = MEDIA["chat"][0]
     messages = [*HELLO, calling(call("a", "{}")), result("a", [image]), say("user", [image])]
@@ -128,26 +150,39 @@ def test_a_deferred_tool_is_shown_where_it_is_referred_to(rollout, engine, token
     shown = prompt().partition("<tools>\n")[2].partition("\n</tools>")[0].splitlines()
     found = {"name": "found", "description": "About found.", "parameters": SCHEMA}
     assert list(map(json.loads, shown)) == [found, {"name": "gone"}]
-    assert post(body, "hidden") == ["unknown_tool"]
-    forced = {"type": "any"} if dialect == "messages" else "required"
-    post(body | {"tool_choice": forced}, "found")
-    grammar = engine.requests[0]["sampling_params"]["structural_tag"]
-    assert "found" in grammar and "hidden" not in grammar
     named = {"type": "tool", "name": "hidden"} if dialect == "messages" else {"type": "function", "name": "hidden"}
     assert post(body | {"tool_choice": named}, "hidden") == []
+    assert "hidden" in engine.requests[0]["sampling_params"]["structural_tag"]
+
+
+def test_a_deferred_tool_is_known_though_no_result_refers_to_it(model, tokens):
+    """As when a harness has summarised the result away."""
+    body = deferring("chat", {"messages": HELLO, "tools": TOOLS}, "hidden")
+    assert warnings_in(model.choice(tokens(CALL.replace("NAME", "hidden")), **body)) == []
+    allowed = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "hidden"}]}
+    assert "hidden" in model.sent(**body, tool_choice=allowed)["sampling_params"]["structural_tag"]
 
 
 def test_references_cannot_make_a_huge_prompt_of_a_small_body(rollout):
     tool = {"type": "function", "function": {"name": "long", "description": "a" * 100_000, "defer_loading": True}}
     messages = [result("a", [{"type": "tool_reference", "name": "long"}])] * 200
-    error = rollout.http.post(ROUTES["chat"], json={"messages": messages, "tools": [tool]}).json()["error"]
+    error = rollout.http.post(ROUTES["chat"], json={"messages": messages, "tools": [*TOOLS, tool]}).json()["error"]
     assert error["param"] == "messages[159]" and "16,000,000" in error["message"]
 
 
-def test_tools_that_only_a_host_could_search_for_are_offered_at_once(model):
-    body = deferring("messages", body_of("messages", HELLO, TOOLS) | {"max_tokens": 9}, "hidden")
-    body["tools"].append({"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"})
-    assert "About hidden." in model.decode(model.prompt(ROUTES["messages"], **body))
+@pytest.mark.parametrize(
+    ("dialect", "others"),
+    [
+        ("messages", [{"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}, PLAIN]),
+        ("messages", []),
+        ("chat", []),
+    ],
+)
+def test_tools_that_nothing_could_search_for_are_offered_like_any_other(tmp_path, dialect, others):
+    model = load(models.byte_level(tmp_path, template="{{ tools | tojson }}" + models.TEMPLATE))
+    body = deferring(dialect, {"messages": HELLO, "tools": others, "max_tokens": 9}, "hidden")
+    shown = model.decode(model.prompt(ROUTES[dialect], **body))
+    assert "About hidden." in shown and "defer_loading" not in shown
 
 
 @pytest.mark.parametrize("dialect", ROUTES)

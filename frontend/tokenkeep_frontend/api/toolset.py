@@ -10,11 +10,12 @@ from tokenkeep.events import Notice
 from tokenkeep.parsing.bodies.json import encodable, load
 
 from ..core import limits
-from ..core.conversation import NO_TOOLS, Tool, ToolChoice, Tools
+from ..core.conversation import ToolChoice, Tools
 from ..core.messages import Message
 from ..errors import bad_request
 from .body import Fields, object_in, objects_in, string_in
 
+_DEFER = "defer_loading"
 _INPUT = "input"
 _DEFAULT_NAMESPACE = "functions"
 _BARE: Fields = {}
@@ -33,10 +34,11 @@ class Toolset:
         self.given = given
         """The client's list, as JSON."""
         self.tools = Tools()
+        self.deferred = Tools()
         self._by_name: dict[str, ClientTool] = {}
         self._hosted: list[str] = []
         self._functions: dict[str, Fields] = {}
-        self._deferred: dict[str, Tool] = {}
+        self._may_defer: set[str] = set()
 
     @property
     def warnings(self) -> list[Notice]:
@@ -54,24 +56,15 @@ class Toolset:
         return custom_arguments(custom_input(arguments)) if self.called(name).is_custom else arguments
 
     def defer(self) -> None:
-        """Takes the tools with `defer_loading` out of the prompt, unless only a hosted tool could search for them."""
-        if any(name.startswith("tool_search") for name in self._hosted):
+        """Takes the tools with `defer_loading` out of the prompt, if the model is left a tool to search for them."""
+        has_hosted_search = any(name.startswith("tool_search") for name in self._hosted)
+        if has_hosted_search or self._may_defer == self._functions.keys():
             return
         tools, self.tools = self.tools, Tools()
         for tool, place in zip(tools.definitions, tools.places, strict=True):
-            if _is_deferred(tool):
-                self._deferred.setdefault(tool["function"]["name"], tool)
-            else:
-                self.tools.definitions.append(tool)
-                self.tools.places.append(place)
-
-    def loaded(self, references: dict[int, list[str]], choice: str | Fields) -> Tools:
-        """The deferred tools that a result refers to, or that `tool_choice` names."""
-        if not self._deferred:
-            return NO_TOOLS
-        wanted = {name for names in references.values() for name in names}
-        chosen = flattened(choice).get("name") if isinstance(choice, dict) else None
-        return Tools([tool for name, tool in self._deferred.items() if name in wanted or name == chosen])
+            group = self.deferred if tool["function"]["name"] in self._may_defer else self.tools
+            group.definitions.append(tool)
+            group.places.append(place)
 
     def with_definitions(self, messages: tuple[Message, ...], references: dict[int, list[str]]) -> tuple[Message, ...]:
         """Each result ends with the tools that it refers to. One that the request lacks is only named."""
@@ -170,9 +163,15 @@ class Toolset:
         name = flat_name(tool.name, tool.namespace)
         if self._by_name.setdefault(name, tool) != tool:
             raise bad_request(f"{where}.name", f"the model would know this tool and another both as {name!r}")
-        self.tools.definitions.append(outer | {"type": "function", "function": function | {"name": name}})
+        function = function | {"name": name}
+        definition = outer | {"type": "function", "function": function}
+        for fields in definition, function:
+            if fields.get(_DEFER) is True:
+                del fields[_DEFER]  # a template would print it, or leave out a tool that we mean to show
+                self._may_defer.add(name)
+        self.tools.definitions.append(definition)
         self.tools.places.append(where.removesuffix(".function"))
-        self._functions.setdefault(name, self.tools.definitions[-1]["function"])
+        self._functions.setdefault(name, function)
 
     def _describe(self, name: str) -> str:
         function = self._functions.get(name, {"name": name})
@@ -210,10 +209,6 @@ def custom_input(arguments: str) -> str:
     if isinstance(value, dict) and list(value) == [_INPUT] and isinstance(value[_INPUT], str):
         return encodable(value[_INPUT])
     return arguments
-
-
-def _is_deferred(tool: Tool) -> bool:
-    return tool.get("defer_loading") is True or tool["function"].get("defer_loading") is True
 
 
 def _name(tool: Fields, where: str) -> str:

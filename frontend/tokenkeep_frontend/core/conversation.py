@@ -54,8 +54,8 @@ class Prefix(Struct, frozen=True):
 class Conversation(Struct, frozen=True, kw_only=True):
     messages: tuple[Message, ...]
     tools: Tools = NO_TOOLS
-    loaded_tools: Tools = NO_TOOLS
-    """More that the model may call. Results show them, so they are no part of the prompt's beginning."""
+    deferred_tools: Tools = NO_TOOLS
+    """More that the model may call. Only results show them, so they are no part of the prompt's beginning."""
     variables: dict[str, Any] = {}
     """For the template."""
     hints: dict[str, str] = {}
@@ -80,7 +80,7 @@ class Conversation(Struct, frozen=True, kw_only=True):
 
     @property
     def callable_tools(self) -> list[Tool]:
-        return self.tools.definitions + self.loaded_tools.definitions
+        return self.tools.definitions + self.deferred_tools.definitions
 
     @property
     def is_given_whole(self) -> bool:

@@ -148,7 +148,7 @@ def _grammar(model: Model, ask: Ask, options: Options, prompt: Sequence[int]) ->
         if not is_forced and not ask.sampling.grammar:
             return None
         choice = ToolChoice(mode=choice.mode, names=choice.names if is_forced else ())
-    tools_json = ask.conversation.tools.json + ask.conversation.loaded_tools.json
+    tools_json = ask.conversation.tools.json + ask.conversation.deferred_tools.json
     return chat_grammar(model, ask.sampling.grammar, choice, options, prompt, tools_json)
 
 

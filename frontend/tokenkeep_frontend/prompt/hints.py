@@ -25,9 +25,10 @@ Render = Callable[[Sequence[Message], bool, dict[str, Any]], str]
 
 
 class Hints:
-    def __init__(self, render: Render, source: str) -> None:
+    def __init__(self, render: Render, source: str, thinking_on: dict[str, Any]) -> None:
         self._render = render
         self._source = source
+        self._thinking_on = thinking_on
 
     def translate(self, variables: dict[str, Any]) -> dict[str, Any]:
         """With what they say of earlier reasoning under the template's own name too."""
@@ -48,7 +49,7 @@ class Hints:
     def _switch(self) -> tuple[str, bool] | None:
         """A variable that keeps or drops earlier reasoning and does no more, and its value that keeps."""
         for name in dict.fromkeys(_NAME.findall(self._source)):
-            on, off = {name: True}, {name: False}
+            on, off = self._thinking_on | {name: True}, self._thinking_on | {name: False}
             if self._opening(on) != self._opening(off):
                 continue
             for sample, with_tools in (_BEFORE_ANSWER, False), (_BEFORE_CALL, True):

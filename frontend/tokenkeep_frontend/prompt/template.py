@@ -55,7 +55,7 @@ class Template:
             self._no_tools = []
         self._thinking = Thinking(self._try, renderer.code, self.defaults)
         self.needs = Needs(partial(self._try, **self._thinking.on), renderer.code)
-        self._hints = Hints(self._try_hint, renderer.code)
+        self._hints = Hints(self._try_hint, renderer.code, self._thinking.on)
         self._tools = ToolFitter(self._try)
         self.shows_tools = self._tools.shows_tools
         self.shows_reasoning = self.needs.shows_reasoning
@@ -133,7 +133,7 @@ class Template:
 
     def _try_hint(self, messages: Sequence[Message], with_tools: bool, variables: dict[str, Any]) -> str:
         spelled, tools = list(map(self.needs.spelling.of, messages)), [SAMPLE_TOOL] if with_tools else []
-        return self._try(spelled, tools, **self._thinking.on | variables | {"add_generation_prompt": True})
+        return self._try(spelled, tools, **variables | {"add_generation_prompt": True})
 
     def _first_missing(self, messages: Sequence[Message], text: str, start: int = 0) -> int | None:
         """Both sides are compared as they were written. Only a message with an image is not so already."""

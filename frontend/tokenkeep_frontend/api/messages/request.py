@@ -162,13 +162,30 @@ def _result(block: Fields, where: str) -> tuple[ToolResult, list[str]]:
         if part.get("type") == "tool_reference":
             names.append(string_in(part, "tool_name", path))
         else:
-            parts.append(in_result(part, path, "image", messages_image) or _text(part, path))
+            parts += _text_document(part, path) or [_part_of_result(part, path)]
     parts = _in_lines(parts)
     result = ToolResult(call_id=string_in(block, "tool_use_id", where), where=where).with_parts(parts)
     has_failed = block.get("is_error") or block.get("status") == "failed"
     if has_failed and "error" not in result.text[:20].lower():  # no template has a place for the flag
         result = result.with_parts(["Error: ", *parts])
     return result, names
+
+
+def _text_document(block: Fields, where: str) -> list[str | Image]:
+    """Its title, its context and its parts. Nothing if the block is no document, or is a file such as a PDF."""
+    match block:
+        case {"type": "document", "source": {"type": "text"} as source}:
+            parts: list[str | Image] = [string_in(source, "data", f"{where}.source")]
+        case {"type": "document", "source": {"type": "content"} as source}:
+            parts = [_part_of_result(*each) for each in _blocks(source, "content", f"{where}.source")]
+        case _:
+            return []
+    headings = [string_in(block, key, where) for key in ("title", "context") if block.get(key)]
+    return [*headings, *parts]
+
+
+def _part_of_result(block: Fields, where: str) -> str | Image:
+    return in_result(block, where, "image", messages_image) or _text(block, where)
 
 
 def _part(block: Fields, where: str) -> str | Image:

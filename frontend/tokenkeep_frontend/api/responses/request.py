@@ -157,9 +157,8 @@ def _content(item: Fields, name: str, where: str, role: str) -> list[str | Image
             parts.append(string_in(part, "text", path))
         elif kind == "refusal":
             parts.append(string_in(part, "refusal", path))
-        elif (
-            kind == "encrypted_content" and role == "agent"
-        ):  # only OpenAI encrypts it: here it is what our model wrote
+        elif kind == "encrypted_content" and role == "agent":
+            # Only OpenAI encrypts it: here it is what our model wrote.
             parts.append(string_in(part, "encrypted_content", path))
         elif kind == "input_image" and role in ("user", "agent"):
             parts.append(responses_image(part, path))

@@ -21,7 +21,7 @@ def results_at_once(messages: Sequence[Message]) -> list[Message]:
         if by_assistant:
             turn = run
             continue
-        end = _end_of_results(run) if any(map(calls_of, turn)) else 0
+        end = _end_of_results(run, sum(len(calls_of(message)) for message in turn))
         instructions, results, questions = (
             [message for message in run[:end] if isinstance(message, kind)] for kind in (System, ToolResult, User)
         )
@@ -33,5 +33,7 @@ def results_at_once(messages: Sequence[Message]) -> list[Message]:
     return history + turn
 
 
-def _end_of_results(run: list[Message]) -> int:
-    return max((index + 1 for index, message in enumerate(run) if isinstance(message, ToolResult)), default=0)
+def _end_of_results(run: list[Message], calls: int) -> int:
+    """Any result beyond the number of calls answers none of them, and stays where it is."""
+    ends = [index + 1 for index, message in enumerate(run) if isinstance(message, ToolResult)]
+    return max(ends[:calls], default=0)
