@@ -31,8 +31,8 @@ class Block(_Declared, frozen=True):
     """After the answer and any calls, before the EOS."""
     lone_close: bool = False
     """A turn that has no reasoning may begin with `close` alone."""
-    closed_by_calls: bool = False
-    """Their opener ends the reasoning, as `answer_open` does. Otherwise calls in it may be drafts."""
+    closed_by_openers: bool = False
+    """The answer's opener and the calls' end the reasoning too. Otherwise the model may only be speaking of them."""
 
     def __post_init__(self) -> None:
         if not self.open.strip() or not self.close.strip():

@@ -70,7 +70,7 @@ REASONING_FORMATS: dict[str, Block | Series] = {
         answer_open="<|open|>response<|sep|>",
         answer_close="<|close|>response<|sep|>",
         turn_close="<|close|>message<|sep|>",
-        closed_by_calls=True,
+        closed_by_openers=True,
     ),
     "cohere_command4": _COHERE_BLOCK,
     "cohere_command4:response": replace(

@@ -77,9 +77,9 @@ class Format:
     @property
     def after_reasoning(self) -> tuple[bytes, ...]:
         """The openers that end a block's reasoning even if its closer is missing."""
-        if not self.block:
+        if not self.block or not self.block.closed_by_openers:
             return ()
-        of_calls = (self.calls.opener,) if self.calls and self.block.closed_by_calls else ()
+        of_calls = (self.calls.opener,) if self.calls else ()
         return *literals((self.block.answer_open,)), *of_calls
 
     @property

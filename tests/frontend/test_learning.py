@@ -95,9 +95,18 @@ def test_a_learnt_call_that_is_cut_is_whole_or_not_delivered(tmp_path, shape):
         assert found == CALLS[: len(found)]
 
 
-def test_an_answer_in_json_with_a_tools_name_for_a_key_is_no_call(tmp_path):
-    model, answer = load(made_up.build(tmp_path, **made_up.SHAPES["a list keyed by name"])), '[{"write": "often"}]'
-    assert read(model, model.encode(answer + "<|im_end|>")) == ("", answer, [], [])
+@pytest.mark.parametrize(("shape", "around"), [("a list keyed by name", "[%s]"), ("keyed lines", "%s")])
+def test_json_with_a_tools_name_for_a_key_is_a_call_only_with_an_object_and_no_text_after_it(tmp_path, shape, around):
+    model, call = load(made_up.build(tmp_path, **made_up.SHAPES[shape])), around % '{"write": {"n": 1}}'
+    for answer in around % '{"write": "often"}', f"Put\n{call}\nin the file.":
+        assert read(model, model.encode(answer + "<|im_end|>")) == ("", answer, [], [])
+    assert read(model, model.encode(call + "<|im_end|>"))[2:] == ([("write", {"n": 1})], ["repaired_call"])
+
+
+def test_a_name_that_is_a_key_may_have_white_space_around_it(tmp_path):
+    model = load(made_up.build(tmp_path, **made_up.SHAPES["a list keyed by name"]))
+    output = model.encode('<act>[\n  {\n    "write" : {"n": 1}\n  }\n]</act><|im_end|>')
+    assert read(model, output)[2:] == ([("write", {"n": 1})], [])
 
 
 def test_a_samples_id_is_never_taken_for_markup(tmp_path):

@@ -10,9 +10,12 @@ from support.cost import lines_a_token
 from support.slips import CALL, EXAMPLES, REPAIRED, SCHEMA, TOOLS, read, read_by_the_laws, script, written
 from support.writers import WRITERS
 from tokenkeep import CallPart, Completion
+from tokenkeep.declarations import Block
+from tokenkeep.formats import name_of
 
 both_paths = pytest.mark.parametrize("path", ["unified", "jail"])
 INVALID = ("", [("sh", None)], ["invalid_arguments"])
+LONG = "a" + " word" * 30
 
 
 def tools(**schemas):
@@ -42,6 +45,12 @@ def gemma(body):
         ('(text="ls", dry=True)', {"text": "ls", "dry": True}),
         ("({count:1})", {"count": 1}),
         ("()", {}),
+        ("(list=('a', 'b'), map=(k=1))", {"list": ["a", "b"], "map": {"k": 1}}),
+        ('{text:"""a "b"\n"""}', {"text": 'a "b"\n'}),
+        ("{text:Note:§}", {"text": "Note:"}),
+        ('{list:["a",b§]}', {"list": ["a", "b"]}),
+        ("{text:'a', other=b§}", {"text": "a", "other": "b"}),
+        ("{map:{url=http://a§,at=host:80§}}", {"map": {"url": "http://a", "at": "host:80"}}),
     ],
 )
 def test_gemmas_literals_are_repaired(body, wanted, path):
@@ -66,6 +75,7 @@ def test_gemmas_literals_are_repaired(body, wanted, path):
         '{text:"ls"§}',
         "{text:'it's'}",
         "{text:§}",
+        "{other:(1)}",
     ],
 )
 def test_gemmas_literals_with_two_readings_are_not(body):
@@ -73,8 +83,8 @@ def test_gemmas_literals_with_two_readings_are_not(body):
 
 
 def test_gemmas_odd_but_right_literals_are_no_slip():
-    wanted = {"text": 12, "name": "", "map": {"a=b": 1, "'c": "it's"}, "list": [1, "a"]}
-    output = gemma("{text:12,name:§§,map:{a=b:1,'c:§it's§},list:[1,§a§]}")
+    wanted = {"text": 12, "name": "", "map": {"a=b": 1, "'c": "it's", "d='e'": 2}, "list": [1, "a"]}
+    output = gemma("{text:12,name:§§,map:{a=b:1,'c:§it's§,d='e':2},list:[1,§a§]}")
     assert read_by_the_laws("gemma4", output) == ("", [("sh", wanted)], [])
 
 
@@ -137,6 +147,17 @@ def test_a_parameter_that_may_be_meant_stays(style, schema, arguments):
     assert read_by_the_laws(style, written(style, call), tools=tools(sh=schema)) == ("", [call], [])
 
 
+@pytest.mark.parametrize("inner", ['\r\n\t{"text": "a"}', '{"text": "a", "name": null}', '{"name": 7}'])
+def test_a_wrappers_json_is_delivered_as_it_is(inner):
+    output = written("deepseekv4", ("sh", {"input": inner}))
+    assert read_by_the_laws("deepseekv4", output) == ("", [("sh", json.loads(inner))], REPAIRED)
+
+
+def test_a_wrapper_whose_tags_may_have_lost_a_type_stays():
+    output = written("minimax-m3", ("sh", {"input": {"text": "7"}}))
+    assert read_by_the_laws("minimax-m3", output) == ("", [("sh", {"input": {"text": 7}})], [])
+
+
 def test_a_wrapper_in_json_in_place_of_tags_is_unwrapped():
     output = written("deepseekv4", ("sh", {})).replace("</", json.dumps({"arguments": CALL[1]}) + "</", 1)
     assert read_by_the_laws("deepseekv4", output) == ("", [CALL], REPAIRED)
@@ -150,8 +171,12 @@ def test_a_wrapper_stays_without_repairs_and_keeps_its_text_when_it_is_cut():
     assert cut.calls[0].arguments == '{"input": {"text": "a'
 
 
-def test_the_string_of_an_undeclared_parameter_streams():
-    deltas = script("hermes", written("hermes", ("sh", {"input": "a" + " word" * 30}))).deltas()
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [(SCHEMA, LONG), ({"type": "object"}, {"text": LONG}), (SCHEMA | {"additionalProperties": True}, {"text": LONG})],
+)
+def test_an_undeclared_parameter_that_is_no_wrapper_streams(schema, value):
+    deltas = script("hermes", written("hermes", ("sh", {"input": value})), tools=tools(sh=schema)).deltas()
     assert sum(delta.events == [CallPart(0, None, " word")] for delta in deltas) == 30
 
 
@@ -200,9 +225,27 @@ def test_a_call_to_a_tool_with_a_keys_name_is_a_call(style, tail):
     assert read_by_the_laws(style, output, tools=[*TOOLS, *tools(text=SCHEMA)]) == ("", calls, REPAIRED)
 
 
-def test_a_keys_closer_shows_that_an_undeclared_word_is_a_key():
-    output = written("glm47", ("sh", {"other": 1})).replace("<arg_key>", "<tool_call>")
-    assert read_by_the_laws("glm47", output) == ("", [("sh", {"other": 1})], REPAIRED)
+@pytest.mark.parametrize("key", ["other", "shell"])
+def test_a_keys_closer_shows_that_an_undeclared_word_is_a_key(key):
+    output = written("glm47", ("sh", {key: 1})).replace("<arg_key>", "<tool_call>")
+    assert read_by_the_laws("glm47", output) == ("", [("sh", {key: 1})], REPAIRED)
+
+
+def test_a_calls_opener_before_a_key_ends_a_value_that_has_no_closer():
+    output = written("glm47", CALL).replace("</arg_value><arg_key>", "<tool_call>", 1)
+    assert read_by_the_laws("glm47", output) == ("", [CALL], REPAIRED)
+
+
+@pytest.mark.parametrize("key", ["<tool_call><arg_key>dry</arg_key>", "<tool_call>dry", "<tool_call>dry</tool_call>"])
+def test_a_call_is_not_run_without_the_key_that_follows_an_opener(key):
+    output = written("glm47", CALL).replace("<arg_key>dry</arg_key>", key)
+    assert read_by_the_laws("glm47", output)[1][0] == ("sh", None)
+
+
+def test_a_call_that_is_cut_in_such_a_key_is_not_run():
+    output = written("glm47", CALL).partition("<arg_key>dry")[0]
+    for key in "", "dr", "dry":
+        assert read_by_the_laws("glm47", f"{output}<tool_call>{key}", finish="length")[1] == [("sh", None)]
 
 
 @both_paths
@@ -216,17 +259,18 @@ def test_kimis_reasoning_ends_where_its_answer_or_its_tools_open(answer, stump, 
     assert [warning.code for warning in result.finish.warnings] == REPAIRED
 
 
-@pytest.mark.parametrize(
-    ("style", "opened", "closer"),
-    [
-        ("kimi_k3", "<|open|>think<|sep|>Hm.<|open|>response<|sep|>", "<|close|>response<|sep|>"),
-        ("cohere_command4", "<|START_THINKING|>Hm.<|START_TEXT|>", "<|END_TEXT|>"),
-    ],
-)
-def test_an_answers_opener_ends_reasoning_in_the_output_and_in_a_prompt(style, opened, closer):
-    result = script(style, f"{opened}Yes.{closer}", tools=[]).assert_laws()
+def test_kimis_answer_ends_reasoning_in_the_output_and_in_a_prompt():
+    opened, answer = "<|open|>think<|sep|>Hm.<|open|>response<|sep|>", "Yes.<|close|>response<|sep|>"
+    result = script("kimi_k3", opened + answer, tools=[]).assert_laws()
     assert (result.reasoning, result.content, result.finish.warnings) == ("Hm.", "Yes.", [])
-    assert Completion.of(script(style, f"Yes.{closer}", prompt=opened).deltas()).content == "Yes."
+    assert Completion.of(script("kimi_k3", answer, prompt=opened).deltas()).content == "Yes."
+
+
+def test_other_reasoning_may_speak_of_the_answers_opener():
+    block = name_of(Block("<think>", "</think>", "<answer>", "</answer>"))
+    output = "<think>Use <answer> tags.</think><answer>Yes.</answer>"
+    result = script("hermes", output, reasoning_parser=block).assert_laws()
+    assert (result.reasoning, result.content) == ("Use <answer> tags.", "Yes.")
 
 
 @pytest.mark.parametrize(
@@ -238,6 +282,7 @@ def test_an_answers_opener_ends_reasoning_in_the_output_and_in_a_prompt(style, o
         ("hermes", '<tool_call>{"name": "sh", "arguments": {"input": {', '"text": 1, '),
         ("hermes", '<tool_call>{"name": "sh", "arguments": {', " "),
         ("glm47", "<tool_call>sh", "<tool_call>text"),
+        ("glm47", "<tool_call>sh<arg_key>text</arg_key><arg_value>", "<tool_call>a "),
     ],
 )
 def test_ten_times_as_many_slips_take_no_more_lines_of_code_for_each_token(style, before, repeated):

@@ -38,7 +38,8 @@ class Call:
         self.valid = True
         self.start = scanner.position
         self._pen = pen
-        self._divert: Callable[[str, int], None] | None = None
+        self._filter: Callable[[str, int], str | None] | None = None
+        """Gets what is added, and returns what to mark now: None to mark nothing."""
         self._slips: list[str] = []
         self._refused: str | None = None
         self._warned = False
@@ -59,11 +60,10 @@ class Call:
         """The bytes up to `end`, or all that were read, are the call's, and add this much to its arguments."""
         if end is None:
             end = self.scanner.position
-        if self._divert:
-            self._divert(arguments, end)
-            return
-        self._pen.marked = end
-        self._pen.marks.append(Run("tool_call", end, arguments))
+        passed = self._filter(arguments, end) if self._filter else arguments
+        if passed is not None:
+            self._pen.marked = end
+            self._pen.marks.append(Run("tool_call", end, passed))
 
     def decode(self, start: int, end: int, *, last: bool) -> tuple[str, int]:
         """The whole characters between two offsets, and where they end."""

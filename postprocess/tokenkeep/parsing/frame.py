@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..declarations import Calls, literals
+from ..declarations import Calls, NestedTags, literals
 from ..events import Notice
 from .bodies import READERS
 from .call import Call, Edges, damaged
@@ -75,6 +75,7 @@ class FrameReader(ABC):
 
     def _new_call(self) -> Call:
         call = MendedCall(self._scanner, self._pen, self._schemas, self.edges, repairs=self._repairs)
+        call.has_typed_values = not isinstance(self._format.body, NestedTags)
         if not self._wrapped and not self._format.bare:
             call.note(damaged(self._format.opener))
         if self.slip:

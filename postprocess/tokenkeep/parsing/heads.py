@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..declarations import Braces, Calls, Json, Python, Tags, literals
-from .bodies.keys import Keys
-from .bodies.schema import properties_of
+from .bodies.keys import Keys, tools_joined_to_key
 from .garbled import FRAGMENT, WORD, has_word, name_finder, take_garbled
 from .scanner import Reading, Scanner
 
@@ -135,11 +134,7 @@ class Heads:
         start = scanner.position
         word = (yield from scanner.ahead(WORD)).decode()
         scanner.position += len(word)
-        fitting = [
-            name
-            for name, schema in self._schemas.items()
-            if word.startswith(name) and word.removeprefix(name) in properties_of(schema)
-        ]
+        fitting = tools_joined_to_key(word, self._schemas)
         if len(fitting) != 1 or not (yield from scanner.peek(literals(body.before_value)[0])):
             return None
         scanner.position = start + len(fitting[0])

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from .bodies.schema import lists_all_members
 from .call import Call
 from .wrapper import Wrapper
 
@@ -12,6 +13,8 @@ _LONGEST_NAME = 256
 
 
 class MendedCall(Call):
+    has_typed_values = True
+    """Whether the markup tells a string from a number, where no schema does."""
     _wrapper: Wrapper
     _held_until = 0
 
@@ -20,27 +23,24 @@ class MendedCall(Call):
             self.note(f"its name is written {name!r}")
             name = offered
         super().open(name)
-        if self.repairs and name in self.schemas:
-            self._wrapper = Wrapper(self.schema)
-            self._divert = self._hold
+        if self.repairs and lists_all_members(self.schema):
+            self._wrapper = Wrapper(self.schema, typed=self.has_typed_values)
+            self._filter = self._hold
 
     def close(self, *, cut_short: bool) -> None:
-        if self._divert and self._wrapper.is_holding:
+        if self._filter and self._wrapper.is_holding:
+            self._filter = None
             unwrapped = self._wrapper.unwrapped() if self.valid else None
             if unwrapped:
                 self.note("its arguments are inside one parameter that the tool does not have")
-            self._divert = None
             self.add(unwrapped or self._wrapper.rest(), self._held_until)
         super().close(cut_short=cut_short)
 
-    def _hold(self, arguments: str, end: int) -> None:
-        """Stands in for `add` until the first key has ruled a wrapper out."""
-        wrapper = self._wrapper
-        arguments, self._held_until = wrapper.feed(arguments), end
-        if arguments or not wrapper.is_holding:
-            self._divert = None
-            self.add(arguments, end)
-            self._divert = None if wrapper.ruled_out else self._hold
+    def _hold(self, arguments: str, end: int) -> str | None:
+        passed, self._held_until = self._wrapper.feed(arguments), end
+        if self._wrapper.ruled_out:
+            self._filter = None
+        return None if not passed and self._wrapper.is_holding else passed
 
 
 def _without_prefix(name: str, offered: Mapping[str, Any]) -> str | None:

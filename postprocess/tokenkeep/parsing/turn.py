@@ -32,7 +32,7 @@ class TurnParser(ReadingParser):
         self._start = start
         self._answer_opener = literals((block.answer_open,)) if block else ()
         self._answer_closers = literals((block.answer_close, block.turn_close)) if block else ()
-        self._after_reasoning = format.after_reasoning if self._calls else self._answer_opener
+        self._after_reasoning = format.after_reasoning
         self._slip = ""
         inner_opener = self._calls.inner_opener if self._calls and self._repairs else ()
         super().__init__(ledger, options, visible=(*markers_of(block), *self._call_openers, *inner_opener))

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..declarations import Calls, Json, literals
 from .bodies.envelope import argument_keys, envelope_of, read_envelope
-from .bodies.json import load
+from .bodies.json import load, read_value
 from .call import Call, Edges
 from .garbled import take_garbled
 from .heads import Heads
@@ -28,6 +28,8 @@ class Unwrapped:
         self._heads = Heads(scanner, calls, schemas)
         self._stump = calls.opener.decode()[:2].encode()  # of a garbled opener
         self._json = (b"{",) if calls.body.holds_name else (b"[",) if calls.array else ()
+        self._is_keyed = isinstance(calls.body, Json) and calls.head[:1] == ("{",)
+        """The name is a key in JSON."""
         names = () if calls.inner_opener or calls.body.holds_name else (name.encode() for name in schemas if name)
         self.line_starts = () if calls.is_list else (self._stump, *self._json, *names)
         """These are common in prose, so they are looked for only where a line starts."""
@@ -48,7 +50,7 @@ class Unwrapped:
             return False
         found = yield from self._read_evidence(marker)
         # JSON can be long, and trying again from each of its lines would be quadratic.
-        if not found and (marker in self._json or self._format.body.holds_name):
+        if not found and (marker in self._json or self._format.body.holds_name or self._is_keyed):
             self._tried = scanner.position
         scanner.position = start
         return found
@@ -84,6 +86,7 @@ class Unwrapped:
 
     def _offered_item(self) -> Reading[bool]:
         scanner, calls = self._scanner, self._format
+        start = scanner.position
         if not (yield from scanner.expect(*literals((*calls.section_open, *calls.head))[1:])):
             return False
         if calls.body.holds_name:
@@ -92,8 +95,19 @@ class Unwrapped:
         after_name = (*literals(calls.separator), *calls.body.markers, b"{")[0]
         if not (yield from scanner.take(*(name.encode() + after_name for name in self._schemas))):
             return False
-        # Where the name is a key in JSON, an answer may well have that key too.
-        return not calls.separator or not isinstance(calls.body, Json) or (yield from scanner.expect(b"{"))
+        if not self._is_keyed:
+            return True
+        # An answer may well have that key too. It is a call only with an object there, and no text after the JSON.
+        if not (yield from scanner.expect(b":", b"{")):
+            return False
+        scanner.position = start
+        if not (yield from read_value(self._draft(), (), stream=False)):
+            return False
+        yield from scanner.skip()
+        return bool((yield from scanner.peek(b"{", *self._edges.closers))) or scanner.at_eos
+
+    def _draft(self) -> Call:
+        return Call(self._scanner, self._pen.draft(), self._schemas, self._edges, repairs=False)
 
     def _marker_follows(self, name: bytes) -> Reading[bool]:
         """A name alone is a word like any other."""
@@ -107,7 +121,7 @@ class Unwrapped:
         """JSON may be an answer or an example. It is a call only if it is whole, and no text follows it."""
         scanner, declared = self._scanner, envelope_of(self._format)
         yield from scanner.skip()
-        call = Call(scanner, self._pen.draft(), self._schemas, self._edges, repairs=False)
+        call = self._draft()
         if not (yield from read_envelope(call, declared, offered_only=True)) or call.name is None or not call.valid:
             return False
         envelope = load(scanner.text_since(call.start))

@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from .bodies.json import encodable, load
-from .bodies.schema import STRING, lists_all_members, properties_of, types_of
+from .bodies.schema import STRING, properties_of, types_of
 
 _MEMBER = re.compile(r'\s*"([\w.-]+)"\s*:\s*')
-_FIRST_KEY = re.compile(r'\s*(?:"(?P<key>[\w.-]*)(?P<whole>"\s*(?::\s*"?(?: |\\n?)*(?P<brace>\{)?)?)?)?')
+_FIRST_KEY = re.compile(r'\s*(?:"(?P<key>[\w.-]*)(?P<whole>"\s*(?::\s*"?(?: |\\[nrt]?)*(?P<brace>\{)?)?)?)?')
 _LONGEST_BEGINNING = 256
 _MOST_LAYERS = 4
 _USUAL_NAMES = ("arguments", "args", "input", "parameters", "params")
@@ -16,8 +16,9 @@ _USUAL_NAMES = ("arguments", "args", "input", "parameters", "params")
 class Wrapper:
     """Holds back a call's JSON, after its first brace, for as long as it may be such a wrapper."""
 
-    def __init__(self, schema: Any) -> None:
+    def __init__(self, schema: Any, *, typed: bool) -> None:
         self._schema = schema
+        self._typed = typed
         self._declared = properties_of(schema)
         self._held: list[str] = []
         self._opened = self._suspected = False
@@ -72,9 +73,11 @@ class Wrapper:
         return self._suspected or found.end() == len(text)
 
     def _are_the_arguments(self, value: dict[str, Any], name: str) -> bool:
-        if not lists_all_members(self._schema) or not value.keys() <= self._declared.keys():
+        if not value.keys() <= self._declared.keys():
             return False
         if not value:
             return name in _USUAL_NAMES
-        # Tags that no schema typed may have made a number of a string.
+        if self._typed:
+            return True
+        # Inside a wrapper, no schema has kept a string from being read as a number.
         return all(isinstance(each, str) for key, each in value.items() if types_of(self._schema, key) == STRING)

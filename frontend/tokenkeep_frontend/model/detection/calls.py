@@ -63,12 +63,15 @@ def learn_calls(text: str, calls: Sequence[Call], phrases: Phrases, *, short_ids
         id_marker, _, separator = separator.partition(call_id(0))
     elif index := _INDEX.fullmatch(separator):
         index_marker, separator = index.groups()
+    after_name = phrases.of(separator)
+    if head == ('{"',) and after_name[:1] == ('":',):  # the name is a key, and JSON allows white space around one
+        head, after_name = ("{", '"'), ('"', ":", *after_name[1:])
     for body in first.bodies:
         with suppress(ValueError):  # no declaration has this shape
             learnt = Calls(
                 section_open=section_open,
                 head=head if section_open else _opening(head, phrases),
-                separator=phrases.of(separator),
+                separator=after_name,
                 body=body,
                 tail=tail,
                 between=middle,

@@ -22,10 +22,11 @@ class Writer:
     def __init__(self, model: Model) -> None:
         self.literal = Speller(model.vocabulary, as_tokens=model.options.markers == "token")
         self._arguments = Arguments(self.literal)
+        self._after_reasoning = model.format.after_reasoning
 
     def reasoning(self, block: Block, *, opened: bool) -> Rule:
-        text = self.literal.text_without(*filter(None, (block.close, block.answer_open)))
-        rest = sequence(text, self.literal(block.close), _FRAMING)
+        ends = block.close, *(opener.decode() for opener in self._after_reasoning)
+        rest = sequence(self.literal.text_without(*ends), self.literal(block.close), _FRAMING)
         if opened:
             return rest
         whole = sequence(_FRAMING, self.literal(block.open), rest)

@@ -8,11 +8,11 @@ from typing import Any
 from ...declarations import Braces
 from ..call import Call
 from ..scanner import Reading
-from .literals import Literals
+from .literals import QUOTES, Literals
 from .lone_quote import LoneQuote
 from .schema import ANY, STRING, Types, items_of, member_of, properties_of, types_in
 
-_PLAIN_QUOTES = (b'"', b"'")
+_ROUND = "round brackets stand for its own"
 _QUOTED_KEY = re.compile(rb""""[^"<\\\n]{0,128}"?|'[^'<\\\n]{0,128}'?""")
 
 
@@ -25,7 +25,7 @@ def read(call: Call, body: Braces, tail: tuple[bytes, ...]) -> Reading[bool]:
     opener = yield from scanner.take(b"{", b"(")
     if opener == b"{":
         return (yield from reader.members(call.schema, b"}"))
-    if not opener or not call.repair("its arguments are in round brackets"):
+    if not opener or not call.repair(_ROUND):
         return False
     if (yield from scanner.expect(b"{")):
         return (yield from reader.members(call.schema, b"}")) and (yield from scanner.expect(b")"))
@@ -41,17 +41,25 @@ class _Braces(Literals):
     def members(self, schema: Any, closer: bytes) -> Reading[bool]:
         return self.items("{}", closer, partial(self._member, schema))
 
+    def _list(self, schema: Any, closer: bytes) -> Reading[bool]:
+        return self.items("[]", closer, partial(self._value, items_of(schema, self._call.schema)))
+
     def _value(self, schema: Any) -> Reading[bool]:
         scanner, call = self._scanner, self._call
         if (yield from scanner.take(self._quote)):
             return (yield from self._string())
-        if (yield from scanner.look(self._lacks_first_quote(types_in(schema, call.schema)))):
+        types = types_in(schema, call.schema)
+        if (yield from scanner.look(self._lacks_first_quote(types))):
             return call.repair(f"a string lacks its first {self._quote.decode()}") and (yield from self._string())
-        opener = yield from scanner.take(b"{", b"[", *_PLAIN_QUOTES)
+        opener = yield from scanner.take(b"{", b"[", b"(", *QUOTES)
         if opener == b"{":
             return (yield from self.members(schema, b"}"))
         if opener == b"[":
-            return (yield from self.items("[]", b"]", partial(self._value, items_of(schema, call.schema))))
+            return (yield from self._list(schema, b"]"))
+        if opener == b"(":  # only the schema can say what they stand for
+            if ("array" in types) == ("object" in types) or not call.repair(_ROUND):
+                return False
+            return (yield from self._list(schema, b")") if "array" in types else self.members(schema, b")"))
         if opener:
             return call.repair("a string is in plain quotes") and (yield from self.escaped_string(opener, self._quote))
         return (yield from self.word())
@@ -105,16 +113,23 @@ class _Braces(Literals):
         return (yield from self._bare_key(schema))
 
     def _bare_key(self, schema: Any) -> Reading[str | None]:
-        """It may hold an equals sign itself, if a colon follows and no declared key ends at that sign."""
         scanner = self._scanner
         start = scanner.position
-        found = yield from scanner.until(b":", b",", b"{", b"}", b"\n", self._quote, *self._call.ends)
+        yield from scanner.until(b":", b",", b"{", b"}", b"\n", self._quote, *self._call.ends)
         key = scanner.text_since(start).strip()
-        before, sign, after = key.partition("=")
-        if sign and before:
-            declared = properties_of(schema, self._call.schema)
-            is_value = before.strip() in declared or after.lstrip().startswith(("'", '"'))
-            if found != b":" or (is_value and key not in declared):
-                scanner.position = scanner.data.index(b"=", start)
-                key = before.strip()
+        if key.find("=") > 0 and not (yield from scanner.look(self._is_whole_key(key, schema))):
+            scanner.position = scanner.data.index(b"=", start)
+            key = scanner.text_since(start).strip()
         return None if '"' in key else key
+
+    def _is_whole_key(self, key: str, schema: Any) -> Reading[bool]:
+        """Whether an equals sign is the key's own, and not as in `url=http://a` or `at='12:30'`."""
+        scanner, declared = self._scanner, properties_of(schema, self._call.schema)
+        if not (yield from scanner.take(b":")):
+            return False
+        if key in declared:
+            return True
+        if key.partition("=")[0].strip() in declared or '"' in key or key.count("'") % 2:
+            return False
+        yield from scanner.skip()
+        return bool((yield from scanner.peek(self._quote))) or (yield from self._is_other_value())

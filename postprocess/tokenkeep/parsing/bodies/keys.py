@@ -2,6 +2,7 @@
 
 import html
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ...declarations import Tags, literals
@@ -16,6 +17,15 @@ _TAG_END = re.compile(rb"""["']?(?: ?\w+=["']?(?P<flag>%s)["']?)?(?P<bracket>["'
 class Key(NamedTuple):
     name: str
     types: Types
+
+
+def tools_joined_to_key(word: str, schemas: Mapping[str, Any]) -> list[str]:
+    """The tools whose name, with one of their keys right behind it, spells this word."""
+    return [
+        name
+        for name, schema in schemas.items()
+        if word.startswith(name) and word.removeprefix(name) in properties_of(schema)
+    ]
 
 
 class Keys:

@@ -14,6 +14,8 @@ Send = Callable[[str, int], None]
 MOST_DEPTH = 64
 """Each token costs a step through every level."""
 
+QUOTES = (b'"""', b"'''", b'"', b"'")
+
 _WORD = re.compile(rb"[-+.\w]*")
 _ESCAPE = re.compile(rb"\\(?:x[0-9a-fA-F]{0,2}|u[0-9a-fA-F]{0,4}|U[0-9a-fA-F]{0,8}|[0-7]{1,3}|[\n\\'\"abfnrtv])?")
 _LETTERS = {"\n": "", "a": "\a", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}

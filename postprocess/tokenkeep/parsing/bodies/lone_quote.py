@@ -7,7 +7,9 @@ from ..scanner import Reading
 from .schema import properties_of
 
 _KEY = re.compile(rb""",(?P<space>\s*)["']?(?P<name>[\w.-]+)["']?\s*(?P<sign>[:=])""")
-_BEFORE_AN_OPENER = (b":", b"=", b",", b"[", b"{")
+_BEFORE_AN_OPENER = (b":", b"=", b",", b"[", b"{", b"(")
+_BEFORE_AN_ITEM = re.compile(rb"[,\[{(]")
+_PLAIN_ITEM = re.compile(rb"""(\"{3}|'{3}|["'])(?:\\.|(?!\1)[^\\])*+\1\s*[,\]})]""", re.DOTALL)
 
 
 class LoneQuote:
@@ -34,6 +36,8 @@ class LoneQuote:
         first = bytes(scanner.data[start : start + 1])
         if first not in (b'"', b"'"):
             return True
+        if _PLAIN_ITEM.match(scanner.data, start, self._end):
+            return False
         # A plain quote is the value's own only if it has a partner within the value.
         self._may_close = scanner.data.count(first, start, self._end) % 2 == 0
         self._may_close &= not scanner.data.endswith(first, start, self._end)
@@ -45,7 +49,8 @@ class LoneQuote:
         found = yield from scanner.until(self._quote, *call.ends)
         self._end = scanner.position
         text = bytes(scanner.data[start : self._end])
-        self._may_close = found == self._quote and not text.rstrip().endswith(_BEFORE_AN_OPENER)
+        may_open = text.rstrip().endswith(_BEFORE_AN_OPENER) and _BEFORE_AN_ITEM.search(text)
+        self._may_close = found == self._quote and not may_open
         if not self._may_close:
             return
         declared = properties_of(call.schema)

@@ -7,12 +7,11 @@ from ...declarations import Python
 from ..call import Call
 from ..scanner import Reading
 from .json import encodable
-from .literals import Literals, Send
+from .literals import QUOTES, Literals, Send
 from .printed import python_to_json
 from .schema import ANY, Types, properties_of, to_json, types_of
 
 _KEY = re.compile(rb"""[^\s=(),'"\[\]{}<>]{0,128}""")
-_QUOTES = (b'"""', b"'''", b'"', b"'")
 
 
 def read(call: Call, body: Python, tail: tuple[bytes, ...]) -> Reading[bool]:
@@ -36,12 +35,12 @@ class _Python(Literals):
         self._awaited.discard(key)
         self._call.add(f"{encode_basestring(key)}: ")
         yield from scanner.skip()
-        if self._all_quoted and (yield from scanner.peek(*_QUOTES)) == b'"':
+        if self._all_quoted and (yield from scanner.peek(*QUOTES)) == b'"':
             return (yield from self._printed(types_of(self._call.schema, key)))
         return (yield from self.value())
 
     def value(self) -> Reading[bool]:
-        opener = yield from self._scanner.take(b"{", b"[", b"(", *_QUOTES)
+        opener = yield from self._scanner.take(b"{", b"[", b"(", *QUOTES)
         if opener == b"{":
             return (yield from self.items("{}", b"}", self._member))
         if opener in (b"[", b"("):
@@ -56,7 +55,7 @@ class _Python(Literals):
 
     def _member(self) -> Reading[bool]:
         scanner = self._scanner
-        quote = yield from scanner.take(*_QUOTES)
+        quote = yield from scanner.take(*QUOTES)
         if not quote or not (yield from self.escaped_string(quote)) or not (yield from scanner.expect(b":")):
             return False
         self._call.add(": ")

@@ -7,7 +7,7 @@ from ..call import Call, damaged
 from ..garbled import WORD, has_word, is_word
 from ..scanner import Reading
 from .json import INVALID, load, read_object, read_value
-from .keys import Key, Keys
+from .keys import Key, Keys, tools_joined_to_key
 from .literals import Literals
 from .printed import python_to_json
 from .schema import ANY, Types, may_be_typed, to_json, types_of
@@ -32,7 +32,7 @@ def read(call: Call, tags: Tags, tail: tuple[bytes, ...]) -> Reading[bool]:
         start = scanner.position
         if (key := (yield from _key(call, tags, keys))) is None:
             scanner.position = start
-            if (yield from _ends_without_tail(call, tail)):
+            if (yield from _ends_without_tail(call, tags, keys, tail)):
                 break
             return False
         keys.awaited.discard(key.name)
@@ -82,21 +82,37 @@ def _key_after_calls_opener(call: Call, tags: Tags, keys: Keys) -> Reading[Key |
     key = (yield from keys.read_after_opener(call.ends)) if opener else None
     if not key:
         return None
-    if any(map(has_word, literals(tags.before_value))):  # the tag after it says that it is a key
-        is_key = key.name in keys.awaited or (is_word(key.name) and not key.name.startswith(tuple(call.schemas)))
-    else:
+    if not any(map(has_word, literals(tags.before_value))):
         is_key = key.name in keys.awaited and key.name not in call.schemas
+    else:  # the tag after it says that it is a key, though the next call's name may have run into that
+        is_key = key.name in keys.awaited or (is_word(key.name) and not tools_joined_to_key(key.name, call.schemas))
     return key if is_key and call.repair(f"{opener.decode()} stands before the key {key.name!r}") else None
 
 
-def _ends_without_tail(call: Call, tail: tuple[bytes, ...]) -> Reading[bool]:
+def _opens_another_call(call: Call, tags: Tags, keys: Keys) -> Reading[bool]:
+    """An opener does, unless one of this call's keys may follow it."""
+    scanner = call.scanner
+    yield from scanner.take(*call.edges.openers)
+    yield from scanner.skip()
+    if (yield from scanner.peek(*literals(tags.before_key))):
+        return False
+    word = (yield from scanner.ahead(WORD)).decode()
+    scanner.position += len(word)
+    if scanner.exhausted and not scanner.at_eos:
+        return not any(key.startswith(word) for key in keys.awaited)
+    return word in call.schemas or word not in keys.awaited
+
+
+def _ends_without_tail(call: Call, tags: Tags, keys: Keys, tail: tuple[bytes, ...]) -> Reading[bool]:
     """Between arguments only the ending shows that no other was coming: the token limit does not."""
     scanner, edges = call.scanner, call.edges
     if scanner.stopped_on(tail[0]) or (len(tail) == 1 and scanner.at_eos):
         return True
-    if (yield from scanner.peek(*edges.closers, *edges.openers)) or (yield from scanner.look(take_garbled_tail(call))):
-        return call.repair(damaged(tail[0]))
-    return False
+    if (yield from scanner.peek(*edges.openers)):
+        is_over = yield from scanner.look(_opens_another_call(call, tags, keys))
+    else:
+        is_over = bool((yield from scanner.peek(*edges.closers))) or (yield from scanner.look(take_garbled_tail(call)))
+    return is_over and call.repair(damaged(tail[0]))
 
 
 def _value(call: Call, tags: Tags, key: Key, value_end: ValueEnd) -> Reading[bool]:

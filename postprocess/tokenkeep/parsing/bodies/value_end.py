@@ -50,6 +50,8 @@ class ValueEnd:
                 return Closer.INTACT
             self.in_doubt |= bool((yield from scanner.peek(b"\n")))
         elif marker in edges.openers:
+            if (yield from scanner.look(self._opens_key(marker))):
+                return Closer.MISSING
             self._quotes_a_call = True
         elif marker in edges.closers and self._quotes_a_call:
             self._quotes_a_call = marker != edges.closers[-1]
@@ -107,6 +109,14 @@ class ValueEnd:
         if to_json(scalar.decode(), key.types).startswith('"') or not (yield from scanner.expect(self._closer)):
             return False
         return (yield from self._may_follow_closer())
+
+    def _opens_key(self, calls_opener: bytes) -> Reading[bool]:
+        """Only a key's own closer can show that. Without one, the value may be quoting a call."""
+        if not any(map(has_word, literals(self._tags.before_value))):
+            return False
+        self._scanner.position += len(calls_opener)
+        key = yield from self._keys.read_after_opener(self._call.ends)
+        return key is not None and key.name in self._keys.awaited
 
     def _is_in_place_for_key(self) -> bool:
         return not self._keys_start_lines or self._scanner.starts_line()
