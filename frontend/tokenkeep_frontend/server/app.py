@@ -89,13 +89,13 @@ class App:
                 raise headers_too_large()
             self._check_key(exchange, conventions, is_trainers=any(route.is_trainers for route, _ in matches))
             route, exchange.parameters = self._choose(exchange, matches)
-            async with route.around(exchange):
+            with route.around(exchange):
                 self._check_room(route, exchange)
                 await route.handle(exchange)
         except HungUp:
             outcome = "abandoned"
         except (Exception, asyncio.CancelledError) as failure:
-            error = exchange.error_of(failure)
+            error = await exchange.failed(failure)
             if self._service:
                 self._service.note(error)
             outcome = error.code

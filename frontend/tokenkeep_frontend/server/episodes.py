@@ -4,9 +4,9 @@ import asyncio
 import logging
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -18,7 +18,6 @@ from ..episodes.tree import Nearest
 from ..errors import ApiError, bad_request
 from ..generation.aborting import racing
 from .http import Exchange, in_thread
-from .output import HungUp
 
 log = logging.getLogger("tokenkeep")
 
@@ -51,8 +50,6 @@ class Episodes:
         """The calls whose end the store is still to be told of."""
         self._failed: list[FailedCall] = []
         """Those whose errors are still to be stored."""
-        self._noted: set[str] = set()
-        """The calls that have failed, and are not over yet."""
         self._storing_errors = asyncio.Lock()
         self._tasks = [asyncio.create_task(self._watch()), asyncio.create_task(self._keep_reporting())]
         if ttl:
@@ -62,32 +59,21 @@ class Episodes:
         """Writes wait their turn, however many there are, and behind no other work."""
         return await in_thread(work, self._writer)
 
-    @asynccontextmanager
-    async def following(self, exchange: Exchange) -> AsyncIterator[None]:
+    @contextmanager
+    def following(self, exchange: Exchange) -> Iterator[None]:
         """Around a harness's request to generate, so that the store learns of it however it ends."""
         wanted = episode_id(exchange)
+        exchange.on_error = partial(self._note_error, exchange.id, wanted, exchange.arrived)
         try:
             yield
         except BaseException as failure:
             may_be_retried = not isinstance(failure, ApiError) or not failure.is_final
             if may_be_retried and exchange.id not in self._begun:
                 self.store.turn_away(wanted)
-            if isinstance(failure, HungUp | GeneratorExit):
-                raise
-            raise await self._note_failure(exchange, failure) from None
+            raise
         finally:
-            self._noted.discard(exchange.id)
             if self._begun.pop(exchange.id, False):
                 self._ended.add(exchange.id)
-
-    async def noting_failure(self, exchange: Exchange, work: Awaitable[Result]) -> Result:
-        """For the parts of a call whose failure a stream tells of at once, before `following` sees it."""
-        try:
-            return await work
-        except HungUp:
-            raise
-        except Exception as failure:
-            raise await self._note_failure(exchange, failure) from None
 
     async def begin(self, call: Call, *, opens: bool) -> tuple[Episode, str | None] | None:
         """The call's episode, and the ID of the request whose reply it asks for again, if it does.
@@ -145,19 +131,14 @@ class Episodes:
         self._writer.shutdown(cancel_futures=True)
         self.store.close()
 
-    async def _note_failure(self, exchange: Exchange, failure: BaseException) -> ApiError:
+    async def _note_error(self, call_id: str, episode: str, arrived: float, error: ApiError) -> None:
         """A trainer may finish the episode as soon as its harness has the error, so the store has it first."""
-        error = exchange.error_of(failure)
-        is_over = error.status == 410
-        if is_over or exchange.id in self._noted or len(self._failed) >= _MOST_WAITING_ERRORS:
-            return error
-        self._noted.add(exchange.id)
+        if error.status == 410 or len(self._failed) >= _MOST_WAITING_ERRORS:
+            return
         kept = Error(error.status, error.code, error.message[:_MESSAGE_LENGTH], time.time())
-        opens = error.status not in (404, 429)
-        self._failed.append(FailedCall(exchange.id, episode_id(exchange), exchange.arrived, kept, opens))
+        self._failed.append(FailedCall(call_id, episode, arrived, kept, opens=error.status not in (404, 429)))
         if error.status != 429:  # a server that has no room must not hold requests for the store
             await self.store_errors()
-        return error
 
     async def _watch(self) -> None:
         """Any worker may finish an episode, and the store is all that they share."""

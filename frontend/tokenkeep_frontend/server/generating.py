@@ -56,7 +56,7 @@ class GenerationHandler:
             self._conclude(None, abandoned=True)
             raise
         except (Exception, asyncio.CancelledError) as failure:
-            error = exchange.error_of(failure)
+            error = await exchange.failed(failure)
             self._conclude(error)
             if self._stream and self._stream.has_begun:
                 await exchange.end(self._output, self._stream.reply.failure(error))

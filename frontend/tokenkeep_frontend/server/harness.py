@@ -39,9 +39,6 @@ class Harness:
         self._metrics = metrics
 
     async def plan(self, exchange: Exchange, dialect: Dialect, created: int) -> Planned:
-        return await self._episodes.noting_failure(exchange, self._plan(exchange, dialect, created))
-
-    async def _plan(self, exchange: Exchange, dialect: Dialect, created: int) -> Planned:
         request, call = await exchange.offload(partial(self._read, exchange, dialect))
         episode, earlier = await self._begin(request.ask, call)
         asked, named = await self._completed(exchange, request.ask, episode)
@@ -60,16 +57,13 @@ class Harness:
 
         continuation, plan = await exchange.offload(continued, reads_store=True)
 
-        async def stored(generating: Awaitable[list[Turn]]) -> list[Turn]:
+        async def keep(generating: Awaitable[list[Turn]]) -> list[Turn]:
             turns = await self._episodes.while_open(episode, generating)
             new = await in_thread(partial(continuation.new_turns, plan, turns, request.echo))
             keys, nearest = await self._episodes.add(episode, call, new, model.vocabulary)
             continuation.remember(episode, plan, new, keys)
             self._count_turns(new, nearest)
             return turns
-
-        def keep(generating: Awaitable[list[Turn]]) -> Awaitable[list[Turn]]:
-            return self._episodes.noting_failure(exchange, stored(generating))
 
         return Planned(plan, self._service.engine, new_reply, self._service.new_retries, keep)
 

@@ -80,6 +80,8 @@ class Exchange:
         """For a route that generates, once it is read."""
         self.summary = ""
         """More for the log."""
+        self.on_error: Callable[[ApiError], Awaitable[None]] | None = None
+        """It is told of the request's error once, before the client is."""
         self._size = 0
         self._query: bytes = scope["query_string"]
         self._socket = scope["extensions"][SOCKET]
@@ -108,8 +110,13 @@ class Exchange:
                 self.data = b"".join(parts)
                 return self.data
 
-    def error_of(self, failure: BaseException) -> ApiError:
-        return _as_api_error(failure).renamed(self.names)
+    async def failed(self, failure: BaseException) -> ApiError:
+        """The error to tell the client of."""
+        error = _as_api_error(failure).renamed(self.names)
+        on_error, self.on_error = self.on_error, None
+        if on_error:
+            await on_error(error)
+        return error
 
     def query(self) -> dict[str, str]:
         return dict(parse_qsl(self._query.decode("latin-1")))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from ..api.conventions import OPENAI, Conventions
@@ -19,7 +19,7 @@ class Route:
     handle: Callable[[Exchange], Awaitable[None]]
     conventions: Conventions = OPENAI
     is_trainers: bool = False
-    around: Callable[[Exchange], AbstractAsyncContextManager[object]] = nullcontext
+    around: Callable[[Exchange], AbstractContextManager[object]] = nullcontext
     """Holds for a request that has the right key, even if the server is too busy to handle it."""
 
 
