@@ -10,7 +10,7 @@ from unittest.mock import patch
 import pytest
 
 from support import frontend, models, vision
-from support.frontend import CHAT, ApiError
+from support.frontend import CHAT, RESPONSES, ApiError
 from support.growing import ROUTES, body_of, check_agents, check_same, outcome, plain_rounds, renderings_of_late_turns
 from support.histories import call, calling, result, say
 
@@ -289,3 +289,17 @@ def test_its_true_memory_stays_within_its_size(folder, make_body):
     finally:
         tracemalloc.stop()
     assert 2**16 < held < 1.25 * 2**20
+
+
+def test_known_items_without_a_message_count_towards_its_size(folder):
+    model = frontend.load(folder, max_model_len=10**6, cache_mb=1)
+    model.prompt(RESPONSES, input=[QUESTION])
+    tracemalloc.start()
+    try:
+        for count in range(1000, 12_001, 1000):
+            assert model.prompt(RESPONSES, input=[QUESTION, *[{"type": "additional_tools"}] * count])
+        gc.collect()
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert held < 1.25 * 2**20

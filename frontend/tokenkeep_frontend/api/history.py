@@ -120,7 +120,7 @@ def _read_items(body: Body, name: str, read: Callable[[Fields, str], Item]) -> l
     for index in [index for index, item in enumerate(items) if item is None]:
         where = f"{name}[{len(known) + index}]"
         item = _read(read, decode(raws[index], where=where), where)
-        size = OBJECTS_PER_JSON_BYTE * len(raws[index]) if item.tokens or item.tools else 0
+        size = OBJECTS_PER_JSON_BYTE * len(raws[index]) if item.tokens or not item.messages else 0
         item = items[index] = replace(item, size=size + sum(message.size() for message in item.messages))
         body.cache.put(keys[index], item, item.size)
     if body.resent:
