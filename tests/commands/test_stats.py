@@ -45,6 +45,11 @@ def test_rows_of_every_known_shape_in_one_file_as_people_save_it(tmp_path):
     assert got["histogram"][:2] == [[0, 12, 13], [13, 25, 6]] and got["histogram"][-1] == [91, 100, 1]
 
 
+def test_files_that_each_began_with_a_bom_can_be_joined(tmp_path):
+    (path := tmp_path / "joined.jsonl").write_bytes('\ufeff{"completion_tokens": 5}\n'.encode() * 2)
+    assert figures(path)["total_tokens"] == 10
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

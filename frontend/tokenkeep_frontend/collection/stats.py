@@ -186,7 +186,7 @@ class Watcher:
             file.seek(self._offset)
             for line in file:
                 ended = line.endswith(b"\n")
-                if not self._add(line if self._offset else line.removeprefix(BOM_UTF8), ended=ended):
+                if not self._add(line.removeprefix(BOM_UTF8), ended=ended):
                     self._unfinished = True
                     break
                 self._offset += len(line)
