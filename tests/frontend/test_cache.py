@@ -132,6 +132,13 @@ def test_whatever_follows_known_bytes_is_read_as_without_them(pair, ending):
     assert min(lengths) < len(start) / 2
 
 
+def test_known_bytes_count_towards_the_limit_on_arrays_and_objects(pair):
+    message = say("user", [{"type": "text", "text": "Go.", "ignored": [[]] * 100}])
+    with pair[0].scanning(), patch("tokenkeep_frontend.core.limits.JSON_CONTAINERS", 3000):
+        accepted = [check_same(*pair, CHAT, {"messages": [message] * count}) for count in range(5, 35)]
+    assert accepted[0] and not accepted[-1]
+
+
 def test_another_field_with_the_same_bytes_is_not_taken_for_the_history(pair):
     messages = [QUESTION, *plain_rounds(pair[1], range(20))]
     with pair[0].scanning() as lengths:

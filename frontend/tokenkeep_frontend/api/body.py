@@ -29,7 +29,7 @@ _split_object = msgspec.json.Decoder(dict[str, Raw]).decode
 def decode_request(data: bytes, reads: Collection[str], lists: Collection[str] = ()) -> Fields:
     """For a route that `reads` these fields. Those in `lists` may stay `Raw`, and are left to `history.py`."""
     data = data.removeprefix(_BOM)
-    if _may_have_many_values(data):
+    if may_have_many_values(data):
         return decode_body(_within_limit(data, reads), unchecked=lists)
     if not lists:
         return decode_body(data)
@@ -125,7 +125,7 @@ def _path(where: str, name: str) -> str:
     return f"{where}.{name}" if where else name
 
 
-def _may_have_many_values(data: bytes) -> bool:
+def may_have_many_values(data: bytes) -> bool:
     """A quick upper bound, which counts what stands in strings too."""
     if len(data) <= 2 * limits.JSON_CONTAINERS:
         return False
