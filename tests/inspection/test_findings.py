@@ -37,6 +37,12 @@ def test_a_dropped_argument(style, arguments):
     assert codes(chat(output, **message | {"calls": [("run", arguments), CALLS[1]]})) == ["arguments_dropped"]
 
 
+@pytest.mark.parametrize("value", ["inf", "nan"])
+def test_an_argument_that_the_server_made_no_number_of_is_not_dropped(value):
+    output, message = turn("qwen3_coder", [("run", {"cmd": "ls", "depth": value})])
+    assert codes(chat(output, **message | {"calls": [("run", {"cmd": "ls", "depth": float(value)})]})) == []
+
+
 @styles
 @pytest.mark.parametrize("calls", [[], CALLS])
 def test_dropped_reasoning(style, calls):

@@ -11,6 +11,7 @@ from tokenkeep import Completion, Keeper, Options, Step, Vocabulary
 from tokenkeep.events import Span
 
 from ..core.messages import parse_object
+from ..files import without_nan
 from .markup import CALL_MARKERS, TAG, TOOL_PARSER_MARKERS, without_markup, without_tags
 from .received import ReceivedChoice
 
@@ -60,7 +61,7 @@ def _by_reading(choice: ReceivedChoice) -> list[Problem]:
             output = output.replace(text.encode(), b"", 1)
     called: dict[str, list[str]] = {}
     for call in choice.calls.values():
-        called.setdefault(call["name"], []).extend(parse_object(call["arguments"]) or ())
+        called.setdefault(call["name"], []).extend(_object(call["arguments"]))
     compared = [
         (reading, list(_lacking(reading, choice)))
         for reading in _readings(output, called, is_cut=choice.finish_reason == "length")
@@ -107,10 +108,13 @@ def _lacking(reading: Completion, choice: ReceivedChoice) -> Iterator[Problem]:
         yield "call_dropped", f"the tokens have a call that the message lacks: {', '.join(lost.elements())}"
     elif len(reading.calls) == len(choice.calls):
         for call, (index, delivered) in zip(reading.calls, choice.calls.items(), strict=True):
-            in_tokens, in_message = (parse_object(each) or {} for each in (call.arguments, delivered["arguments"]))
-            if index not in choice.custom_calls and _has_more(in_tokens, in_message):
+            if index not in choice.custom_calls and _has_more(_object(call.arguments), _object(delivered["arguments"])):
                 arguments = call.arguments[:_LONGEST_QUOTE]
                 yield "arguments_dropped", f"the call to {call.name} lacks some of the tokens' arguments: {arguments}"
+
+
+def _object(arguments: str) -> dict[str, Any]:
+    return parse_object(without_nan(arguments.encode()).decode()) or {}
 
 
 def _has_more(written: Any, sent: Any) -> bool:
