@@ -96,8 +96,7 @@ class SglangEngine(Engine):
         infos = [engine.info for engine in engines if engine.info]
         self._info = infos[0] if infos else ServerInfo()
         self._longest_admitted = _least(info.longest_admitted for info in infos)
-        cards = [engine.card for engine in engines]
-        lengths = [card.get("max_model_len") for card in cards] + [info.max_req_len for info in infos]
+        lengths = [engine.card.get("max_model_len") for engine in engines] + [info.max_req_len for info in infos]
         return EngineFacts(
             tokenizer=tokenizer,
             name=model.get("served_model_name") or self._front.card.get("id"),

@@ -1,7 +1,5 @@
 """Fitting a conversation to what its template can show. Each step leaves alone what the template shows as it is."""
 
-from collections.abc import Sequence
-
 from tokenkeep.formats import Format
 
 from ...core.conversation import Conversation
@@ -16,8 +14,7 @@ from .roles import arrange
 
 def reshape(given: Conversation, needs: Needs, format: Format, escaper: Escaper, *, defensive: bool) -> list[Message]:
     """If `defensive`, the template has failed once."""
-    messages: Sequence[Message] = given.messages
-    history = link(messages, needs, format)
+    history = link(given.messages, needs, format)
     for index, message in enumerate(history):
         if isinstance(message, Assistant):
             turn = with_shallow_arguments(message) if defensive else message
