@@ -10,7 +10,7 @@ from unittest.mock import patch
 import pytest
 
 from support import frontend, models, vision
-from support.frontend import CHAT, ApiError
+from support.frontend import CHAT, RESPONSES, ApiError
 from support.growing import ROUTES, body_of, check_agents, check_same, outcome, plain_rounds, renderings_of_late_turns
 from support.histories import call, calling, result, say
 
@@ -130,6 +130,13 @@ def test_whatever_follows_known_bytes_is_read_as_without_them(pair, ending):
         assert read(pair[0], start + "]}") == read(pair[1], start + "]}")
         assert read(pair[0], start + ending) == read(pair[1], start + ending)
     assert min(lengths) < len(start) / 2
+
+
+def test_known_bytes_count_towards_the_limit_on_arrays_and_objects(pair):
+    message = say("user", [{"type": "text", "text": "Go.", "ignored": [[]] * 100}])
+    with pair[0].scanning(), patch("tokenkeep_frontend.core.limits.JSON_CONTAINERS", 3000):
+        accepted = [check_same(*pair, CHAT, {"messages": [message] * count}) for count in range(5, 35)]
+    assert accepted[0] and not accepted[-1]
 
 
 def test_another_field_with_the_same_bytes_is_not_taken_for_the_history(pair):
@@ -289,3 +296,17 @@ def test_its_true_memory_stays_within_its_size(folder, make_body):
     finally:
         tracemalloc.stop()
     assert 2**16 < held < 1.25 * 2**20
+
+
+def test_known_items_without_a_message_count_towards_its_size(folder):
+    model = frontend.load(folder, max_model_len=10**6, cache_mb=1)
+    model.prompt(RESPONSES, input=[QUESTION])
+    tracemalloc.start()
+    try:
+        for count in range(1000, 12_001, 1000):
+            assert model.prompt(RESPONSES, input=[QUESTION, *[{"type": "additional_tools"}] * count])
+        gc.collect()
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert held < 1.25 * 2**20
