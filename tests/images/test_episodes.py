@@ -103,7 +103,7 @@ def test_a_turn_that_sampled_a_pad_is_not_continued_beside_images(rollout, seein
 
 def test_a_web_url_is_refused_whatever_the_flag(rollout, seeing, tmp_path):
     messages = [{"role": "user", "content": parts(f"{seeing.url}/picture.png")}]
-    assert "no episode takes one" in rollout.send(messages).text
+    assert "keeps each image's bytes" in rollout.send(messages).text
     seeing.tokens_of = lambda _: 2
     with in_this_process(seeing, tmp_path / "episodes.db", allow_image_urls=True) as (http, _):
         response = http.post("/episodes/a/v1/chat/completions", json={"messages": messages})

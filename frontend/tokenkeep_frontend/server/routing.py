@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..api.conventions import OPENAI, Conventions
 from .http import Exchange
 
-_PARAMETER = re.compile(r"\{(\w+)(:path)?\}")
+_PARAMETER = re.compile(r"\\\{(\w+)(:path)?\\\}")  # in an escaped template
 
 
 @dataclass(frozen=True)
@@ -34,5 +34,5 @@ class Router:
 
 
 def _pattern(template: str) -> re.Pattern[str]:
-    """Beside its parameters, a template has nothing that a pattern reads otherwise."""
-    return re.compile(_PARAMETER.sub(lambda found: f"(?P<{found[1]}>{'.+' if found[2] else '[^/]+'})", template))
+    escaped = re.escape(template)
+    return re.compile(_PARAMETER.sub(lambda found: f"(?P<{found[1]}>{'.+' if found[2] else '[^/]+'})", escaped))
