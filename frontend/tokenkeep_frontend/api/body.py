@@ -29,7 +29,7 @@ _split_object = msgspec.json.Decoder(dict[str, Raw]).decode
 def decode_request(data: bytes, reads: Collection[str], lists: Collection[str] = ()) -> Fields:
     """For a route that `reads` these fields. Those in `lists` may stay `Raw`, and are left to `history.py`."""
     data = data.removeprefix(_BOM)
-    if may_have_many_values(data):
+    if len(data) > 2 * limits.JSON_CONTAINERS and most_values(data) > limits.JSON_CONTAINERS:
         return decode_body(_within_limit(data, reads), unchecked=lists)
     if not lists:
         return decode_body(data)
@@ -125,15 +125,13 @@ def _path(where: str, name: str) -> str:
     return f"{where}.{name}" if where else name
 
 
-def may_have_many_values(data: bytes) -> bool:
+def most_values(data: bytes) -> int:
     """A quick upper bound, which counts what stands in strings too."""
-    if len(data) <= 2 * limits.JSON_CONTAINERS:
-        return False
     characters, count = np.frombuffer(data, np.uint8), 0
     for start in range(0, len(data), _BULK_BYTES):  # in pieces that stay in the processor's cache
         piece = characters[start : start + _BULK_BYTES]
         count += sum(int(np.count_nonzero(piece == mark)) for mark in b"[{,")
-    return count > limits.JSON_CONTAINERS
+    return count
 
 
 def _within_limit(data: bytes, reads: Collection[str]) -> bytes:

@@ -19,7 +19,7 @@ from ..generation.ask import Ask
 from ..generation.plan import Plan
 from ..generation.turn import Report, Turn, Usage
 from ..pacing.pieces import Encoded
-from .body import Fields, decode, decode_request, may_have_many_values
+from .body import Fields, decode, decode_request
 from .conventions import Conventions
 from .history import Body
 from .resent import Resent
@@ -109,7 +109,7 @@ class Dialect:
 
     def read_bytes(self, data: bytes, headers: Mapping[bytes, bytes], cache: Cache, **defaults: Any) -> Request:
         resent, fields = Resent(data, self.route, cache), Fields()
-        if resent.rest is not data and not may_have_many_values(data):  # the limit is on the whole body
+        if resent.rest is not data:
             with suppress(ApiError):  # only the whole body can say where the fault is
                 fields = self.decode(resent.rest)
         if not isinstance(fields.get(self.history or ""), Raw):

@@ -4,6 +4,8 @@ import base64
 import re
 from collections.abc import Callable
 
+from msgspec.json import encode
+
 from ..core import limits
 from ..core.messages import Image
 from ..errors import ApiError, bad_request
@@ -26,13 +28,13 @@ def in_result(part: Fields, where: str, image_type: str, read: Callable[[Fields,
     """Nothing if the part is no medium. What a tool returns is not the client's choice, so none is refused here."""
     kind = part.get("type")
     if isinstance(kind, str) and kind in _OTHER_MEDIA:
-        return Image("", None, where, kind=_OTHER_MEDIA[kind])
+        return Image(b'""', None, where, kind=_OTHER_MEDIA[kind])
     if kind != image_type:
         return None
     try:
         return read(part, where)
     except ApiError as error:
-        return Image("", None, error.param or where, problem=error.message.removeprefix(f"{error.param}: "))
+        return Image(b'""', None, error.param or where, problem=error.message.removeprefix(f"{error.param}: "))
 
 
 def chat_image(part: Fields, where: str) -> Image:
@@ -68,7 +70,7 @@ def _check_detail(fields: Fields, where: str) -> None:
 
 def _from_url(url: str, where: str, field: str) -> Image:
     if url.startswith(("http://", "https://")):  # in any other case, the engine would not take it for a web URL
-        return Image(url, None, where)
+        return Image(encode(url), None, where)
     head, _, encoded = url.partition(",")
     if not head.lower().startswith("data:") or not head.lower().endswith(";base64"):
         raise bad_request(

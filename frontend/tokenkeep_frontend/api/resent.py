@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import xxhash
 from msgspec import Raw
 
+from ..core import limits
 from ..core.cache import Cache
+from .body import most_values
 
 SEED = secrets.randbits(64)
 
@@ -29,6 +31,7 @@ class _Known(NamedTuple):
     """Their bytes in the body."""
     items: tuple[Any, ...] = ()
     size: int = 0
+    values: int = 0
 
 
 class Resent:
@@ -41,6 +44,8 @@ class Resent:
         self._known = known = next(filter(None, cache.get_all(self._keys)[::-1]), _Known())
         self.rest = data[: known.start] + _STAND_IN + data[known.end :] if known.items else data
         """The body to decode."""
+        if known.items and known.values + most_values(self.rest) > limits.JSON_CONTAINERS:
+            self.rest = data  # the limit is on the whole body
 
     def take_known(self, raws: list[Raw]) -> list[Any]:
         """The items that were cut out of this history, whose stand-in is taken out of `raws`."""
@@ -66,4 +71,5 @@ class Resent:
         if count > 0:
             self._cache.take(known.key)
             key, size = self._keys[blocks - 1], known.size + sum(item.size for item in items[:count])
-            self._cache.put(key, _Known(key, start, ends[count], (*known.items, *items[:count]), size), size)
+            values = known.values + most_values(data[ends[0] : ends[count]])
+            self._cache.put(key, _Known(key, start, ends[count], (*known.items, *items[:count]), size, values), size)

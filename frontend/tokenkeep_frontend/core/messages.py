@@ -23,8 +23,8 @@ _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 class Image(Struct, frozen=True):
-    url: str
-    """As the engine is given it: a `data:` URL in our own spelling, or a web URL."""
+    json: bytes
+    """Its URL as the engine is given it on every turn: a `data:` URL in our own spelling, or a web URL."""
     digest: str | None
     """Of its bytes. A web URL has none, since what lies behind it may change."""
     where: str
@@ -38,7 +38,11 @@ class Image(Struct, frozen=True):
     @classmethod
     def of(cls, media_type: str, data: bytes, where: str) -> Self:
         url = f"data:{media_type};base64,{base64.b64encode(data).decode()}"
-        return cls(url, hashlib.sha256(data).hexdigest(), where)
+        return cls(msgspec.json.encode(url), hashlib.sha256(data).hexdigest(), where)
+
+    @property
+    def url(self) -> str:
+        return msgspec.json.decode(self.json, type=str)
 
     @property
     def identity(self) -> str:
@@ -112,7 +116,7 @@ class Message(Struct, frozen=True, kw_only=True, cache_hash=True, gc=False):
 
     def size(self) -> int:
         """The bytes that it holds."""
-        urls = sum(len(image.url) + _OVERHEAD for image in self.images)
+        urls = sum(len(image.json) + _OVERHEAD for image in self.images)
         return _OVERHEAD + urls + sum(map(sys.getsizeof, (self.text, self.name, self.extra)))
 
 

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct, field
-from msgspec.json import encode
 
 from tokenkeep import Completion, Step
 from tokenkeep.columns import Columns
@@ -192,10 +191,6 @@ class Prompt:
         """The IDs without the brackets, in parts. Encoded once, since a million tokens may have a hundred choices."""
         return [as_json_items(self._with_single_pads() if self.images else self.packed)]
 
-    @cached_property
-    def images_json(self) -> bytes:
-        return encode([span.image.url for span in self.images])
-
     def has_pad_in(self, ids: Iterable[int]) -> bool:
         """After this prompt, the engine would take such a token for one more image."""
         return bool(self.images) and self.packed[self.images[0].start] in ids
@@ -227,10 +222,6 @@ class ExtendedPrompt(Prompt):
         if not self._output:
             return self._prompt.json
         return [*self._prompt.json, b",", as_json_items(self._output)]
-
-    @property
-    def images_json(self) -> bytes:
-        return self._prompt.images_json
 
 
 class Job(Struct, frozen=True, kw_only=True):

@@ -38,8 +38,10 @@ class GenerateRequest(Struct):
         fields = {**self.fields, "sampling_params": self.sampling}
         if rank is not None:
             fields["routed_dp_rank"] = rank
-        images = [b',"image_data":', self.prompt.images_json] if self.prompt.images else []
-        return [b'{"input_ids":[', *self.prompt.json, b"]", *images, b"," + encode(fields)[1:]]
+        parts = [b'{"input_ids":[', *self.prompt.json]
+        for index, span in enumerate(self.prompt.images):
+            parts += (b"," if index else b'],"image_data":['), span.image.json
+        return [*parts, b"]," + encode(fields)[1:]]
 
     def lower_limit(self, tokens: int) -> None:
         """Have at most so many generated."""
