@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from uuid import uuid4
 
@@ -30,12 +31,22 @@ def check_sixth_law(samples, generations):
     """`generations` has the prompt and the kept tokens of each reply that was delivered."""
     trained = []
     for sample in samples:
-        columns = zip(sample["input_ids"], sample["loss_mask"], sample["logprobs"], strict=True)
-        for position, (_, loss, score) in enumerate(columns):
+        for place, loss, score in zip(
+            _places(sample["input_ids"]), sample["loss_mask"], sample["logprobs"], strict=True
+        ):
             assert loss or score == 0
-            trained += [(sample["input_ids"][: position + 1], score)] * loss
-    sampled = [(prompt + ids[: i + 1], logprob(i, token)) for prompt, ids in generations for i, token in enumerate(ids)]
+            trained += [(place, score)] * loss
+    sampled = []
+    for prompt, ids in generations:
+        places = _places(prompt + ids)[len(prompt) :]
+        sampled += [(places[i], logprob(i, token)) for i, token in enumerate(ids)]
     assert sorted(trained) == sorted(sampled)
+
+
+def _places(ids):
+    """Each token's position and ID, and a hash of all before it. Copies of a real harness's prefixes take gigabytes."""
+    hashes = accumulate(ids, lambda before, token: hash((before, token)), initial=0)
+    return list(zip(range(len(ids)), ids, hashes, strict=False))
 
 
 class Rollout:
