@@ -91,6 +91,7 @@ def test_claude_code_drops_a_cd_and_fills_in_a_default(episode, menu):
 
 def test_an_empty_reply_that_claude_code_throws_away_is_discarded(episode):
     episode.play(section("Claude Code"), in_order([calling("Bash", command=SUM), answering(""), *ENDING]))
+    assert episode.errors == []
     assert episode.roles() == ["discarded", "main"]
     main = episode.sample("main")
     assert len(main["turns"]) == 3 and all(main["loss_mask"][turn["tokens"][0]] for turn in main["turns"])
