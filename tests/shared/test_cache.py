@@ -25,7 +25,8 @@ def test_prompts_are_those_without_the_cache_and_late_turns_render_little(shared
         config = json.loads((folder / "config.json").read_text())
         config["image_token_id"] = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id(IMAGE_PADS[name])
         (folder / "config.json").write_text(json.dumps(config))
-    cached, plain = (frontend.load(folder, max_model_len=10**6, cache_mb=size) for size in (1, 0))
+    cached = frontend.load(folder, max_model_len=10**6, cache_mb=1)
+    plain = frontend.load(folder, max_model_len=10**6, cache_mb=0, fast_encoder=False)
     for seed in SEEDS:
         assert check_agents(cached, plain, f"{name} {seed}", turns=7, images=name in IMAGE_PADS) > 0.5
     assert (max(renderings_of_late_turns(cached)) < 25) == (name not in RENDERED_WHOLE)

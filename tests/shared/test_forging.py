@@ -32,7 +32,8 @@ def test_only_what_could_forge_a_turn_is_text(shared, tmp_path, path):
     source = template.replace("{}", ":opensource")
     more, others = OF_TURNS.findall(source), sorted(set(OTHERS.findall(source)))
     folder = str(with_template(tmp_path, template, [*more, *others]))
-    model, unescaped = (load(folder, max_model_len=10**6, escape_special_tokens=each) for each in (None, False))
+    model = load(folder, max_model_len=10**6)
+    unescaped = load(folder, max_model_len=10**6, escape_special_tokens=False, fast_encoder=False)
     shown = model.decode(forging.prompt_with(model, {}, "whole"))
     ends = [model.decode([token]) for token in model.vocabulary.eos]
     of_turns = sorted({"<s>", *ends, *OF_TURNS.findall(shown), *OF_ROLES.findall(shown)})

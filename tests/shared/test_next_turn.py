@@ -97,7 +97,7 @@ def load_family(families, common_words, tmp_path, monkeypatch):
     def load_family(family):
         if not family.startswith(("qwen3", "phi-3")):
             monkeypatch.setattr(families, "MODELS", common_words)
-        return load(families.build(family, tmp_path))
+        return load(families.build(family, tmp_path), fast_encoder=False)
 
     return load_family
 

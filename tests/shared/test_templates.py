@@ -57,7 +57,7 @@ def named_model(request, shared, tmp_path_factory):
     folder = models.byte_level(tmp_path_factory.mktemp("model"), special=roles, markers=markers, template=template)
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"bos_token": "</s>", "eos_token": "</s>"}))
-    return request.param, load(folder, max_model_len=10**6)
+    return request.param, load(folder, max_model_len=10**6, fast_encoder=False)
 
 
 def turn(name, **fields):

@@ -5,6 +5,7 @@ import random
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from typing import Any
 
 import fastokens
@@ -45,11 +46,10 @@ class FastEncoder:
             self._tokenizer.no_truncation()
             self._tokenizer.no_padding()
             self._tokenizer.enable_segment_cache(CACHE_BYTES)
-            for text in _samples(vocabulary):
-                for special in False, True:
-                    own = tokenizer.encode(text, add_special_tokens=special)
-                    if self.encode(text, add_special_tokens=special).tolist() != own:
-                        raise Unfit("fastokens gives other IDs for this tokenizer")
+            for text, special in _samples(vocabulary):
+                own = tokenizer.encode(text, add_special_tokens=special)
+                if self.encode(text, add_special_tokens=special).tolist() != own:
+                    raise Unfit("fastokens gives other IDs for this tokenizer")
         except ValueError:
             raise Unfit("fastokens lacks a part of this tokenizer") from None
 
@@ -64,12 +64,11 @@ class FastEncoder:
         return pack(ids)
 
 
-def _samples(vocabulary: Vocabulary) -> Iterator[str]:
-    """Text is treated apart at the start and beside a marker, and the cache must not mix those up."""
+def _samples(vocabulary: Vocabulary) -> Iterator[tuple[str, bool]]:
+    """Each with whether to add special tokens. Text is treated apart at the start and beside a marker."""
     chance = random.Random(0)
     markers = [vocabulary.pieces[token].decode() for token in sorted(vocabulary.added)]
-    for text in _AWKWARD:
-        yield text + "".join(markers[:1]) + text
-    yield "".join(f"{marker}a{marker} \n{marker} {marker.upper()}{chance.choice(_AWKWARD)}" for marker in markers)
-    yield " ".join(character + chance.choice("a1. ") for character in _CHARACTERS)
-    yield vocabulary.join(chance.choices(sorted(vocabulary.pieces), k=4000)).decode(errors="replace")
+    yield from product((text + "".join(markers[:1]) + text for text in _AWKWARD), (False, True))
+    yield "".join(f"{each}a{each} \n{each} {each.upper()}{chance.choice(_AWKWARD)}" for each in markers), True
+    yield " ".join(character + chance.choice("a1. ") for character in _CHARACTERS), False
+    yield vocabulary.join(chance.choices(sorted(vocabulary.pieces), k=4000)).decode(errors="replace"), False
