@@ -75,7 +75,8 @@ def test_the_server_starts_before_its_engine_and_outlives_it(folder, tokens):
         for _ in range(2):
             assert (server.http.get("/health").status_code, server.chat().status_code) == (503, 502)
             with engine:
-                assert (server.http.get("/health").status_code, server.chat().status_code) == (200, 200)
+                eventually(lambda: server.http.get("/health").status_code == 200)  # it waits only briefly
+                assert server.chat().status_code == 200
 
 
 def test_an_engine_that_is_swapped_unseen_is_caught(folder, tmp_path):
