@@ -19,6 +19,7 @@ SEED = secrets.randbits(64)
 
 _BLOCK = 1 << 14
 _CHANGING = 4  # harnesses move their cache marks along the last items
+_HEAD = 1024  # bytes by which a history is found, since a search for all of it is slow
 _STAND_IN = b'"%s"' % secrets.token_hex(16).encode()
 
 
@@ -60,9 +61,13 @@ class Resent:
         data, known = self._data, self._known
         if not self._keys or len(raws) <= _CHANGING:
             return
-        if not known.items and data.find(history) != data.rfind(history):  # which of the two is it?
-            return
-        start = known.start or data.index(b"{", data.find(history))
+        start = known.start
+        if not known.items:
+            head = memoryview(history)[:_HEAD]
+            place = data.find(head)
+            if data.find(head, place + 1) >= 0:  # which of the two is it?
+                return
+            start = data.index(b"{", place)
         ends = [known.end or start]
         for raw in raws[:-_CHANGING]:
             ends.append(data.index(b"{", ends[-1]) + len(raw))
