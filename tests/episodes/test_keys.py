@@ -9,7 +9,7 @@ import pytest
 
 from support.engine import Script
 from support.episodes import HELLO, answering
-from support.processes import eventually, run, serving, status_of
+from support.processes import run, serving
 
 TRAINERS = [("PUT", "/a"), ("GET", "/a"), ("HEAD", "/a"), ("GET", ""), ("POST", "/a/finish"), ("DELETE", "/a")]
 
@@ -49,7 +49,6 @@ def test_the_key_that_is_made_serves_every_worker_and_every_later_start(engine, 
     flags = "--backend", engine.url, "--episodes", tmp_path / "store"
     with serving(*flags, "--workers", 2) as server:
         key = (tmp_path / "store.key").read_text()
-        eventually(lambda: status_of(f"{server.url}/health") == 200)
         assert {server.http.get("/episodes", headers={"connection": "close"}).status_code for _ in range(12)} == {200}
         assert len(key) > 30 and key not in server.log() and str(tmp_path / "store.key") in server.log()
     (tmp_path / "store.key").write_text(f"\ufeff{key}\r\n")  # as an editor saves it

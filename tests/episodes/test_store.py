@@ -12,7 +12,7 @@ import pytest
 from support import models
 from support.engine import Engine, Script
 from support.episodes import HELLO, Rollout, answering, calling, locking
-from support.processes import add_up, events_of, eventually, serving, status_of
+from support.processes import add_up, events_of, eventually, serving
 
 
 def test_a_turn_whose_end_the_client_has_survives_a_kill(engine, tokens, tmp_path):
@@ -29,7 +29,6 @@ def test_a_turn_whose_end_the_client_has_survives_a_kill(engine, tokens, tmp_pat
 
 def test_workers_share_their_episodes(engine, tokens, tmp_path):
     with serving("--backend", engine.url, "--episodes", tmp_path / "store", "--workers", 2) as server:
-        eventually(lambda: status_of(f"{server.url}/health") == 200)
         server.http.headers["connection"] = "close"  # so that any worker may take the next request
         rollout, history = Rollout(server.http, engine, tokens), HELLO
         for number in range(12):

@@ -153,7 +153,7 @@ def test_metrics_add_up_and_sigterm_drains(engine, tokens, workers):
     ids = tokens('<tool_call>{"name": "fly"}</tool_call>', ";", "a", "b")
     engine.play(Script(ids, "length", step=100))
     with serving("--backend", engine.url, "--workers", workers) as server, ThreadPoolExecutor(8) as pool:
-        eventually(lambda: status_of(f"{server.url}/health") == 200)
+        assert status_of(f"{server.url}/health") == 200  # as soon as the banner says so
         server.http.headers["connection"] = "close"  # so that every worker gets its turn
         list(pool.map(lambda _: server.chat(tools=TOOLS, stop=";"), range(40)))
         server.chat(n=0)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.engine import Script
-from support.processes import HELLO, KEEP_ALL, add_up, eventually, run, serving, status_of
+from support.processes import HELLO, KEEP_ALL, add_up, eventually, run, serving
 
 
 def test_the_fields_and_headers_that_sglangs_chat_route_passes_on(server, engine, tokens):
@@ -34,7 +34,6 @@ def test_an_abort_ends_the_request_of_exactly_that_id_from_any_worker(engine, to
     engine.play(Script(ids, gate=(gate := threading.Event())))
     flags = "--backend", engine.url, "--workers", workers, "--record", tmp_path
     with serving(*flags) as server, ThreadPoolExecutor(9) as pool:
-        eventually(lambda: status_of(f"{server.url}/health") == 200)
         server.http.headers["connection"] = "close"  # so that every worker gets its turn
         other = pool.submit(server.chat, stream=True, rid="x-10", **KEEP_ALL)
         own = [pool.submit(server.chat, stream=True, n=2, rid=f"x-{number}", **KEEP_ALL) for number in range(8)]

@@ -58,7 +58,9 @@ def serve(settings: Settings) -> None:
         if settings.server.workers == 1:
             uvloop.run(_work(settings, listener, None))
             return
-        print(_check_apart(settings, listener.getsockname()[1]), flush=True)
+        greeting = _check_apart(settings, listener.getsockname()[1])
+        listener.listen(_BACKLOG)  # a client that follows the banner waits for the first worker
+        print(greeting, flush=True)
         parent = None if len(tempfile.gettempdir()) < _LONGEST_TEMPORARY_PATH else "/tmp"
         with tempfile.TemporaryDirectory(prefix="tokenkeep-", dir=parent) as folder:
             os.environ[SHARED_FOLDER] = folder
