@@ -1,4 +1,5 @@
 import gc
+import os
 from pathlib import Path
 
 import pytest
@@ -35,7 +36,7 @@ def pytest_xdist_auto_num_workers(config):
     files = {Path(argument.partition("::")[0]) for argument in config.args}
     if len(files) == 1 and files.pop().is_file():
         return 0
-    return None
+    return os.cpu_count() + 1  # many tests wait for a server, which would leave a core idle
 
 
 @pytest.fixture(scope="session")
