@@ -60,6 +60,7 @@ def soak_and_report(folder: Path, size: Size) -> Tally:
         backend = stack.enter_context(closing(Backend(playbook, tally)))
         flags = ["--workers", "2", *processes.keeping(scratch / "episodes.db"), "--resume-timeout", str(RESUME_SECONDS)]
         flags += ["--client-timeout", str(size.client_timeout), "--drain-timeout", "1"]
+        flags += ["--cache-mb", "16"]  # full in the first round, so that later growth is a leak
         server = stack.enter_context(processes.tokenkeep(folder, backend.server, *flags))
         workers = Workers(server, tally)
         stack.callback(workers.stop)

@@ -61,7 +61,9 @@ class Client:
         )
 
     async def ask(self, kind: Kind) -> None:
-        await self.send(Request(kind, load.CHAT, self.body(kind), {}))
+        # A slow reader may finish long after its worker was killed, and would pass a dead connection on.
+        headers = {"connection": "close"} if kind.habit is Habit.READS_SLOWLY else {}
+        await self.send(Request(kind, load.CHAT, self.body(kind), headers))
 
     async def send(self, request: Request) -> tuple[Outcome, Reply]:
         reply = Reply()
@@ -108,7 +110,7 @@ class Client:
         if isinstance(error, aiohttp.ClientConnectorError):
             raise Wrong("the server took no connection")
         if not self._worker_outages.any_since(started):
-            raise Wrong(f"the connection broke, and no worker was killed: {type(error).__name__}")
+            raise Wrong(f"the connection broke, and no worker was killed: {error!r}")
 
     def _excuse_error(self, kind: Kind, code: str, started: float) -> None:
         if code not in ("engine_fault", "engine_unreachable", "engine_unavailable", "engine_aborted"):
