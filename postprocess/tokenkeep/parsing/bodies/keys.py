@@ -38,6 +38,8 @@ class Keys:
         self._tags = tags
         self._schema = schema
         self._before_key, self._before_value = literals(tags.before_key), literals(tags.before_value)
+        self.tags_after = tuple(filter(has_word, self._before_value))
+        """Those between a key and its value. Some formats have only punctuation there."""
 
     def read(self, ends: tuple[bytes, ...]) -> Reading[Key | None]:
         """Any key, if its tags are intact."""
@@ -68,7 +70,7 @@ class Keys:
             return None
         scanner.position += tag_end.end()
         closed = bool(tag_end["bracket"])
-        for literal in filter(has_word, self._before_value):
+        for literal in self.tags_after:
             closed |= yield from self._take_tag(literal)
         if not closed and not (opened and (tag_end[0] or (yield from scanner.peek(b"\n")))):
             return None

@@ -4,7 +4,7 @@ from json.encoder import encode_basestring
 
 from ...declarations import Tags, literals
 from ..call import Call, damaged
-from ..garbled import WORD, has_word, is_word
+from ..garbled import WORD, is_word
 from ..scanner import Reading
 from .json import INVALID, load, read_object, read_value
 from .keys import Key, Keys, tools_joined_to_key
@@ -64,7 +64,7 @@ def _key(call: Call, tags: Tags, keys: Keys) -> Reading[Key | None]:
     scanner = call.scanner
     start = scanner.position
     if (yield from scanner.peek(*call.ends)):
-        return (yield from _key_after_calls_opener(call, tags, keys))
+        return (yield from _key_after_calls_opener(call, keys))
     key = yield from keys.read(call.ends)
     if key and (key.name in keys.awaited or is_word(key.name)):
         return key
@@ -76,13 +76,13 @@ def _key(call: Call, tags: Tags, keys: Keys) -> Reading[Key | None]:
     return None if key and key.name.startswith(tuple(keys.awaited)) else key
 
 
-def _key_after_calls_opener(call: Call, tags: Tags, keys: Keys) -> Reading[Key | None]:
+def _key_after_calls_opener(call: Call, keys: Keys) -> Reading[Key | None]:
     """A key whose tag begins as a call does."""
     opener = yield from call.scanner.take(*call.edges.openers)
     key = (yield from keys.read_after_opener(call.ends)) if opener else None
     if not key:
         return None
-    if not any(map(has_word, literals(tags.before_value))):
+    if not keys.tags_after:
         is_key = key.name in keys.awaited and key.name not in call.schemas
     else:  # the tag after it says that it is a key, though the next call's name may have run into that
         is_key = key.name in keys.awaited or (is_word(key.name) and not tools_joined_to_key(key.name, call.schemas))

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from ...declarations import Tags, literals
 from ..call import Call
-from ..garbled import FRAGMENT, has_word, take_garbled
+from ..garbled import FRAGMENT, take_garbled
 from ..scanner import Reading
 from .keys import Keys
 from .schema import to_json
@@ -26,7 +26,6 @@ class ValueEnd:
     def __init__(self, call: Call, tags: Tags, keys: Keys, key: str) -> None:
         self._call = call
         self._scanner = call.scanner
-        self._tags = tags
         self._keys = keys
         self._closer = closer = literals(tags.after_value)[0]
         self._key_opener = literals(tags.before_key)[0]
@@ -78,7 +77,7 @@ class ValueEnd:
     def _may_follow_closer(self) -> Reading[bool]:
         scanner, call = self._scanner, self._call
         yield from scanner.skip()
-        tags = (self._key_opener, *filter(has_word, literals(self._tags.before_value)), call.edges.closers[0])
+        tags = (self._key_opener, *self._keys.tags_after, call.edges.closers[0])
         if (yield from scanner.peek(*tags)) or any(map(scanner.ends_inside, tags)):
             return True
         # What follows may have a slip of its own.
@@ -112,7 +111,7 @@ class ValueEnd:
 
     def _opens_key(self, calls_opener: bytes) -> Reading[bool]:
         """Only a key's own closer can show that. Without one, the value may be quoting a call."""
-        if not any(map(has_word, literals(self._tags.before_value))):
+        if not self._keys.tags_after:
             return False
         self._scanner.position += len(calls_opener)
         key = yield from self._keys.read_after_opener(self._call.ends)
