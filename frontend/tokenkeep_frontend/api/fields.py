@@ -211,9 +211,10 @@ class GenerationFields(ExtraFields, kw_only=True):
                 pass
             case {"type": "json_object"}:
                 given[where] = Grammar("json_schema", '{"type": "object"}', where)
-            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-                given[where] = Grammar("json_schema", json.dumps(schema), where)
-            case {"type": "json_schema", "schema": dict(schema)}:
+            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {
+                "type": "json_schema",
+                "schema": dict(schema),
+            }:
                 given[where] = Grammar("json_schema", json.dumps(schema), where)
             case {"type": "structural_tag"}:
                 given[where] = Grammar("structural_tag", json.dumps(self.response_format), where)

@@ -24,9 +24,8 @@ Result = TypeVar("Result")
 async def abort_at_stop(engine: Engine, job: Job, stopped: asyncio.Event) -> None:
     """Returns when it is time to hang up. That is never so with experts, since the reply fails without them."""
     await stopped.wait()
-    while job.fetch.experts_start is not None:
-        await engine.abort(job)
-        await asyncio.sleep(_SECONDS_BETWEEN_ABORTS)
+    if job.fetch.experts_start is not None:
+        await _abort_until_cancelled(engine, job)
     with suppress(TimeoutError):
         async with asyncio.timeout(_SECONDS_AFTER_STOP):
             await _abort_until_refused(engine, job)
@@ -55,6 +54,12 @@ async def unless_asked(work: Awaitable[None], asked: asyncio.Event | None) -> bo
 
 async def _abort_until_refused(engine: Engine, job: Job) -> None:
     while await engine.abort(job):  # noqa: ASYNC110
+        await asyncio.sleep(_SECONDS_BETWEEN_ABORTS)
+
+
+async def _abort_until_cancelled(engine: Engine, job: Job) -> None:
+    while True:
+        await engine.abort(job)
         await asyncio.sleep(_SECONDS_BETWEEN_ABORTS)
 
 

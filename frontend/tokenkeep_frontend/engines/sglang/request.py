@@ -14,7 +14,10 @@ from ..columns.token_scores import scored_ids
 from .connection import RequestParts
 from .info import ServerInfo
 
-_PASSED_FIELDS = [name for name in Routing.__struct_fields__ if name not in ("rid", "headers")]
+_PASSED_FIELDS = (
+    *("cache_salt", "extra_key", "priority", "session_id", "routing_key", "routed_dp_rank"),
+    *("disagg_prefill_dp_rank", "bootstrap_host", "bootstrap_port", "bootstrap_room"),
+)
 # An engine obeys the overrides only if it was started so. That of the ID is left out: the ID must stay ours.
 _PASSED_HEADERS = {
     *(b"traceparent", b"tracestate", b"x-override-priority", b"x-override-conversation-id"),
