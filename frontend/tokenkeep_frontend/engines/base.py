@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct, field
 
@@ -25,6 +25,9 @@ NOT_FINITE = -9999.0
 
 UNKNOWN_VERSION = "unknown"
 """The weight version of tokens for which the engine never gave one that can be trusted."""
+
+DEFAULT_VERSION = "default"
+"""What SGLang calls the weights that it starts with."""
 
 GRAMMAR_FIELDS = "response_format, regex, ebnf, a forced tool_choice, strict tools or parallel_tool_calls"
 """For errors: what brings a grammar."""
@@ -257,6 +260,24 @@ class EngineFacts(Struct, frozen=True):
     """For whoever starts the server."""
 
 
+class Weights(Struct, frozen=True):
+    """New ones, for engines to load."""
+
+    model_path: str
+    weight_version: str
+    options: dict[str, Any] = {}
+    """The other fields of SGLang's `/update_weights_from_disk`."""
+
+
+class Load(Struct, frozen=True):
+    """How one engine took new weights."""
+
+    engine: str
+    outcome: Literal["loaded", "refused", "unknown"]
+    """One that refused still has its old weights, whole."""
+    problem: str = ""
+
+
 class Sink(Protocol):
     """Where an engine pushes a job's steps."""
 
@@ -300,6 +321,14 @@ class Engine:
     async def adapters_seen(self, wanted: str) -> list[str]:
         """The names that it lists, or ever did. It is asked again unless `wanted` is among them."""
         return []
+
+    async def weight_versions(self) -> set[str]:
+        """What the engines call the weights that they have now. Empty if none tells."""
+        return set()
+
+    async def load_weights(self, weights: Weights) -> list[Load]:
+        """Have every engine load them, and report their version from then on. No job is running."""
+        raise NotImplementedError
 
     async def health(self) -> None:
         """Raises if the engine is gone. It generates nothing, since the engine may be paused or asleep."""
