@@ -88,7 +88,7 @@ def tokenkeep(folder: Path, backend: Server, *flags: str, under: Sequence[str] =
         yield server
 
 
-def keeping(store: Path) -> list[str]:
+def keeping(store: Path | str) -> list[str]:
     """The flags for episodes."""
     return ["--episodes", str(store), "--trainer-key", "trainer"]
 

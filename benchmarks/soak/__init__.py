@@ -1,1 +1,1 @@
-"""The soak: `python -m benchmarks.soak`. Start at `run.py`."""
+"""The soak: `python -m benchmarks.soak`. Start at `run.py`, or at `cluster.py` for its PostgreSQL mode."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -13,11 +14,12 @@ import msgspec
 from .. import load
 from ..processes import AS_TRAINER, Server
 from .kinds import Habit, Kind, Kinds, Outcome
-from .outages import Outages
+from .outages import Excuses
 from .reply import Reply, Wrong
 from .tally import Tally
 
 RESUME_SECONDS = 5
+STORE_AWAY = "store_unavailable"
 
 _STALL_SECONDS = 120
 _HANG_UP_SECONDS = 0.3
@@ -33,11 +35,10 @@ class Request:
 
 
 class Client:
-    def __init__(self, server: Server, kinds: Kinds, tally: Tally, engine: Outages, worker: Outages) -> None:
+    def __init__(self, next_server: Callable[[], Server], kinds: Kinds, tally: Tally, excuses: Excuses) -> None:
         self.reading = 0
         """How many streams have begun and not ended."""
-        self._server, self._kinds, self._tally = server, kinds, tally
-        self._engine_outages, self._worker_outages = engine, worker
+        self._next_server, self._kinds, self._tally, self._excuses = next_server, kinds, tally, excuses
         self._http = load.session()
         self._numbers = count()
 
@@ -75,25 +76,27 @@ class Client:
         self._tally.outcomes[request.kind.name, outcome] += 1
         return outcome, reply
 
-    async def post(self, path: str, body: dict[str, Any]) -> bytes | None:
-        """To a route of the trainer's. Returns None if it is to be sent again."""
-        started = time.monotonic()
+    async def as_trainer(self, method: str, path: str, body: dict[str, Any] | None = None) -> bytes | None:
+        """Returns None if it is to be sent again."""
+        server, started = self._next_server(), time.monotonic()
         try:
-            async with self._http.post(self._server.url(path), json=body, headers=AS_TRAINER) as response:
+            async with self._http.request(method, server.url(path), json=body, headers=AS_TRAINER) as response:
                 data = await response.read()
         except _BREAKS as error:
-            self._excuse_break(error, started)
+            self._excuse_break(error, server, started)
+            return None
+        if response.status == 503 and STORE_AWAY.encode() in data and self._excuses.database.any_since(started):
             return None
         if response.status != 200:
             raise Wrong(f"status {response.status}: {data[:200]!r}")
         return data
 
     async def _judge(self, request: Request, reply: Reply) -> Outcome:
-        kind, started = request.kind, time.monotonic()
+        kind, server, started = request.kind, self._next_server(), time.monotonic()
         try:
-            outcome = await self._behave(request, reply)
+            outcome = await self._behave(server, request, reply)
         except _BREAKS as error:
-            self._excuse_break(error, started)
+            self._excuse_break(error, server, started)
             outcome = Outcome.BROKEN
         if reply.error:
             self._excuse_error(kind, reply.error.code, started)
@@ -106,23 +109,27 @@ class Client:
             reply.check_partial(kind.workload)
         return outcome
 
-    def _excuse_break(self, error: Exception, started: float) -> None:
+    def _excuse_break(self, error: Exception, server: Server, started: float) -> None:
+        if server in self._excuses.killed_servers:
+            return
         if isinstance(error, aiohttp.ClientConnectorError):
             raise Wrong("the server took no connection")
-        if not self._worker_outages.any_since(started):
+        if not self._excuses.worker.any_since(started):
             raise Wrong(f"the connection broke, and no worker was killed: {error!r}")
 
     def _excuse_error(self, kind: Kind, code: str, started: float) -> None:
+        if code == STORE_AWAY and self._excuses.database.any_since(started):
+            return
         if code not in ("engine_fault", "engine_unreachable", "engine_unavailable", "engine_aborted"):
             raise Wrong(f"the error {code}")
-        if not kind.script.always_drops and not self._engine_outages.any_since(started):
+        if not kind.script.always_drops and not self._excuses.engine.any_since(started):
             raise Wrong(f"the error {code}, although the engine was there to resume on")
         if time.monotonic() - started < RESUME_SECONDS * 0.99:  # a timer may wake early
             raise Wrong(f"the error {code}, before --resume-timeout was over")
 
-    async def _behave(self, request: Request, reply: Reply) -> Outcome:
+    async def _behave(self, server: Server, request: Request, reply: Reply) -> Outcome:
         """A reply that was read to its end counts as whole here, whatever it holds."""
-        kind, url = request.kind, self._server.url(request.path)
+        kind, url = request.kind, server.url(request.path)
         # A request that is not streamed is left wherever it is, mostly at the engine.
         patience = _HANG_UP_SECONDS if kind.habit is Habit.HANGS_UP and not kind.streamed else None
         try:

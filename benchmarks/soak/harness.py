@@ -1,55 +1,76 @@
 """Plays an episode as a harness would, retries included, then finishes it as a trainer would."""
 
-from itertools import count
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
 import msgspec
 
 from .. import load
-from .client import Client, Request
+from .client import STORE_AWAY, Client, Request
 from .kinds import Episode, Outcome
 from .reply import Reply, Wrong
 from .samples import Delivered, Finished, check_samples
 from .tally import Event, Tally
 
-_TRIES = 8
+_TRIES = 12
+_BACKOFF_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Rollout:
+    episode: Episode
+    number: int
+    id: str
+    headers: dict[str, str] = field(default_factory=dict)
 
 
 class Harness:
     def __init__(self, client: Client, tally: Tally) -> None:
         self._client = client
         self._tally = tally
-        self._numbers = count()
 
-    async def play(self, episode: Episode) -> None:
+    async def play(self, rollout: Rollout) -> AsyncIterator[None]:
+        """Yields after each turn, so that one client can take turns at many episodes."""
         try:
-            await self._play(episode, next(self._numbers))
+            async for _ in self._play(rollout):
+                yield
         except (Wrong, aiohttp.ClientError, msgspec.DecodeError, TimeoutError) as error:
             self._tally.fail(f"An episode: {str(error) or 'it timed out'}")
 
-    async def _play(self, episode: Episode, number: int) -> None:
-        base = f"/episodes/soak-{number}"
+    async def as_trainer(self, method: str, path: str, body: dict[str, Any] | None = None) -> bytes:
+        for tries in range(_TRIES):
+            if data := await self._client.as_trainer(method, path, body):
+                return data
+            await asyncio.sleep(_BACKOFF_SECONDS * tries)
+        raise Wrong(f"a request of the trainer's failed {_TRIES} times")
+
+    async def _play(self, rollout: Rollout) -> AsyncIterator[None]:
+        episode, number, base = rollout.episode, rollout.number, f"/episodes/{rollout.id}"
         messages: list[dict[str, Any]] = [{"role": "user", "content": f"Do task {number}."}]
         tools = episode[0].kind.workload.request(None)["tools"]
         delivered = []
         for index, turn in enumerate(episode):
             # An unmodified harness asks for no tokens.
             body = self._client.body(turn.kind, with_tokens=number % 2 == 0) | {"messages": messages, "tools": tools}
-            request = Request(turn.kind, base + load.CHAT, body, {"idempotency-key": f"{number}-{index}"})
+            headers = rollout.headers | {"idempotency-key": f"{number}-{index}"}
+            request = Request(turn.kind, base + load.CHAT, body, headers)
             if turn.kind.expected is Outcome.ABANDONED:
                 await self._client.send(request)
-                continue
-            reply = await self._insist(request)
-            if turn.repeated:
-                await self._repeat(request, reply)
-            delivered.append(Delivered(turn.kind.workload.ids, reply.prompt))
-            if not turn.discarded:
-                messages = [*messages, *_with_results(reply.message(), number)]
+            else:
+                reply = await self._insist(request)
+                if turn.repeated:
+                    await self._repeat(request, reply)
+                delivered.append(Delivered(turn.kind.workload.ids, reply.prompt))
+                if not turn.discarded:
+                    messages = [*messages, *_with_results(reply.message(), number)]
+            yield
         await self._finish(base, delivered, branches=1 + sum(turn.discarded for turn in episode))
 
     async def _insist(self, request: Request) -> Reply:
-        for _ in range(_TRIES):
+        for tries in range(_TRIES):
             outcome, reply = await self._client.send(request)
             if outcome is Outcome.WHOLE:
                 return reply
@@ -57,6 +78,9 @@ class Harness:
                 raise Wrong("it was given up after a wrong reply")
             if outcome is Outcome.BROKEN:
                 self._tally.events[Event.RETRY] += 1
+            if reply.error and reply.error.code == STORE_AWAY:
+                self._tally.events[Event.STORE_RETRY] += 1
+                await asyncio.sleep(_BACKOFF_SECONDS * (tries + 1))
         raise Wrong(f"a turn failed {_TRIES} times")
 
     async def _repeat(self, request: Request, first: Reply) -> None:
@@ -66,11 +90,7 @@ class Harness:
         self._tally.events[Event.REPEAT] += 1
 
     async def _finish(self, base: str, delivered: list[Delivered], *, branches: int) -> None:
-        for _ in range(_TRIES):
-            if data := await self._client.post(f"{base}/finish", {"reward": 1.0}):
-                break
-        else:
-            raise Wrong(f"finishing failed {_TRIES} times")
+        data = await self.as_trainer("POST", f"{base}/finish", {"reward": 1.0})
         finished = msgspec.json.decode(data, type=Finished)
         if (finished.status, finished.reward) != ("finished", 1.0):
             raise Wrong("it lacks its status or its reward")

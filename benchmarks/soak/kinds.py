@@ -14,7 +14,7 @@ class Outcome(Enum):
     ERROR = "Explicit error"
     ABANDONED = "Abandoned"
     CUT_OFF = "Cut off"
-    BROKEN = "Lost with its worker"
+    BROKEN = "Lost with its process"
     WRONG = "Wrong"
 
 
@@ -89,6 +89,7 @@ class Kinds:
             *_episodes(writer, replace(hangs_up, name="Hangs up in an episode"), 0.4),
         ]
         """Each job's share of the requests."""
+        self.episodes = [job for job, _ in self._shares if not isinstance(job, Kind)]
         kinds = [self.held, self.stranded]
         for job, _ in self._shares:
             kinds += [job] if isinstance(job, Kind) else [turn.kind for turn in job]

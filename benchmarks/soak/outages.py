@@ -4,6 +4,9 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from ..processes import Server
 
 
 class Outages:
@@ -20,3 +23,11 @@ class Outages:
 
     def any_since(self, moment: float) -> bool:
         return self._last_end >= moment
+
+
+@dataclass(frozen=True)
+class Excuses:
+    engine: Outages
+    worker: Outages = field(default_factory=Outages)
+    database: Outages = field(default_factory=Outages)
+    killed_servers: list[Server] = field(default_factory=list)

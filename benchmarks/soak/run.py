@@ -5,21 +5,23 @@ import random
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine
+from itertools import count
 
 from ..processes import Server
 from .backend import Backend
 from .client import Client
-from .harness import Harness
+from .faults import Fault, inject
+from .harness import Harness, Rollout
 from .kinds import Job, Kind, Kinds
-from .sizes import Size
-from .tally import Tally
+from .outages import Excuses
+from .sizes import SETTLING_SECONDS, Size
+from .tally import Event, Tally
 from .verdict import Moment
 from .workers import Level, Workers
 
-_SETTLING_SECONDS = 20  # a worker keeps an idle connection to the engine for a few seconds
-
-Fault = Callable[[], Coroutine[None, None, None]]
+EVENTS: list[Event] = [
+    each for each in Event if each not in (Event.HOST_KILL, Event.DATABASE_CRASH, Event.STORE_RETRY, Event.FED)
+]
 
 
 class Soak:
@@ -31,8 +33,9 @@ class Soak:
         """The moments after each round."""
         self._size, self._kinds, self._tally = size, kinds, tally
         self._backend, self._workers = backend, workers
-        self._client = Client(server, kinds, tally, backend.outages, workers.outages)
+        self._client = Client(lambda: server, kinds, tally, Excuses(backend.outages, workers.outages))
         self._harness = Harness(self._client, tally)
+        self._numbers = count()
         self._chance = random.Random(0)
         self._started = time.monotonic()
 
@@ -62,10 +65,10 @@ class Soak:
             async with self._backend.dead():
                 await asyncio.wait(streams)
 
-    async def _open(self, group: asyncio.TaskGroup, kind: Kind, count: int) -> list[asyncio.Task[None]]:
+    async def _open(self, group: asyncio.TaskGroup, kind: Kind, many: int) -> list[asyncio.Task[None]]:
         """Returns when all have begun, or one has ended."""
-        streams = [group.create_task(self._client.ask(kind)) for _ in range(count)]
-        while self._client.reading < count and not any(stream.done() for stream in streams):  # noqa: ASYNC110
+        streams = [group.create_task(self._client.ask(kind)) for _ in range(many)]
+        while self._client.reading < many and not any(stream.done() for stream in streams):  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         return streams
 
@@ -75,19 +78,24 @@ class Soak:
         engine_faults: list[Fault] = [backend.update_weights] * size.updates + [backend.restart] * size.engine_kills
         self._chance.shuffle(engine_faults)
         async with asyncio.TaskGroup() as group:
-            group.create_task(_inject(engine_faults, jobs))
-            group.create_task(_inject([self._workers.kill_one] * size.worker_kills, jobs))
+            group.create_task(inject(engine_faults, lambda: len(jobs)))
+            group.create_task(inject([self._workers.kill_one] * size.worker_kills, lambda: len(jobs)))
             for _ in range(size.clients):
                 group.create_task(self._work(jobs))
 
     async def _work(self, jobs: deque[Job]) -> None:
         while jobs:
             job = jobs.popleft()
-            await (self._client.ask(job) if isinstance(job, Kind) else self._harness.play(job))
+            if isinstance(job, Kind):
+                await self._client.ask(job)
+            else:
+                number = next(self._numbers)
+                async for _ in self._harness.play(Rollout(job, number, f"soak-{number}")):
+                    pass
 
     async def _settle(self, name: str) -> Moment:
         await self._client.disconnect()
-        workers, deadline = self._workers, time.monotonic() + _SETTLING_SECONDS
+        workers, deadline = self._workers, time.monotonic() + SETTLING_SECONDS
         while True:
             running = await self._backend.running()
             connections = await asyncio.to_thread(workers.connections)
@@ -105,12 +113,3 @@ class Soak:
         seconds, violations = time.monotonic() - self._started, self._tally.violations.total()
         print(f"{seconds:4.0f} s, {requests:7,} requests, {violations} violations: {name}", file=sys.stderr)
         return moment
-
-
-async def _inject(faults: list[Fault], jobs: deque[Job]) -> None:
-    """Spreads them by the jobs left, not by the clock, so that they meet requests on a machine of any speed."""
-    total = len(jobs)
-    for index, fault in enumerate(faults):
-        while len(jobs) > total * (len(faults) - index) / (len(faults) + 1):  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
-        await fault()

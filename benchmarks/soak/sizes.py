@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+SETTLING_SECONDS = 20  # a worker keeps an idle connection to the engine for a few seconds
+
 
 @dataclass(frozen=True)
 class Size:
@@ -51,3 +53,22 @@ QUICK = Size(
     worker_kills=1,
     deadline=300,
 )
+
+
+@dataclass(frozen=True)
+class ClusterSize:
+    """Of a run on PostgreSQL."""
+
+    episodes: int
+    """All are open at once."""
+    clients: int
+    """So many turns are in flight at a time."""
+    updates: int
+    engine_kills: int
+    crashes: int
+    """Of the database. A server is killed after each."""
+    deadline: float
+
+
+FULL_CLUSTER = ClusterSize(episodes=4000, clients=500, updates=40, engine_kills=4, crashes=4, deadline=900)
+QUICK_CLUSTER = ClusterSize(episodes=240, clients=80, updates=6, engine_kills=1, crashes=1, deadline=300)

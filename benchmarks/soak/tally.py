@@ -9,19 +9,23 @@ from .scoring import Weights
 
 
 class Event(Enum):
-    """A run in which one of these never happened has not tested what it claims to."""
+    """Each mode names those that must happen, or else it has not tested what it claims to."""
 
     UPDATE = "Weight updates"
     ABORT = "Generations that those aborted"
     DROP = "Connections that the engine dropped"
     ENGINE_KILL = "Engines killed"
     WORKER_KILL = "Workers killed"
+    HOST_KILL = "Servers killed"
+    DATABASE_CRASH = "Crashes of the database"
     ACROSS_UPDATE = "Whole replies with tokens from before and after an update"
     ACROSS_DEATH = "Whole replies with tokens from a killed engine and the next"
-    RETRY = "Turns retried after their worker was killed"
+    RETRY = "Turns retried after the process that had them was killed"
+    STORE_RETRY = "Turns retried after the database was away"
     REPEAT = "Retries that got the stored reply"
     SAMPLE = "Samples checked"
     RESUMED_SAMPLE = "Samples with a turn from two weight versions"
+    FED = "Finished episodes that the feed gave"
 
 
 @dataclass

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
-from .kinds import Kinds
+from .kinds import Kind
 from .sizes import Size
 from .tally import Event, Tally
 from .workers import Level
 
-_SPARE_FILES = 4  # a worker looks at its engine every few seconds
+SPARE_FILES = 4  # a worker looks at its engine every few seconds
 _SPARE_DATABASE_FILES = 2 * min(32, (os.cpu_count() or 1) + 4) + 8  # two for each of asyncio's threads, and a few
 
 
@@ -23,11 +23,11 @@ class Moment:
     supervisor: Level
 
 
-def untested(kinds: Kinds, tally: Tally) -> Iterator[str]:
-    for event in Event:
+def untested(kinds: list[Kind], events: list[Event], tally: Tally) -> Iterator[str]:
+    for event in events:
         if not tally.events[event]:
             yield f"This never happened: {event.value}"
-    for name, expected in dict.fromkeys((kind.name, kind.expected) for kind in kinds.all):
+    for name, expected in dict.fromkeys((kind.name, kind.expected) for kind in kinds):
         if not tally.outcomes[name, expected]:
             yield f"This never happened: {name}, with the outcome '{expected.value}'"
 
@@ -43,7 +43,7 @@ def leaks(size: Size, idle: Moment, rounds: list[Moment]) -> Iterator[str]:
         if last.megabytes > warm * (1 + size.memory_slack):
             yield f"The {name}'s memory grew from {warm:.0f} MB to {last.megabytes:.0f} MB"
         others = (last.files - last.database_files) - (first.files - first.database_files)
-        if others > _SPARE_FILES or last.database_files > first.database_files + _SPARE_DATABASE_FILES:
+        if others > SPARE_FILES or last.database_files > first.database_files + _SPARE_DATABASE_FILES:
             yield f"The {name}'s open files grew from {first.files} to {last.files}"
 
 
