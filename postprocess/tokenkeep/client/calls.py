@@ -30,7 +30,7 @@ class Call(Generic[Result]):
     wait: float | None = None
     """How long the server may hold back its answer on purpose. Such a call does not queue behind the others."""
     reads_tensors: bool = True
-    """If not, the answer is read only to the end of its safetensors header."""
+    """If not, the client hangs up on a long answer once it has the safetensors header."""
     is_hurried: bool = False
     """The caller is being interrupted, and should not be held up by a server that is away."""
 

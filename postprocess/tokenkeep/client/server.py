@@ -23,6 +23,7 @@ AT_ONCE = 16
 _KEY_VARIABLE = "TOKENKEEP_TRAINER_KEY"
 _CONNECT_SECONDS = 10
 _HURRIED_SECONDS = 3
+_CHEAP_BYTES = 1 << 16  # reading these in vain costs less than the new connection that hanging up would
 _FIRST_DELAY, _LONGEST_DELAY = 0.05, 2.0
 _PASSING_STATUSES = (408, 429, 502, 503, 504)
 
@@ -107,7 +108,9 @@ class Attempts(Generic[Result]):
         )
 
     def has_enough(self, answer: Answer) -> bool:
-        return not self._call.reads_tensors and answer.status == 200 and len(answer.data) > header_end(answer.data)
+        if self._call.reads_tensors or answer.status != 200:
+            return False
+        return len(answer.data) > header_end(answer.data) + _CHEAP_BYTES
 
     def result(self, answer: Answer) -> Result:
         self._server.has_answered = True
