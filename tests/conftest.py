@@ -19,11 +19,23 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--fresh-processes", action="store_true", help="Start a new interpreter for every command.")
+    parser.addoption("--postgres", action="store_true", help="Run the tests of stores, and no others, on PostgreSQL.")
 
 
 def pytest_configure(config):
     if config.getoption("fresh_processes"):
         processes.forks = False
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        if config.getoption("postgres"):
+            has_store = "new_store" in item.fixturenames and not item.get_closest_marker("sqlite")
+            return has_store or item.get_closest_marker("postgres")
+        return not item.get_closest_marker("postgres")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 def pytest_collection_finish():
@@ -66,3 +78,19 @@ def engine(folder):
 def server(engine):
     with serving("--backend", engine.url, fresh=True) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def running_postgres():
+    from benchmarks.postgres import Postgres
+
+    with Postgres(fsync="off") as postgres:
+        yield postgres
+
+
+@pytest.fixture(scope="session")
+def new_store(request, tmp_path_factory):
+    """Gives the path or URL for a store that is not there yet."""
+    if request.config.getoption("postgres"):
+        return request.getfixturevalue("running_postgres").new_database
+    return lambda: tmp_path_factory.mktemp("store") / "episodes.db"

@@ -60,6 +60,8 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     trainer_key: str | None = None
     trainer_key_file: str | None = None
     """No flag: where the key came from, if none gave it."""
+    first_revision: int = 0
+    """No flag: that of the store's control when the server started."""
     episode_ttl: float | None = None
 
 

@@ -5,8 +5,13 @@ from support.processes import serving
 
 
 @pytest.fixture(scope="package")
-def store(tmp_path_factory):
-    return tmp_path_factory.mktemp("store") / "episodes.db"
+def store(new_store):
+    return new_store()
+
+
+@pytest.fixture
+def own_store(new_store):
+    return new_store()
 
 
 @pytest.fixture(scope="package")

@@ -88,9 +88,9 @@ def test_of_several_choices_the_ids_decide_even_if_another_wrote_that_spelling(r
         assert "cd a && ls" in last_prompt(rollout)
 
 
-def test_workers_need_only_the_store(engine, tokens, tmp_path):
+def test_workers_need_only_the_store(engine, tokens, own_store):
     with ExitStack() as stack:
-        workers = [stack.enter_context(in_this_process(engine, tmp_path / "store"))[0] for _ in range(2)]
+        workers = [stack.enter_context(in_this_process(engine, own_store))[0] for _ in range(2)]
         rollout, history = Rollout(workers[0], engine, tokens), HELLO
         for step in range(3):
             rollout.http = workers[step % 2]
@@ -211,13 +211,13 @@ def test_our_own_calls_in_a_branch_and_ids_of_other_forms_are_not(rollout):
     assert rollout.warnings() == [[]]
 
 
-def test_a_turn_with_calls_may_have_its_id_and_its_end_only_once_a_message_follows(engine, tokens, tmp_path):
+def test_a_turn_with_calls_may_have_its_id_and_its_end_only_once_a_message_follows(engine, tokens, own_store, tmp_path):
     (template := tmp_path / "template").write_text(
         "{% for m in messages %}{{ m.role }}: {{ m.content }}{% set more = not loop.last %}"
         "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}{{ c.id if more }}</tool_call>{% endfor %}"
         "{{ '<|im_end|>' if more or add_generation_prompt }}{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
     )
-    with in_this_process(engine, tmp_path / "store", chat_template=str(template), tool_call_parser="hermes") as (
+    with in_this_process(engine, own_store, chat_template=str(template), tool_call_parser="hermes") as (
         http,
         _,
     ):

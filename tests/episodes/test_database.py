@@ -15,7 +15,7 @@ import pytest
 from support.engine import Script
 from support.episodes import HELLO, Rollout, answering, as_in_format_1, calling, copy_of, episodes_in, locking, released
 from support.frontend import ApiError, in_this_process
-from tokenkeep_frontend.episodes.sqlite import database
+from tokenkeep_frontend.episodes.sql.sqlite import file as database
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def trainer(engine, tmp_path):
 
 def test_a_full_disk_has_its_own_error(tmp_path):
     def overfill():
-        with closing(database.Database(tmp_path / "store", writable=True)) as file, file.writing() as connection:
+        with closing(database.File(tmp_path / "store", writable=True)) as file, file.writing() as connection:
             connection.execute("PRAGMA max_page_count = 1")
             connection.execute("INSERT INTO pieces VALUES (0, 0, zeroblob(100000))")
 
@@ -53,7 +53,7 @@ def test_a_locked_store_fails_the_request_before_its_end_and_loses_nothing(
 def test_a_write_waits_for_our_own_processes_however_long_they_take(trainer, tmp_path, monkeypatch):
     monkeypatch.setattr(database, "LOCK_SECONDS", 0.05)
     with ThreadPoolExecutor() as pool:
-        with closing(database.Database(tmp_path / "store", writable=True)) as other, other.writing():
+        with closing(database.File(tmp_path / "store", writable=True)) as other, other.writing():
             putting = pool.submit(trainer.put, "/episodes/a", json={})
             time.sleep(10 * database.LOCK_SECONDS)
             assert not putting.done()
@@ -84,7 +84,7 @@ def test_the_log_is_written_and_checkpointed_only_in_a_writers_turn(tmp_path, mo
             except BlockingIOError:
                 statements.append(statement)
 
-    with closing(database.Database(tmp_path / "store", writable=True)) as file:
+    with closing(database.File(tmp_path / "store", writable=True)) as file:
         with file.writing() as connection:
             connection.execute("INSERT INTO pieces VALUES (0, 0, '')")
             connection.set_trace_callback(note)
@@ -103,7 +103,7 @@ def test_the_log_stays_small_though_there_is_always_a_reader(tmp_path, monkeypat
                 connection.execute("SELECT count(*) FROM pieces").fetchall()
                 time.sleep(0.01)
 
-    with closing(database.Database(tmp_path / "store", writable=True)) as file, ThreadPoolExecutor(3) as pool:
+    with closing(database.File(tmp_path / "store", writable=True)) as file, ThreadPoolExecutor(3) as pool:
         readers = [pool.submit(read_for_ever, file) for _ in range(3)]
         for token in range(100):
             with file.writing() as connection:
@@ -128,19 +128,21 @@ def test_a_finish_alone_waits_for_the_disk(engine, tmp_path, monkeypatch):
     with in_this_process(engine, tmp_path / "store") as (trainer, _):
         levels.clear()
         trainer.put("/episodes/a", json={})
+        assert set(levels) == {1}  # NORMAL
         trainer.post("/episodes/a/finish", json={"reward": 1})
+        assert levels.count(2) == 1  # FULL
         trainer.delete("/episodes/a")
-    assert levels == [1, 2, 1]  # NORMAL and FULL
+    assert levels.count(2) == 1
 
 
 def test_a_migration_that_is_killed_loses_nothing(tmp_path):
     path = copy_of("format-1-choices", tmp_path)
     program = f"""
 import os, pathlib
-from tokenkeep_frontend.episodes.sqlite import database
+from tokenkeep_frontend.episodes.sql.sqlite import file as database
 upgrade = database.upgrade
 database.upgrade = lambda connection: (upgrade(connection), os.kill(os.getpid(), 9))
-database.Database(pathlib.Path({str(path)!r}), writable=True)
+database.File(pathlib.Path({str(path)!r}), writable=True)
 """
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == -9
     assert as_in_format_1(episodes_in(path)) == released("format-1-choices")

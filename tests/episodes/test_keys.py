@@ -14,11 +14,9 @@ from support.processes import run, serving
 TRAINERS = [("PUT", "/a"), ("GET", "/a"), ("HEAD", "/a"), ("GET", ""), ("POST", "/a/finish"), ("DELETE", "/a")]
 
 
-def test_each_key_opens_its_own_routes_alone(engine, tokens, tmp_path):
+def test_each_key_opens_its_own_routes_alone(engine, tokens, own_store):
     engine.play(Script(tokens(answering("Hi."))))
-    with serving(
-        "--backend", engine.url, "--episodes", tmp_path / "store", "--api-key", "h", "--trainer-key", "t"
-    ) as server:
+    with serving("--backend", engine.url, "--episodes", own_store, "--api-key", "h", "--trainer-key", "t") as server:
 
         def statuses(key):
             routes = [

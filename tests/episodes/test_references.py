@@ -39,12 +39,12 @@ def test_references_continue_a_turn(rollout, stream, kinds):
     assert rollout.warnings() == [[]] * 4 and rollout.shape() == [(4,)]
 
 
-def test_each_is_its_own_item_also_in_a_branch_on_another_worker(engine, tokens, tmp_path):
-    with in_this_process(engine, tmp_path / "store") as (http, _):
+def test_each_is_its_own_item_also_in_a_branch_on_another_worker(engine, tokens, own_store):
+    with in_this_process(engine, own_store) as (http, _):
         rollout = Rollout(http, engine, tokens)
         output = respond(rollout, HELLO, MIXED)
     assert [item["type"][0] for item in output] == list("rmfmf")
-    with in_this_process(engine, tmp_path / "store") as (rollout.http, _):
+    with in_this_process(engine, own_store) as (rollout.http, _):
         for chosen in output, output[:2], output[3:]:
             for spelled in chosen, map(reference, chosen), [{"id": item["id"]} for item in chosen]:
                 respond(rollout, [say("user", "Edited"), *spelled, *results(chosen)], answering("Done."))

@@ -37,8 +37,8 @@ def test_tokens_that_come_one_by_one_bring_no_logprobs_either(rollout):
 
 
 @pytest.mark.parametrize(("dialect", "output", "end"), [("chat", OUTPUT, "stop"), ("messages", "one two", "length")])
-def test_a_recording_replays_as_the_harness_saw_it(engine, tokens, tmp_path, dialect, output, end):
-    with serving("--backend", engine.url, "--episodes", tmp_path / "store", "--record", tmp_path / "records") as server:
+def test_a_recording_replays_as_the_harness_saw_it(engine, tokens, own_store, tmp_path, dialect, output, end):
+    with serving("--backend", engine.url, "--episodes", own_store, "--record", tmp_path / "records") as server:
         seen = Rollout(server.http, engine, tokens).sample(HELLO, output, dialect, end, stream=True)
     replayed = run("replay", *(tmp_path / "records").iterdir(), "--stream")
     assert events_of(replayed.stdout) == events_of(seen.text) != []

@@ -12,6 +12,7 @@ from support.engine import Script
 from support.episodes import HELLO, ROUTES, Rollout, answering, calling
 from support.histories import say
 from support.processes import add_up, events_of, eventually, serving
+from support.stores import sql
 
 RETRY, KEY = {"x-stainless-retry-count": "1"}, {"Idempotency-Key": "a"}
 OUTPUT = calling("ls").replace("<tool_call>", "one two 🍵 <tool_call>")
@@ -100,9 +101,11 @@ def test_attempts_on_another_server_count_and_so_do_those_that_it_turned_away(ro
         engine.play(Script(tokens("one two"), "hang"))
         with Rollout(server.http, engine, tokens).stream(HELLO, "chat"):
             assert elsewhere.send(question).status_code == 429
+        eventually(lambda: elsewhere.http.get(rollout.url).json()["errors"])  # an SDK would wait for a second
         assert content_of(rollout.sample(question, answering("Mine."), headers=RETRY)) == "Mine."
 
 
+@pytest.mark.sqlite
 def test_a_call_that_a_locked_store_turned_away_counts_at_once(rollout, store, engine, tokens):
     rollout.sample(HELLO, answering("First."))
     with serving("--backend", engine.url, "--episodes", store) as server, closing(sqlite3.connect(store)) as other:
@@ -159,8 +162,7 @@ def test_a_call_that_was_taken_for_dead_stores_no_second_turn_for_its_key(rollou
     with ThreadPoolExecutor() as pool:
         first = pool.submit(rollout.send, HELLO, headers=KEY, stream=True)
         eventually(lambda: engine.requests)
-        with closing(sqlite3.connect(store)) as connection, connection:
-            connection.execute("UPDATE calls SET until = 0")
+        sql(store, "UPDATE calls SET worker = 'one that is silent'")
         rollout.sample(HELLO, answering("Ho."), headers=KEY, stream=True)
         slow.gate.set()
         assert events_of(first.result().text)[-1]["error"]["code"] == "already_answered"

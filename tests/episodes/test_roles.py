@@ -1,10 +1,9 @@
 """What each sample was for, and the errors that an episode's calls got."""
 
 import json
-import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from unittest.mock import patch
 
 import pytest
@@ -15,6 +14,7 @@ from support.episodes import HELLO, ROUTES, Rollout, answering, calling
 from support.frontend import in_this_process
 from support.histories import say
 from support.processes import eventually, free_port, run, serving
+from support.stores import sql
 from tokenkeep_frontend.engines.service import Service
 
 NEXT = say("user", "And now?")
@@ -122,12 +122,12 @@ def test_a_refused_first_call_opens_the_episode_with_its_error(rollout, dialect)
 @pytest.mark.parametrize("dialect", ROUTES)
 def test_a_stream_that_fails_midway_has_its_error_stored_before_the_harness_has_it(rollout, engine, store, dialect):
     engine.play(script := Script(rollout.tokens("one two three"), "abort", gate=threading.Event()))
-    with rollout.stream(HELLO, dialect) as response, closing(sqlite3.connect(store)) as other:
+    with rollout.stream(HELLO, dialect) as response:
         script.gate.set()
         lines = response.iter_lines()
         next(line for line in lines if "aborted" in line)
-        query = "SELECT errors.status FROM errors JOIN episodes ON key = episode WHERE id = ?"
-        assert response.status_code == 200 and other.execute(query, [rollout.id]).fetchall() == [(503,)]
+        query = "SELECT errors.status FROM errors JOIN episodes ON key = episode WHERE id = :id"
+        assert response.status_code == 200 and sql(store, query, id=rollout.id) == [(503,)]
     assert errors(rollout) == [(503, "engine_aborted")]
 
 
@@ -146,8 +146,8 @@ def test_an_episode_that_has_ended_takes_no_more(rollout):
     assert rollout.http.get(rollout.url).status_code == 404
 
 
-def test_a_401_a_404_and_a_429_open_nothing_and_a_401_is_never_kept(folder, tokens, tmp_path):
-    flags = ["--episodes", tmp_path / "store", "--max-requests", "1", "--api-key", "harness"]
+def test_a_401_a_404_and_a_429_open_nothing_and_a_401_is_never_kept(folder, tokens, own_store):
+    flags = ["--episodes", own_store, "--max-requests", "1", "--api-key", "harness"]
     with Engine(folder) as engine, ThreadPoolExecutor() as pool:
         engine.adapters = ["poet"]
         with serving("--backend", engine.url, *flags) as server:
@@ -167,10 +167,10 @@ def test_a_401_a_404_and_a_429_open_nothing_and_a_401_is_never_kept(folder, toke
             assert errors(opened) == [(404, "model_not_found"), (429, "too_many_requests")]
 
 
-def test_a_404_opens_nothing_though_its_call_came_before_the_engine(folder, tokens, tmp_path):
+def test_a_404_opens_nothing_though_its_call_came_before_the_engine(folder, tokens, own_store):
     late = Engine(folder, free_port())
     late.adapters = ["poet"]
-    with ExitStack() as stack, in_this_process(late, tmp_path / "store", model=str(folder)) as (http, _):
+    with ExitStack() as stack, in_this_process(late, own_store, model=str(folder)) as (http, _):
         rollout, waits, wait = Rollout(http, late, tokens), threading.Event(), Service.wait_until_ready
         stack.enter_context(patch.object(Service, "wait_until_ready", lambda service: waits.set() or wait(service)))
         sent = stack.enter_context(ThreadPoolExecutor()).submit(rollout.send, HELLO, model="potter")
@@ -179,8 +179,8 @@ def test_a_404_opens_nothing_though_its_call_came_before_the_engine(folder, toke
         assert sent.result().status_code == http.get(rollout.url).status_code == 404
 
 
-def test_roles_and_errors_go_wherever_a_sample_does_and_stay_text(engine, tokens, tmp_path):
-    store, agent = tmp_path / "store", "<img src=x>[red]\x9b2J"
+def test_roles_and_errors_go_wherever_a_sample_does_and_stay_text(engine, tokens, own_store, tmp_path):
+    store, agent = own_store, "<img src=x>[red]\x9b2J"
     with in_this_process(engine, store) as (http, _):
         rollout = Rollout(http, engine, tokens, "one")
         rollout.sample(HELLO, calling("a"))

@@ -1,10 +1,11 @@
-"""The file: what it survives, who waits for it, and what it forgets."""
+"""The store: what it survives, who waits for it, and what it forgets."""
 
 import resource
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 import httpx
 import pytest
@@ -13,10 +14,11 @@ from support import models
 from support.engine import Engine, Script
 from support.episodes import HELLO, Rollout, answering, calling, locking
 from support.processes import add_up, events_of, eventually, serving
+from support.stores import sql
 
 
-def test_a_turn_whose_end_the_client_has_survives_a_kill(engine, tokens, tmp_path):
-    flags = ["--backend", engine.url, "--episodes", tmp_path / "store"]
+def test_a_turn_whose_end_the_client_has_survives_a_kill(engine, tokens, own_store):
+    flags = ["--backend", engine.url, "--episodes", own_store]
     with serving(*flags) as server:
         rollout = Rollout(server.http, engine, tokens)
         history = rollout.turn(HELLO, calling("a"), stream=True)
@@ -27,8 +29,8 @@ def test_a_turn_whose_end_the_client_has_survives_a_kill(engine, tokens, tmp_pat
         assert rollout.shape() == [(2,)]
 
 
-def test_workers_share_their_episodes(engine, tokens, tmp_path):
-    with serving("--backend", engine.url, "--episodes", tmp_path / "store", "--workers", 2) as server:
+def test_workers_share_their_episodes(engine, tokens, own_store):
+    with serving("--backend", engine.url, "--episodes", own_store, "--workers", 2) as server:
         server.http.headers["connection"] = "close"  # so that any worker may take the next request
         rollout, history = Rollout(server.http, engine, tokens), HELLO
         for number in range(12):
@@ -60,6 +62,7 @@ def test_a_file_that_cannot_grow_fails_the_request_and_loses_nothing(engine, tok
         assert rollout.shape() == [(2,)]
 
 
+@pytest.mark.sqlite
 def test_a_turn_whose_client_left_while_the_store_was_locked_is_not_stored(rollout, keeping, store, engine, tokens):
     rollout.put()
     abandoned = keeping.log().count("outcome=abandoned")
@@ -82,14 +85,13 @@ def test_a_model_with_another_tokenizer_continues_no_episode(rollout, store, tmp
     assert (response.status_code, response.json()["error"]["code"]) == (409, "other_tokenizer")
 
 
-def test_an_episode_without_a_change_for_its_ttl_is_removed(engine, tokens, tmp_path):
-    with serving("--backend", engine.url, "--episodes", tmp_path / "store") as server:
+def test_an_episode_without_a_change_for_its_ttl_is_removed(engine, tokens, own_store):
+    with serving("--backend", engine.url, "--episodes", own_store) as server:
         for name in "old", "finished", "new":
             Rollout(server.http, engine, tokens, name).put().raise_for_status()
         Rollout(server.http, engine, tokens, "finished").finish().raise_for_status()
-    with closing(sqlite3.connect(tmp_path / "store")) as connection, connection:
-        connection.execute("UPDATE episodes SET updated = updated - 7200 WHERE id != 'new'")
-    with serving("--backend", engine.url, "--episodes", tmp_path / "store", "--episode-ttl", 3600) as server:
+    sql(own_store, "UPDATE episodes SET updated = updated - 7200 WHERE id != 'new'")
+    with serving("--backend", engine.url, "--episodes", own_store, "--episode-ttl", 3600) as server:
         eventually(lambda: [each["id"] for each in server.http.get("/episodes").json()["data"]] == ["new"])
         for name in "old", "finished":
             old = Rollout(server.http, engine, tokens, name)
@@ -98,8 +100,8 @@ def test_an_episode_without_a_change_for_its_ttl_is_removed(engine, tokens, tmp_
             old.turn(HELLO, answering("Hi."))
 
 
-def test_no_server_removes_an_episode_that_has_a_call_in_flight_on_another(engine, tokens, tmp_path):
-    flags = "--backend", engine.url, "--episodes", tmp_path / "store"
+def test_no_server_removes_an_episode_that_has_a_call_in_flight_on_another(engine, tokens, own_store):
+    flags = "--backend", engine.url, "--episodes", own_store
     script = Script(tokens(answering("Hi.")), gate=threading.Event())
     with serving(*flags) as server, serving(*flags, "--episode-ttl", 1) as sweeping, ThreadPoolExecutor() as pool:
         engine.play(script)
@@ -108,9 +110,9 @@ def test_no_server_removes_an_episode_that_has_a_call_in_flight_on_another(engin
         eventually(lambda: engine.requests)
         idle.put()
         eventually(lambda: sweeping.http.get(idle.url).status_code == 404)
-        with closing(sqlite3.connect(tmp_path / "store")) as connection:
-            lease = connection.execute("SELECT until FROM calls").fetchone()
-            eventually(lambda: connection.execute("SELECT until FROM calls").fetchone() > lease)
+        heartbeat = partial(sql, own_store, "SELECT seen FROM workers JOIN calls ON worker = workers.id")
+        (first,) = heartbeat()
+        eventually(lambda: heartbeat()[0] > first)
         script.gate.set()
         assert add_up(reply.result().text)["content"] == "Hi."
         eventually(lambda: sweeping.http.get(busy.url).status_code == 404)

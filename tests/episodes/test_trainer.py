@@ -2,16 +2,15 @@
 
 import json
 import socket
-import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import pytest
 
 from support.engine import Script, alternatives
 from support.episodes import HELLO, ROUTES, answering, calling
 from support.processes import eventually, run
+from support.stores import sql
 
 
 def error_of(response):
@@ -90,6 +89,7 @@ def test_finishing_can_be_repeated_and_keeps_what_it_does_not_give(rollout):
     rollout.sample(HELLO, answering("Hi."))
     wanted = {"id": rollout.id, "status": "finished", "reward": 0, "metadata": {"task": 7, "passed": False}}
     wanted |= {"settings": rollout.http.get(rollout.url).json()["settings"], "errors": []}
+    wanted |= {"group": None, "rewards": {}, "limit": None}
     assert rollout.finish(reward=0, metadata={"passed": False}).json() == wanted | {"samples": rollout.samples()}
     assert rollout.http.post(f"{rollout.url}/finish").json() == wanted | {"samples": rollout.samples()}
     assert rollout.finish(reward=2).json()["reward"] == 2
@@ -153,8 +153,7 @@ def test_only_the_trainer_opens_a_removed_episodes_id_again(rollout, is_finished
 def test_a_removed_episodes_id_is_free_after_a_day(rollout, store):
     rollout.put()
     rollout.http.delete(rollout.url)
-    with closing(sqlite3.connect(store)) as connection, connection:
-        connection.execute("UPDATE removed SET at = at - 24 * 3600 WHERE id = ?", [rollout.id])
+    sql(store, "UPDATE removed SET at = at - 24 * 3600 WHERE id = :id", id=rollout.id)
     rollout.turn(HELLO, answering("Hi."))
     assert rollout.shape() == [(1,)]
 
@@ -179,7 +178,13 @@ def test_an_episode_tells_its_settings_as_they_can_be_put(rollout):
     rollout.turn(HELLO, answering("Hi."))
     settings = rollout.http.get(rollout.url).json()["settings"]
     columns = {"top_logprobs": 2, "routed_experts": False, "sampling_mask": False}
-    assert settings == {"sampling": {"top_k": 3}, "columns": columns, "keep_reasoning": True}
+    assert settings == {
+        "sampling": {"top_k": 3},
+        "columns": columns,
+        "keep_reasoning": True,
+        "group": None,
+        "limits": {},
+    }
     assert rollout.put(**settings).status_code == 200
 
 
@@ -194,7 +199,9 @@ def test_a_reader_who_removes_each_page_misses_none(keeping):
     assert seen == names
 
 
-@pytest.mark.parametrize("query", ["limit=0", "limit=many", "status=open"])
+@pytest.mark.parametrize(
+    "query", ["limit=0", "limit=many", "status=done", "sort=id", "cursor=-1", "wait=1", "cursor=0&after=a", "group=%00"]
+)
 def test_a_bad_query_is_named(keeping, query):
     status, message = error_of(keeping.http.get(f"/episodes?{query}"))
     assert status == 400 and query.partition("=")[0] in message

@@ -17,8 +17,13 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def moe(moe_engine, home):
-    flags = "--episodes", home / "episodes.db", "--record", home / "recordings", "--resume-timeout", 30
+def moe_store(new_store):
+    return new_store()
+
+
+@pytest.fixture(scope="package")
+def moe(moe_engine, moe_store, home):
+    flags = "--episodes", moe_store, "--record", home / "recordings", "--resume-timeout", 30
     with serving("--backend", moe_engine.url, *flags) as server:
         yield server
 

@@ -1,8 +1,6 @@
 """An episode's columns, in JSON, in safetensors and in exported rows."""
 
 import json
-import sqlite3
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -13,6 +11,7 @@ from support.episodes import HELLO, Rollout, answering, calling
 from support.extras import extras_of
 from support.histories import say
 from support.processes import run
+from support.stores import sql
 
 COLUMNS = {"routed_experts": True, "sampling_mask": True, "top_logprobs": 2}
 NO_EXPERTS = [[0, 0], [0, 0]]
@@ -137,20 +136,19 @@ def test_an_unknown_format_finishes_nothing(rollout):
     assert rollout.http.get(rollout.url).json()["status"] == "open"
 
 
-def test_exported_rows_have_the_columns_or_empty_lists(branched, moe, moe_engine, tokens, home, tmp_path):
+def test_exported_rows_have_the_columns_or_empty_lists(branched, moe, moe_engine, tokens, moe_store, tmp_path):
     plain = Rollout(moe.http, moe_engine, tokens)
     plain.turn(HELLO, answering("one"))
-    assert run("episodes", home / "episodes.db", "--export", tmp_path / "rows").returncode == 0
+    assert run("episodes", moe_store, "--export", tmp_path / "rows").returncode == 0
     rows = {row["sample_id"]: row for row in map(json.loads, (tmp_path / "rows").read_text().splitlines())}
     for key in "routed_experts", "sampling_mask", "sampling_logprobs":
         assert rows[f"{branched.id}/1"][key] == branched.samples()[1][key]
         assert rows[f"{plain.id}/0"][key] == []
 
 
-@pytest.mark.parametrize("damage", ["DELETE FROM arrays", "UPDATE arrays SET bytes = x'01'"])
-def test_a_damaged_column_is_an_error(rollout, home, damage):
+@pytest.mark.parametrize("damage", ["DELETE FROM arrays", "UPDATE arrays SET bytes = :short"])
+def test_a_damaged_column_is_an_error(rollout, moe_store, damage):
     rollout.turn(HELLO, answering("one"))
-    with closing(sqlite3.connect(home / "episodes.db")) as connection, connection:
-        connection.execute(f"{damage} WHERE turn = (SELECT max(key) FROM turns)")
+    sql(moe_store, f"{damage} WHERE turn = (SELECT max(key) FROM turns)", short=b"1")
     assert "damaged" in rollout.http.get(rollout.url).json()["error"]["message"]
     rollout.http.delete(rollout.url).raise_for_status()

@@ -36,8 +36,8 @@ def seeing(running_engine, encode):
 
 
 @pytest.fixture(scope="package")
-def image_store(tmp_path_factory):
-    return tmp_path_factory.mktemp("store") / "episodes.db"
+def image_store(new_store):
+    return new_store()
 
 
 @pytest.fixture(scope="package")

@@ -1,8 +1,6 @@
 """The sixth law over images, and what the store keeps of them."""
 
 import json
-import sqlite3
-from contextlib import closing
 
 import pytest
 from safetensors.numpy import load
@@ -11,6 +9,7 @@ from support.engine import Script
 from support.episodes import ROUTES, Rollout
 from support.frontend import in_this_process
 from support.processes import HELLO, run
+from support.stores import sql
 from support.vision import PAD, asking, parts, picture, png, tokens_of
 
 ONE, TWO = picture(64), picture(96)
@@ -112,8 +111,7 @@ def test_a_web_url_is_refused_whatever_the_flag(rollout, seeing, tmp_path):
 
 def test_an_image_is_stored_once_and_goes_with_its_last_episode(new_rollout, image_store):
     def copies():
-        with closing(sqlite3.connect(image_store)) as store:
-            return store.execute("SELECT count(*) FROM images WHERE bytes = ?", [png(80)]).fetchone()[0]
+        return len(sql(image_store, "SELECT 1 FROM images WHERE bytes = :png", png=png(80)))
 
     rollouts = [new_rollout(), new_rollout()]
     for each in rollouts:

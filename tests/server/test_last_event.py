@@ -10,8 +10,8 @@ import pytest
 from support.engine import Engine, Script, breaking
 from support.frontend import ApiError
 from support.processes import HELLO, KEEP_ALL, add_up, eventually, run, serving
+from tokenkeep_frontend.engines import aborting
 from tokenkeep_frontend.engines.sglang.engine import SglangEngine
-from tokenkeep_frontend.generation import aborting
 from tokenkeep_frontend.settings import EngineSettings
 
 TRUE = [("old", 0, 1), ("new", 1, 3)]

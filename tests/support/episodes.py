@@ -197,7 +197,7 @@ def as_in_format_1(value):
     if not isinstance(value, dict):
         return value
     assert value.get("sampling") is None, "nothing is known of it"
-    added = "settings", "sampling", "labels", "errors", "role", "agent", "sample"
+    added = "settings", "sampling", "labels", "errors", "role", "agent", "sample", "group", "rewards", "limit"
     return {key: as_in_format_1(each) for key, each in value.items() if key not in added}
 
 

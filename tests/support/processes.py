@@ -126,12 +126,16 @@ class Server:
 
 @contextmanager
 def serving(*flags, **options):
+    is_keyless = "--trainer-key" not in flags and any("postgresql://" in str(flag) for flag in flags)
+    flags += ("--trainer-key", "t") if is_keyless else ()
     with background([*COMMAND, "serve", "--port", 0, *flags], **options) as process:
         port = wait_until_up(process, lambda: re.search(r"Serving +http://\S+:(\d+)/v1", process.log()))[1]
         server = Server(process, f"http://127.0.0.1:{port}")
         if named := re.search(r"Trainer key in (.+)", process.log()):
             server.key_file = Path(named[1])
             server.http.headers["authorization"] = f"Bearer {server.key_file.read_text(encoding='utf-8-sig').strip()}"
+        if is_keyless:
+            server.http.headers["authorization"] = "Bearer t"
         with server.http:
             yield server
         if "openai" in vars(server):

@@ -12,29 +12,39 @@ from msgspec.json import encode
 
 from ..episodes.as_json import describe
 from ..episodes.export import rows_of
+from ..episodes.opening import name_of, open_database, open_store
+from ..episodes.records import Selection
 from ..episodes.roles import lines_of
-from ..episodes.sqlite.database import is_database
-from ..episodes.sqlite.store import SqliteStore
+from ..episodes.sql.copying import copy
+from ..episodes.sql.sqlite.file import is_database
 from ..episodes.store import Store
 from ..episodes.tree import Outline
-from ..errors import ApiError, CommandError
+from ..errors import ApiError, CommandError, or_fail
 from ..pacing.pieces import pieces_of
 from ..terminal import printable, printable_json
 
 
 def episodes(
-    path: Annotated[Path, typer.Argument(help="The file of `serve --episodes`, even while it is written.")],
+    location: Annotated[
+        str, typer.Argument(metavar="STORE", help="The file or URL of `serve --episodes`, even while it is written.")
+    ],
     export: Annotated[Path | None, typer.Option(help="Write the samples to this file, as JSON Lines.")] = None,
+    copy_to: Annotated[
+        str | None, typer.Option(metavar="STORE", help="Copy it whole to this file or URL, which has no episodes.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each, for scripts.")] = False,
 ) -> None:
-    """List the episodes in a store, or export their samples."""
-    if export and as_json:
-        raise CommandError("--json is for the list, which --export does not print")
-    with reading(path) as store:
+    """List the episodes in a store, export their samples, or copy the store."""
+    if sum(map(bool, (export, copy_to, as_json))) > 1:
+        raise CommandError("give only one of --export, --copy-to and --json, which is for the list")
+    if copy_to:
+        print(printable(_copy(location, copy_to)))
+        return
+    with reading(location) as store:
         if export:
             print(printable(_export(store, export)))
             return
-        outlines = filter(None, (store.outline(each.id) for each in store.page()))
+        outlines = filter(None, (store.outline(each.id) for each in store.page(Selection())))
         summaries = list(map(_summary, outlines))
     if as_json:
         for summary in summaries:
@@ -44,19 +54,28 @@ def episodes(
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[Store]:
+def reading(location: str) -> Iterator[Store]:
     try:
-        with closing(SqliteStore(path, writable=False)) as store:
+        with closing(open_store(location, writable=False)) as store:
             yield store
     except ApiError as error:
-        raise CommandError(f"{path}: {error.message}") from None
+        raise CommandError(f"{name_of(location)}: {error.message}") from None
+
+
+def _copy(source: str, target: str) -> str:
+    with (
+        or_fail("nothing was copied", ApiError),
+        closing(open_database(source, writable=False)) as reading,
+        closing(open_database(target, writable=True)) as writing,
+    ):
+        return f"Copied {copy(reading, writing):,} episodes to {name_of(target)}."
 
 
 def _export(store: Store, target: Path) -> str:
     """The file appears whole or not at all."""
     if is_database(target) or (target.exists() and not target.is_file()):
         raise CommandError(f"--export would replace {target}, which is not a file of rows")
-    found, count = store.page(), 0
+    found, count = store.page(Selection()), 0
     try:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as folder:
             draft = Path(folder, "rows")
@@ -75,7 +94,7 @@ def _summary(outline: Outline) -> dict[str, Any]:
     lines = lines_of(outline)
     figures = {
         "turns": len(outline.positions),
-        "sampled_tokens": outline.sampled_tokens,
+        "sampled_tokens": outline.episode.sampled_tokens,
         "roles": dict(Counter(line.role for line in lines).most_common()),
         "agents": list(dict.fromkeys(line.agent for line in lines if line.agent)),
         "branches": dict(Counter(line.branch.reason for line in lines if line.branch).most_common()),

@@ -8,7 +8,9 @@ import typer
 from msgspec.json import encode
 
 from ..episodes.as_json import episode_as_json
-from ..episodes.sqlite.database import is_database
+from ..episodes.opening import is_url
+from ..episodes.records import Selection
+from ..episodes.sql.sqlite.file import is_database
 from ..episodes.store import not_found
 from ..errors import CommandError
 from ..files import is_recording, parse_saved, read_text, write_file
@@ -35,8 +37,9 @@ def _option(name: str, metavar: str | None, panel: str, help: str) -> Any:
 
 
 def inspect(
-    file: Annotated[
-        Path | None, typer.Argument(help="A saved reply or stream, a recording, rows, or a store of episodes.")
+    location: Annotated[
+        str | None,
+        typer.Argument(metavar="FILE", help="A saved reply or stream, a recording, rows, or a store of episodes."),
     ] = None,
     url: Annotated[
         str | None, _option("--url", "URL", _SERVER, "The server, for chat; or a route such as /v1/responses.")
@@ -61,6 +64,7 @@ def inspect(
 
     Exits 1 if there are findings, and 2 if the reply cannot be read.
     """
+    file = Path(location) if location else None
     _check_outputs(file, save, html)
     if url and not (file or episode or sample or trust_remote_code):
         source = url.rpartition("@")[2]
@@ -69,12 +73,12 @@ def inspect(
         more = json_object("--fields", fields)
         server = ServerClient(url, api_key, model or more.get("model"))
         received = server.ask(server.request(prompt or _PROMPT, more, stream=not no_stream), source, save)
-    elif not file or any((url, prompt, no_stream, fields, api_key, save)):
+    elif not (location and file) or any((url, prompt, no_stream, fields, api_key, save)):
         raise CommandError("give either a file, or --url and the options that go with it")
-    elif episode or is_database(file):
+    elif episode or is_url(location) or is_database(file):
         if sample or model:
             raise CommandError("--sample and --model do not apply to a store of episodes")
-        _inspect_episode(file, episode, html, as_json=as_json)
+        _inspect_episode(location, episode, html, as_json=as_json)
         return
     else:
         received, source = _read(file, sample)
@@ -103,10 +107,10 @@ def _read(file: Path, sample: str | None) -> tuple[Received, str]:
     return read_row(saved.documents[0], source) if is_row(saved.documents[0]) else read_reply(saved, source), source
 
 
-def _inspect_episode(file: Path, episode: str | None, html: Path | None, *, as_json: bool) -> None:
-    with reading(file) as store:
+def _inspect_episode(location: str, episode: str | None, html: Path | None, *, as_json: bool) -> None:
+    with reading(location) as store:
         if episode is None:
-            found = store.page(limit=2)
+            found = store.page(Selection(), limit=2)
             if len(found) != 1:
                 raise CommandError("choose one with --episode ID; `tokenkeep episodes` lists those that there are")
             episode = found[0].id

@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+from ..episodes.opening import is_url
 from ..errors import CommandError
 from ..settings import EngineSettings, ModelSettings, ServerSettings, Settings
 from . import flags
@@ -60,7 +61,9 @@ def serve(
     ] = _SERVER.drain_timeout,
     record: Annotated[str | None, flag("--record", "Server", "Write each request to a file in this folder.")] = None,
     replay: Annotated[str | None, flag("--replay", "Server", "Answer from this folder's recordings alone.")] = None,
-    episodes: Annotated[str | None, flag("--episodes", "Episodes", "Keep episodes in this SQLite file.")] = None,
+    episodes: Annotated[
+        str | None, flag("--episodes", "Episodes", "Keep episodes in this SQLite file, or at this postgresql:// URL.")
+    ] = None,
     trainer_key: Annotated[
         str | None, flag("--trainer-key", "Episodes", "Opens, reads, finishes and removes them. Default: in PATH.key.")
     ] = None,
@@ -80,6 +83,8 @@ def serve(
             raise CommandError(f"{name} is empty")
     if (trainer_key or episode_ttl) and not episodes:
         raise CommandError("--trainer-key and --episode-ttl need --episodes")
+    if episodes and is_url(episodes) and not trainer_key:
+        raise CommandError("a store in PostgreSQL needs --trainer-key, the same on every host")
     if trainer_key and api_key and trainer_key.strip() == api_key.strip():
         raise CommandError("--trainer-key must differ from --api-key, which the harness has")
     from ..server.run import serve as run

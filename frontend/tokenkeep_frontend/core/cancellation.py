@@ -7,7 +7,11 @@ from threading import Event
 abandoned: ContextVar[Event | None] = ContextVar("abandoned", default=None)
 
 
-def stop_if_abandoned() -> None:
+def is_abandoned() -> bool:
     event = abandoned.get()
-    if event and event.is_set():
+    return event is not None and event.is_set()
+
+
+def stop_if_abandoned() -> None:
+    if is_abandoned():
         raise CancelledError

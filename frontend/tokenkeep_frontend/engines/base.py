@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from tokenkeep import Completion, Step
 from tokenkeep.columns import Columns
@@ -60,6 +61,10 @@ class Sampling(Struct, frozen=True, kw_only=True):
     def distribution(self) -> dict[str, float]:
         """Those of `DISTRIBUTION` that are set."""
         return {name: getattr(self, name) for name in DISTRIBUTION if getattr(self, name) is not None}
+
+    def at_most(self, tokens: int) -> "Sampling":
+        max_tokens = tokens if self.max_tokens is None else min(self.max_tokens, tokens)
+        return replace(self, max_tokens=max_tokens, min_tokens=min(self.min_tokens, max_tokens))
 
     def given(self) -> dict[str, Any]:
         """Those, and the ones that are off unless they are set."""
@@ -273,16 +278,17 @@ class Load(Struct, frozen=True):
     """How one engine took new weights."""
 
     engine: str
-    outcome: Literal["loaded", "refused", "unknown"]
-    """One that refused still has its old weights, whole."""
+    outcome: Literal["loaded", "refused", "unreachable", "unknown"]
+    """One that refused, or was unreachable, still has its old weights, whole."""
     problem: str = ""
 
 
 class Sink(Protocol):
     """Where an engine pushes a job's steps."""
 
-    finished: bool
-    """No more are wanted. A stop string brings this about before the engine's own finish."""
+    @property
+    def finished(self) -> bool:
+        """No more are wanted. A stop string brings this about before the engine's own finish."""
 
     def push(self, step: Step) -> bool:
         """Returns whether the next step may follow at once. If not, and it is not finished, await `drain`."""
@@ -292,12 +298,18 @@ class Sink(Protocol):
 
     async def drain(self) -> None: ...
 
+    def interrupt(self) -> bool:
+        """A pause begins. Returns whether the job may be aborted, since another can go on from there."""
+
 
 class Engine:
     """Its failures are `ApiError`s, which say whether to try again. `str` describes it.
 
     The defaults are for an engine in this process.
     """
+
+    is_shared = False
+    """Whether all workers reach the same one."""
 
     async def generate(self, job: Job, sink: Sink) -> None:
         """Push steps until the sink is finished. However this ends, cancelled too, the engine stops generating."""
@@ -360,3 +372,6 @@ class _MetaSink(Struct):
 
     async def drain(self) -> None:
         """It is never full."""
+
+    def interrupt(self) -> bool:
+        return False

@@ -18,6 +18,7 @@ from ..model.model import Model
 from ..settings import DEFAULT_MODEL, EngineSettings, ModelSettings
 from ..terminal import printable
 from .base import Engine, EngineFacts
+from .gate import Gate
 from .image_tokens import ImageMeter
 from .probe import Probe
 from .retries import Retries, TimedRetries
@@ -34,6 +35,8 @@ _RECHECK_SECONDS = 10  # no engine loads another model in less
 class Service:
     def __init__(self, engine: Engine, settings: ModelSettings, model: Model | None, resume_timeout: float = 0) -> None:
         self.engine = engine
+        self.gate = Gate(engine)
+        """Where a server's jobs go."""
         self.model = model
         self.facts: EngineFacts | None = None
         """None while the engine is not known to have our tokenizer. Nothing is generated then."""
@@ -48,7 +51,7 @@ class Service:
         self._settings = settings
         self._identity = Probe(self._check_identity)
         self._health = Probe(engine.health)
-        self._meter = ImageMeter(engine)
+        self._meter = ImageMeter(self.gate)
         self._rechecks: asyncio.Task[None] | None = None
 
     @staticmethod

@@ -10,7 +10,15 @@ from .tree import Tree
 
 
 def describe(episode: Episode) -> dict[str, Any]:
-    return {"id": episode.id, "status": episode.status, "reward": episode.reward, "metadata": episode.metadata}
+    return {
+        "id": episode.id,
+        "status": episode.status,
+        "group": episode.settings.group,
+        "reward": episode.reward,
+        "rewards": episode.rewards,
+        "limit": episode.limit,
+        "metadata": episode.metadata,
+    }
 
 
 def describe_fully(tree: Tree) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 import numpy as np
@@ -73,6 +73,11 @@ def refuse_web_images(messages: Iterable[Message]) -> None:
             raise bad_request(image.where, "an episode keeps each image's bytes: send a data: URL, not a web URL")
 
 
+def _cache_key(episode: Episode, turn: int | str) -> Hashable:
+    """A database that is made anew under a running server uses its keys again."""
+    return Lineage, episode.key, episode.created, turn
+
+
 class Continuation:
     def __init__(
         self, store: Store, episode: Episode | None, model: Model, ask: Ask, named: int | None, agent: str | None
@@ -96,8 +101,7 @@ class Continuation:
             self._warnings = [*self._warnings, *self._unknown_calls(store, episode)]
         parent = self._match.parent
         if episode and parent:
-            # Another worker may have made it. Once a turn is continued, few requests want it again.
-            self._lineage = model.cache.take((Lineage, episode.key, parent.key)) or store.lineage(episode, parent.key)
+            self._lineage = self._lineage_of(store, episode, parent.key)
         self._began = max(time.time_ns(), parent.origin.began + 1 if parent else 0)  # clocks can be set back
 
     def made(self, make: Callable[[Conversation], Result]) -> Result:
@@ -160,7 +164,19 @@ class Continuation:
         turn = new.turns[0]
         ids = plan.prompts[0].packed + pack(turn.tokens.ids.tobytes())
         rows = self._lineage.expert_rows + len(turn.arrays.get("experts", ()))
-        self._model.cache.put((Lineage, episode.key, keys[0]), Lineage(ids, rows), sys.getsizeof(ids))
+        self._model.cache.put(_cache_key(episode, keys[0]), Lineage(ids, rows), sys.getsizeof(ids))
+        self._model.cache.put(_cache_key(episode, "latest"), keys[0], 0)
+
+    def _lineage_of(self, store: Store, episode: Episode, turn: int) -> Lineage:
+        """Once a turn is continued, few requests want it again, so it leaves the cache."""
+        cache = self._model.cache
+        lineage: Lineage | None = cache.take(_cache_key(episode, turn))
+        if lineage:
+            return lineage
+        # Other workers may have made the turns since this one's latest.
+        latest = cache.take(_cache_key(episode, "latest"))
+        known = cache.take(_cache_key(episode, latest))
+        return store.lineage(episode, turn, (latest, known) if known else None)
 
     def _unknown_calls(self, store: Store, episode: Episode) -> list[Notice]:
         """Those before the parent's reply were looked for when it was made."""

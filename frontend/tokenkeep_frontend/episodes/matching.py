@@ -66,7 +66,7 @@ class Matcher:
     def _deepest(self, store: Store, episode: Episode) -> Match:
         cause = None
         for index, clues, found in self._candidates(store, episode):
-            twins = _twins(store, episode, clues, found)
+            twins = _twins(clues, found)
             if self._conversation.continue_final_message and index == len(self.history.messages) - 1:
                 twins = [node for node in twins if self._asks_for_the_rest(node)]
             origins = {node.origin.id: node.origin for node in twins}
@@ -153,12 +153,12 @@ class Matcher:
         return None
 
 
-def _twins(store: Store, episode: Episode, clues: _Clues, found: dict[bytes, list[Node]]) -> list[Node]:
+def _twins(clues: _Clues, found: dict[bytes, list[Node]]) -> list[Node]:
     """The turns that a reply may stand for."""
     by_ids = found.get(clues.by_ids, [])
     as_spelled = found.get(clues.whole, [])
     # Once a turn has come back, that spelling is its alias, and any other is an edit of the past.
-    if len(by_ids) == 1 and by_ids[0] not in as_spelled and not store.is_continued(episode, by_ids[0].key):
+    if len(by_ids) == 1 and by_ids[0] not in as_spelled and not by_ids[0].is_continued:
         return by_ids
     stopped = [node for node in found.get(clues.through_stop, ()) if clues.through_stop in node.answer.with_stop]
     return as_spelled or stopped

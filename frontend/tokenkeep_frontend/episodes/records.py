@@ -24,10 +24,26 @@ class Columns(Struct, frozen=True, forbid_unknown_fields=True):
         return [SamplingMask()] if self.sampling_mask else []
 
 
+Count = Annotated[int, Meta(ge=1, le=1 << 53)]
+Reward = Annotated[float, Meta(gt=-1e308, lt=1e308)]
+Limit = Literal["turns", "tokens", "context"]
+Status = Literal["open", "finished"]
+
+
+class Limits(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    turns: Count | None = None
+    tokens: Count | None = None
+    """Sampled, in all."""
+    context: Count | None = None
+    """For a prompt and its output together."""
+
+
 class Settings(Struct, frozen=True, kw_only=True):
     sampling: dict[str, Any] = {}
     columns: Columns = Columns()
     keep_reasoning: bool = True
+    group: str | None = None
+    limits: Limits = Limits()
 
 
 class Episode(Struct, frozen=True):
@@ -36,14 +52,40 @@ class Episode(Struct, frozen=True):
     id: str
     created: float
     updated: float
-    status: Literal["open", "finished"]
+    status: Status
+    finished: int | None
+    """Its place in the order that episodes finished in, from 1."""
     reward: float | None
-    metadata: Any
-    settings: Settings
+    limit: Limit | None
+    """The one that its harness was last refused by."""
+    turns: int
+    sampled_tokens: int
     vocabulary: int | None
     """The fingerprint of the one that its tokens are from."""
     format: int
     """The store's, when the episode was opened."""
+    rewards: dict[str, float]
+    settings: Settings
+    metadata: Any
+
+
+class Verdict(Struct, frozen=True, forbid_unknown_fields=True):
+    """What a trainer finishes an episode with."""
+
+    reward: Reward | None = None
+    rewards: dict[str, Reward] = {}
+    metadata: Any = None
+
+
+class Selection(Struct, frozen=True, kw_only=True):
+    """Which episodes to list."""
+
+    group: str | None = None
+    status: Status | None = None
+    after: str = ""
+    """They come in the order of their IDs, so that a reader who removes what it has read misses none."""
+    cursor: int | None = None
+    """With this, they are those that finished after so many had, in that order."""
 
 
 class Origin(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -120,6 +162,8 @@ class Node(Struct, frozen=True):
     origin: Origin
     agent: str | None
     answer: Answer
+    is_continued: bool
+    """Whether it is the parent of a stored turn."""
 
 
 class Tokens(Struct, frozen=True, kw_only=True):
@@ -192,6 +236,13 @@ class NewTurns(NamedTuple):
     turns: list[NewTurn]
 
 
+class Demand(NamedTuple):
+    """The most that a call asks to have sampled."""
+
+    choices: int
+    max_tokens: int | None
+
+
 class Call(NamedTuple):
     """A harness's request to generate."""
 
@@ -203,6 +254,7 @@ class Call(NamedTuple):
     idempotency_key: bytes = b""
     is_retry: bool = False
     """By its SDK's count."""
+    demand: Demand = Demand(1, None)
 
 
 class Error(Struct, frozen=True):
@@ -221,6 +273,8 @@ class FailedCall(NamedTuple):
     error: Error
     opens: bool
     """Whether it opens its episode, if there is none."""
+    limit: Limit | None = None
+    """The one that refused it."""
 
 
 class Attempt(NamedTuple):
@@ -228,3 +282,11 @@ class Attempt(NamedTuple):
 
     id: str
     is_answered: bool
+
+
+class Begun(NamedTuple):
+    episode: Episode
+    repeats: str | None
+    """The ID of the request whose reply the call asks for again."""
+    must_wait: bool
+    """For a call in flight, which has its key or may use up a limit. It has then not begun, and is to ask again."""

@@ -5,7 +5,7 @@ rendered and no sample is made while a transaction lasts. Failures are `ApiError
 """
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from typing import Any, Protocol
 
@@ -15,31 +15,51 @@ from tokenkeep import Vocabulary
 
 from ..core.messages import Message
 from ..errors import ApiError
-from .records import Attempt, Call, Episode, FailedCall, Lineage, NewTurns, Node, Settings, StoredReply, StoredTurn
+from .control import Control, Worker
+from .records import (
+    Begun,
+    Call,
+    Episode,
+    FailedCall,
+    Lineage,
+    NewTurns,
+    Node,
+    Selection,
+    Settings,
+    StoredReply,
+    StoredTurn,
+    Verdict,
+)
 from .tree import Nearest, Outline, Tree
 
 LEASE_SECONDS = 15
-"""A call is in flight for so long after its worker last said so, since one that dies cannot say that it has ended."""
+"""A call is in flight for so long after its worker's last heartbeat, since a dead worker cannot end it."""
 KEPT_ERRORS = 20
 """For each episode."""
 
 
 class Store(Protocol):
+    """Each worker opens its own."""
+
+    writers: int
+    """How many threads can write at once."""
+
     # For a trainer
 
-    def put(self, episode_id: str, settings: Settings, metadata: Any) -> None:
-        """Opens an episode. Once it has turns, it cannot be opened under other settings."""
+    def put(self, episode_id: str, settings: Settings, metadata: Any, *, opens: bool) -> Episode:
+        """Once it has turns, it cannot have other settings. If there is none, this is a 404 unless it `opens` one."""
 
-    def finish(self, episode_id: str, reward: float | None, metadata: Any) -> None:
-        """What is not given stays. The keys of an object of metadata are added to those that there are."""
+    def finish(self, episode_id: str, verdict: Verdict) -> None:
+        """What is not given stays. Named rewards, and the keys of an object of metadata, are added to the earlier."""
 
     def delete(self, episode_id: str) -> None: ...
 
     def expire_oldest(self, ttl: float) -> bool:
         """One only, so that turns wait briefly. Returns whether there was one."""
 
-    def page(self, after: str = "", limit: int | None = None) -> list[Episode]:
-        """In the order of their IDs, so that a reader who removes what it has read misses none."""
+    def page(self, selection: Selection, limit: int | None = None) -> list[Episode]: ...
+
+    def count_open(self) -> int: ...
 
     def outline(self, episode_id: str) -> Outline | None: ...
 
@@ -53,17 +73,11 @@ class Store(Protocol):
     def joinable(self, episode_id: str, arrived: float) -> Episode | None:
         """The episode that a call would join, or None if it would open one. Raises if it would get a 410."""
 
-    def begin(self, call: Call, *, opens: bool) -> tuple[Episode, Attempt | None] | None:
-        """The call's episode, and the attempt that it repeats. None if there is no episode, unless it `opens` one.
-
-        If that attempt is still in flight, the call has not begun, and is to ask again.
-        """
+    def begin(self, call: Call, *, opens: bool) -> Begun | None:
+        """None if there is no episode, unless it `opens` one."""
 
     def answering(self, episode: Episode, digests: Sequence[bytes], tools: bytes) -> dict[bytes, list[Node]]:
         """For each digest, the turns with these tools whose answers have it, or that have it as an alias."""
-
-    def is_continued(self, episode: Episode, turn: int) -> bool:
-        """Whether it is the parent of a stored turn."""
 
     def issued(self, episode: Episode, call_ids: Collection[str]) -> set[str]:
         """Those that the calls of its turns have."""
@@ -80,7 +94,8 @@ class Store(Protocol):
     def ancestry(self, episode: Episode, turn: int) -> list[Node]:
         """From its root through this turn."""
 
-    def lineage(self, episode: Episode, turn: int) -> Lineage: ...
+    def lineage(self, episode: Episode, turn: int, known: tuple[int, Lineage] | None = None) -> Lineage:
+        """If the turn whose lineage is `known` is one of its ancestors, only the later tokens are read."""
 
     def messages_through(self, episode: Episode, turn: int) -> list[Message]: ...
 
@@ -89,8 +104,8 @@ class Store(Protocol):
 
     # For a worker
 
-    def report(self, in_flight: Collection[str], ended: Collection[str]) -> None:
-        """The IDs of its calls."""
+    def end(self, call_ids: Collection[str]) -> None:
+        """Calls that have ended without a turn."""
 
     def add_errors(self, failed: Sequence[FailedCall]) -> None:
         """Each episode keeps its latest, and each call's once. One that has ended stays as it is."""
@@ -100,7 +115,23 @@ class Store(Protocol):
 
     def still_open(self, keys: Collection[int]) -> set[int]: ...
 
+    def heartbeat(self, state: Worker) -> None: ...
+
+    def leave(self) -> None:
+        """This worker has stopped, so that nothing waits for it."""
+
     def close(self) -> None: ...
+
+    # For the run as a whole
+
+    def control(self) -> tuple[Control, int]:
+        """And how many episodes have ever ended with a call in flight."""
+
+    def workers(self) -> tuple[Control, list[Worker]]:
+        """Those that have not been silent for `SILENT_SECONDS`."""
+
+    def change_control(self, change: Callable[[Control, list[Worker]], Control]) -> Control:
+        """`change` is given what `workers` gives, but for this worker. No other change comes between."""
 
 
 def not_found(episode_id: str) -> ApiError:

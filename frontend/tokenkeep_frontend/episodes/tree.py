@@ -14,7 +14,6 @@ class Outline:
     episode: Episode
     positions: list[tuple[int, Position, bytes]]
     """Each turn's key, position and answer's digest, in the order that they began."""
-    sampled_tokens: int
     has_images: bool
     errors: list[Error]
     """The latest, in the order that they came."""

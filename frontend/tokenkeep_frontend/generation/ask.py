@@ -38,6 +38,8 @@ class Ask(Struct, frozen=True, kw_only=True):
     """Reasoning cannot be cut at a count without putting tokens in the model's mouth, so more is only warned of."""
     lowers_max_tokens: bool = False
     """To what fits the context, where more would be an error."""
+    context_limit: int | None = None
+    """An episode's, for a prompt and its output together. `max_tokens` is lowered to fit it."""
     constrains_free_calls: bool = True
     """Whether `strict` tools, `allowed_tools` and a limit of one call bring a grammar. A forced call always does."""
     stream: bool = False

@@ -16,13 +16,16 @@ _STARTED_AT_ONCE = 16
 
 
 class Generation:
-    def __init__(self, plan: Plan, new_retries: Callable[[], Retries] | None = None) -> None:
-        """With `new_retries`, a choice is resumed after a break."""
+    def __init__(
+        self, plan: Plan, new_retries: Callable[[], Retries] | None = None, *, has_trainer: bool = False
+    ) -> None:
+        """With `new_retries`, a choice is resumed after a break. A trainer can pause it, and abort it."""
         self.plan = plan
         self.choices = [Choice(plan, index) for index in plan.choices]
         self.aborts = {routing.rid: asyncio.Event() for routing in plan.ask.routing if routing.rid}
         """By the client's own IDs. Setting one ends its choices with the tokens so far."""
         self._new_retries = new_retries
+        self._trainers_abort = asyncio.Event() if has_trainer else None
 
     @property
     def turns(self) -> list[Turn]:
@@ -32,6 +35,11 @@ class Generation:
     @property
     def resumes(self) -> int:
         return sum(choice.resumes for choice in self.choices)
+
+    def abort(self) -> None:
+        """For the trainer. Every choice ends with its tokens so far."""
+        for event in filter(None, (self._trainers_abort, *self.aborts.values())):
+            event.set()
 
     def report(self, choice: int) -> Report:
         return self.choices[choice].report
@@ -63,8 +71,8 @@ class Generation:
         return self.turns
 
     async def _run_choice(self, choice: Choice, engine: Engine, listener: Listener | None, watch: Watch | None) -> None:
-        abort = self.aborts.get(self.plan.routing(choice.index).rid or "")
-        if self._new_retries:
+        abort = self.aborts.get(self.plan.routing(choice.index).rid or "", self._trainers_abort)
+        if self._new_retries or self._trainers_abort:
             sink: ChoiceSink = ResumingSink(choice, listener, watch, abort, self._new_retries)
         else:
             sink = ChoiceSink(choice, listener, watch, abort)

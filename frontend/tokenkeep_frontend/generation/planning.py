@@ -35,6 +35,10 @@ def make_plan(model: Model, ask: Ask, plan_id: str | None = None, created: int |
         options = _chat_options(model, ask, ask.source)
         prompt, warnings, images = model.prompts.build(ask.source, model.capacity)
         warnings = [*warnings, *ask.source.warnings, *_unknown_formats(model, ask.source)]
+        if ask.context_limit and len(prompt) >= ask.context_limit:
+            raise TooLong(len(prompt), ask.context_limit, 1)
+        if ask.context_limit:
+            sampling = sampling.at_most(ask.context_limit - len(prompt))
         if ask.lowers_max_tokens and sampling.max_tokens and model.capacity:
             is_cut_to_context = len(prompt) + sampling.max_tokens > model.capacity
             sampling = replace(sampling, max_tokens=max(1, min(sampling.max_tokens, model.capacity - len(prompt))))

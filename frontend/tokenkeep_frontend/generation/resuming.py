@@ -1,4 +1,4 @@
-"""Going on after an engine's abort or failure. The choice, and a recording, get the steps of one unbroken job."""
+"""Going on after a pause or an engine's failure. The choice, and a recording, get the steps of one unbroken job."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,10 +6,10 @@ from typing import Any
 
 from tokenkeep import Step
 
+from ..engines.aborting import unless_asked
 from ..engines.base import Engine, Job, meta_of
 from ..engines.retries import Retries
 from ..errors import ApiError, engine_aborted
-from .aborting import unless_asked
 from .choice import Choice
 from .plan import penalties_in
 from .sink import ChoiceSink, Listener, Watch
@@ -24,8 +24,9 @@ class ResumingSink(ChoiceSink):
         listener: Listener | None,
         watch: Watch | None,
         abort: asyncio.Event | None,
-        new_retries: Callable[[], Retries],
+        new_retries: Callable[[], Retries] | None,
     ) -> None:
+        """Without `new_retries`, it goes on only after a pause."""
         super().__init__(choice, listener, self._hold if watch else None, abort)
         self._late_watch = watch
         self._held: list[Step] = []
@@ -33,6 +34,8 @@ class ResumingSink(ChoiceSink):
         self._new_retries = new_retries
         self._seam = 0
         """How many tokens earlier jobs generated."""
+        self._is_interrupted = False
+        """A pause is ending the present job."""
 
     async def fill(self, engine: Engine) -> None:
         retries = None
@@ -41,6 +44,11 @@ class ResumingSink(ChoiceSink):
                 self._prepare_to_resume(error)
                 if self._choice.is_at_limit and not self._choice.job_for_experts():
                     continue
+                if self._is_interrupted:  # the next job waits at the gate
+                    retries, self._seam = None, self._choice.received_tokens
+                    await self.drain()
+                    continue
+                assert self._new_retries
                 if retries is None or self._choice.received_tokens > self._seam:
                     retries = self._new_retries()
                     self._choice.resumes += 1
@@ -52,9 +60,24 @@ class ResumingSink(ChoiceSink):
         finally:
             self._release()
 
+    def interrupt(self) -> bool:
+        """A job that only fetches experts, or whose output a stop string has ended, is nearly done."""
+        choice = self._choice
+        is_nearly_done = choice.held is not None or choice.is_at_limit
+        self._is_interrupted = not is_nearly_done and not (self._has_delivered() and choice.obstacle())
+        if self._will_start_again():
+            choice.plain = None
+        return self._is_interrupted
+
     def push(self, step: Step) -> bool:
+        if self._will_start_again():
+            if step.finish:
+                raise engine_aborted()
+            return True
         if self._seam:
             self._join(step)
+        if not self._may_resume():
+            return self._pass_on(step)
         if step.finish == "abort" and self._choice.awaits_experts and not (_has_experts(step) or self._is_asked()):
             raise engine_aborted()  # it was back in the engine's queue, which keeps none
         if step.finish == "abort" and not self._ends_at_abort():
@@ -79,13 +102,14 @@ class ResumingSink(ChoiceSink):
 
     async def _try(self, engine: Engine) -> ApiError | None:
         """Returns the failure, if trying again may help."""
+        self._is_interrupted = False
         try:
             if job := self._choice.job_for_experts():
                 await self._fetch_experts(engine, job)
             else:
                 await super().fill(engine)
         except ApiError as error:
-            if not error.retryable:
+            if not error.retryable or not self._may_resume():
                 raise
             return error
         return None
@@ -106,7 +130,8 @@ class ResumingSink(ChoiceSink):
             step.finish = None
         # Under a grammar, tokens that a stream delivered now would be all that kept the choice from starting again.
         in_the_way = self._plan.sampling.grammar and self._listener and not self._has_delivered()
-        if step.finish or ((len(step.ids) or _has_experts(step)) and not in_the_way):
+        has_versions = step.weight_versions and self._choice.received_tokens > self._seam
+        if step.finish or ((len(step.ids) or _has_experts(step) or has_versions) and not in_the_way):
             self._pass_on(step)
         if not self.finished:
             raise engine_aborted()
@@ -140,6 +165,20 @@ class ResumingSink(ChoiceSink):
     @property
     def _resumed_tokens(self) -> int:
         return len(self._plan.ask.resume_ids) + self._seam
+
+    def _may_resume(self) -> bool:
+        return self._is_interrupted or self._new_retries is not None
+
+    def _will_start_again(self) -> bool:
+        """After a pause, a stream under a grammar has to. So it must deliver nothing that it samples meanwhile."""
+        is_bound = self._plan.sampling.grammar is not None and self._listener is not None
+        return self._is_interrupted and is_bound
+
+    def _ends_at_abort(self) -> bool:
+        """`allow_partial` is for an engine's aborts, and not for those of a pause."""
+        if self._is_interrupted:
+            return self._is_asked() or self._choice.held is not None
+        return super()._ends_at_abort()
 
     def _has_delivered(self) -> bool:
         return self._listener is not None and self._choice.has_output

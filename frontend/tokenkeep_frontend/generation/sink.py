@@ -7,9 +7,9 @@ from typing import Protocol
 from tokenkeep import Delta, Step
 from tokenkeep.plain import PlainRun
 
+from ..engines.aborting import abort_at_stop, abort_when_asked, racing
 from ..engines.base import UNKNOWN_VERSION, Engine, Job
 from ..errors import ApiError
-from .aborting import abort_at_stop, abort_when_asked, racing
 from .choice import Choice
 
 Watch = Callable[[int, Step], None]
@@ -82,6 +82,9 @@ class ChoiceSink:
     async def drain(self) -> None:
         if self._listener:
             await self._listener.drain()
+
+    def interrupt(self) -> bool:
+        return False
 
     async def _generate(self, engine: Engine, job: Job) -> None:
         """Returns when the choice has finished, or when we have hung up."""

@@ -1,4 +1,4 @@
-"""Requests by their clients' own IDs, so that any worker can abort one.
+"""Requests by their clients' own IDs, so that any worker can abort one, and all of this worker's for a trainer.
 
 Among several workers, each such request also listens on a Unix socket that is named after its ID, in a folder that they
 share. The kernel then keeps the IDs apart, and forgets those of a worker that died.
@@ -18,6 +18,19 @@ class Aborts:
     def __init__(self, shared_folder: Path | None) -> None:
         self._folder = shared_folder
         self._here: dict[str, Callable[[], None]] = {}
+        self._all: set[Callable[[], None]] = set()
+
+    @contextmanager
+    def in_flight(self, abort: Callable[[], None]) -> Iterator[None]:
+        self._all.add(abort)
+        try:
+            yield
+        finally:
+            self._all.remove(abort)
+
+    def abort_all(self) -> None:
+        for abort in self._all:
+            abort()
 
     @contextmanager
     def listening(self, rid: str, abort: Callable[[], None]) -> Iterator[None]:

@@ -1,14 +1,14 @@
 """The ASGI application: who may ask, which route answers, and the line that each request leaves in the log."""
 
 import asyncio
-import hmac
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from msgspec.json import encode
 
@@ -19,12 +19,14 @@ from ..api.dialect import Dialect
 from ..api.dialects import DIALECTS
 from ..core import limits
 from ..core.conversation import Conversation
-from ..episodes.sqlite.store import SqliteStore
+from ..episodes.opening import open_store
 from ..errors import ApiError, bad_request
 from ..model.model import Model
 from ..settings import ServerSettings
+from . import keys
 from .aborts import Aborts
 from .episodes import Episodes
+from .follower import Follower
 from .generating import GenerationHandler
 from .harness import Harness
 from .http import Exchange, Message, Receive, Send
@@ -34,6 +36,7 @@ from .protocol import headers_too_large
 from .routing import Route, Router
 from .sources import Live, Planner, Replayed, no_tokenizer
 from .trainer import Trainer
+from .weights import WeightRoutes
 
 log = logging.getLogger("tokenkeep")
 
@@ -53,9 +56,11 @@ class App:
         self._metrics = Metrics()
         self._started = int(time.time())
         self._in_flight = 0
-        self._episodes = None
-        if settings.episodes:
-            self._episodes = Episodes(SqliteStore(Path(settings.episodes), writable=True), settings.episode_ttl)
+        self._episodes, self._follower, self._weights = None, None, None
+        if settings.episodes and source.service:
+            self._episodes = Episodes(open_store(settings.episodes, writable=True), settings.episode_ttl)
+            self._follower = Follower(self._episodes, source.service, self._aborts.abort_all, settings.first_revision)
+            self._weights = WeightRoutes(self._episodes, self._follower, source.service, settings)
         self._router = Router(
             [
                 *(route for dialect in DIALECTS.values() for route in self._routes_of(dialect, source)),
@@ -64,6 +69,7 @@ class App:
                 Route("GET", "/tokenizer_info", self._tokenizer_info),
                 *self._model_routes(""),
                 Route("POST", "/abort_request", self._abort),
+                *self._weight_routes(),
                 Route("GET", "/health", self._health),
                 Route("GET", "/metrics", self._render_metrics),
                 *(self._episode_routes(self._episodes) if self._episodes else ()),
@@ -71,6 +77,8 @@ class App:
         )
 
     async def close(self) -> None:
+        if self._follower:
+            await self._follower.close()
         if self._service:
             await self._service.close()
         if self._episodes:
@@ -87,7 +95,7 @@ class App:
         try:
             if exchange.head_size > limits.HEADER_BYTES:
                 raise headers_too_large()
-            self._check_key(exchange, conventions, is_trainers=any(route.is_trainers for route, _ in matches))
+            self._check_key(exchange, conventions, matches)
             route, exchange.parameters = self._choose(exchange, matches)
             with route.around(exchange):
                 self._check_room(route, exchange)
@@ -130,18 +138,31 @@ class App:
         yield from self._model_routes(prefix)
         yield from Trainer(episodes, self._service, self._settings).routes()
 
-    def _check_key(self, exchange: Exchange, conventions: Conventions, *, is_trainers: bool) -> None:
-        key, whose = self._settings.api_key, "this server's key"
-        if is_trainers:
-            assert self._settings.trainer_key
-            key, whose = self._settings.trainer_key, "the trainer's key"
-        if not key or exchange.path == "/health":
-            return
-        if not any(hmac.compare_digest(given, key.encode()) for given in conventions.keys_in(exchange.headers)):
-            raise ApiError(401, "invalid_api_key", f"send {whose} as `{conventions.key_header}`")
+    def _weight_routes(self) -> Iterator[Route]:
+        """Without a store there is no trainer's key, so each is a 401."""
+        handlers = {
+            "/pause_generation": WeightRoutes.pause,
+            "/continue_generation": WeightRoutes.go_on,
+            "/update_weights_from_disk": WeightRoutes.update,
+        }
+        for path, handle in handlers.items():
+            yield Route("POST", path, partial(handle, cast(WeightRoutes, self._weights)), is_trainers=True)
+
+    def _check_key(
+        self, exchange: Exchange, conventions: Conventions, matches: list[tuple[Route, dict[str, str]]]
+    ) -> None:
+        if any(route.is_trainers for route, _ in matches):
+            keys.check_trainer(exchange, conventions, self._settings)
+        elif exchange.path == "/abort_request" and keys.is_trainer(exchange, conventions, self._settings):
+            return  # for `abort_all`
+        elif exchange.path != "/health":
+            episode_id = matches[0][1].get("episode", "") if matches else ""
+            keys.check_client(exchange, conventions, self._settings, episode_id)
 
     def _choose(self, exchange: Exchange, matches: list[tuple[Route, dict[str, str]]]) -> tuple[Route, dict[str, str]]:
         if not matches and not self._episodes and exchange.path.startswith("/episodes"):
+            if "/v1/" not in exchange.path:
+                keys.check_trainer(exchange, OPENAI, self._settings)
             raise ApiError(404, "unknown_route", "this server keeps no episodes: start it with --episodes PATH")
         if not matches:
             known = ", ".join(self._router.templates)
@@ -189,7 +210,10 @@ class App:
         body = decode_body(await exchange.body(limits.HEADER_BYTES, self._settings.client_timeout))
         rid = body.get("rid")
         if body.get("abort_all"):
-            raise bad_request("abort_all", "this would end other clients' requests: ask the engine itself")
+            keys.check_trainer(exchange, OPENAI, self._settings)
+            assert self._weights
+            await self._weights.abort_all(exchange)
+            return
         if not rid or not isinstance(rid, str):
             raise bad_request("rid", "expected the rid that the request was sent with")
         await exchange.respond(200, encode({"aborted": self._aborts.abort(rid)}))
@@ -216,7 +240,14 @@ class App:
                 await self._service.check_health(briefly=True)
         except ApiError as error:
             raise ApiError(503, error.code, error.message) from None
-        await exchange.respond(200, b'{"status":"ok"}')
+        if self._follower and self._follower.failure:
+            raise ApiError(503, self._follower.failure.code, self._follower.failure.message)
+        paused = self._follower is not None and self._follower.control.paused
+        await exchange.respond(200, encode({"status": "ok", "paused": paused}))
 
     async def _render_metrics(self, exchange: Exchange) -> None:
-        await exchange.respond(200, self._metrics.render(), CONTENT_TYPE)
+        open_episodes = None
+        if self._episodes:
+            with suppress(ApiError):  # the other figures are wanted most just then
+                open_episodes = await asyncio.to_thread(self._episodes.store.count_open)
+        await exchange.respond(200, self._metrics.render(open_episodes), CONTENT_TYPE)

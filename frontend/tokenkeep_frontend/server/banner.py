@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from tokenkeep.formats import Format
 
+from ..episodes.opening import name_of
 from ..errors import ApiError
 from ..model.detection.choosing import Parser
 from ..model.model import Model
@@ -33,7 +34,7 @@ def banner(source: Live | Replayed, settings: ServerSettings, port: int, absence
     if settings.record:
         rows["Recording"] = settings.record
     if settings.episodes:
-        rows["Episodes"] = f"{url}/episodes/ID/v1, kept in {settings.episodes}"
+        rows["Episodes"] = f"{url}/episodes/ID/v1, kept in {name_of(settings.episodes)}"
     if settings.trainer_key_file:
         rows["Trainer key"] = f"in {settings.trainer_key_file}"
     rows["Serving"] = f"{url}/v1"

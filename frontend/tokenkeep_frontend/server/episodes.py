@@ -4,31 +4,36 @@ import asyncio
 import logging
 import re
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
 from tokenkeep import Vocabulary
 
-from ..episodes.records import Call, Episode, Error, FailedCall, NewTurns
-from ..episodes.store import LEASE_SECONDS, Store, ended
+from ..core.cancellation import is_abandoned
+from ..engines.aborting import racing
+from ..episodes.limits import LimitReached
+from ..episodes.records import Begun, Call, Episode, Error, FailedCall, NewTurns
+from ..episodes.store import Store, ended
 from ..episodes.tree import Nearest
 from ..errors import ApiError, bad_request
-from ..generation.aborting import racing
 from .http import Exchange, in_thread
+from .keys import ISSUED, is_issued
 
 log = logging.getLogger("tokenkeep")
 
 Result = TypeVar("Result")
 
-_ID = re.compile(r"[A-Za-z0-9._-]{1,128}")
-_POLL_SECONDS = 0.1
-_RENEW_SECONDS = LEASE_SECONDS / 5
+POLL_SECONDS = 0.1
+
+_ID = re.compile(rf"[A-Za-z0-9._-]{{1,128}}|{ISSUED}[0-9a-f]{{32}}")
 _SWEEP_SECONDS = 60
 _MESSAGE_LENGTH = 1000
 _MOST_WAITING_ERRORS = 10_000
+_ERRORS_AT_ONCE = 100  # their episodes are locked meanwhile
 
 
 def episode_id(exchange: Exchange) -> str:
@@ -38,20 +43,30 @@ def episode_id(exchange: Exchange) -> str:
     return given
 
 
+@dataclass
+class _Begun:
+    """A call that the store has been told of."""
+
+    episode_key: int
+    endings: int
+    """The store's count of them, when its episode was last known to be open."""
+    over: asyncio.Future[None]
+    """Done once its episode has ended."""
+    is_stored: bool = False
+
+
 class Episodes:
     def __init__(self, store: Store, ttl: float | None) -> None:
         self.store = store
-        self._writer = ThreadPoolExecutor(1, "tokenkeep-store")
-        self._generating: dict[asyncio.Future[None], int] = {}
-        """For each call that is generating, what ends it, and its episode's key."""
-        self._begun: dict[str, bool] = {}
-        """For each call that the store has been told of, whether it is in flight there."""
+        self._writer = ThreadPoolExecutor(store.writers, "tokenkeep-store")
+        self._begun: dict[str, _Begun] = {}
+        self._endings = -1
         self._ended: set[str] = set()
         """The calls whose end the store is still to be told of."""
         self._failed: list[FailedCall] = []
         """Those whose errors are still to be stored."""
         self._storing_errors = asyncio.Lock()
-        self._tasks = [asyncio.create_task(self._watch()), asyncio.create_task(self._keep_reporting())]
+        self._tasks = [asyncio.create_task(self._keep_reporting())]
         if ttl:
             self._tasks.append(asyncio.create_task(self._sweep(ttl)))
 
@@ -70,54 +85,66 @@ class Episodes:
             may_be_retried = not isinstance(failure, ApiError) or not failure.is_final
             if may_be_retried and exchange.id not in self._begun:
                 self.store.turn_away(wanted)
+                self._ended.add(exchange.id)  # the store may have added it all the same
             raise
         finally:
-            if self._begun.pop(exchange.id, False):
+            begun = self._begun.pop(exchange.id, None)
+            if begun and not begun.is_stored:
                 self._ended.add(exchange.id)
 
-    async def begin(self, call: Call, *, opens: bool) -> tuple[Episode, str | None] | None:
-        """The call's episode, and the ID of the request whose reply it asks for again, if it does.
+    async def begin(self, call: Call, *, opens: bool) -> Begun | None:
+        """None if there is no such episode, unless the call `opens` it."""
+        loop = asyncio.get_running_loop()
 
-        None if there is no such episode, unless the call `opens` it.
-        """
-        while True:
+        def begin() -> Begun | None:
             try:
-                begun = await self.write(partial(self.store.begin, call, opens=opens))
-            except asyncio.CancelledError:
-                self._ended.add(call.id)  # the write may have been under way
-                raise
+                return self.store.begin(call, opens=opens)
+            finally:
+                if is_abandoned():  # its end may have been stored before this
+                    loop.call_soon_threadsafe(lambda: self._ended.add(call.id))
+
+        while True:
+            endings = self._endings
+            begun = await self.write(begin)
             if begun is None:
                 return None
-            episode, earlier = begun
-            if earlier is None or earlier.is_answered:
-                self._begun[call.id] = True
-                return episode, earlier.id if earlier else None
-            await asyncio.sleep(_POLL_SECONDS)
+            if not begun.must_wait:
+                self._begun[call.id] = _Begun(begun.episode.key, endings, loop.create_future())
+                return begun
+            await asyncio.sleep(POLL_SECONDS)
 
-    async def while_open(self, episode: Episode, work: Awaitable[Result]) -> Result:
-        """Await `work`, or cancel it if the episode ends first."""
-        over = asyncio.get_running_loop().create_future()
-        self._generating[over] = episode.key
-        try:
-            async with racing(work, over) as working:
-                if working.done():
-                    return working.result()
-                raise ended()
-        finally:
-            del self._generating[over]
+    async def while_open(self, call: Call, work: Awaitable[Result]) -> Result:
+        """Await `work`, or cancel it if the call's episode ends first."""
+        async with racing(work, self._begun[call.id].over) as working:
+            if working.done():
+                return working.result()
+            raise ended()
+
+    async def end_calls_of_ended(self, endings: int, reader: ThreadPoolExecutor) -> None:
+        """Any worker may end an episode. It is asked which are open only when the store's count of `endings` grows."""
+        self._endings = endings
+        unsure = [begun for begun in self._begun.values() if begun.endings != endings]
+        if not unsure:
+            return
+        still_open = await in_thread(partial(self.store.still_open, {begun.episode_key for begun in unsure}), reader)
+        for begun in unsure:
+            begun.endings = endings
+            if begun.episode_key not in still_open and not begun.over.done():
+                begun.over.set_result(None)
 
     async def add(
         self, episode: Episode, call: Call, new: NewTurns, vocabulary: Vocabulary
     ) -> tuple[list[int], Nearest]:
         added = await self.write(partial(self.store.add, episode, call, new, vocabulary))
-        self._begun[call.id] = False
+        self._begun[call.id].is_stored = True
         return added
 
     async def store_errors(self) -> None:
-        """A burst of them takes one transaction. If the store fails, they wait for the next."""
+        """A burst of them takes few transactions. If the store fails, they wait for the next."""
         async with self._storing_errors:
-            if failed := list(self._failed):
-                with suppress(ApiError):
+            with suppress(ApiError):
+                for _ in range(0, len(self._failed), _ERRORS_AT_ONCE):
+                    failed = self._failed[:_ERRORS_AT_ONCE]
                     await self.write(partial(self.store.add_errors, failed))
                     del self._failed[: len(failed)]
 
@@ -125,50 +152,34 @@ class Episodes:
         for task in self._tasks:
             task.cancel()
         await self.store_errors()
-        if self._ended:
-            with suppress(ApiError):
-                await self._report()
+        await self._report()
         self._writer.shutdown(cancel_futures=True)
         self.store.close()
 
     async def _note_error(self, call_id: str, episode: str, arrived: float, error: ApiError) -> None:
         """A trainer may finish the episode as soon as its harness has the error, so the store has it first."""
-        if error.status == 410 or len(self._failed) >= _MOST_WAITING_ERRORS:
+        limit = error.limit if isinstance(error, LimitReached) else None
+        if (error.status == 410 and not limit) or len(self._failed) >= _MOST_WAITING_ERRORS:
             return
         kept = Error(error.status, error.code, error.message[:_MESSAGE_LENGTH], time.time())
-        self._failed.append(FailedCall(call_id, episode, arrived, kept, opens=error.status not in (404, 429)))
+        opens = error.status not in (404, 429) and not is_issued(episode)
+        self._failed.append(FailedCall(call_id, episode, arrived, kept, opens, limit))
         if error.status != 429:  # a server that has no room must not hold requests for the store
             await self.store_errors()
 
-    async def _watch(self) -> None:
-        """Any worker may finish an episode, and the store is all that they share."""
-        while True:
-            await asyncio.sleep(_POLL_SECONDS)
-            keys = set(self._generating.values())
-            if not keys:
-                continue
-            with suppress(ApiError):  # each call meets the same failure when it stores its turn
-                gone = keys - await asyncio.to_thread(self.store.still_open, keys)
-                for over, key in self._generating.items():
-                    if key in gone and not over.done():
-                        over.set_result(None)
-
     async def _keep_reporting(self) -> None:
-        renewed = time.monotonic()
         while True:
-            await asyncio.sleep(_POLL_SECONDS)
-            in_flight = []
-            if time.monotonic() - renewed > _RENEW_SECONDS:
-                renewed, in_flight = time.monotonic(), list(self._begun)
-            if in_flight or self._ended:
-                with suppress(ApiError):  # the news waits, and the calls themselves tell of the failure
-                    await self._report(in_flight)
+            await asyncio.sleep(POLL_SECONDS)
+            await self._report()
             await self.store_errors()
 
-    async def _report(self, in_flight: Collection[str] = ()) -> None:
-        ended = set(self._ended)
-        await self.write(partial(self.store.report, in_flight, ended))
-        self._ended -= ended
+    async def _report(self) -> None:
+        call_ids, self._ended = self._ended, set()
+        try:
+            if call_ids:
+                await self.write(partial(self.store.end, call_ids))
+        except ApiError:  # the news waits, and the calls themselves tell of the failure
+            self._ended |= call_ids
 
     async def _sweep(self, ttl: float) -> None:
         while True:

@@ -41,6 +41,7 @@ class GenerationHandler:
         self._started = time.monotonic()
         self._output = exchange.event_stream()
         self._generation: Generation | None = None
+        self._is_aborted = False
         self._stream: EventStream | None = None
         folder = settings.record
         self._recorder = Recorder(Path(folder), dialect.route, exchange.id, self._created) if folder else None
@@ -50,7 +51,7 @@ class GenerationHandler:
         exchange = self._exchange
         await exchange.body(self._settings.max_body_bytes, self._settings.client_timeout)
         try:
-            with closing(Pings(self._output, self._ping)) as pings:
+            with closing(Pings(self._output, self._ping)) as pings, self._aborts.in_flight(self._abort):
                 ending = await exchange.while_connected(self._generate(pings))
         except HungUp:
             self._conclude(None, abandoned=True)
@@ -74,7 +75,9 @@ class GenerationHandler:
             recorder.body = await exchange.offload(partial(self._dialect.decode, exchange.data, whole=True))
         planned = await self._planner.plan(exchange, self._dialect, self._created)
         plan, engine, keep = planned.plan, planned.engine, planned.keep
-        generation = Generation(plan, planned.new_retries)
+        generation = Generation(plan, planned.new_retries, has_trainer=bool(self._settings.episodes))
+        if self._is_aborted:
+            generation.abort()
         with ExitStack() as stack:
             for rid, abort in generation.aborts.items():
                 stack.enter_context(self._aborts.listening(rid, abort.set))
@@ -91,6 +94,11 @@ class GenerationHandler:
                 self._stream.take_over(early)
             stack.enter_context(self._metrics.streams.track_inprogress())
             return self._stream.ending(await keep(generation.run(engine, self._stream, watch)))
+
+    def _abort(self) -> None:
+        self._is_aborted = True
+        if self._generation:
+            self._generation.abort()
 
     def _ping(self) -> None:
         request = self._exchange.request

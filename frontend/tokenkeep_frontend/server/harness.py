@@ -15,16 +15,20 @@ from ..core.messages import User
 from ..engines.service import Service
 from ..episodes.continuing import Continuation, in_episode, refuse_given_tokens, refuse_web_images
 from ..episodes.digests import digest_of, digest_of_bytes
-from ..episodes.records import Call, Episode, NewTurns
+from ..episodes.limits import LimitReached, within_limits
+from ..episodes.records import Call, Demand, Episode, NewTurns
 from ..episodes.references import with_parts_referred_to, with_previous_turn
 from ..episodes.retries import repeat
+from ..episodes.store import not_found
 from ..episodes.tree import Nearest, reason_for
+from ..errors import TooLong
 from ..generation.adapters import full_name
 from ..generation.ask import Ask
 from ..generation.plan import Plan
 from ..generation.turn import Turn
 from .episodes import Episodes, episode_id
 from .http import Exchange, in_thread
+from .keys import is_issued
 from .metrics import Metrics
 from .sources import Planned, read_request
 
@@ -50,27 +54,35 @@ class Harness:
             if repeated:
                 self._metrics.episode_turns.labels("repeated").inc(ask.n)
                 return Planned(*repeated, new_reply)
+        ask = within_limits(ask, episode)
 
         def continued() -> tuple[Continuation, Plan]:
             continuation = Continuation(self._store, episode, model, ask, named, _agent(exchange))
-            return continuation, continuation.plan(call.id, created)
+            try:
+                return continuation, continuation.plan(call.id, created)
+            except TooLong as error:
+                if ask.context_limit and error.prompt >= ask.context_limit:
+                    raise LimitReached(episode, "context") from None
+                raise
 
         continuation, plan = await exchange.offload(continued, reads_store=True)
 
         async def keep(generating: Awaitable[list[Turn]]) -> list[Turn]:
-            turns = await self._episodes.while_open(episode, generating)
+            turns = await self._episodes.while_open(call, generating)
             new = await in_thread(partial(continuation.new_turns, plan, turns, request.echo))
             keys, nearest = await self._episodes.add(episode, call, new, model.vocabulary)
             continuation.remember(episode, plan, new, keys)
             self._count_turns(new, nearest)
             return turns
 
-        return Planned(plan, self._service.engine, new_reply, self._service.new_retries, keep)
+        return Planned(plan, self._service.gate, new_reply, self._service.new_retries, keep)
 
     async def count(self, dialect: Dialect, exchange: Exchange) -> bytes:
         """The tokens of the prompt that this request would have. It opens no episode."""
         model = await self._service.loaded()
         episode = await asyncio.to_thread(self._store.joinable, episode_id(exchange), exchange.arrived)
+        if episode is None and is_issued(episode_id(exchange)):
+            raise not_found(episode_id(exchange))
         read = await exchange.offload(partial(dialect.read_for_counting, exchange.data, model.cache))
         exchange.names = read.names
         refuse_given_tokens(read)
@@ -95,18 +107,20 @@ class Harness:
             body=digest_of([dialect.route, body]),
             idempotency_key=digest_of_bytes(key) if key else b"",
             is_retry=count.isdigit() and bool(count.strip(b"0")),
+            demand=Demand(request.ask.n, request.ask.sampling.max_tokens),
         )
         return request, call
 
     async def _begin(self, ask: Ask, call: Call) -> tuple[Episode, str | None]:
         """A 404 for `model` opens no episode. One that is open may name an adapter, whatever its harness asks for."""
-        service = self._service
-        begun = await self._episodes.begin(call, opens=not ask.model or ask.model in service.base_names)
-        if begun is None:
+        service, may_open = self._service, not is_issued(call.episode_id)
+        begun = await self._episodes.begin(call, opens=may_open and (not ask.model or ask.model in service.base_names))
+        if begun is None and may_open:
             await full_name(service, await service.wait_until_ready(), ask.model, ask.lora_path)
             begun = await self._episodes.begin(call, opens=True)
-        assert begun
-        return begun
+        if begun is None:
+            raise not_found(call.episode_id)
+        return begun.episode, begun.repeats
 
     async def _completed(self, exchange: Exchange, ask: Ask, episode: Episode | None) -> tuple[Ask, int | None]:
         """With the messages that it only names, its images' tokens and the trainer's fields; and a named turn's key."""

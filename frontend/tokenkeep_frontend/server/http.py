@@ -15,9 +15,9 @@ from urllib.parse import parse_qsl
 
 from ..api.dialect import Request
 from ..core.cancellation import abandoned
+from ..engines.aborting import racing
 from ..engines.base import new_id
 from ..errors import ApiError
-from ..generation.aborting import racing
 from ..pacing.pieces import Encoded
 from .output import ChunkedOutput, HungUp, wait_until_written
 from .protocol import SOCKET

@@ -1,10 +1,13 @@
 """Prometheus metrics. They are counted for each request, never for each token."""
 
 import os
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest, multiprocess
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from ..generation.turn import Turn, Usage
 
@@ -12,6 +15,7 @@ SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 """Workers count in files in the folder that this variable names, and any of them can add those up."""
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_RECENT_VERSIONS = 8
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
@@ -28,6 +32,8 @@ class Metrics:
         self.resumes = counter("resumes", "Breaks that a choice was to be resumed after")
         self._prompt = counter("prompt_tokens", "Tokens of prompts")
         self._kept = counter("completion_tokens", "Kept tokens")
+        self._sampled = counter("sampled_tokens", "Kept tokens, by the weights that sampled them", ["weight_version"])
+        self._sampled_at = gauge("sampled_at", "For ordering the versions", ["weight_version"], multiprocess_mode="max")
         self._discarded = counter("discarded_tokens", "Tokens received beyond a stop string")
         self._warnings = counter("warnings", "Warnings of the parsers", ["code"])
 
@@ -37,12 +43,27 @@ class Metrics:
         for turn in turns:
             finish = turn.output.finish
             self._discarded.inc(finish.stop.discarded_tokens if finish.stop else 0)
+            for each in finish.weight_versions:
+                self._sampled.labels(each.version).inc(each.tokens[1] - each.tokens[0])
+                self._sampled_at.labels(each.version).set_to_current_time()
             for warning in finish.warnings:
                 self._warnings.labels(warning.code).inc()
 
-    def render(self) -> bytes:
+    def render(self, open_episodes: int | None) -> bytes:
+        families = {family.name: family for family in self._of_all_workers().collect()}
+        # A run has a new version at each step, and every one would be a series for ever.
+        if times := families.pop("tokenkeep_sampled_at", None):
+            latest = sorted(times.samples, key=lambda sample: sample.value)[-_RECENT_VERSIONS:]
+            recent, sampled = [sample.labels for sample in latest], families["tokenkeep_sampled_tokens"]
+            sampled.samples = [sample for sample in sampled.samples if sample.labels in recent]
+        if open_episodes is not None:
+            name = "tokenkeep_episodes_open"
+            families[name] = GaugeMetricFamily(name, "Episodes that are open in the store", open_episodes)
+        return generate_latest(_Collected(families.values()))
+
+    def _of_all_workers(self) -> CollectorRegistry:
         if SHARED_FOLDER not in os.environ:
-            return generate_latest(self._registry)
+            return self._registry
         for path in Path(os.environ[SHARED_FOLDER]).glob("gauge_livesum_*.db"):
             try:
                 os.kill(worker := int(path.stem.rpartition("_")[2]), 0)
@@ -50,4 +71,12 @@ class Metrics:
                 multiprocess.mark_process_dead(worker)  # type: ignore[no-untyped-call]
         registry = CollectorRegistry()
         multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
-        return generate_latest(registry)
+        return registry
+
+
+class _Collected(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families

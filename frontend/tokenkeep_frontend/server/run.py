@@ -12,7 +12,7 @@ import signal
 import socket
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -22,7 +22,7 @@ import uvloop
 from msgspec.structs import replace
 
 from ..engines.service import Service
-from ..episodes.sqlite.store import SqliteStore
+from ..episodes.opening import open_store
 from ..episodes.store import fingerprint
 from ..errors import ApiError, CommandError, or_fail
 from ..model.imports import prepare_imports
@@ -47,8 +47,9 @@ def serve(settings: Settings) -> None:
         with or_fail(f"cannot create --record {settings.server.record}"):
             Path(settings.server.record).mkdir(parents=True, exist_ok=True)
     if settings.server.episodes:  # made once, and found wrong before the model loads
-        SqliteStore(Path(settings.server.episodes), writable=True).close()
-        settings = replace(settings, server=with_trainer_key(settings.server))
+        with closing(open_store(settings.server.episodes, writable=True)) as store, or_fail(kind=ApiError):
+            server = replace(settings.server, first_revision=store.control()[0].revision)
+        settings = replace(settings, server=with_trainer_key(server))
     host, port = settings.server.host, settings.server.port
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
         # A taken port is reported before the model loads, and connections are refused until it has.

@@ -59,7 +59,7 @@ class Live:
         model = await service.wait_until_ready()
         ask = replace(ask, model=await full_name(service, model, ask.model, ask.lora_path))
         plan = await exchange.offload(partial(make_plan, model, ask, exchange.id, created))
-        return Planned(plan, service.engine, request.reply, service.new_retries)
+        return Planned(plan, service.gate, request.reply, service.new_retries)
 
     async def count(self, dialect: Dialect, exchange: Exchange) -> bytes:
         model = await self.service.loaded()

@@ -10,7 +10,7 @@ from tokenkeep import Step
 
 from ...errors import ApiError, EngineDown, engine_fault, engine_timeout, engine_unavailable
 from ...settings import EngineSettings
-from ..base import Engine, EngineFacts, Job, Sink
+from ..base import Engine, EngineFacts, Job, Load, Sink, Weights
 from .adapters import AdapterLists, adapter_refusal
 from .events import EventReader
 from .info import ServerInfo
@@ -26,6 +26,8 @@ _CHECKS_BETWEEN_INFOS = 6
 
 
 class SglangEngine(Engine):
+    is_shared = True
+
     def __init__(self, settings: EngineSettings) -> None:
         self.gatherer = Gatherer(settings.gather_ms / 1000)
         self._settings = settings
@@ -120,6 +122,25 @@ class SglangEngine(Engine):
         if wanted not in self._adapters.seen:
             await self.adapters()
         return sorted(self._adapters.seen)
+
+    async def weight_versions(self) -> set[str]:
+        """Raises if no engine answers."""
+        engines = self._engines or [self._front]
+        answers = await asyncio.gather(*(engine.ask("model_info") for engine in engines), return_exceptions=True)
+        told = [answer for answer in answers if isinstance(answer, dict)]
+        if not told and isinstance(answers[0], BaseException):
+            raise answers[0]
+        return {str(each["weight_version"]) for each in told if each.get("weight_version") is not None}
+
+    async def load_weights(self, weights: Weights) -> list[Load]:
+        """Not through a router, which would not say who failed."""
+        try:
+            await self._read_model_info()  # an engine may just have joined
+        except ApiError as error:
+            return [Load(self._front.address.url, "unreachable", error.message)]
+        if not self._router:
+            return [await self._front.load_weights(weights)]
+        return await self._router.load_weights(weights)
 
     async def health(self) -> None:
         """SGLang's own `/health` generates a token."""

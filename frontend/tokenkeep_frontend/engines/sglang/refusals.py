@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from ...errors import TOO_LONG, ApiError, EngineDown, TooLong, engine_fault, engine_timeout, engine_unavailable
+from ..base import Load
 
 ABORTED_STATUS = 499
 """How the Rust server ends a request at a pause, in place of a last event."""
@@ -49,3 +50,18 @@ def refusal_in_body(status: int, body: bytes) -> ApiError:
     with suppress(msgspec.DecodeError, LookupError, TypeError):
         message = msgspec.json.decode(message)["error"]["message"]
     return refusal(status, message)
+
+
+def load_of(engine: str, status: int, body: bytes) -> Load:
+    """From its answer to `/update_weights_from_disk`."""
+    said: dict[str, Any] = {}
+    with suppress(msgspec.DecodeError, UnicodeError):
+        said = msgspec.json.decode(body, type=dict[str, Any])
+    if status == 200 and said.get("success", True):
+        return Load(engine, "loaded")
+    if status in (401, 403):
+        return Load(engine, "refused", "it refused our key: give its --admin-api-key as --backend-admin-key")
+    message = str(said.get("message") or f"status {status}: {body.decode(errors='replace')}")[:1000]
+    # SGLang rolls back by reading the new path again, so its old weights are gone.
+    is_untouched = status < 500 and "Rolling back" not in message
+    return Load(engine, "refused" if is_untouched else "unknown", message)

@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any
 
 from ...errors import ApiError, CommandError, bad_request, engine_unavailable
-from ..base import Job
+from ..base import Job, Load, Weights
 from .request import GenerateRequest, pinned_rank
 from .server import Server
 
@@ -56,6 +56,9 @@ class SglangRouter:
         self._is_dp_aware = False
         self._front = front
         self._known: dict[str, Server] = {}
+        self._unhealthy: list[str] = []
+        self._lists_others = False
+        """Engines that do not speak HTTP."""
         self._refreshes = 0
         self._refused_at = -math.inf
 
@@ -75,6 +78,8 @@ class SglangRouter:
         for url in urls:
             with suppress(CommandError):  # not HTTP
                 self._known[url] = before.get(url) or self._front.at(url)
+        self._unhealthy = sorted({each["url"].partition("@")[0] for each in listed}.difference(urls))
+        self._lists_others = len(self._known) < len(urls)
         engines = list(self._known.values())
         unknown = [each for url, each in self._known.items() if url not in before or (each.card and not each.info)]
         self._refreshes += 1
@@ -102,6 +107,17 @@ class SglangRouter:
                 engine.failed_at, failure = monotonic(), error
         if failure:
             raise engine_unavailable(f"none of the router's engines answers: {failure.message}")
+
+    async def load_weights(self, weights: Weights) -> list[Load]:
+        """An engine that the router calls unhealthy may only be busy, so it is left out only if it is gone."""
+        if self._lists_others or not self._known:
+            return [Load(self._front.address.url, "refused", "the router does not list its engines by HTTP addresses")]
+        engines = list(self._known.values())
+        for url in self._unhealthy:
+            with suppress(CommandError):
+                engines.append(self._front.at(url))
+        loads = await asyncio.gather(*(engine.load_weights(weights) for engine in engines))
+        return [load for load in loads if load.outcome != "unreachable" or load.engine not in self._unhealthy]
 
     def note_refusal(self) -> None:
         """It had no engine for a request. It calls itself ready while its circuits are open, so only this shows it."""

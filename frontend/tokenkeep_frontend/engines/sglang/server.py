@@ -14,9 +14,10 @@ from msgspec.json import encode
 from ...errors import ApiError, engine_fault, engine_timeout, engine_unreachable
 from ...settings import EngineSettings
 from ...terminal import printable
+from ..base import Load, Weights
 from .info import ServerInfo
 from .pool import Address, Pool, default_tls
-from .refusals import refusal_in_body
+from .refusals import load_of, refusal_in_body
 
 log = logging.getLogger("tokenkeep")
 
@@ -44,8 +45,8 @@ class Server:
         self.address = address
         self.pool = Pool(address, "generate", settings)
         key = settings.backend_admin_key
-        admin = Address(address.url, key, "--backend-admin-key") if key else address
-        self._aborts = Pool(admin, "abort_request", settings)
+        self._admin = Address(address.url, key, "--backend-admin-key") if key else address
+        self._aborts = Pool(self._admin, "abort_request", settings)
         """Each reply that ends at a stop string asks for an abort, so that has to be cheap."""
         self._abort_slots = asyncio.Semaphore(_ABORTS_AT_ONCE)
         self._refused_last_abort = False
@@ -125,6 +126,20 @@ class Server:
             log.warning("%s. %s", printable(problem), WITHOUT_ABORTS)
         self._refused_last_abort = connection.status != 200
         return connection.status == 200
+
+    async def load_weights(self, weights: Weights) -> Load:
+        url, headers = self.address.url, {name.encode(): value.encode() for name, value in self._admin.headers.items()}
+        body = weights.options | {"model_path": weights.model_path, "weight_version": weights.weight_version}
+        timeout = httpx.Timeout(self._settings.idle_timeout, connect=self._settings.connect_timeout)
+        try:
+            response = await self._client.post(
+                f"{url}/update_weights_from_disk", json=body, headers=headers, timeout=timeout
+            )
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            return Load(url, "unreachable", f"it cannot be reached: {error}")
+        except httpx.RequestError as error:
+            return Load(url, "unknown", f"it gave no answer: {type(error).__name__}")
+        return load_of(url, response.status_code, response.content)
 
     def close(self) -> None:
         self.pool.close()

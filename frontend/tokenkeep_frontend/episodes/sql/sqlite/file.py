@@ -14,17 +14,16 @@ import sqlite3
 import tempfile
 import threading
 import time
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-import msgspec
-
-from ...core.cancellation import stop_if_abandoned
-from ...errors import ApiError, CommandError
-from ...files import make_private
-from .schema import APPLICATION, FORMAT, upgrade
+from ....core.cancellation import stop_if_abandoned
+from ....errors import ApiError, CommandError
+from ....files import make_private
+from ..database import reporting_damage
+from ..schema import FORMAT, check_format
+from .upgrading import APPLICATION, upgrade
 
 LOCK_SECONDS = 5
 LOG_BYTES = 64 << 20
@@ -40,7 +39,7 @@ def is_database(path: Path) -> bool:
         return file.read(len(_MAGIC)) == _MAGIC
 
 
-class Database:
+class File:
     """Any thread may use it. Once it is open, its failures are `ApiError`s."""
 
     def __init__(self, path: Path, *, writable: bool) -> None:
@@ -96,7 +95,7 @@ class Database:
             self._move_to_copy()
         for suffix in "", "-wal", "-shm":
             make_private(Path(f"{self._path}{suffix}"))
-        with _as_api_errors():
+        with _as_api_errors(), reporting_damage():
             self._writer = self._resources.enter_context(closing(_Writer(self._path)))
             if version < FORMAT:
                 self._writer.upgrade()
@@ -109,8 +108,7 @@ class Database:
             (version,) = connection.execute("PRAGMA user_version").fetchone()
         if application != APPLICATION:
             raise CommandError(f"{path} is not a store of episodes, as `serve --episodes` makes")
-        if version > FORMAT:
-            raise CommandError(f"{path} is in format {version}, and this release reads {FORMAT}: upgrade tokenkeep")
+        check_format(path, version)
         return int(version)
 
     def _move_to_copy(self) -> None:
@@ -224,8 +222,6 @@ def _as_api_errors() -> Iterator[None]:
         yield
     except sqlite3.Error as error:
         raise _failure(error) from None
-    except (msgspec.DecodeError, zlib.error) as error:
-        raise ApiError(500, "store_failed", f"the store of episodes is damaged: {error}") from None
 
 
 def _kind(error: sqlite3.Error) -> int:

@@ -1,4 +1,4 @@
-"""Ending a job early: at a stop string, or because its client asks.
+"""Ending a job early: at a stop string, for a pause, or because its client asks.
 
 Hanging up would stop the engine too, but only its last step has the true weight versions, the routed experts and, if
 the reply is not streamed, the tokens. So the engine is asked to abort, and we hang up only if that step does not come.
@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
-from ..engines.base import Engine, Job
+from .base import Engine, Job
 
 _SECONDS_BETWEEN_ABORTS = 2  # one may be lost, or overtake its job
 _SECONDS_AFTER_STOP = 10  # a busy engine may read long prompts before its next step
@@ -22,9 +22,13 @@ Result = TypeVar("Result")
 
 
 async def abort_at_stop(engine: Engine, job: Job, stopped: asyncio.Event) -> None:
-    """Returns when it is time to hang up. That is never so with experts, since the reply fails without them."""
     await stopped.wait()
-    if job.fetch.experts_start is not None:
+    await abort_for_last_step(engine, job)
+
+
+async def abort_for_last_step(engine: Engine, job: Job) -> None:
+    """Returns when it is time to hang up. That is never so if experts or tokens would be lost by it."""
+    if job.fetch.experts_start is not None or not job.stream:
         await _abort_until_cancelled(engine, job)
     with suppress(TimeoutError):
         async with asyncio.timeout(_SECONDS_AFTER_STOP):

@@ -1,4 +1,4 @@
-"""When each episode last had a call fail before it began, as one that gets a 429 does.
+"""When each episode last had a call fail before it began.
 
 The call's retry may reach another worker at once, and the store may be busy or locked just then. So this is a file of
 its own, which is written without a lock: a hash table of times, most of it holes. If two episodes share a slot, a retry
@@ -9,23 +9,29 @@ import os
 import struct
 import time
 import zlib
+from contextlib import suppress
 from pathlib import Path
+
+from ..database import RETRY_SECONDS
 
 _SLOTS = 1 << 20
 _TIME = struct.Struct("<I")
-_RETRY_SECONDS = 600  # far longer than any SDK waits before it tries again
 
 
-class TurnedAway:
+class TurnedAwayFile:
     def __init__(self, store: Path) -> None:
         self._file = os.open(f"{store}.away", os.O_RDWR | os.O_CREAT, 0o600)
 
     def add(self, episode_id: str) -> None:
-        os.pwrite(self._file, _TIME.pack(int(time.time())), _offset(episode_id))
+        with suppress(OSError):  # on a full disk, no retry begins
+            os.pwrite(self._file, _TIME.pack(int(time.time())), _offset(episode_id))
+
+    def share(self) -> None:
+        """They read the same file."""
 
     def has(self, episode_id: str) -> bool:
         (at,) = _TIME.unpack(os.pread(self._file, _TIME.size, _offset(episode_id)).ljust(_TIME.size, b"\0"))
-        return bool(at > time.time() - _RETRY_SECONDS)
+        return bool(at > time.time() - RETRY_SECONDS)
 
     def close(self) -> None:
         os.close(self._file)

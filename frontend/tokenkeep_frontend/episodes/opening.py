@@ -1,0 +1,44 @@
+"""Which store a user means: a SQLite file by its path, or a PostgreSQL database by its URL."""
+
+from pathlib import Path
+
+from ..errors import CommandError
+from .sql.database import Database
+from .sql.sqlite.database import Sqlite
+from .sql.store import SqlStore
+from .store import Store
+
+
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
+def open_store(location: str, *, writable: bool) -> Store:
+    """One that is `writable` is made if it is not there. Raises `CommandError`."""
+    return SqlStore(open_database(location, writable=writable))
+
+
+def open_database(location: str, *, writable: bool) -> Database:
+    if not is_url(location):
+        return Sqlite(Path(location), writable=writable)
+    _check_driver()
+    from .sql.postgres.database import Postgres
+
+    return Postgres(location, writable=writable)
+
+
+def name_of(location: str) -> str:
+    """For people to read."""
+    if not is_url(location):
+        return location
+    _check_driver()
+    from .sql.postgres.url import without_password
+
+    return without_password(location)
+
+
+def _check_driver() -> None:
+    try:
+        import psycopg  # noqa: F401
+    except ImportError:
+        raise CommandError("a store in PostgreSQL needs psycopg: install the `postgres` extra") from None

@@ -1,0 +1,1 @@
+"""A PostgreSQL database, for the workers of many hosts."""

@@ -1,0 +1,1 @@
+"""A SQLite file, for the workers of one host."""

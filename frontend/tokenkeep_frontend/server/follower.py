@@ -1,0 +1,150 @@
+"""One worker, following what a trainer has told them all.
+
+It reads the control ten times a second. Its heartbeat says which revision it has followed, and a trainer's request is
+answered once every worker that is alive has followed its change.
+"""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+
+from msgspec.structs import replace
+
+from ..engines.gate import Label
+from ..engines.service import Service
+from ..episodes.control import SILENT_SECONDS, Control, Update, Worker
+from ..episodes.store import LEASE_SECONDS
+from ..errors import ApiError
+from ..terminal import printable
+from .episodes import POLL_SECONDS, Episodes
+from .http import in_thread
+
+log = logging.getLogger("tokenkeep")
+
+_HEARTBEAT_SECONDS = LEASE_SECONDS / 5
+_TRUSTED_SECONDS = SILENT_SECONDS - 5  # a job that passes the gate just in time is still to be sent
+
+
+class Follower:
+    def __init__(self, episodes: Episodes, service: Service, abort_all: Callable[[], None], revision: int) -> None:
+        """A local engine loads no update from before `revision`, at which its server started."""
+        self.control = Control()
+        self.failure: ApiError | None = None
+        """Why the control could not be read the last time."""
+        self._episodes = episodes
+        self._store = episodes.store
+        self._engine = service.engine
+        self._gate = service.gate
+        self._abort_all = abort_all
+        self._reader = ThreadPoolExecutor(1, "tokenkeep-control")  # a pause must not queue behind prompts
+        self._state = Worker()
+        self._told: Worker | None = None
+        self._told_at = -math.inf
+        self._seen_revision: int | None = None
+        self._tried_revision = revision
+        self._reading, self._telling = asyncio.Lock(), asyncio.Lock()
+        self._gate.trusted_until, self._gate.catch_up = -math.inf, self._catch_up
+        self._tasks = {asyncio.create_task(self._keep_telling()), asyncio.create_task(self._keep_reading())}
+
+    async def announce_updating(self, is_updating: bool) -> None:
+        self._state = replace(self._state, is_updating=is_updating)
+        await self._tell()
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
+        with suppress(ApiError):  # it then counts as silent
+            await self._episodes.write(self._store.leave)
+        self._reader.shutdown()
+
+    async def _keep_telling(self) -> None:
+        while True:
+            with suppress(ApiError):  # the calls themselves tell of the failure
+                await self._tell()
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def _keep_reading(self) -> None:
+        while True:
+            with suppress(ApiError):
+                async with self._reading:
+                    await self._read()
+                await self._retire_label()
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def _catch_up(self) -> None:
+        async with self._reading:
+            if monotonic() > self._gate.trusted_until:
+                await self._tell()
+                await self._read()
+
+    async def _tell(self) -> None:
+        async with self._telling:
+            state, now = self._state, monotonic()
+            if state != self._told or now - self._told_at > _HEARTBEAT_SECONDS:
+                await self._episodes.write(partial(self._store.heartbeat, state))
+                self._told, self._told_at = state, now
+
+    async def _read(self) -> None:
+        """A pause that this read misses comes after the last heartbeat, and so waits for this worker."""
+        told_at = self._told_at
+        try:
+            control, endings = await in_thread(self._store.control, self._reader)
+        except ApiError as error:
+            self.failure = error
+            raise
+        self.failure, self._gate.label = None, control.label
+        before, self.control = self.control, control
+        if control.revision != self._seen_revision:
+            await self._follow(control, aborts=self._seen_revision is not None and control.aborts != before.aborts)
+            self._seen_revision = control.revision
+        self._gate.trusted_until = told_at + _TRUSTED_SECONDS
+        await self._episodes.end_calls_of_ended(endings, self._reader)
+
+    async def _follow(self, control: Control, *, aborts: bool) -> None:
+        if aborts:
+            self._abort_all()
+        if control.paused:
+            self._gate.shut()
+        if control.update and control.update.revision > self._tried_revision and not self._engine.is_shared:
+            await self._load(control.update)
+        if not control.paused:
+            self._gate.open()
+        task = asyncio.create_task(self._confirm(control, self._gate.running() if aborts or control.paused else []))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _confirm(self, control: Control, jobs: list[asyncio.Event]) -> None:
+        for ended in jobs:
+            await ended.wait()
+        self._state = replace(self._state, followed=max(self._state.followed, control.revision))
+        with suppress(ApiError):  # the next heartbeat has it
+            await self._tell()
+
+    async def _load(self, update: Update) -> None:
+        """Only a worker that has just started, or was silent, is not paused by now."""
+        self._gate.shut()
+        for ended in self._gate.running():
+            await ended.wait()
+        (load,) = await self._engine.load_weights(update.weights)
+        self._tried_revision, self._state = update.revision, replace(self._state, load=load)
+        if load.problem:
+            log.error("This worker keeps its old weights: %s", printable(load.problem))
+
+    async def _retire_label(self) -> None:
+        """An engine has reported a new version of its own, which is the salt from now on."""
+        if not self._gate.superseded:
+            return
+        label, version = self._gate.superseded
+
+        def retire(control: Control, workers: list[Worker]) -> Control:
+            return replace(control, label=Label(version)) if control.label == label else control
+
+        if label == self.control.label:
+            await self._episodes.write(partial(self._store.change_control, retire))
+        self._gate.superseded = None
