@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from . import duel, holding, large, library, overheads, real_engine, serving
+from . import duel, fetching, holding, large, library, overheads, real_engine, serving
 from .prompts import rows as prompts
 from .prompts.contenders import PEERS
 from .results import Results
@@ -39,6 +39,9 @@ def targets(results: Results, length: int) -> list[Target]:
         ratio = _ratio(results.median(table, row, overheads.WITH), results.median(table, row, overheads.WITHOUT))
         return None if ratio is None else (ratio - 1) * 100
 
+    def fetched(way: str) -> float | None:
+        return results.median(fetching.TABLE, f"{fetching.LARGE}, {way}", fetching.RATIO)
+
     def worst(table: str, column: str) -> float | None:
         return max((max(cells[column]) for cells in results.tables.get(table, {}).values()), default=None)
 
@@ -68,6 +71,7 @@ def targets(results: Results, length: int) -> list[Target]:
         *(Target(f"Overhead of {row}", overhead(row), "at most", 3, "%") for row in (overheads.IDS, overheads.JAIL)),
         Target("Memory of a worker, caches full", resident, "under", 600, " MB"),
         Target("Memory for each token held, at worst", max(held, default=None), "under", 100, " bytes"),
+        *(Target(f"Fetching and padding with {way}", fetched(way), "under", 2) for way in fetching.WAYS),
     ]
 
 

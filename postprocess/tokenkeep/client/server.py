@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Generic
 
 import httpx
+from msgspec import DecodeError
 
 from .calls import Call, Result
 from .errors import ClientError
@@ -121,7 +122,7 @@ class Attempts(Generic[Result]):
                 raise error
         try:
             return self._call.read(answer.data)
-        except (ValueError, LookupError, TypeError) as error:
+        except (DecodeError, ValueError, LookupError, TypeError) as error:
             problem = f"the answer to {self._name} is not one of this version of tokenkeep"
             raise ClientError(problem, answer.status) from error
 
