@@ -1,0 +1,1 @@
+"""What episodes cost on PostgreSQL, beside SQLite: `python -m benchmarks.stores`."""
