@@ -12,6 +12,7 @@ from support.episodes import HELLO, answering
 from support.processes import run, serving
 
 TRAINERS = [("PUT", "/a"), ("GET", "/a"), ("HEAD", "/a"), ("GET", ""), ("POST", "/a/finish"), ("DELETE", "/a")]
+STEERING = ["/pause_generation", "/continue_generation", "/update_weights_from_disk", "/abort_request"]
 
 
 def test_each_key_opens_its_own_routes_alone(engine, tokens, own_store):
@@ -70,3 +71,41 @@ def test_a_file_that_holds_no_key_of_its_own_is_refused(tmp_path, text, words):
     (tmp_path / "store.key").write_text(text)
     result = run("serve", "--episodes", tmp_path / "store", "--api-key", "h")
     assert result.returncode == 2 and words in result.stderr
+
+
+def test_an_episodes_own_key_opens_it_and_nothing_else(engine, tokens, own_store):
+    engine.play(Script(tokens(answering("Hi."))))
+    with serving("--backend", engine.url, "--episodes", own_store, "--api-key", "h") as server:
+        mine, other = (server.post("/episodes", metadata=1).json() for _ in range(2))
+        url, trainers = f"/episodes/{mine['id']}", server.http.headers.pop("authorization").split()[1]
+
+        def status(route, key, method="POST", header="authorization", **body):
+            headers = {header: f"Bearer {key}" if header == "authorization" else key}
+            body = {"messages": HELLO, "max_tokens": 99} | body
+            return server.http.request(method, route, json=body, headers=headers).status_code
+
+        keys = mine["api_key"], trainers, other["api_key"], "h", mine["id"], ""
+        for method, route in ("POST", "messages"), ("POST", "messages/count_tokens"), ("GET", "models"):
+            assert [status(f"{url}/v1/{route}", key, method, "x-api-key") for key in keys] == [200] * 2 + [401] * 4
+        elsewhere = ["/v1/chat/completions", "/episodes/a/v1/chat/completions", f"{url}/finish", "/episodes", *STEERING]
+        assert {status(route, mine["api_key"]) for route in elsewhere} == {401}
+        assert {status(route, "h", abort_all=True) for route in STEERING} == {401}
+        assert status("/abort_request", "h", rid="a") == 200
+        server.http.headers["authorization"] = f"Bearer {trainers}"
+        assert mine["api_key"] not in server.http.get(url).text + server.http.get("/episodes").text + server.log()
+        assert server.http.get(url).json()["errors"] == []
+
+
+def test_an_id_that_a_server_made_never_opens_by_itself(keeping):
+    url = f"/episodes/ep~{'0' * 32}"
+    routes = "chat/completions", "messages/count_tokens"
+    responses = [keeping.post(f"{url}/v1/{route}", messages=HELLO) for route in routes] + [keeping.http.put(url)]
+    assert [response.status_code for response in responses] == [404] * 3
+    assert keeping.post(f"{url}/v1/chat/completions", temperature=-1).status_code == 400
+    assert keeping.http.get(url).status_code == 404
+
+
+@pytest.mark.parametrize("route", [*STEERING, "/episodes", "/episodes/a/finish"])
+def test_a_server_without_a_trainers_key_takes_no_trainers_request(server, route):
+    response = server.post(route, abort_all=True)
+    assert response.status_code == 401 and "--episodes" in response.text

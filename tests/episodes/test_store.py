@@ -13,6 +13,7 @@ import pytest
 from support import models
 from support.engine import Engine, Script
 from support.episodes import HELLO, Rollout, answering, calling, locking
+from support.histories import say
 from support.processes import add_up, events_of, eventually, serving
 from support.stores import sql
 
@@ -116,3 +117,14 @@ def test_no_server_removes_an_episode_that_has_a_call_in_flight_on_another(engin
         script.gate.set()
         assert add_up(reply.result().text)["content"] == "Hi."
         eventually(lambda: sweeping.http.get(busy.url).status_code == 404)
+
+
+def test_text_with_a_nul_is_kept(rollout, tokens):
+    rollout.put(metadata={"\0": "\0"})
+    first = rollout.sample([say("user", "a\0b")], answering("c\0d"), "responses", chat_template_kwargs={"x": "\0"})
+    rollout.sample(HELLO, answering("e"), "responses", previous_response_id=first.json()["id"])
+    assert rollout.send(HELLO, "responses", previous_response_id="resp_\0").status_code == 400
+    assert rollout.send([{"role": "\0"}]).status_code == 400
+    episode = rollout.finish().json()
+    assert episode["metadata"] == {"\0": "\0"} and len(episode["errors"]) == 2 and rollout.shape() == [(2,)]
+    assert rollout.http.get("/episodes", params={"after": "\0"}).is_success

@@ -58,7 +58,11 @@ def test_listening_beyond_loopback_without_a_key_is_warned_of():
 
 def test_head_and_version(server):
     response = server.http.head("/health")
-    assert (response.status_code, response.content, server.http.get("/health").json()) == (200, b"", {"status": "ok"})
+    assert (response.status_code, response.content, server.http.get("/health").json()) == (
+        200,
+        b"",
+        {"status": "ok", "paused": False},
+    )
     assert run("--version").stdout == f"tokenkeep {version('tokenkeep')}\n"
 
 

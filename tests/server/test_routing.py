@@ -62,6 +62,6 @@ def test_an_abort_of_a_reply_that_is_not_streamed_has_what_the_engine_hands_over
     eventually(lambda: not engine.running)
 
 
-@pytest.mark.parametrize(("body", "param"), [({"abort_all": True}, "abort_all"), ({"rid": ""}, "rid"), ({}, "rid")])
-def test_no_abort_is_for_all(server, body, param):
+@pytest.mark.parametrize(("body", "param"), [({"rid": ""}, "rid"), ({}, "rid")])
+def test_an_abort_needs_a_rid(server, body, param):
     assert server.post("/abort_request", **body).json()["error"]["param"] == param

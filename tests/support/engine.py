@@ -177,6 +177,8 @@ class Engine(Loopback):
         self.name = "scripted"
         self.context, self.chat_ids, self.aborted = CONTEXT, None, []
         self.admin_key = None
+        self.version, self.updates, self.refusal = None, [], None
+        """Of its weights, if it tells; the requests for new ones; and the status and words that it refuses those with."""
         self.settings = {"incremental_streaming_output": True}
         self.adapters, self.evicted, self.listings = [], [], 0
         """LoRA adapters that it lists; those that it does not, but would load again; and how often it was asked."""
@@ -190,7 +192,7 @@ class Engine(Loopback):
 
     async def _handle(self, request):
         self.paths.append(request.path)
-        key = (request.path == "/abort_request" and self.admin_key) or self.key
+        key = (request.path in ("/abort_request", "/update_weights_from_disk") and self.admin_key) or self.key
         if key and request.headers.get("authorization") != f"Bearer {key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
         if request.path in self.hanging:
@@ -205,6 +207,8 @@ class Engine(Loopback):
         if request.path == "/tokenize" and self.tokenize:
             body = await request.json()
             return web.json_response({"tokens": self.tokenize(body["prompt"]) if "prompt" in body else self.chat_ids})
+        if request.path == "/update_weights_from_disk":
+            return self._update(await request.json())
         if request.path == "/abort_request":
             self.aborted.append((await request.json())["rid"])
         self.listings += request.path == "/v1/models"
@@ -214,6 +218,7 @@ class Engine(Loopback):
             "tokenizer_path": self.model,
             "served_model_name": self.name,
             "is_generation": True,
+            "weight_version": self.version,
         }
         answers = {
             **dict.fromkeys(["/health", "/abort_request"], ""),
@@ -222,6 +227,13 @@ class Engine(Loopback):
             "/v1/models": {"data": [{"id": self.name, "max_model_len": self.context}, *adapters]},
         }
         return web.json_response(answers.get(request.path), status=200 if request.path in answers else 404)
+
+    def _update(self, body):
+        self.updates.append(body | {"running": self.running})
+        if self.refusal:
+            return web.json_response({"success": False, "message": self.refusal[1]}, status=self.refusal[0])
+        self.version = body["weight_version"]
+        return web.json_response({"success": True})
 
     async def _generate(self, request, body):
         self.requests.append(body)

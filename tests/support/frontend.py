@@ -254,12 +254,14 @@ def in_small_slices():
 
 
 @contextmanager
-def in_this_process(engine, store, **flags):
+def in_this_process(engine, store, *, resume_timeout=60, **flags):
     """The server of `serve --episodes`, on a thread. Yields the trainer's client, and the model."""
     started, stopped = Future(), Future()
 
     async def serve(listener):
-        service = Service.open(ModelSettings(**flags), EngineSettings(backend=engine.url, resume_timeout=60))
+        service = Service.open(
+            ModelSettings(**flags), EngineSettings(backend=engine.url, resume_timeout=resume_timeout)
+        )
         await service.start()
         app = App(Live(service), ServerSettings(episodes=str(store), trainer_key="t"), None)
         config = uvicorn.Config(app, http=protocol_with_timeout(60), ws="none", lifespan="off", log_config=None)

@@ -122,9 +122,10 @@ class Follower:
     async def _confirm(self, control: Control, jobs: list[asyncio.Event]) -> None:
         for ended in jobs:
             await ended.wait()
-        self._state = replace(self._state, followed=max(self._state.followed, control.revision))
-        with suppress(ApiError):  # the next heartbeat has it
-            await self._tell()
+        if control.revision == self.control.revision:
+            self._state = replace(self._state, followed=control.revision)
+            with suppress(ApiError):  # the next heartbeat has it
+                await self._tell()
 
     async def _load(self, update: Update) -> None:
         """Only a worker that has just started, or was silent, is not paused by now."""

@@ -1,0 +1,288 @@
+"""A trainer pauses all generation, names the new weights, or aborts."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from support.engine import Script
+from support.episodes import HELLO, ROUTES, Rollout, answering, kept_of
+from support.frontend import in_this_process
+from support.pausing import Held, code_of, versions_of
+from support.processes import KEEP_ALL, add_up, eventually, serving
+from support.stores import sql
+from tokenkeep import Step
+from tokenkeep_frontend.engines import aborting, gate
+from tokenkeep_frontend.server import follower
+
+TEXT = "one two tea 🍵 three"
+
+
+@pytest.fixture(autouse=True)
+def as_new(engine):
+    engine.aborted.clear()
+    yield
+    engine.version = engine.admin_key = None
+
+
+@pytest.fixture
+def pool():
+    pool = ThreadPoolExecutor(8)
+    yield pool
+    pool.shutdown(wait=False)
+
+
+@pytest.fixture
+def start(engine, own_store):
+    """Starts one more server on the store. It does not resume after the engine's own aborts."""
+    with ExitStack() as stack:
+        started = []
+
+        def start():
+            server = in_this_process(engine, own_store, resume_timeout=0, fast_encoder=False)
+            started.append(stack.enter_context(server)[0])
+            return started[-1]
+
+        yield start
+        if started:
+            started[0].post("/abort_request", json={"abort_all": True})
+
+
+@pytest.fixture
+def held(engine, tokens):
+    held = Held(tokens(answering(TEXT)), engine)
+    yield held
+    held.release()
+
+
+def tell(http, route, **body):
+    return http.post(route, json=body).raise_for_status().json()
+
+
+def version_now(http, engine, tokens, **fields):
+    engine.play(Script(tokens("one<|im_end|>"), version=engine.version or "default"))
+    (choice,) = tell(http, "/v1/chat/completions", messages=HELLO, **KEEP_ALL, **fields)["choices"]
+    ((version, _),) = versions_of(choice["tokenkeep"])
+    return version, engine.requests[0].get("cache_salt")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_pause_on_one_server_empties_the_engine_and_every_reply_goes_on(start, engine, held, pool, tokens, stream):
+    one, other = start(), start()
+    rollouts = [Rollout(http, engine, tokens) for http in (one, other, other)]
+    replies = [pool.submit(each.send, HELLO, api, stream=stream) for each, api in zip(rollouts, ROUTES, strict=True)]
+    for version in "a", "b":
+        held.wait_for(3)
+        tell(one, "/pause_generation", mode="abort")
+        held.wait_for(0)
+        assert other.get("/health").json() == {"status": "ok", "paused": True}
+        assert not any(reply.done() for reply in replies)
+        if version == "b":
+            held.release()
+        tell(other, "/continue_generation", weight_version=version)
+    for rollout, reply, dialect in zip(rollouts, replies, ROUTES, strict=True):
+        rollout.generations = [held.generation]
+        assert kept_of(reply.result(), dialect)[0]["content"] == TEXT
+        assert versions_of(rollout.samples()[0]["turns"][0]) == [("default", 1), ("a", 1), ("b", len(held.ids) - 2)]
+    assert [request.get("cache_salt") for request in engine.requests] == [None] * 3 + ["a"] * 3 + ["b"] * 3
+
+
+def test_a_pause_outlasts_its_trainer_and_its_server_and_new_requests_wait(engine, own_store, start, pool, tokens):
+    with in_this_process(engine, own_store) as (first, _):
+        tell(first, "/pause_generation")
+    http = start()
+    reply = pool.submit(version_now, http, engine, tokens)
+    eventually(lambda: http.get("/health").json()["paused"])
+    tell(http, "/pause_generation")
+    assert engine.requests == [] and not reply.done()
+    tell(http, "/continue_generation")
+    assert reply.result() == ("default", None)
+
+
+def test_allow_partial_is_not_ended_by_a_pause(start, held, pool):
+    http = start()
+    reply = pool.submit(tell, http, "/v1/chat/completions", messages=HELLO, allow_partial=True, **KEEP_ALL)
+    held.wait_for(1)
+    tell(http, "/pause_generation")
+    held.release()
+    tell(http, "/continue_generation")
+    assert reply.result()["choices"][0]["token_ids"] == held.ids
+
+
+def test_the_engines_own_abort_is_still_an_error(start, engine, tokens):
+    engine.play(Script(tokens("one"), "abort"))
+    assert code_of(start().post("/v1/chat/completions", json={"messages": HELLO})) == (503, "engine_aborted")
+
+
+def test_a_stream_under_a_grammar_is_let_finish_and_a_whole_reply_starts_again(start, engine, held, pool):
+    http, body = start(), {"messages": HELLO, "regex": ".*", **KEEP_ALL}
+    whole = pool.submit(tell, http, "/v1/chat/completions", **body)
+    with http.stream("POST", "/v1/chat/completions", json=body | {"stream": True}) as stream:
+        held.wait_for(2)
+        pausing = pool.submit(tell, http, "/pause_generation")
+        eventually(lambda: engine.aborted and held.running == 1)
+        assert not pausing.done()
+        held.release()
+        assert add_up(stream.read().decode())["ids"] == held.ids
+    pausing.result()
+    tell(http, "/continue_generation")
+    assert whole.result()["choices"][0]["token_ids"] == held.ids
+    assert [request["input_ids"] for request in engine.requests] == [held.generation[0]] * 3
+
+
+def test_a_stream_under_a_grammar_delivers_nothing_that_it_samples_during_the_abort(model, tokens):
+    delivered, jobs = [], []
+
+    async def generate(job, sink):
+        jobs.append(job)
+        if len(jobs) == 1:
+            assert sink.interrupt()
+            sink.push(Step(tokens("one one")))
+            sink.push(Step([], finish="abort"))
+        else:
+            sink.push(Step(tokens("two<|im_end|>"), finish="stop"))
+
+    async def drain():
+        pass
+
+    listener = SimpleNamespace(deliver=lambda choice, delta: delivered.extend(delta.ids), drain=drain)
+    generation = model.generation(messages=HELLO, regex=".*", stream=True, resumes=True)
+    asyncio.run(generation.run(SimpleNamespace(generate=generate), listener))
+    assert delivered == tokens("two<|im_end|>") and jobs[0].prompt.ids == jobs[1].prompt.ids
+
+
+def test_a_stream_whose_engine_refuses_the_abort_is_hung_up_on_and_goes_on(start, engine, held, monkeypatch):
+    monkeypatch.setattr(aborting, "_SECONDS_AFTER_REFUSAL", 0)
+    http, engine.admin_key = start(), "secret"
+    with http.stream("POST", "/v1/chat/completions", json={"messages": HELLO, "stream": True, **KEEP_ALL}) as stream:
+        tell(http, "/pause_generation")
+        held.wait_for(0)
+        held.release()
+        tell(http, "/continue_generation")
+        assert add_up(stream.read().decode())["ids"] == held.ids
+
+
+def test_a_pause_that_is_overtaken_does_not_say_that_the_engine_is_idle(start, held, pool):
+    http = start()
+    with http.stream("POST", "/v1/chat/completions", json={"messages": HELLO, "regex": ".*", "stream": True}):
+        pausing = pool.submit(http.post, "/pause_generation")
+        eventually(lambda: http.get("/health").json()["paused"])
+        tell(http, "/continue_generation")
+        assert code_of(pausing.result()) == (409, "not_paused")
+
+
+def test_a_silent_worker_holds_up_a_pause_for_half_a_minute(start, own_store, pool):
+    http = start()
+    sql(own_store, "INSERT INTO workers VALUES ('dead', :now, '{}')")
+    pausing = pool.submit(tell, http, "/pause_generation")
+    eventually(lambda: http.get("/health").json()["paused"])
+    assert not pausing.done()
+    sql(own_store, "UPDATE workers SET seen = seen - 30 WHERE id = 'dead'")
+    assert pausing.result()["success"]
+
+
+def test_a_worker_that_was_silent_looks_for_a_pause_before_its_next_job(engine, own_store, tokens, monkeypatch):
+    monkeypatch.setattr(follower.Follower, "_keep_reading", lambda self: asyncio.sleep(0))
+    with in_this_process(engine, own_store) as (http, _):
+        version_now(http, engine, tokens)
+        sql(own_store, """UPDATE run SET control = '{"revision": 1, "paused": true}'""")
+        for module in gate, follower:
+            monkeypatch.setattr(module, "monotonic", lambda: time.monotonic() + 30)
+        with pytest.raises(httpx.ReadTimeout):
+            http.post("/v1/chat/completions", json={"messages": HELLO}, timeout=0.3)
+        eventually(lambda: http.get("/health").json()["paused"])
+    assert len(engine.requests) == 1
+
+
+def test_a_version_holds_across_restarts_until_the_engine_has_a_new_one(engine, own_store, start, tokens):
+    engine.version = "v0"
+    with in_this_process(engine, own_store) as (first, _):
+        tell(first, "/continue_generation", weight_version=7)
+    http = start()
+    assert version_now(http, engine, tokens) == ("7", "7")
+    assert version_now(http, engine, tokens, cache_salt="mine") == ("7", '["7","mine"]')
+    engine.version = "v8"
+    assert version_now(http, engine, tokens)[0] == "v8"
+    eventually(lambda: version_now(http, engine, tokens) == ("v8", "v8"))
+    engine.version = "v0"  # it was started again, with its first weights
+    assert version_now(http, engine, tokens)[0] == "v0"
+
+
+def test_a_version_without_a_pause_counts_from_then_on(start, held, pool):
+    http = start()
+    reply = pool.submit(tell, http, "/v1/chat/completions", messages=HELLO, **KEEP_ALL)
+    held.wait_for(1)
+    tell(http, "/continue_generation", weight_version="1")
+    held.wait_for(1)
+    tell(http, "/pause_generation")
+    held.release()
+    tell(http, "/continue_generation")
+    assert versions_of(reply.result()["choices"][0]["tokenkeep"]) == [("default", 1), ("1", len(held.ids) - 1)]
+
+
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_aborting_all_ends_every_call_with_its_tokens_so_far(engine, own_store, start, held, pool, tokens, is_paused):
+    with in_this_process(engine, own_store) as (resuming, _):
+        http, rollout = start(), Rollout(resuming, engine, tokens)
+        replies = [
+            pool.submit(rollout.send, HELLO, tools=[], **KEEP_ALL),
+            pool.submit(http.post, "/v1/chat/completions", json={"messages": HELLO, "rid": "a", **KEEP_ALL}),
+        ]
+        held.wait_for(2)
+        if is_paused:
+            tell(http, "/pause_generation")
+        tell(http, "/abort_request", abort_all=True)
+        choices = [reply.result().json()["choices"][0] for reply in replies]
+        assert [(each["finish_reason"], each["token_ids"]) for each in choices] == [("abort", held.ids[:1])] * 2
+        assert len(engine.requests) == 2
+        rollout.generations = [(held.generation[0], held.ids[:1])]
+        assert rollout.samples()[0]["turns"][0]["finish_reason"] == "abort"
+        tell(http, "/continue_generation")
+        assert version_now(resuming, engine, tokens)[0] == "default"
+
+
+def test_workers_all_pause_and_count_their_tokens_by_version(engine, own_store, held, pool):
+    with serving("--backend", engine.url, "--episodes", own_store, "--workers", 2) as server:
+        server.http.headers["connection"] = "close"  # so that any worker may take the next request
+        eventually(lambda: len(sql(own_store, "SELECT id FROM workers")) == 2)
+        replies = [pool.submit(server.choice, **KEEP_ALL) for _ in range(8)]
+        held.wait_for(8)
+        tell(server.http, "/pause_generation")
+        held.wait_for(0)
+        held.release()
+        tell(server.http, "/continue_generation", weight_version="1")
+        assert [reply.result()["token_ids"] for reply in replies] == [held.ids] * 8
+        metrics = server.http.get("/metrics").text
+    assert 'tokenkeep_sampled_tokens_total{weight_version="default"} 8.0' in metrics
+    assert f'tokenkeep_sampled_tokens_total{{weight_version="1"}} {8.0 * (len(held.ids) - 1)}' in metrics
+
+
+def test_metrics_have_only_recent_versions_and_count_open_episodes(start, engine, tokens):
+    http = start()
+    for number in range(12):
+        engine.version = f"v{number}"
+        version_now(http, engine, tokens)
+    for name in "a", "b", "c":
+        http.put(f"/episodes/{name}", json={})
+    http.post("/episodes/a/finish")
+    lines = http.get("/metrics").text.splitlines()
+    versions = [line.split('"')[1] for line in lines if line.startswith("tokenkeep_sampled_tokens_total")]
+    assert versions == [f"v{number}" for number in range(4, 12)] and "tokenkeep_episodes_open 2.0" in lines
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "field"),
+    [
+        ("/continue_generation", {"weight_verison": "1"}, "weight_verison"),
+        ("/continue_generation", {"weight_version": ""}, "weight_version"),
+        ("/update_weights_from_disk", {}, "model_path"),
+        ("/update_weights_from_disk", {"model_path": "a", "keep_pause": True}, "keep_pause"),
+    ],
+)
+def test_a_bad_field_is_named_and_pauses_nothing(keeping, route, body, field):
+    response = keeping.post(route, **body)
+    assert response.status_code == 400 and field in response.text and not keeping.http.get("/health").json()["paused"]
