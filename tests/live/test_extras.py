@@ -209,7 +209,7 @@ def test_the_documented_examples_run(front):
     for section in "## Routing replay", "## A teacher's scores":
         run_example(front, "training.md", section, names)
     assert names["experts"].shape == (len(names["ids"]), 2, 2)
-    assert len(names["teacher"]) == names["tensors"]["0.loss_mask"].sum() > 0
+    assert len(names["teacher"]) == names["sample"].loss_mask.sum() > 0
 
 
 def test_an_engine_without_the_flag_is_named(moe_folder):

@@ -72,12 +72,12 @@ def test_an_episodes_sample_matches_an_independent_forward_pass(local, forward):
 
 def test_the_documented_episode_runs(local):
     run_example(local, "training.md", "An episode", names := {})
-    assert len(names["sample"]["turns"]) == 2
+    assert len(names["sample"].turns) == 2
 
 
 def test_the_readmes_episode_runs(local):
     run_example(local, "../README.md", "To train an agent", names := {})
-    assert 1 in names["sample"]["loss_mask"]
+    assert 0 < names["samples"][0].loss_mask.sum() <= 20
 
 
 @pytest.mark.parametrize("length", [1, 256, 257, 600])
