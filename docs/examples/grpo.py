@@ -1,0 +1,109 @@
+"""Teaches a small model to recall a password, with GRPO.
+
+`python grpo.py` starts a tokenkeep of its own, which samples on the CPU. `python grpo.py URL` uses one that is running,
+with its key in $TOKENKEEP_TRAINER_KEY. Its engines must serve MODEL, and be able to read this machine's $TMPDIR.
+"""
+
+import os
+import secrets
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from subprocess import PIPE, Popen
+from tempfile import TemporaryDirectory
+
+import httpx
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
+
+from tokenkeep.client import Client, pad
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORDS = ["apple", "river", "tiger", "cloud", "piano", "lemon", "stone", "eagle", "candle", "garden", "silver", "rocket"]
+HELD_OUT = ["orange", "window", "forest", "pencil", "dragon", "butter", "castle", "planet"]
+GROUP = 8
+
+
+def agent(word, base_url, api_key):
+    """Any harness that speaks OpenAI's API. It sees only text, and returns the reward."""
+    messages = [{"role": "system", "content": "Be brief."}]
+    with httpx.Client(base_url=base_url, headers={"Authorization": f"Bearer {api_key}"}, timeout=300) as http:
+        for text in f"The password is {word}.", "What is the password?":
+            messages.append({"role": "user", "content": text})
+            reply = http.post("/chat/completions", json={"messages": messages, "max_tokens": 6}).raise_for_status()
+            messages.append(reply.json()["choices"][0]["message"])
+    return float(word in (messages[-1]["content"] or "").lower())
+
+
+def roll_out(client, words, times):
+    """Runs the agent several times for each word, and returns its exact tokens as one batch."""
+
+    def play(word):
+        with client.episode(group=word, sampling={"temperature": 1}) as rollout:
+            (sample,) = rollout.finish(agent(word, rollout.base_url, rollout.api_key))
+        return sample
+
+    with ThreadPoolExecutor(16) as pool:
+        samples = pool.map(play, [word for word in words for _ in range(times)])
+    return {name: torch.from_numpy(array) for name, array in pad(samples).items()}
+
+
+def learn(model, optimizer, batch):
+    """Takes one step of GRPO. Returns how far the sampled logprobs are from the trainer's own."""
+    rewards = batch["reward"].view(-1, GROUP)
+    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
+    ids, mask = batch["input_ids"], batch["loss_mask"][:, 1:]
+    logits = model(ids, attention_mask=batch["attention_mask"]).logits[:, :-1]
+    logprobs = -torch.nn.functional.cross_entropy(logits[mask], ids[:, 1:][mask], reduction="none")
+    gap = logprobs - batch["logprobs"][:, 1:][mask]
+    loss = -(gap.exp() * advantages.view(-1, 1).expand_as(mask)[mask]).mean()
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+    optimizer.step()
+    optimizer.zero_grad()
+    return gap.abs().max().item()
+
+
+def train(client, folder):
+    disable_progress_bar()
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model.get_input_embeddings().requires_grad_(False)
+    optimizer = torch.optim.Adam(model.parameters(), lr=5e-5)
+
+    def publish(version):
+        model.save_pretrained(folder / "weights")
+        client.update_weights(folder / "weights", version)
+
+    publish(0)  # the server may have another run's weights
+    print(f"held out, before: {roll_out(client, HELD_OUT, 4)['reward'].mean():.2f}")
+    for step in range(6):
+        batch = roll_out(client, WORDS[2 * step : 2 * step + 2], GROUP)
+        gap = learn(model, optimizer, batch)
+        publish(step + 1)
+        print(f"step {step}: reward {batch['reward'].mean():.2f}, logprobs within {gap:.0e} of the trainer's")
+    print(f"held out, after: {roll_out(client, HELD_OUT, 4)['reward'].mean():.2f}")
+
+
+@contextmanager
+def own_server(folder):
+    """Runs `tokenkeep serve` on a free port, and yields a client of it."""
+    key, log = secrets.token_hex(), folder / "log"
+    command = [sys.executable, "-m", "tokenkeep_frontend", "serve", "--model", MODEL, "--port", "0"]
+    command += ["--episodes", folder / "episodes.db"]
+    environment = os.environ | {"TOKENKEEP_TRAINER_KEY": key}
+    with log.open("w") as errors, Popen(command, stdout=PIPE, stderr=errors, env=environment, text=True) as server:
+        try:
+            banner = next((line for line in server.stdout if line.startswith("Serving")), None)
+            if not banner:
+                sys.exit(log.read_text())
+            with Client(banner.split()[1].removesuffix("/v1"), key) as client:
+                yield client
+        finally:
+            server.terminate()
+
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as path, Client(sys.argv[1]) if sys.argv[1:] else own_server(Path(path)) as client:
+        train(client, Path(path))
