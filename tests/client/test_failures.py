@@ -83,13 +83,14 @@ def test_opening_is_repeated_only_if_it_was_refused(client, proxy):
     assert proxy.paths == ["/episodes"] * 2 and caught.value.status is None
 
 
-def test_an_update_has_no_time_out_and_is_not_repeated(connect, proxy, tmp_path):
+def test_an_update_has_no_time_out_and_is_not_repeated(connect, proxy, scripted, tmp_path):
     client, proxy.faults = connect(proxy.url, timeout=0.1), [503, "slow"]
     with pytest.raises(ClientError, match="503 away"):
         client.update_weights(tmp_path, 1)
-    with pytest.raises(ClientError, match="400 weights_not_loaded"):
-        client.update_weights(tmp_path, 1)
+    client.update_weights(tmp_path, 8, load_format="safetensors")
     assert proxy.paths == ["/update_weights_from_disk"] * 2
+    sent = {"model_path": str(tmp_path), "weight_version": "8", "load_format": "safetensors"}
+    assert sent.items() <= scripted.updates[-1].items()
 
 
 def test_a_delete_whose_answer_was_lost_is_no_error(client, proxy, keeping):
