@@ -1,6 +1,7 @@
 import asyncio
 import shutil
 import threading
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ from support import models
 from support.docs import run_example
 from support.extras import extras_of
 from support.models import TOOLS
-from support.processes import KEEP_ALL, add_up, serving
+from support.processes import HELLO, KEEP_ALL, add_up, serving
 from tokenkeep_frontend.engines.base import Fetch, Job, Prompt, Routing, Sampling, Weights
 from tokenkeep_frontend.engines.local import LocalEngine
 from tokenkeep_frontend.engines.local.network import BATCHED
@@ -147,6 +148,30 @@ def test_a_stop_string_ends_an_output_that_has_the_first_weight_version(local):
     assert choice["finish_reason"] == "stop"
     assert [each["version"] for each in choice["tokenkeep"]["weight_versions"]] == ["default"]
     assert "Loading weights" not in local.log()
+
+
+def test_a_stream_goes_on_through_an_update(local, weights, forward, tmp_path):
+    torch.manual_seed(1)
+    trained = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(weights))
+    trained.save_pretrained(tmp_path)
+    body = {"messages": HELLO, "stream": True, "temperature": 1, "ignore_eos": True, "rid": "mine", **KEEP_ALL}
+    with ExitStack() as stack:
+        parts = stack.enter_context(local.http.stream("POST", "/v1/chat/completions", json=body)).iter_text()
+        first = next(parts)
+        refused = local.post("/update_weights_from_disk", model_path=str(tmp_path / "none"), weight_version="none")
+        stack.callback(local.post, "/update_weights_from_disk", model_path=str(weights), weight_version="default")
+        local.post("/update_weights_from_disk", model_path=str(tmp_path), weight_version="new").raise_for_status()
+        local.choice(max_tokens=20, ignore_eos=True)  # the stream shares these passes
+        local.post("/abort_request", rid="mine")
+        reply = add_up(first + "".join(parts))
+    assert refused.status_code == 400 and "is not a folder" in refused.json()["error"]["message"]
+    old, new = reply["last"]["tokenkeep"]["weight_versions"]
+    assert (old["version"], new["version"], reply["last"]["finish_reason"]) == ("default", "new", "abort")
+    (prompt,), ids, seam = reply["prompts"], reply["ids"], new["tokens"][0]
+    before = forward(prompt + ids)[len(prompt) - 1 : -1]
+    after = trained(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+    wanted = torch.cat([before[:seam], after[seam:]])[range(len(ids)), ids].tolist()
+    assert [entry["logprob"] for entry in reply["entries"]] == pytest.approx(wanted, abs=1e-4)
 
 
 @pytest.mark.parametrize(
