@@ -4,17 +4,14 @@
 with its key in $TOKENKEEP_TRAINER_KEY. Its engines must serve MODEL, and be able to read this machine's $TMPDIR.
 """
 
-import os
-import secrets
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
-from subprocess import PIPE, Popen
 from tempfile import TemporaryDirectory
 
 import httpx
 import torch
+from local_server import local_server
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
@@ -86,24 +83,6 @@ def train(client, folder):
     print(f"held out, after: {roll_out(client, HELD_OUT, 4)['reward'].mean():.2f}")
 
 
-@contextmanager
-def own_server(folder):
-    """Runs `tokenkeep serve` on a free port, and yields a client of it."""
-    key, log = secrets.token_hex(), folder / "log"
-    command = [sys.executable, "-m", "tokenkeep_frontend", "serve", "--model", MODEL, "--port", "0"]
-    command += ["--episodes", folder / "episodes.db"]
-    environment = os.environ | {"TOKENKEEP_TRAINER_KEY": key}
-    with log.open("w") as errors, Popen(command, stdout=PIPE, stderr=errors, env=environment, text=True) as server:
-        try:
-            banner = next((line for line in server.stdout if line.startswith("Serving")), None)
-            if not banner:
-                sys.exit(log.read_text())
-            with Client(banner.split()[1].removesuffix("/v1"), key) as client:
-                yield client
-        finally:
-            server.terminate()
-
-
 if __name__ == "__main__":
-    with TemporaryDirectory() as path, Client(sys.argv[1]) if sys.argv[1:] else own_server(Path(path)) as client:
+    with TemporaryDirectory() as path, Client(sys.argv[1]) if sys.argv[1:] else local_server(MODEL) as client:
         train(client, Path(path))

@@ -11,6 +11,7 @@ from support.frontend import in_this_process
 from support.histories import say
 from support.pausing import code_of
 from support.processes import eventually
+from support.stores import sql
 
 REFUSED = 410, "episode_limit"
 
@@ -41,7 +42,7 @@ def test_the_last_turn_gets_the_tokens_that_are_left(rollout, engine, tokens):
     assert asked_for(engine) == first + 2
     rollout.sample(history, tokens("one two three")[0], end="length", n=2, min_tokens=5, max_tokens=9)
     assert (asked_for(engine), engine.requests[0]["sampling_params"]["min_new_tokens"]) == (1, 1)
-    assert code_of(rollout.send(history)) == REFUSED and limit_of(rollout) == "tokens"
+    assert limit_of(rollout) == "tokens" and code_of(rollout.send(history)) == REFUSED
 
 
 @pytest.mark.parametrize("words", [200, 20_000])
@@ -82,3 +83,26 @@ def test_calls_at_once_on_two_servers_run_side_by_side_and_never_pass_a_limit(ro
 def test_a_bad_limit_is_named(rollout, limits):
     response = rollout.put(limits=limits)
     assert response.status_code == 400 and "limits" in response.text
+
+
+def test_calls_without_max_tokens_run_side_by_side_under_a_limit_far_above_the_context(rollout, engine, tokens):
+    rollout.put(limits={"tokens": 10**6})
+    engine.play(script := Script(tokens(answering("Hi.")), gate=threading.Event()))
+    with rollout.stream(HELLO, "chat"), rollout.stream(HELLO, "chat"):
+        assert engine.running == 2
+        script.gate.set()
+
+
+def test_calls_wait_in_their_order_and_so_does_a_retry_that_will_generate(rollout, store, engine, tokens):
+    rollout.put(limits={"tokens": 10})
+    ids, retry = tokens("one two three")[:2], {"x-stainless-retry-count": "1"}
+    rollout.sample(HELLO, ids[0], end="length", prompt_logprobs=0)
+    engine.play(script := Script(ids, "length", gate=threading.Event()), Script(ids, "length"))
+    query = "SELECT 1 FROM calls JOIN episodes ON key = episode WHERE episodes.id = :id"
+    with ThreadPoolExecutor() as pool:
+        calls = {"max_tokens": 2, "stream": True}, {"prompt_logprobs": 0, "headers": retry}, {"max_tokens": 2}
+        for count, fields in enumerate(calls, 2):
+            pool.submit(rollout.send, HELLO, **fields)
+            eventually(lambda count=count: len(sql(store, query, id=rollout.id)) == count)
+        script.gate.set()
+    assert [request["sampling_params"]["max_new_tokens"] for request in engine.requests] == [2, 7, 2]

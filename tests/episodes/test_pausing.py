@@ -1,6 +1,7 @@
 """A trainer pauses all generation, names the new weights, or aborts."""
 
 import asyncio
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -9,15 +10,20 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from support.engine import Script
+from support import models
+from support.engine import Engine, Script, expert_rows
 from support.episodes import HELLO, ROUTES, Rollout, answering, kept_of
+from support.extras import extras_of
 from support.frontend import in_this_process
 from support.pausing import Held, code_of, versions_of
-from support.processes import KEEP_ALL, add_up, eventually, serving
+from support.processes import KEEP_ALL, add_up, eventually, free_port, run, serving
 from support.stores import sql
 from tokenkeep import Step
 from tokenkeep_frontend.engines import aborting, gate
-from tokenkeep_frontend.server import follower
+from tokenkeep_frontend.engines.base import Job, Prompt
+from tokenkeep_frontend.engines.passage import Passage
+from tokenkeep_frontend.engines.versions import Versions
+from tokenkeep_frontend.server import follower, generating
 
 TEXT = "one two tea 🍵 three"
 
@@ -25,8 +31,10 @@ TEXT = "one two tea 🍵 three"
 @pytest.fixture(autouse=True)
 def as_new(engine):
     engine.aborted.clear()
+    engine.paths.clear()
     yield
     engine.version = engine.admin_key = None
+    engine.abort_seconds = 0
 
 
 @pytest.fixture
@@ -78,7 +86,7 @@ def test_a_pause_on_one_server_empties_the_engine_and_every_reply_goes_on(start,
     for version in "a", "b":
         held.wait_for(3)
         tell(one, "/pause_generation", mode="abort")
-        held.wait_for(0)
+        assert held.sampling == 0
         assert other.get("/health").json() == {"status": "ok", "paused": True}
         assert not any(reply.done() for reply in replies)
         if version == "b":
@@ -252,7 +260,7 @@ def test_workers_all_pause_and_count_their_tokens_by_version(engine, own_store, 
         replies = [pool.submit(server.choice, **KEEP_ALL) for _ in range(8)]
         held.wait_for(8)
         tell(server.http, "/pause_generation")
-        held.wait_for(0)
+        assert held.sampling == 0
         held.release()
         tell(server.http, "/continue_generation", weight_version="1")
         assert [reply.result()["token_ids"] for reply in replies] == [held.ids] * 8
@@ -279,6 +287,7 @@ def test_metrics_have_only_recent_versions_and_count_open_episodes(start, engine
     [
         ("/continue_generation", {"weight_verison": "1"}, "weight_verison"),
         ("/continue_generation", {"weight_version": ""}, "weight_version"),
+        ("/abort_request", {"abort_all": "false"}, "abort_all"),
         ("/update_weights_from_disk", {}, "model_path"),
         ("/update_weights_from_disk", {"model_path": "a", "keep_pause": True}, "keep_pause"),
     ],
@@ -286,3 +295,128 @@ def test_metrics_have_only_recent_versions_and_count_open_episodes(start, engine
 def test_a_bad_field_is_named_and_pauses_nothing(keeping, route, body, field):
     response = keeping.post(route, **body)
     assert response.status_code == 400 and field in response.text and not keeping.http.get("/health").json()["paused"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_choices_with_stops_and_experts_go_on_and_are_recorded_whole(tokens, own_store, pool, tmp_path, stream):
+    ids, records = tokens("one two three four<|im_end|>"), tmp_path / "records"
+    with (
+        Engine(models.with_experts(models.byte_level(tmp_path))) as engine,
+        serving("--backend", engine.url, "--episodes", own_store, "--record", records) as server,
+    ):
+        held = Held(ids, engine)
+        reply = pool.submit(server.chat, n=2, stop=["three"], stream=stream, return_routed_experts=True, **KEEP_ALL)
+        for _ in range(2):
+            held.wait_for(2)
+            tell(server.http, "/continue_generation", weight_version="1")
+        held.release()
+        for found in (extras_of(reply.result(), index) for index in range(2)):
+            assert found["ids"] == tokens("one two three") and found["warnings"] == []
+            assert found["experts"] == expert_rows(held.generation[0] + found["ids"][:-1])
+    replayed = json.loads(run("replay", *records.iterdir()).stdout)["choices"]
+    assert [choice["token_ids"] for choice in replayed] == [tokens("one two three")] * 2
+
+
+@pytest.mark.parametrize("ending", ["finish", "abort_all"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_no_answer_comes_before_an_engine_that_is_slow_to_abort(start, engine, held, pool, tokens, ending, stream):
+    http = start()
+    rollout, engine.abort_seconds = Rollout(http, engine, tokens), 0.3
+    reply = pool.submit(rollout.send, HELLO, stream=stream)
+    held.wait_for(1)
+    if ending == "finish":
+        rollout.finish()
+        reply.result()
+        tell(http, "/pause_generation")
+    else:
+        aborting = pool.submit(tell, http, "/abort_request", abort_all=True)
+        eventually(lambda: "/abort_request" in engine.paths)
+        pool.submit(tell, http, "/continue_generation")
+        aborting.result()
+    assert held.sampling == 0
+
+
+def test_a_reply_that_is_not_streamed_is_let_finish_if_its_engine_refuses_the_abort(start, engine, pool, monkeypatch):
+    monkeypatch.setattr(aborting, "_SECONDS_AFTER_REFUSAL", 0)
+    engine.play(Script([1, 2], "length", pause=0.3))
+    http, engine.admin_key = start(), "secret"
+    reply = pool.submit(tell, http, "/v1/chat/completions", messages=HELLO, **KEEP_ALL)
+    eventually(lambda: engine.running)
+    tell(http, "/pause_generation")
+    assert reply.result(10)["choices"][0]["token_ids"] == [1, 2]
+
+
+def test_a_pause_does_not_wait_for_a_client_that_is_not_reading(tokens):
+    async def pause():
+        full, aborted, steps = asyncio.Event(), asyncio.Event(), []
+
+        async def generate(job, sink):
+            assert not sink.push(Step([1]))
+            await sink.drain()
+            await aborted.wait()
+            assert sink.push(Step([2]))
+
+        async def abort(job):
+            aborted.set()
+            return True
+
+        async def drain():
+            full.set()
+            await asyncio.Future()
+
+        sink = SimpleNamespace(finished=False, push=steps.append, drain=drain, interrupt=lambda: True)
+        passage = Passage(SimpleNamespace(generate=generate, abort=abort), Job(prompt=Prompt([0])), sink, Versions())
+        await full.wait()
+        passage.interrupt()
+        await asyncio.wait_for(passage.task, 5)
+        return [step.ids for step in steps]
+
+    assert asyncio.run(pause()) == [[1], [2]]
+
+
+def test_a_reply_under_a_grammar_starts_again_only_once(start, engine, held, pool):
+    http = start()
+    reply = pool.submit(tell, http, "/v1/chat/completions", messages=HELLO, regex=".*")
+    held.wait_for(1)
+    engine.play(Script(held.ids, pause=0.03))
+    tell(http, "/continue_generation", weight_version="1")
+    held.wait_for(1)
+    tell(http, "/pause_generation")
+    assert reply.result(10) and len(engine.aborted) == 1
+
+
+def test_a_call_that_is_aborted_before_it_samples_is_no_turn(start, engine, own_store, pool, tokens):
+    rollout = Rollout(start(), engine, tokens)
+    engine.play(Script([1], "length"))
+    tell(rollout.http, "/pause_generation")
+    reply = pool.submit(rollout.send, HELLO)
+    eventually(lambda: sql(own_store, "SELECT 1 FROM calls"))
+    tell(rollout.http, "/abort_request", abort_all=True)
+    assert reply.result().json()["choices"][0]["finish_reason"] == "abort"
+    assert rollout.samples() == engine.requests == []
+
+
+def test_in_a_pause_the_engine_may_be_away(folder, own_store, pool, tokens, monkeypatch):
+    monkeypatch.setattr(generating, "_PLANNING_SECONDS", 0.05)
+    late, flags = Engine(folder, free_port()), {"model": str(folder), "resume_timeout": 0}
+    with in_this_process(late, own_store, **flags) as (http, _):
+        tell(http, "/pause_generation")
+        assert http.get("/health").json()["paused"]
+        rollout = Rollout(http, late, tokens)
+        aborted = pool.submit(rollout.send, HELLO)
+        eventually(lambda: sql(own_store, "SELECT 1 FROM calls"))
+        tell(http, "/abort_request", abort_all=True)
+        assert code_of(aborted.result()) == (409, "aborted")
+        waiting = pool.submit(version_now, http, late, tokens)
+        with late:
+            tell(http, "/continue_generation")
+            assert waiting.result()[0] == "default"
+
+
+def test_a_server_that_is_stopped_in_a_pause_ends_its_replies_and_exits(engine, own_store, held, pool):
+    with serving("--backend", engine.url, "--episodes", own_store) as server:
+        reply = pool.submit(server.chat)
+        held.wait_for(1)
+        tell(server.http, "/pause_generation")
+        server.process.terminate()
+        assert code_of(reply.result(30)) == (503, "shutting_down") and server.process.wait(30) == 0

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -13,6 +14,7 @@ from support.frontend import ApiError, in_this_process
 from support.pausing import code_of
 from support.processes import events_of, eventually, run, serving
 from support.stores import sql
+from support.vision import VisionEngine, asking, picture, vision_model
 from tokenkeep_frontend.episodes.opening import open_database
 
 pytestmark = pytest.mark.postgres
@@ -114,6 +116,8 @@ def test_the_password_is_in_no_banner_log_or_error(running_postgres, own_store, 
         "postgresql://me:secret?a@{address}/db",
         "postgresql://me:secret%zz@{address}/db",
         "postgresql://me:secret",
+        "postgresql:/me:secret@{address}/db",
+        "host=127.0.0.1 password=secret",
         "postgresql://me:secret@{address}/db?pasword=secret",
         "postgresql+psycopg://me:secret@{address}/db",
     ],
@@ -132,7 +136,9 @@ def test_a_turn_is_three_round_trips_and_a_host_reads_only_the_tokens_that_it_la
 
     def execute(pool, connection, *statements, real=database._execute):
         results = real(pool, connection, *statements)
-        if not any(words in statements[0][0] for words in ("FROM run", "INTO workers", "IN :keys")):  # by the clock
+        if not any(
+            words in statements[0][0] for words in ("FROM run", "INTO workers", "SELECT id FROM calls")
+        ):  # by the clock
             trips.append(results)
         return results
 
@@ -146,3 +152,85 @@ def test_a_turn_is_three_round_trips_and_a_host_reads_only_the_tokens_that_it_la
             history = rollout.turn(history, calling("a"), headers={"idempotency-key": "a"})
             seen.append((len(trips), *(len(results[-1]) for results in trips[2:-1])))
         assert seen == [(3,), (3,), (4, 3), (4, 1), (4, 1)] and rollout.shape() == [(6,)]
+
+
+def test_nor_when_a_url_stands_where_a_file_belongs():
+    assert "secret" not in run("stats", "postgresql://me:secret@host/db").stderr
+
+
+def test_a_worker_that_starts_while_the_database_is_away_serves_once_it_is_back(running_postgres, own_store, engine):
+    sql(own_store, "SELECT 1")
+    with away(running_postgres), in_this_process(engine, own_store) as (http, _):
+        assert code_of(http.post("/episodes")) == AWAY
+        running_postgres.start()
+        assert http.post("/episodes").is_success
+
+
+def test_a_database_that_is_full_serves_on_the_connections_that_there_are(own_store):
+    name = own_store.rpartition("/")[2]
+    sql(own_store, f"CREATE ROLE {name} LOGIN PASSWORD 'p' CONNECTION LIMIT 1 IN ROLE pg_read_all_data")
+    url = f"postgresql://{name}:p@{own_store.rpartition('@')[2]}"
+    with closing(open_database(url, writable=True)) as database, ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda _: database.write(("SELECT 1", {})), range(100))) == [[[(1,)]]] * 100
+
+
+def test_a_host_that_freezes_in_a_batch_loses_its_locks(own_store):
+    import psycopg
+
+    adding = "INSERT INTO tokenkeep.removed VALUES ('a', 1)"
+    with (
+        closing(open_database(own_store, writable=True)) as database,
+        closing(psycopg.connect(own_store, application_name="tokenkeep")) as frozen,
+    ):
+        frozen.pgconn.enter_pipeline_mode()
+        frozen.pgconn.send_query_params(adding.encode(), None)
+        frozen.pgconn.send_flush_request()
+        frozen.pgconn.flush()
+        frozen.pgconn.get_result()
+        database.write((adding, {}))
+    assert sql(own_store, "SELECT id FROM removed") == [("a",)]
+
+
+def while_uncommitted(store, statements, work):
+    """The result of work that has begun while another host's transaction was open."""
+    with closing(open_database(store, writable=True)) as other, ThreadPoolExecutor() as pool:
+        with other.transaction() as execute:
+            execute(*((statement, {}) for statement in statements))
+            working = pool.submit(work)
+            eventually(lambda: working.done() or sql(store, "SELECT 1 FROM pg_locks WHERE NOT granted"))
+        return working.result()
+
+
+def test_no_turn_lands_in_an_episode_that_another_host_is_finishing(own_store, engine, tokens):
+    engine.play(script := Script(tokens(answering("Hi.")), gate=threading.Event()))
+    with in_this_process(engine, own_store) as (http, _):
+        rollout = Rollout(http, engine, tokens)
+        with rollout.stream(HELLO, "chat") as stream:
+            finishing = "UPDATE episodes SET status = 'finished'", "DELETE FROM calls"
+            text = while_uncommitted(own_store, finishing, lambda: script.gate.set() or stream.read().decode())
+        assert events_of(text)[-1]["error"]["code"] == "episode_finished" and rollout.samples() == []
+
+
+def test_no_image_goes_while_another_host_is_adding_a_turn_with_it(own_store, tmp_path):
+    with VisionEngine(vision_model(tmp_path)) as engine, in_this_process(engine, own_store) as (http, _):
+        engine.play(Script([1], "length"))
+        for name, messages in ("old", asking(picture(64))), ("new", HELLO):
+            http.post(f"/episodes/{name}/v1/chat/completions", json={"messages": messages}).raise_for_status()
+        adding = (
+            "SELECT 1 FROM images FOR NO KEY UPDATE",
+            "INSERT INTO turn_images SELECT (SELECT max(key) FROM turns), 0, 1, digest FROM images",
+        )
+        while_uncommitted(own_store, adding, lambda: http.delete("/episodes/old").raise_for_status())
+        assert http.get("/episodes/new").json()["samples"][0]["images"] == [picture(64)]
+
+
+def test_the_same_put_on_two_hosts_at_once_succeeds_on_both(own_store, engine):
+    with (
+        in_this_process(engine, own_store) as (one, _),
+        in_this_process(engine, own_store) as (other, _),
+        ThreadPoolExecutor() as pool,
+    ):
+        one.put("/episodes/a", json={})
+        for group in "abcdefghijklmnopqrst":
+            puts = [pool.submit(http.put, "/episodes/a", json={"group": group}) for http in (one, other)]
+            assert [put.result().json().get("group") for put in puts] == [group] * 2

@@ -112,7 +112,7 @@ def test_a_late_call_is_gone(rollout, dialect):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("method", ["POST", "DELETE"])
 def test_calls_in_flight_end_with_their_episode(rollout, engine, tokens, stream, method):
-    engine.play(Script(tokens("one two"), "hang"))
+    engine.play(Script(tokens("one two"), "abort", gate=threading.Event()))
     with ThreadPoolExecutor() as pool:
         calls = [pool.submit(rollout.send, HELLO, stream=stream) for _ in range(2)]
         eventually(lambda: len(engine.requests) == 2)

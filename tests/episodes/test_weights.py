@@ -10,7 +10,7 @@ from support.engine import Engine
 from support.episodes import HELLO, answering
 from support.frontend import in_this_process
 from support.pausing import Held, code_of, versions_of
-from support.processes import KEEP_ALL, eventually, serving
+from support.processes import KEEP_ALL, eventually, free_port, serving
 from support.routers import SglangRouter
 from support.stores import sql
 
@@ -99,6 +99,20 @@ def test_an_engine_that_has_just_joined_loads_too(run, folder):
         assert late.version == "1"
 
 
+def test_an_unhealthy_engine_loads_too_unless_it_is_gone(run, folder):
+    run.http.post("/abort_request", json={"abort_all": True})
+    with Engine(folder) as busy:
+        run.router.unhealthy = [busy.url, f"http://127.0.0.1:{free_port()}"]
+        assert update(run.http).is_success and busy.version == "1"
+
+
+def test_engines_that_cannot_be_reached_take_a_version_but_no_weights(run):
+    run.http.post("/abort_request", json={"abort_all": True})
+    run.router.urls = [f"http://127.0.0.1:{free_port()}"]
+    assert code_of(update(run.http)) == (502, "weights_not_loaded")
+    assert run.http.post("/continue_generation", json={"weight_version": "1"}).is_success
+
+
 def test_a_missing_admin_key_is_named(run):
     run.http.post("/pause_generation")
     for engine in run.engines:
@@ -115,7 +129,8 @@ def test_one_update_at_a_time_and_one_that_is_cut_off_stays_paused(folder, own_s
             pool.submit(update, doomed.http)
             eventually(lambda: engine.hung)
             for each in http, doomed.http:
-                assert code_of(update(each)) == code_of(each.post("/continue_generation")) == (409, "update_under_way")
+                others = update(each), each.post("/pause_generation"), each.post("/continue_generation")
+                assert set(map(code_of, others)) == {(409, "update_under_way")}
             doomed.process.kill()
         sql(own_store, """UPDATE workers SET seen = seen - 30 WHERE state != replace(state, 'true', '')""")
         assert "did not end" in http.post("/continue_generation").text and is_paused(http)

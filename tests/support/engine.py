@@ -176,7 +176,7 @@ class Engine(Loopback):
         self.model, self.key, self.tokenize = str(model), key, tokenize
         self.name = "scripted"
         self.context, self.chat_ids, self.aborted = CONTEXT, None, []
-        self.admin_key = None
+        self.admin_key, self.abort_seconds = None, 0
         self.version, self.updates, self.refusal = None, [], None
         """Of its weights, if it tells; the requests for new ones; and the status and words that it refuses those with."""
         self.settings = {"incremental_streaming_output": True}
@@ -210,7 +210,9 @@ class Engine(Loopback):
         if request.path == "/update_weights_from_disk":
             return self._update(await request.json())
         if request.path == "/abort_request":
-            self.aborted.append((await request.json())["rid"])
+            rid = (await request.json())["rid"]
+            await asyncio.sleep(self.abort_seconds)
+            self.aborted.append(rid)
         self.listings += request.path == "/v1/models"
         adapters = [{"id": name, "parent": self.name, "max_model_len": None} for name in self.adapters]
         info = {

@@ -30,6 +30,11 @@ class Held:
     def running(self):
         return sum(engine.running for engine in self.engines)
 
+    @property
+    def sampling(self):
+        """Before their release, jobs sample until they are aborted."""
+        return sum(request["rid"] not in engine.aborted for engine in self.engines for request in engine.requests)
+
     def wait_for(self, jobs):
         eventually(lambda: self.running == jobs)
 

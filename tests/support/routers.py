@@ -21,11 +21,13 @@ class SglangRouter(_Router):
     """It passes on streams and hang-ups, but few routes. It does not notice that an engine has died."""
 
     has_open_circuits = False
+    unhealthy = ()
 
     async def _handle(self, request):
         self.paths.append(request.path)
         if request.path == "/workers":
-            return web.json_response({"workers": [{"url": url, "is_healthy": True} for url in self.urls]})
+            workers = [{"url": url, "is_healthy": url in self.urls} for url in (*self.urls, *self.unhealthy)]
+            return web.json_response({"workers": workers})
         if request.path == "/readiness":
             return web.Response(status=200 if self.urls else 503)
         if request.path != "/generate":

@@ -1,5 +1,6 @@
 """The `tokenkeep` command."""
 
+import re
 import sys
 from io import TextIOWrapper
 from typing import Annotated, Any
@@ -17,6 +18,7 @@ from .serve import serve
 from .stats import stats
 
 _NAME_WIDTH = 26
+_PASSWORD = re.compile(r"(postgres(?:ql)?:/+(?!USER:)[^\s:/]*:)\S*@")  # of a store's URL, given where a file belongs
 
 
 class _PlainHelp(TyperCommand):
@@ -63,5 +65,6 @@ def main() -> None:
     try:
         app()
     except CommandError as error:
-        print("tokenkeep:", printable(str(error), keep="\n"), file=sys.stderr)
+        message = _PASSWORD.sub(r"\1***@", str(error))
+        print("tokenkeep:", printable(message, keep="\n"), file=sys.stderr)
         sys.exit(2)

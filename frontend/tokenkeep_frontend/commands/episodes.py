@@ -30,7 +30,7 @@ def episodes(
     ],
     export: Annotated[Path | None, typer.Option(help="Write the samples to this file, as JSON Lines.")] = None,
     copy_to: Annotated[
-        str | None, typer.Option(metavar="STORE", help="Copy it whole to this file or URL, which has no episodes.")
+        str | None, typer.Option(metavar="STORE", help="Copy it whole to this file or URL, which must be new.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each, for scripts.")] = False,
 ) -> None:

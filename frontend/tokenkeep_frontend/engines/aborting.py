@@ -15,6 +15,7 @@ _SECONDS_BETWEEN_ABORTS = 2  # one may be lost, or overtake its job
 _SECONDS_AFTER_STOP = 10  # a busy engine may read long prompts before its next step
 _SECONDS_AFTER_REFUSAL = 0.5  # the output may be about to end by itself
 _SECONDS_FOR_CLIENT = 2
+_SECONDS_FOR_TRAINER = 10  # it aborts thousands at once
 _SECONDS_FOR_CLIENTS_EXPERTS = 30  # they may have hundreds of megabytes
 
 
@@ -30,6 +31,11 @@ async def abort_for_last_step(engine: Engine, job: Job) -> None:
     """Returns when it is time to hang up. That is never so if experts or tokens would be lost by it."""
     if job.fetch.experts_start is not None or not job.stream:
         await _abort_until_cancelled(engine, job)
+    await abort_and_hang_up(engine, job)
+
+
+async def abort_and_hang_up(engine: Engine, job: Job) -> None:
+    """Returns when it is time to, whatever is lost."""
     with suppress(TimeoutError):
         async with asyncio.timeout(_SECONDS_AFTER_STOP):
             await _abort_until_refused(engine, job)
@@ -39,7 +45,9 @@ async def abort_for_last_step(engine: Engine, job: Job) -> None:
 async def abort_when_asked(engine: Engine, job: Job, asked: asyncio.Event) -> None:
     """Returns when it is time to hang up."""
     await asked.wait()
-    seconds = _SECONDS_FOR_CLIENT if job.fetch.experts_start is None else _SECONDS_FOR_CLIENTS_EXPERTS
+    seconds = _SECONDS_FOR_CLIENT if job.routing.rid else _SECONDS_FOR_TRAINER
+    if job.fetch.experts_start is not None:
+        seconds = _SECONDS_FOR_CLIENTS_EXPERTS
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await _abort_until_refused(engine, job)

@@ -87,6 +87,8 @@ class Service:
 
     async def wait_until_ready(self) -> Model:
         """As `ready`, but a new request waits for an absent engine as long as one that broke would."""
+        if not self.facts:  # a trainer may have stopped the engine for a pause
+            await self.gate.wait_until_open()
         return await self._through_breaks(self.ready)
 
     async def measured(self, conversation: Conversation) -> Conversation:
@@ -157,6 +159,7 @@ class Service:
             self._rechecks.cancel()
         self._identity.cancel()
         self._health.cancel()
+        await self.gate.close()
         await self.engine.close()
 
     async def _check_after(self, error: ApiError) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..core.sample import Sample, SampleTurn, shifted, with_ranges
 from ..pacing.pieces import Encoded, array_of, as_base64, encode_document, long_array
+from .limits import limit_of
 from .records import Episode
 from .samples import samples_of
 from .tree import Tree
@@ -16,7 +17,7 @@ def describe(episode: Episode) -> dict[str, Any]:
         "group": episode.settings.group,
         "reward": episode.reward,
         "rewards": episode.rewards,
-        "limit": episode.limit,
+        "limit": limit_of(episode),
         "metadata": episode.metadata,
     }
 

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from ..engines.base import Load, Weights
-from ..engines.gate import Label
+from ..engines.versions import Label
 
 SILENT_SECONDS = 30
 """Nothing waits for a worker that has had no heartbeat for so long."""

@@ -8,6 +8,7 @@ from msgspec.json import encode
 from ..core.sample import SAMPLE_COLUMNS, Sample
 from ..pacing.pieces import Encoded, encode_document, long_array
 from .as_json import columns_of, describe_turns
+from .limits import limit_of
 from .records import Episode
 from .samples import samples_of
 from .store import Store
@@ -45,7 +46,7 @@ def _row(tree: Tree, sample: Sample) -> dict[str, Any]:
         "group": episode.settings.group or "",
         "reward": episode.reward,
         "rewards": encode(episode.rewards).decode(),
-        "limit": episode.limit or "",
+        "limit": limit_of(episode) or "",
         "role": sample.role,
         "agent": sample.agent or "",
         **columns_of(sample),

@@ -16,10 +16,16 @@ class LimitReached(ApiError):
         super().__init__(410, "episode_limit", f"this episode has reached its limit: limits.{limit} is {most}")
 
 
-def must_wait(episode: Episode, demand: Demand, in_flight: Sequence[Demand]) -> bool:
-    """Calls run side by side only if all that they ask for fits. Otherwise what is left is not known yet."""
-    limits, demands = episode.settings.limits, [demand, *in_flight]
-    if not in_flight or _reached(episode, demand.choices):
+def limit_of(episode: Episode) -> Limit | None:
+    """A harness whose reply was cut may not call again, and so never be refused."""
+    most = episode.settings.limits.tokens
+    return episode.limit or ("tokens" if most and episode.sampled_tokens >= most else None)
+
+
+def must_wait(episode: Episode, demand: Demand, ahead: Sequence[Demand]) -> bool:
+    """A call runs beside those that came before it only if all that they ask for fits."""
+    limits, demands = episode.settings.limits, [demand, *ahead]
+    if not ahead or _reached(episode, demand.choices):
         return False
     if limits.turns and episode.turns + sum(each.choices for each in demands) > limits.turns:
         return True

@@ -1,5 +1,6 @@
 """Which store a user means: a SQLite file by its path, or a PostgreSQL database by its URL."""
 
+import re
 from pathlib import Path
 
 from ..errors import CommandError
@@ -10,21 +11,22 @@ from .store import Store
 
 
 def is_url(location: str) -> bool:
-    return "://" in location
+    """Or is meant as one. Taken for a path, it would name a new file with its password."""
+    return bool(re.search(r"://|^postgres(ql)?:|\b(host|dbname|password)=", location))
 
 
-def open_store(location: str, *, writable: bool) -> Store:
+def open_store(location: str, *, writable: bool, may_be_away: bool = False) -> Store:
     """One that is `writable` is made if it is not there. Raises `CommandError`."""
-    return SqlStore(open_database(location, writable=writable))
+    return SqlStore(open_database(location, writable=writable, may_be_away=may_be_away))
 
 
-def open_database(location: str, *, writable: bool) -> Database:
+def open_database(location: str, *, writable: bool, may_be_away: bool = False) -> Database:
     if not is_url(location):
         return Sqlite(Path(location), writable=writable)
     _check_driver()
     from .sql.postgres.database import Postgres
 
-    return Postgres(location, writable=writable)
+    return Postgres(location, writable=writable, may_be_away=may_be_away)
 
 
 def name_of(location: str) -> str:

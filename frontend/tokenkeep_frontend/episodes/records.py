@@ -288,5 +288,5 @@ class Begun(NamedTuple):
     episode: Episode
     repeats: str | None
     """The ID of the request whose reply the call asks for again."""
-    must_wait: bool
-    """For a call in flight, which has its key or may use up a limit. It has then not begun, and is to ask again."""
+    waits_for: int
+    """So many earlier calls, which have its key or may use up a limit. It then keeps its place, and asks again."""

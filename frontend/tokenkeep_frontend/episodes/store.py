@@ -105,7 +105,7 @@ class Store(Protocol):
     # For a worker
 
     def end(self, call_ids: Collection[str]) -> None:
-        """Calls that have ended without a turn."""
+        """Calls that have ended without a turn, whether or not they began."""
 
     def add_errors(self, failed: Sequence[FailedCall]) -> None:
         """Each episode keeps its latest, and each call's once. One that has ended stays as it is."""
@@ -113,7 +113,8 @@ class Store(Protocol):
     def turn_away(self, episode_id: str) -> None:
         """A call failed before it began, so its retry is no repeat of an earlier one. This waits for no writer."""
 
-    def still_open(self, keys: Collection[int]) -> set[int]: ...
+    def still_wanted(self, call_ids: Collection[str]) -> set[str]:
+        """Those whose episodes have not been finished, removed or given other settings since they began."""
 
     def heartbeat(self, state: Worker) -> None: ...
 

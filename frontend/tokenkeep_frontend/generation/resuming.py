@@ -36,6 +36,7 @@ class ResumingSink(ChoiceSink):
         """How many tokens earlier jobs generated."""
         self._is_interrupted = False
         """A pause is ending the present job."""
+        self._has_started_again = False
 
     async def fill(self, engine: Engine) -> None:
         retries = None
@@ -61,13 +62,17 @@ class ResumingSink(ChoiceSink):
             self._release()
 
     def interrupt(self) -> bool:
-        """A job that only fetches experts, or whose output a stop string has ended, is nearly done."""
         choice = self._choice
-        is_nearly_done = choice.held is not None or choice.is_at_limit
-        self._is_interrupted = not is_nearly_done and not (self._has_delivered() and choice.obstacle())
+        if choice.held or choice.is_at_limit:  # its output has ended, and only experts or versions are to come
+            return False
+        if self._has_delivered() and choice.obstacle():
+            return False
+        if self._has_started_again and self._plan.sampling.grammar:  # or frequent pauses would never let it end
+            return False
+        self._is_interrupted = True
         if self._will_start_again():
             choice.plain = None
-        return self._is_interrupted
+        return True
 
     def push(self, step: Step) -> bool:
         if self._will_start_again():
@@ -143,6 +148,7 @@ class ResumingSink(ChoiceSink):
         if self._has_delivered():
             raise error.adding(f"The reply cannot be resumed: part of it was delivered, and {obstacle}")
         self._choice.start_again()
+        self._has_started_again = True
         self._seam = 0
         self._held.clear()
 

@@ -58,7 +58,8 @@ class App:
         self._in_flight = 0
         self._episodes, self._follower, self._weights = None, None, None
         if settings.episodes and source.service:
-            self._episodes = Episodes(open_store(settings.episodes, writable=True), settings.episode_ttl)
+            store = open_store(settings.episodes, writable=True, may_be_away=True)  # the server has checked it
+            self._episodes = Episodes(store, settings.episode_ttl)
             self._follower = Follower(self._episodes, source.service, self._aborts.abort_all, settings.first_revision)
             self._weights = WeightRoutes(self._episodes, self._follower, source.service, settings)
         self._router = Router(
@@ -75,6 +76,10 @@ class App:
                 *(self._episode_routes(self._episodes) if self._episodes else ()),
             ]
         )
+
+    def stop_listening(self) -> None:
+        if self._service:
+            self._service.gate.keep_none_waiting()
 
     async def close(self) -> None:
         if self._follower:
@@ -209,6 +214,8 @@ class App:
     async def _abort(self, exchange: Exchange) -> None:
         body = decode_body(await exchange.body(limits.HEADER_BYTES, self._settings.client_timeout))
         rid = body.get("rid")
+        if not isinstance(body.get("abort_all") or False, bool):
+            raise bad_request("abort_all", "expected true or false")
         if body.get("abort_all"):
             keys.check_trainer(exchange, OPENAI, self._settings)
             assert self._weights
@@ -235,14 +242,16 @@ class App:
         return {name: {"id": name, **common, **card} for name, card in models.items()}
 
     async def _health(self, exchange: Exchange) -> None:
+        """In a pause an engine may be away, and a balancer must still let the trainer's requests through."""
+        follower = self._follower
+        paused = follower is not None and follower.control.paused
         try:
-            if self._service:
+            if follower and follower.failure:
+                raise follower.failure.with_traceback(None)
+            if self._service and not paused:
                 await self._service.check_health(briefly=True)
         except ApiError as error:
             raise ApiError(503, error.code, error.message) from None
-        if self._follower and self._follower.failure:
-            raise ApiError(503, self._follower.failure.code, self._follower.failure.message)
-        paused = self._follower is not None and self._follower.control.paused
         await exchange.respond(200, encode({"status": "ok", "paused": paused}))
 
     async def _render_metrics(self, exchange: Exchange) -> None:

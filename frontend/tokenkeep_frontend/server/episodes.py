@@ -30,6 +30,7 @@ Result = TypeVar("Result")
 POLL_SECONDS = 0.1
 
 _ID = re.compile(rf"[A-Za-z0-9._-]{{1,128}}|{ISSUED}[0-9a-f]{{32}}")
+_SECONDS_FOR_A_PLACE = 0.03  # in a queue of calls, only the first ones need to ask often
 _SWEEP_SECONDS = 60
 _MESSAGE_LENGTH = 1000
 _MOST_WAITING_ERRORS = 10_000
@@ -47,7 +48,6 @@ def episode_id(exchange: Exchange) -> str:
 class _Begun:
     """A call that the store has been told of."""
 
-    episode_key: int
     endings: int
     """The store's count of them, when its episode was last known to be open."""
     over: asyncio.Future[None]
@@ -85,11 +85,10 @@ class Episodes:
             may_be_retried = not isinstance(failure, ApiError) or not failure.is_final
             if may_be_retried and exchange.id not in self._begun:
                 self.store.turn_away(wanted)
-                self._ended.add(exchange.id)  # the store may have added it all the same
             raise
         finally:
             begun = self._begun.pop(exchange.id, None)
-            if begun and not begun.is_stored:
+            if not (begun and begun.is_stored):  # the store may have even one that did not begin
                 self._ended.add(exchange.id)
 
     async def begin(self, call: Call, *, opens: bool) -> Begun | None:
@@ -108,10 +107,10 @@ class Episodes:
             begun = await self.write(begin)
             if begun is None:
                 return None
-            if not begun.must_wait:
-                self._begun[call.id] = _Begun(begun.episode.key, endings, loop.create_future())
+            if not begun.waits_for:
+                self._begun[call.id] = _Begun(endings, loop.create_future())
                 return begun
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(min(begun.waits_for * _SECONDS_FOR_A_PLACE, 1))
 
     async def while_open(self, call: Call, work: Awaitable[Result]) -> Result:
         """Await `work`, or cancel it if the call's episode ends first."""
@@ -121,15 +120,15 @@ class Episodes:
             raise ended()
 
     async def end_calls_of_ended(self, endings: int, reader: ThreadPoolExecutor) -> None:
-        """Any worker may end an episode. It is asked which are open only when the store's count of `endings` grows."""
+        """Any worker may end an episode. The store is asked about each call only when its count of `endings` grows."""
         self._endings = endings
-        unsure = [begun for begun in self._begun.values() if begun.endings != endings]
+        unsure = {call_id: begun for call_id, begun in self._begun.items() if begun.endings != endings}
         if not unsure:
             return
-        still_open = await in_thread(partial(self.store.still_open, {begun.episode_key for begun in unsure}), reader)
-        for begun in unsure:
+        wanted = await in_thread(partial(self.store.still_wanted, list(unsure)), reader)
+        for call_id, begun in unsure.items():
             begun.endings = endings
-            if begun.episode_key not in still_open and not begun.over.done():
+            if call_id not in wanted and not begun.over.done():
                 begun.over.set_result(None)
 
     async def add(

@@ -15,8 +15,8 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from ..engines.gate import Label
 from ..engines.service import Service
+from ..engines.versions import Label
 from ..episodes.control import SILENT_SECONDS, Control, Update, Worker
 from ..episodes.store import LEASE_SECONDS
 from ..errors import ApiError
@@ -40,6 +40,7 @@ class Follower:
         self._store = episodes.store
         self._engine = service.engine
         self._gate = service.gate
+        self._versions = service.gate.versions
         self._abort_all = abort_all
         self._reader = ThreadPoolExecutor(1, "tokenkeep-control")  # a pause must not queue behind prompts
         self._state = Worker()
@@ -47,8 +48,10 @@ class Follower:
         self._told_at = -math.inf
         self._seen_revision: int | None = None
         self._tried_revision = revision
+        self._aborted: list[asyncio.Task[None]] = []
+        """The jobs that the last abort of all calls found on the engine."""
         self._reading, self._telling = asyncio.Lock(), asyncio.Lock()
-        self._gate.trusted_until, self._gate.catch_up = -math.inf, self._catch_up
+        self._gate.catch_up = self._catch_up
         self._tasks = {asyncio.create_task(self._keep_telling()), asyncio.create_task(self._keep_reading())}
 
     async def announce_updating(self, is_updating: bool) -> None:
@@ -71,10 +74,14 @@ class Follower:
 
     async def _keep_reading(self) -> None:
         while True:
-            with suppress(ApiError):
+            try:
                 async with self._reading:
                     await self._read()
                 await self._retire_label()
+            except ApiError:
+                pass  # `/health` and the calls themselves tell of it
+            except Exception:  # without this loop, every pause would hang
+                log.exception("This worker cannot follow its trainer")
             await asyncio.sleep(POLL_SECONDS)
 
     async def _catch_up(self) -> None:
@@ -98,7 +105,7 @@ class Follower:
         except ApiError as error:
             self.failure = error
             raise
-        self.failure, self._gate.label = None, control.label
+        self.failure, self._versions.label = None, control.label
         before, self.control = self.control, control
         if control.revision != self._seen_revision:
             await self._follow(control, aborts=self._seen_revision is not None and control.aborts != before.aborts)
@@ -109,19 +116,19 @@ class Follower:
     async def _follow(self, control: Control, *, aborts: bool) -> None:
         if aborts:
             self._abort_all()
+            self._aborted = self._gate.running()
         if control.paused:
             self._gate.shut()
         if control.update and control.update.revision > self._tried_revision and not self._engine.is_shared:
             await self._load(control.update)
         if not control.paused:
             self._gate.open()
-        task = asyncio.create_task(self._confirm(control, self._gate.running() if aborts or control.paused else []))
+        task = asyncio.create_task(self._confirm(control, self._gate.running() if control.paused else self._aborted))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _confirm(self, control: Control, jobs: list[asyncio.Event]) -> None:
-        for ended in jobs:
-            await ended.wait()
+    async def _confirm(self, control: Control, jobs: list[asyncio.Task[None]]) -> None:
+        await _until_done(jobs)
         if control.revision == self.control.revision:
             self._state = replace(self._state, followed=control.revision)
             with suppress(ApiError):  # the next heartbeat has it
@@ -130,8 +137,7 @@ class Follower:
     async def _load(self, update: Update) -> None:
         """Only a worker that has just started, or was silent, is not paused by now."""
         self._gate.shut()
-        for ended in self._gate.running():
-            await ended.wait()
+        await _until_done(self._gate.running())
         (load,) = await self._engine.load_weights(update.weights)
         self._tried_revision, self._state = update.revision, replace(self._state, load=load)
         if load.problem:
@@ -139,13 +145,18 @@ class Follower:
 
     async def _retire_label(self) -> None:
         """An engine has reported a new version of its own, which is the salt from now on."""
-        if not self._gate.superseded:
+        if not self._versions.superseded:
             return
-        label, version = self._gate.superseded
+        label, version = self._versions.superseded
 
         def retire(control: Control, workers: list[Worker]) -> Control:
             return replace(control, label=Label(version)) if control.label == label else control
 
         if label == self.control.label:
             await self._episodes.write(partial(self._store.change_control, retire))
-        self._gate.superseded = None
+        self._versions.superseded = None
+
+
+async def _until_done(jobs: list[asyncio.Task[None]]) -> None:
+    if jobs:
+        await asyncio.wait(jobs)

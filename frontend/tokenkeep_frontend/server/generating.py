@@ -18,7 +18,9 @@ from .http import Exchange
 from .metrics import Metrics
 from .output import HungUp
 from .pings import Pings
-from .sources import Planner
+from .sources import Planned, Planner
+
+_PLANNING_SECONDS = 2
 
 
 class GenerationHandler:
@@ -42,6 +44,7 @@ class GenerationHandler:
         self._output = exchange.event_stream()
         self._generation: Generation | None = None
         self._is_aborted = False
+        self._planning: asyncio.Timeout | None = None
         self._stream: EventStream | None = None
         folder = settings.record
         self._recorder = Recorder(Path(folder), dialect.route, exchange.id, self._created) if folder else None
@@ -73,7 +76,7 @@ class GenerationHandler:
         exchange, recorder = self._exchange, self._recorder
         if recorder:
             recorder.body = await exchange.offload(partial(self._dialect.decode, exchange.data, whole=True))
-        planned = await self._planner.plan(exchange, self._dialect, self._created)
+        planned = await self._plan()
         plan, engine, keep = planned.plan, planned.engine, planned.keep
         generation = Generation(plan, planned.new_retries, has_trainer=bool(self._settings.episodes))
         if self._is_aborted:
@@ -95,7 +98,21 @@ class GenerationHandler:
             stack.enter_context(self._metrics.streams.track_inprogress())
             return self._stream.ending(await keep(generation.run(engine, self._stream, watch)))
 
+    async def _plan(self) -> Planned:
+        try:
+            async with asyncio.timeout(_PLANNING_SECONDS if self._is_aborted else None) as self._planning:
+                return await self._planner.plan(self._exchange, self._dialect, self._created)
+        except TimeoutError:
+            if not self._is_aborted:
+                raise
+            raise ApiError(409, "aborted", "the trainer aborted all calls before this one had begun") from None
+        finally:
+            self._planning = None
+
     def _abort(self) -> None:
+        """A call that gets its plan soon has an empty reply. One that waits, as for an engine, gets an error."""
+        if self._planning and not self._is_aborted:
+            self._planning.reschedule(asyncio.get_running_loop().time() + _PLANNING_SECONDS)
         self._is_aborted = True
         if self._generation:
             self._generation.abort()

@@ -69,6 +69,8 @@ class Harness:
 
         async def keep(generating: Awaitable[list[Turn]]) -> list[Turn]:
             turns = await self._episodes.while_open(call, generating)
+            if all(turn.output.finish.reason == "abort" and not turn.output.ids for turn in turns):
+                return turns  # nothing was sampled
             new = await in_thread(partial(continuation.new_turns, plan, turns, request.echo))
             keys, nearest = await self._episodes.add(episode, call, new, model.vocabulary)
             continuation.remember(episode, plan, new, keys)
@@ -100,6 +102,9 @@ class Harness:
         key, count = exchange.headers.get(b"idempotency-key"), exchange.headers.get(b"x-stainless-retry-count", b"")
         # An SDK's retry has the same bytes. A key may come again from a program that has encoded its body anew.
         body = dialect.decode(exchange.data, whole=True) if key else digest_of_bytes(exchange.data)
+        model, most = self._service.model, request.ask.sampling
+        if model and model.capacity:
+            most = most.at_most(model.capacity)
         call = Call(
             id=exchange.id,
             episode_id=episode_id(exchange),
@@ -107,7 +112,7 @@ class Harness:
             body=digest_of([dialect.route, body]),
             idempotency_key=digest_of_bytes(key) if key else b"",
             is_retry=count.isdigit() and bool(count.strip(b"0")),
-            demand=Demand(request.ask.n, request.ask.sampling.max_tokens),
+            demand=Demand(request.ask.n, most.max_tokens),
         )
         return request, call
 

@@ -180,6 +180,7 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._app.stop_listening()
         await super().shutdown(sockets)
         if overdue := self.server_state.tasks:  # cancelled, they still have an error to send
             await asyncio.wait(overdue, timeout=1)

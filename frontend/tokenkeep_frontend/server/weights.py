@@ -17,8 +17,8 @@ from ..api.body import convert, decode_body
 from ..core import limits
 from ..core.messages import without_nulls
 from ..engines.base import Load, Weights
-from ..engines.gate import Label
 from ..engines.service import Service
+from ..engines.versions import Label
 from ..episodes.control import Control, Update, Worker
 from ..errors import ApiError
 from ..settings import ServerSettings
@@ -103,7 +103,11 @@ class WeightRoutes:
         await exchange.respond(200, encode({"aborted": True}))
 
     async def _pause(self) -> None:
-        await self._until_followed(await self._change(lambda control, _: replace(control, paused=True)))
+        def pause(control: Control, others: list[Worker]) -> Control:
+            self._check_no_update(others, here=self._is_updating)  # its end would undo this pause
+            return replace(control, paused=True)
+
+        await self._until_followed(await self._change(pause))
 
     async def _update(self, weights: Weights) -> None:
         def begin(control: Control, others: list[Worker]) -> Control:
@@ -125,9 +129,8 @@ class WeightRoutes:
             earlier = {"paused": bool(before.mixed), "mixed": before.mixed, "update": before.update}
             await self._briefly_until_followed(await self._change(lambda control, _: replace(control, **earlier)))
             state = "stays paused, since an earlier update failed" if before.mixed else "goes on with the old weights"
-            raise ApiError(
-                400, "weights_not_loaded", f"no engine loaded the weights, and generation {state}. {problems}"
-            )
+            message = f"no engine loaded the weights, and generation {state}. {problems}"
+            raise ApiError(400 if "refused" in outcomes else 502, "weights_not_loaded", message)
         else:
             mixed = f"not every engine is known to have loaded {weights.model_path}. {problems}"
             await self._change(lambda control, _: replace(control, mixed=mixed))
@@ -148,7 +151,7 @@ class WeightRoutes:
 
     async def _label(self, version: str) -> Label:
         told = await self._service.engine.weight_versions()
-        return Label(version, frozenset(told or [self._service.gate.last_version]))
+        return Label(version, frozenset(told or [self._service.gate.versions.last_reported]))
 
     async def _change(self, change: Callable[[Control, list[Worker]], Control]) -> Control:
         def revised(control: Control, others: list[Worker]) -> Control:

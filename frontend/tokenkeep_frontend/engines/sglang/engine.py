@@ -125,8 +125,11 @@ class SglangEngine(Engine):
 
     async def weight_versions(self) -> set[str]:
         """Raises if no engine answers."""
-        engines = self._engines or [self._front]
-        answers = await asyncio.gather(*(engine.ask("model_info") for engine in engines), return_exceptions=True)
+        if self._router and not self._router.reachable:
+            asking = [self._router.model_info()]
+        else:
+            asking = [engine.ask("model_info") for engine in self._engines]
+        answers = await asyncio.gather(*asking, return_exceptions=True)
         told = [answer for answer in answers if isinstance(answer, dict)]
         if not told and isinstance(answers[0], BaseException):
             raise answers[0]

@@ -6,14 +6,17 @@ They tell whose reply a retry may have, what may yet count against a limit, and 
 from collections.abc import Collection
 from typing import Any
 
-from ..records import Attempt, Call, Demand
+from ..records import Attempt, Call
 from ..store import LEASE_SECONDS
 from .database import Rows, Statement
 
 IS_ANSWERED = "EXISTS (SELECT 1 FROM prompts WHERE prompts.episode = calls.episode AND request = calls.id)"
 WITH_SAME_KEY = "body = :body AND idempotency_key = :idempotency_key AND calls.id != :call"
 
-_IS_IN_FLIGHT = f"EXISTS (SELECT 1 FROM workers WHERE workers.id = worker AND seen > :now - {LEASE_SECONDS})"
+_IS_AHEAD = f"""(
+    worker IS NOT NULL AND place < (SELECT place FROM calls own WHERE own.id = :call)
+    AND EXISTS (SELECT 1 FROM workers WHERE workers.id = worker AND seen > :now - {LEASE_SECONDS})
+)"""
 _OF_EPISODE = "FROM calls WHERE episode = (SELECT key FROM episodes WHERE id = :id)"
 _MOST_TOKENS = 1 << 53
 
@@ -23,34 +26,27 @@ def values_of(call: Call) -> dict[str, Any]:
 
 
 def adding(call: Call, worker: str) -> Statement:
-    query = """
-        INSERT INTO calls SELECT :call, key, :body, :idempotency_key, :choices, :max_tokens, :worker
-        FROM episodes WHERE id = :id AND status = 'open'
+    """One that waits is added only the first time."""
+    place = "(SELECT coalesce(max(place), 0) + 1 FROM calls WHERE episode = key AND worker IS NOT NULL)"
+    query = f"""
+        INSERT INTO calls SELECT :call, key, :body, :idempotency_key, :choices, :max_tokens, {place}, :worker
+        FROM episodes WHERE id = :id AND status = 'open' ON CONFLICT DO NOTHING
     """
     choices, max_tokens = call.demand
     demand = {"choices": choices, "max_tokens": max_tokens and min(max_tokens, _MOST_TOKENS)}
     return query, values_of(call) | demand | {"worker": worker}
 
 
-def withdrawing(call: Call) -> Statement:
-    return "DELETE FROM calls WHERE id = :call", values_of(call)
-
-
-def finding_others(call: Call) -> Statement:
-    """The episode's that are in flight."""
-    others = f"worker IS NOT NULL AND {_IS_IN_FLIGHT} AND id != :call"
-    return f"SELECT choices, max_tokens {_OF_EPISODE} AND {others}", values_of(call)
-
-
-def demands(others: Rows) -> list[Demand]:
-    return [Demand(*row) for row in others]
+def finding_ahead(call: Call) -> Statement:
+    """The `Demand`s of its episode's calls that came before it, and are in flight."""
+    return f"SELECT choices, max_tokens {_OF_EPISODE} AND {_IS_AHEAD}", values_of(call)
 
 
 def finding_attempts(call: Call) -> Statement:
-    """With a key, another call that is answered or else in flight. Without one, two that have the same body."""
+    """With a key, another call that is answered or else ahead. Without one, two that have the same body."""
     query = f"SELECT id, {IS_ANSWERED} AS is_answered {_OF_EPISODE} AND "
     if call.idempotency_key:
-        query += f"{WITH_SAME_KEY} AND ({IS_ANSWERED} OR {_IS_IN_FLIGHT}) ORDER BY is_answered DESC LIMIT 1"
+        query += f"{WITH_SAME_KEY} AND ({IS_ANSWERED} OR {_IS_AHEAD}) ORDER BY is_answered DESC LIMIT 1"
     else:
         query += "body = :body AND id != :call LIMIT 2"
     return query, values_of(call)

@@ -18,8 +18,9 @@ _OF_EPISODE = {
 def copy(source: Database, target: Database) -> int:
     """The target gets all or nothing, and each episode as it was at one moment. Returns how many there were."""
     with target.transaction(durably=True) as execute:
-        if any(execute(("SELECT 1 FROM episodes LIMIT 1", {}))):
-            raise CommandError("the store to copy to has episodes already")
+        used = "episodes", "removed", "run WHERE finished > 0"
+        if any(execute(*((f"SELECT 1 FROM {rows} LIMIT 1", {}) for rows in used))):
+            raise CommandError("the store to copy to has episodes already, or has had some: copy to a new one")
         (keys,) = source.read(("SELECT key FROM episodes ORDER BY key", {}))
         count = sum(_copy_episode(source, execute, key) for (key,) in keys)
         execute(("DELETE FROM run", {}))

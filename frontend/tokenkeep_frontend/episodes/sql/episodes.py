@@ -18,7 +18,6 @@ SELECT = """
     FROM episodes
 """
 BY_ID = f"{SELECT} WHERE id = :id"
-IS_OPEN = "SELECT 1 FROM episodes WHERE key = :episode AND status = 'open'"
 
 _REMEMBERED_SECONDS = 24 * 3600
 _WAS_REMOVED = f"SELECT 1 FROM removed WHERE id = :id AND at > :now - {_REMEMBERED_SECONDS}"
@@ -30,10 +29,12 @@ _OPENING = f"""
     WHERE NOT EXISTS (SELECT 1 FROM episodes WHERE id = :id)
 """
 _UNLESS_OPENED_MEANWHILE = "ON CONFLICT DO NOTHING"
-_ENDING_CALLS = """
-    UPDATE run SET endings = endings + 1
-    WHERE EXISTS (SELECT 1 FROM calls WHERE episode = :episode AND worker IS NOT NULL)
-"""
+# A call without its row stores no turn, and its worker ends it.
+_ENDING_CALLS = (
+    """UPDATE run SET endings = endings + 1
+        WHERE EXISTS (SELECT 1 FROM calls WHERE episode = :episode AND worker IS NOT NULL)""",
+    "DELETE FROM calls WHERE episode = :episode",
+)
 _IS_EXPIRED = f"""
     updated < :now - :ttl AND NOT EXISTS (
         SELECT 1 FROM calls CROSS JOIN workers
@@ -53,7 +54,7 @@ def listing(selection: Selection, limit: int | None) -> Statement:
     query = f"{SELECT} WHERE {order} > :last"
     if selection.group is not None:
         query += " AND group_name = :group"
-    if selection.status:
+    if selection.status and selection.cursor is None:
         query += " AND status = :status"
     query += f" ORDER BY {order}" + ("" if limit is None else " LIMIT :limit")
     return query, {"last": last, "group": selection.group, "status": selection.status, "limit": limit}
@@ -89,21 +90,22 @@ def locked(execute: Execute, episode_id: str) -> Episode:
 
 
 def put(execute: Execute, episode_id: str, settings: Settings, metadata: Any, *, opens: bool) -> Episode:
-    values = _values(episode_id, settings, metadata)
-    opening = f"{_OPENING} {_UNLESS_OPENED_MEANWHILE}", values
     if opens:
-        execute(opening)
+        execute((f"{_OPENING} {_UNLESS_OPENED_MEANWHILE}", _values(episode_id, settings, metadata)))
     episode = locked(execute, episode_id)
     if episode.status == "finished":
         raise ApiError(409, "episode_exists", "an episode with this ID is finished: choose another ID")
-    if episode.settings == settings:
-        values |= {"metadata": as_json(episode.metadata if metadata is None else metadata)}
-        changes = [("UPDATE episodes SET updated = :now, metadata = :metadata WHERE id = :id", values)]
-    elif episode.turns:
+    if episode.settings != settings and episode.turns:
         raise ApiError(409, "episode_exists", "this episode has turns already, under other settings")
-    else:  # a call in flight was planned under the old settings, and with a new key its turn is not stored
-        changes = [(_ENDING_CALLS, {"episode": episode.key}), ("DELETE FROM episodes WHERE id = :id", values), opening]
-    return decoded(execute(*changes, (BY_ID, values))[-1][0])
+    changes = "updated = :now, group_name = :group, settings = :settings, metadata = :metadata"
+    statements = [f"UPDATE episodes SET {changes} WHERE id = :id"]
+    if episode.settings != settings:  # a call in flight was planned under the old ones
+        statements += "UPDATE episodes SET limit_reached = NULL WHERE id = :id", *_ENDING_CALLS
+    if metadata is None:
+        metadata = episode.metadata
+    values = _values(episode_id, settings, metadata) | {"episode": episode.key}
+    *_, (row,) = execute(*((statement, values) for statement in (*statements, BY_ID)))
+    return decoded(row)
 
 
 def finish(execute: Execute, episode: Episode, verdict: Verdict) -> None:
@@ -125,14 +127,14 @@ def finish(execute: Execute, episode: Episode, verdict: Verdict) -> None:
     """
     # The count is locked until the commit, so places appear in their order, and a cursor passes over none.
     counting = [] if episode.finished else ["UPDATE run SET finished = finished + 1"]
-    statements = *counting, finishing, _ENDING_CALLS, "DELETE FROM calls WHERE episode = :episode"
+    statements = *counting, finishing, *_ENDING_CALLS
     execute(*((statement, values) for statement in statements))
 
 
 def remove(execute: Execute, episode: Episode) -> None:
     digests, values = images.lock(execute, episode.key), {"episode": episode.key, "id": episode.id}
     execute(
-        (_ENDING_CALLS, values),
+        *((statement, values) for statement in _ENDING_CALLS),
         ("DELETE FROM episodes WHERE key = :episode", values),
         images.removing_unused(digests),
         (f"DELETE FROM removed WHERE at < :now - {_REMEMBERED_SECONDS}", values),

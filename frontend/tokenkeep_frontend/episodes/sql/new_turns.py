@@ -31,7 +31,8 @@ _ADDING_PROMPT = """
         episode, request, began, parent, tools, asked, agent, origin, sampling, position, added, messages
     )
     SELECT key, :call, :began, :parent, :tools, :asked, :agent, :origin, :sampling, :position, :added, :messages
-    FROM episodes WHERE key = :episode AND status = 'open' AND coalesce(vocabulary, :vocabulary) = :vocabulary
+    FROM episodes WHERE key = :episode AND coalesce(vocabulary, :vocabulary) = :vocabulary
+        AND EXISTS (SELECT 1 FROM calls WHERE calls.id = :call)
 """
 # This worker may have been silent for so long that it was taken for dead.
 _UNLESS_KEY_IS_ANSWERED = f"""

@@ -90,6 +90,7 @@ TABLES = {
         idempotency_key {bytes} NOT NULL,
         choices INTEGER NOT NULL,
         max_tokens BIGINT,
+        place INTEGER NOT NULL,  -- after those of its episode that had not ended when it came
         worker TEXT  -- null once it has ended
     ) {small_rows}""",
     "errors": """(
@@ -116,6 +117,7 @@ _INDEXES = (
     "episodes_by_status ON episodes (status, id)",
     "episodes_by_group ON episodes (group_name, id) WHERE group_name IS NOT NULL",
     "episodes_by_finish ON episodes (finished) WHERE finished IS NOT NULL",
+    "episodes_by_group_and_finish ON episodes (group_name, finished) WHERE finished IS NOT NULL",
     "prompts_by_position ON prompts (episode, parent, tools, asked)",
     "prompts_by_request ON prompts (request, episode)",
     "turns_by_digest ON turns (episode, digest)",

@@ -17,6 +17,7 @@ from ..limits import must_wait
 from ..records import (
     Begun,
     Call,
+    Demand,
     Episode,
     FailedCall,
     Lineage,
@@ -95,27 +96,21 @@ class SqlStore(Store):
 
     @reporting_damage()
     def begin(self, call: Call, *, opens: bool) -> Begun | None:
-        """The call is added before it is known whether it may begin, and seldom has to be taken back."""
         may_repeat = call.idempotency_key or (call.is_retry and not self._database.turned_away.has(call.episode_id))
         statements = [episodes.opening_for_call(call.episode_id)] if opens else []
         statements += episodes.finding_for_call(call.episode_id, call.arrived, locks=True)
-        statements += calls.adding(call, self._worker), calls.finding_others(call)
+        statements += calls.adding(call, self._worker), calls.finding_ahead(call)
         statements += [calls.finding_attempts(call)] if may_repeat else []
-        found, is_shut_out, _, others, *attempts = self._database.write(*statements)[int(opens) :]
-        begun = None
-        try:
-            if episode := episodes.joinable(found, is_shut_out):
-                earlier = calls.repeated(call, *attempts) if attempts else None
-                if earlier and earlier.is_answered:
-                    begun = Begun(episode, earlier.id, must_wait=False)
-                else:
-                    begun = Begun(
-                        episode, None, bool(earlier) or must_wait(episode, call.demand, calls.demands(others))
-                    )
-            return begun
-        finally:
-            if begun is None or begun.must_wait:
-                self._database.write(calls.withdrawing(call))
+        found, is_shut_out, _, ahead, *attempts = self._database.write(*statements)[int(opens) :]
+        episode = episodes.joinable(found, is_shut_out)
+        if episode is None:
+            return None
+        earlier = calls.repeated(call, *attempts) if attempts else None
+        if earlier and not earlier.is_answered:
+            return Begun(episode, None, waits_for=1)
+        # Even a repeat may turn out to generate.
+        waits = must_wait(episode, call.demand, [Demand(*row) for row in ahead])
+        return Begun(episode, earlier.id if earlier else None, len(ahead) if waits else 0)
 
     @reporting_damage()
     def answering(self, episode: Episode, digests: Sequence[bytes], tools: bytes) -> dict[bytes, list[Node]]:
@@ -161,12 +156,12 @@ class SqlStore(Store):
         )
         stored.update(unstored)
         if not rows:
-            raise self._why_not_added(episode, vocabulary)
+            raise self._why_not_added(episode, call, vocabulary)
         return [key for key, *_ in rows], Nearest(sum(rows[0][1:]))
 
-    def _why_not_added(self, episode: Episode, vocabulary: Vocabulary) -> ApiError:
-        rows = self._select(f"{episodes.SELECT} WHERE key = :key AND status = 'open'", key=episode.key)
-        if not rows:
+    def _why_not_added(self, episode: Episode, call: Call, vocabulary: Vocabulary) -> ApiError:
+        rows = self._select(f"{episodes.SELECT} WHERE key = :key", key=episode.key)
+        if not rows or not self.still_wanted([call.id]):
             return ended()
         check_vocabulary(episodes.decoded(rows[0]), vocabulary)
         return already_answered("another request got the reply")
@@ -195,9 +190,8 @@ class SqlStore(Store):
     def turn_away(self, episode_id: str) -> None:
         self._database.turned_away.add(episode_id)
 
-    def still_open(self, keys: Collection[int]) -> set[int]:
-        rows = self._select("SELECT key FROM episodes WHERE key IN :keys AND status = 'open'", keys=list(keys))
-        return {key for (key,) in rows}
+    def still_wanted(self, call_ids: Collection[str]) -> set[str]:
+        return {call_id for (call_id,) in self._select("SELECT id FROM calls WHERE id IN :ids", ids=list(call_ids))}
 
     def heartbeat(self, state: Worker) -> None:
         query = """

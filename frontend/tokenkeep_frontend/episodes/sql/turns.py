@@ -27,7 +27,6 @@ from ..store import ended
 from ..stored_messages import restore, restore_reply
 from . import images
 from .database import Database, Rows
-from .episodes import IS_OPEN
 
 ID, LOGPROB = np.dtype("<u4"), np.dtype("<f8")
 
@@ -130,8 +129,9 @@ class Turns:
 
     def _read(self, *queries: str, **values: Any) -> list[Rows]:
         values["episode"] = self._episode.key
-        is_open, *results = self._database.read(*((query, values) for query in (IS_OPEN, *queries)))
-        if not is_open:
+        queries = "SELECT status FROM episodes WHERE key = :episode", *queries
+        status, *results = self._database.read(*((query, values) for query in queries))
+        if status != [("open",)]:
             raise ended()
         return results
 

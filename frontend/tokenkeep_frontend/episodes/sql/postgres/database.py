@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -31,9 +31,16 @@ _SESSION = """
     -- Every query has an index, and a plan that was made while its table was empty must use it too.
     SET enable_seqscan = off; SET plan_cache_mode = force_generic_plan; SET jit = off;
     -- A host that is frozen or cut off must not keep its locks.
-    SET idle_in_transaction_session_timeout = '15s'; SET tcp_user_timeout = '20s';
-    SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5;
+    SET lock_timeout = '5s'; SET idle_in_transaction_session_timeout = '15s';
+    SET tcp_user_timeout = '20s'; SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5;
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off';
+"""
+# Before PostgreSQL 17, no timeout covers a host that freezes halfway through sending a pipeline.
+_ENDING_FROZEN = """
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE datname = current_database() AND usename = current_user
+        AND application_name = current_setting('application_name') AND backend_xid IS NOT NULL
+        AND state = 'active' AND wait_event = 'ClientRead' AND state_change < now() - interval '4 s'
 """
 _FOR_READING = "SET default_transaction_isolation = 'repeatable read'; SET default_transaction_read_only = on"
 _FOR_WRITING = "SET default_transaction_isolation = 'read committed'"
@@ -44,7 +51,7 @@ _PARAMETER = re.compile(r":(\w+)")
 class Postgres(Database):
     writers = _CONNECTIONS
 
-    def __init__(self, url: str, *, writable: bool) -> None:
+    def __init__(self, url: str, *, writable: bool, may_be_away: bool) -> None:
         parameters, self._name = parameters_of(url), without_password(url)
         self._readers = Pool(partial(_connect, parameters, _FOR_READING), _CONNECTIONS)
         self._writers = Pool(partial(_connect, parameters, _FOR_WRITING), _CONNECTIONS)
@@ -54,6 +61,8 @@ class Postgres(Database):
             with (self._writers if writable else self._readers).connection() as connection:
                 self._check_schema(connection, may_create=writable)
         except psycopg.Error as error:
+            if may_be_away and _is_outage(error):
+                return
             self.close()
             raise CommandError(f"cannot open {self._name}: {_cause(error)}") from None
         except CommandError:
@@ -65,6 +74,14 @@ class Postgres(Database):
             return _execute(self._readers, connection, *statements)
 
     def write(self, *statements: Statement) -> list[Rows]:
+        try:
+            return self._write(statements)
+        except ApiError as error:
+            if error.code != "store_locked":
+                raise
+        return self._write(statements)  # a frozen host has lost its locks by now
+
+    def _write(self, statements: tuple[Statement, ...]) -> list[Rows]:
         with self._as_api_errors(), self._writers.connection() as connection:
             stop_if_abandoned()  # the wait may have been longer than the client's
             return _execute(self._writers, connection, *statements)
@@ -102,7 +119,7 @@ class Postgres(Database):
                 _create(connection)
             elif ("format",) not in tables:
                 raise CommandError(f"{self._name} has no store of episodes, as `serve --episodes` makes")
-            ((version,),) = connection.execute("SELECT version FROM format").fetchall()
+            ((version,),) = connection.execute("SELECT version FROM tokenkeep.format").fetchall()
             check_format(self._name, version)
 
     @contextmanager
@@ -110,6 +127,10 @@ class Postgres(Database):
         """The cause of an outage names hosts and users, so it goes to the log and not to a harness."""
         try:
             yield
+        except (errors.LockNotAvailable, errors.DeadlockDetected):
+            with suppress(psycopg.Error), self._readers.connection() as connection:
+                _execute(self._readers, connection, (_ENDING_FROZEN, {}))
+            raise ApiError(503, "store_locked", "another host or program has held part of the store for 5 s") from None
         except errors.DiskFull:
             raise ApiError(507, "store_full", "the disk that holds the store of episodes is full") from None
         except psycopg.Error as error:

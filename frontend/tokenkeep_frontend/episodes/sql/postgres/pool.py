@@ -25,28 +25,31 @@ _TICK_SECONDS = 1
 class Pool:
     def __init__(self, connect: Callable[[], Connection], size: int) -> None:
         self._connect = connect
-        self._slots = threading.Semaphore(size)
-        self._lock = threading.Lock()
+        self._size = size
+        self._lock = threading.Condition()
+        self._busy = 0
+        """How many are in use, or are being opened."""
         self._idle: list[Connection] = []
         self._awaited: dict[Connection, float] = {}
         """Since when each has been waiting for its answer."""
         self._failure: psycopg.OperationalError | None = None
-        self._fails_until = 0.0
+        self._fails_until = self._full_until = 0.0
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="tokenkeep-postgres", daemon=True).start()
 
     @contextmanager
     def connection(self) -> Iterator[Connection]:
-        with self._slots:
-            connection = self._take_idle() or self._open()
-            try:
-                yield connection
-            except psycopg.Error:
-                connection.close()  # its server may have become a standby
-                raise
-            finally:
-                with self._lock:
-                    self._idle.append(connection)
+        connection = self._take()
+        try:
+            yield connection
+        except psycopg.Error:
+            connection.close()  # its server may have become a standby
+            raise
+        finally:
+            with self._lock:
+                self._idle.append(connection)
+                self._busy -= 1
+                self._lock.notify()
 
     @contextmanager
     def awaiting(self, connection: Connection) -> Iterator[None]:
@@ -63,13 +66,32 @@ class Pool:
         with self._lock:
             self._close_idle()
 
+    def _take(self) -> Connection:
+        """A database that is full refuses a new connection, and those that we have still work."""
+        while True:
+            with self._lock:
+                while not (idle := self._take_idle()) and self._busy and self._is_full():
+                    self._lock.wait()
+                self._busy += 1
+            try:
+                return idle or self._open()
+            except psycopg.Error:
+                with self._lock:
+                    self._busy -= 1
+                    self._full_until = time.monotonic() + _TICK_SECONDS
+                    self._lock.notify()
+                    if not self._busy and not self._idle:
+                        raise
+
+    def _is_full(self) -> bool:
+        return self._busy >= self._size or time.monotonic() < self._full_until
+
     def _take_idle(self) -> Connection | None:
-        with self._lock:
-            while self._idle:
-                connection = self._idle.pop()
-                if _is_usable(connection):
-                    return connection
-                connection.close()
+        while self._idle:
+            connection = self._idle.pop()
+            if _is_usable(connection):
+                return connection
+            connection.close()
         return None
 
     def _open(self) -> Connection:
