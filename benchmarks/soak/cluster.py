@@ -59,12 +59,12 @@ class Soak:
 
     def levels(self) -> list[str]:
         header = ["Moment", "Requests", "Database's sessions", "Surviving server: MB", "Connections to the database"]
-        header += ["Other connections", "Files"]
+        header += ["Other connections", "All descriptors"]
         rows = []
         for name, requests, census in self._moments:
             held = census.servers[0]
             numbers = [requests, len(census.sessions), held.megabytes, len(held.database_ports)]
-            rows.append([name, *(f"{number:,.0f}" for number in [*numbers, held.other_connections, held.files])])
+            rows.append([name, *(f"{number:,.0f}" for number in [*numbers, held.other_connections, held.descriptors])])
         return table(header, rows)
 
     async def _open_all(self) -> list[Rollout]:

@@ -19,9 +19,13 @@ class Held:
     database_ports: set[int]
     """Its own end of each connection to the database."""
     other_connections: int
-    files: int
-    """The descriptors that are not connections."""
+    descriptors: int
     megabytes: float
+
+    @property
+    def files(self) -> int:
+        """With any socket that was broken and never closed. It is exact only while no connection comes or goes."""
+        return self.descriptors - len(self.database_ports) - self.other_connections
 
     @staticmethod
     def of(server: Server, database: Database) -> "Held":
@@ -30,7 +34,7 @@ class Held:
             (each.laddr, each.raddr) for each in process.net_connections("tcp4") if each.status != psutil.CONN_LISTEN
         ]
         ports = {own[1] for own, other in ends if own and other[1:] == (database.port,)}
-        return Held(ports, len(ends) - len(ports), process.num_fds() - len(ends), server.megabytes())
+        return Held(ports, len(ends) - len(ports), process.num_fds(), server.megabytes())
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Measures one more turn of an episode on SQLite and on PostgreSQL, and what a large run needs of its database.
 
-It starts its own PostgreSQL, at that server's default settings. It fails if a reply or a sample is incomplete, or if a
-turn takes too many round trips. A missed target of CPU is reported, and fails nothing.
+It starts its own PostgreSQL, at that server's default settings. It fails if a reply or a sample is incomplete, if a
+turn takes too many round trips, or if a query scans the store. A missed target of CPU is reported, and fails nothing.
 """
 
 import argparse

@@ -42,6 +42,7 @@ def started(folder: Path, store: Path | str, count: int = 2) -> Iterator[Hosts]:
 class Episode:
     def __init__(self, hosts: Hosts, conversation: Conversation) -> None:
         self.turns = 0
+        self.sampled = 0
         self.tokens = 0
         """In the latest prompt and its reply."""
         self._hosts, self._conversation = hosts, conversation
@@ -63,6 +64,7 @@ class Episode:
         call = self._conversation.rounds[self.turns].call
         self.tokens = CHAT.check(response.content, call, peer=False) + len(call.ids)
         self.turns += 1
+        self.sampled += len(call.ids)
 
     def play(self, turns: int) -> None:
         """On the first server."""

@@ -23,6 +23,7 @@ from .proxy import Proxy
 TABLE = "Sizing"
 _AT_ONCE = 64
 _TURN_TOKENS = 1000
+_MOST_ROWS = 1000  # a tenth of the turns in the smallest full store
 
 
 class Sizing:
@@ -46,6 +47,7 @@ class Sizing:
             self._finish(row, one, episodes, calls)
         turns, tokens = count * calls, sum(episode.tokens for episode in episodes)
         self._add(f"{row}: new tokens in a turn", tokens / turns)
+        self._add(f"{row}: sampled tokens in a turn", sum(episode.sampled for episode in episodes) / turns)
         self._add(f"{row}: bytes on disk for a turn", stored / turns)
         self._add(f"{row}: bytes on disk for a token", stored / tokens)
         self._add(f"{row}: bytes of write-ahead log for a turn", logged / turns)
@@ -79,7 +81,10 @@ class Sizing:
             self._add(f"{row}: the database's ms of CPU for a turn", cpu.seconds() * 1e3 / (count * calls))
             self._add(f"{row}: connections for a worker", meters.connections(url) / len(two.servers))
             self._finish(row, two, episodes, calls)
-        self._add(f"{row}: rows read for a turn, in all", (self._rows_read(url) - rows) / (count * calls))
+        read = (self._rows_read(url) - rows) / (count * calls)
+        self._add(f"{row}: rows read for a turn, with its share of opening and finishing", read)
+        if read > _MOST_ROWS:
+            raise Incomplete(f"a turn read {read:,.0f} rows, so some query scans the store")
 
     def _finish(self, row: str, running: Hosts, episodes: list[Episode], turns: int) -> None:
         """As safetensors, which is what the client asks for."""
