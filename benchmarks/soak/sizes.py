@@ -71,4 +71,4 @@ class ClusterSize:
 
 
 FULL_CLUSTER = ClusterSize(episodes=4000, clients=500, updates=40, engine_kills=4, crashes=4, deadline=900)
-QUICK_CLUSTER = ClusterSize(episodes=480, clients=80, updates=6, engine_kills=2, crashes=1, deadline=300)
+QUICK_CLUSTER = ClusterSize(episodes=480, clients=80, updates=6, engine_kills=4, crashes=1, deadline=300)

@@ -20,6 +20,8 @@ _CHUNK = 1 << 20
 @dataclass
 class Trip:
     connection: int
+    is_first: bool
+    """On its connection, which it sets up."""
     data: bytearray = field(default_factory=bytearray)
     statements: list[str] = field(default_factory=list)
     syncs: int = 0
@@ -83,6 +85,7 @@ class _Session:
         self._unread = bytearray(b"\0")  # the first message has no letter
         self._prepared: dict[bytes, str] = {}
         self._trip: Trip | None = None
+        self._is_new = True
 
     def answered(self) -> None:
         self._trip = None
@@ -101,7 +104,8 @@ class _Session:
         if letter in (b"\0", b"p", b"X"):  # logging in and out
             return
         if self._trip is None:
-            self._trip = Trip(self._number)
+            self._trip = Trip(self._number, self._is_new)
+            self._is_new = False
             self._trips.append(self._trip)
         self._trip.data += message
         self._trip.syncs += letter in (b"Q", b"S")

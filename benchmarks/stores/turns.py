@@ -9,7 +9,7 @@ from ..processes import Server
 from ..prompts.conversations import Author, Conversation
 from . import meters
 from .hosts import Episode, Hosts
-from .proxy import Proxy
+from .proxy import Proxy, Trip
 
 TABLE, IDLE = "One more turn", "An idle worker"
 SQLITE, POSTGRES = "On SQLite: ms of CPU", "On PostgreSQL: ms of CPU"
@@ -37,7 +37,7 @@ class Turns:
         long = self._tokens, self._calls
         self._around(SAME + suffix, *long, hosts=1)
         self._around(IN_TURN + suffix, *long, hosts=2)
-        for _ in self._bench.repeats(5):
+        for _ in range(5):
             episodes = self._played(self._author.conversation(*long, more=2), self._calls)
             self._turn(episodes, 1, UNSEEN + suffix)
             self._turn(episodes, 1, AFTER_UNSEEN + suffix)
@@ -89,9 +89,10 @@ class Turns:
         time.sleep(0.02)  # what it does after the reply counts too
         costs = {name: (server.cpu_seconds() - used) * 1e3}
         if name == POSTGRES:
-            trips = [trip for trip in self._proxy.trips[first:] if not self._is_background(trip.statements)]
+            trips = [trip for trip in self._proxy.trips[first:] if self._is_for_turn(trip)]
             costs |= {TRIPS: len(trips), DATABASE: database.seconds() * 1e3, TOKENS: episode.tokens}
         return costs
 
-    def _is_background(self, statements: list[str]) -> bool:
-        return bool(statements) and self._background.issuperset(statements)
+    def _is_for_turn(self, trip: Trip) -> bool:
+        is_background = bool(trip.statements) and self._background.issuperset(trip.statements)
+        return not (is_background or trip.is_first)
