@@ -34,11 +34,13 @@ async def generate(args, sample, sampling_params):
         agent = asyncio.create_task(run_agent(sample, rollout.base_url, rollout.api_key))
         # slime sets this flag, and then aborts on the engines until they are idle. A harness that retries would keep
         # them busy for ever. Leaving the block finishes the episode, which ends its calls and refuses new ones.
-        while not (agent.done() or state.aborted):
-            await asyncio.wait([agent], timeout=0.1)
-        if state.aborted:
+        try:
+            while not (agent.done() or state.aborted):
+                await asyncio.wait([agent], timeout=0.1)
+        finally:
             agent.cancel()
             await asyncio.gather(agent, return_exceptions=True)
+        if state.aborted:
             sample.status = Sample.Status.ABORTED
             return sample
         samples = await rollout.finish(agent.result())

@@ -138,7 +138,7 @@ def chat(keeping, scripted):
 
     def chat(rollout, messages=HELLO, text="tea", status=200, headers=None, **fields):
         ids = keeping.post("/tokenize", prompt=answering(text), add_special_tokens=False).json()["tokens"]
-        scripted.play(Script(ids))
+        scripted.play(Script(ids, version=scripted.version or "default"))
         headers = {"authorization": f"Bearer {rollout.api_key}"} | (headers or {})
         url = f"{rollout.base_url}/chat/completions"
         response = keeping.http.post(url, json={"messages": messages, **fields}, headers=headers)

@@ -130,3 +130,13 @@ def test_abort_all_ends_a_call_with_its_tokens(client, keeping, scripted):
         client.abort_all()
         assert add_up(reply.result().text)["last"]["finish_reason"] == "abort"
         assert rollout.finish()[0].split()["completion_ids"] == [40]
+
+
+def test_a_pause_that_got_no_answer_says_that_it_may_hold(connect, proxy):
+    client, proxy.faults = connect(proxy.url, retry_for=0), ["drop"]
+    with pytest.raises(ClientError, match="stays paused"), client.paused():
+        pass
+    assert proxy.http.get("/health").json()["paused"]
+    with client.paused():
+        pass
+    assert not proxy.http.get("/health").json()["paused"]

@@ -1,8 +1,11 @@
 """An episode's limits on turns, tokens and context."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 
+import httpx
 import pytest
 
 from support.engine import Script
@@ -10,8 +13,9 @@ from support.episodes import HELLO, ROUTES, Rollout, answering, calling
 from support.frontend import in_this_process
 from support.histories import say
 from support.pausing import code_of
-from support.processes import eventually
+from support.processes import events_of, eventually
 from support.stores import sql
+from tokenkeep_frontend.episodes.sql.store import SqlStore
 
 REFUSED = 410, "episode_limit"
 
@@ -106,3 +110,40 @@ def test_calls_wait_in_their_order_and_so_does_a_retry_that_will_generate(rollou
             eventually(lambda count=count: len(sql(store, query, id=rollout.id)) == count)
         script.gate.set()
     assert [request["sampling_params"]["max_new_tokens"] for request in engine.requests] == [2, 7, 2]
+
+
+@pytest.mark.parametrize("limits", [{"turns": 1}, {"tokens": 2}])
+def test_a_call_that_was_taken_for_dead_does_not_pass_a_limit(rollout, store, engine, tokens, limits):
+    rollout.put(limits=limits)
+    ids = tokens("one two three")[:2]
+    engine.play(slow := Script(ids, "length", gate=threading.Event()))
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(rollout.send, HELLO, stream=True)
+        eventually(lambda: engine.requests)
+        sql(store, "UPDATE calls SET worker = 'one that is silent'")
+        rollout.sample(HELLO, ids[0], end="length")
+        slow.gate.set()
+        assert events_of(first.result().text)[-1]["error"]["code"] == "episode_limit"
+    assert rollout.shape() == [(1,)] and limit_of(rollout) in limits
+
+
+def test_a_call_that_is_hung_up_on_while_it_begins_holds_up_no_other(rollout, store, engine, tokens, monkeypatch):
+    begin, released, begun = SqlStore.begin, threading.Event(), threading.Event()
+
+    def slow_begin(*arguments, **options):
+        released.wait(10)
+        try:
+            return Context().run(begin, *arguments, **options)  # as if its statements had been sent already
+        finally:
+            begun.set()
+
+    rollout.put(limits={"turns": 1})
+    monkeypatch.setattr(SqlStore, "begin", slow_begin)
+    with in_this_process(engine, store) as (other, _):
+        with pytest.raises(httpx.ReadTimeout):
+            other.post(rollout.url + ROUTES["chat"], json={"messages": HELLO}, timeout=0.2)
+        time.sleep(0.3)  # the store is told of its end first
+        released.set()
+        begun.wait(10)
+        engine.play(Script(tokens(answering("Hi."))))
+        assert other.post(rollout.url + ROUTES["chat"], json={"messages": HELLO}, timeout=10).is_success

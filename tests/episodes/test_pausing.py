@@ -163,15 +163,20 @@ def test_a_stream_under_a_grammar_delivers_nothing_that_it_samples_during_the_ab
     assert delivered == tokens("two<|im_end|>") and jobs[0].prompt.ids == jobs[1].prompt.ids
 
 
-def test_a_stream_whose_engine_refuses_the_abort_is_hung_up_on_and_goes_on(start, engine, held, monkeypatch):
+def test_a_stream_whose_abort_is_refused_is_hung_up_on_and_goes_on(start, engine, held, pool, tokens, monkeypatch):
     monkeypatch.setattr(aborting, "_SECONDS_AFTER_REFUSAL", 0)
     http, engine.admin_key = start(), "secret"
-    with http.stream("POST", "/v1/chat/completions", json={"messages": HELLO, "stream": True, **KEEP_ALL}) as stream:
-        tell(http, "/pause_generation")
-        held.wait_for(0)
-        held.release()
-        tell(http, "/continue_generation")
-        assert add_up(stream.read().decode())["ids"] == held.ids
+    rollout = Rollout(http, engine, tokens)
+    tell(http, "/continue_generation", weight_version="a")
+    reply = pool.submit(rollout.send, HELLO, stream=True, **KEEP_ALL)
+    eventually(lambda: engine.events_sent)
+    tell(http, "/pause_generation")
+    held.wait_for(0)
+    held.release()
+    tell(http, "/continue_generation", weight_version="b")
+    assert add_up(reply.result().text)["ids"] == held.ids
+    rollout.generations = [held.generation]
+    assert versions_of(rollout.samples()[0]["turns"][0]) == [("a", 1), ("b", len(held.ids) - 1)]
 
 
 def test_a_pause_that_is_overtaken_does_not_say_that_the_engine_is_idle(start, held, pool):
@@ -346,32 +351,44 @@ def test_a_reply_that_is_not_streamed_is_let_finish_if_its_engine_refuses_the_ab
     assert reply.result(10)["choices"][0]["token_ids"] == [1, 2]
 
 
-def test_a_pause_does_not_wait_for_a_client_that_is_not_reading(tokens):
-    async def pause():
-        full, aborted, steps = asyncio.Event(), asyncio.Event(), []
+@pytest.mark.parametrize("ending", ["pause", "abort_all", "finish"])
+def test_a_trainer_does_not_wait_for_a_client_that_is_not_reading(start, engine, tokens, monkeypatch, ending):
+    for name in "_SECONDS_AFTER_STOP", "_SECONDS_FOR_TRAINER":
+        monkeypatch.setattr(aborting, name, 3600)
+    http, counts = start(), []
+    rollout = Rollout(http, engine, tokens)
+    engine.play(Script([1] * 100_000, "length", step=20, pause=0.001))
+    with rollout.stream(HELLO, "chat", logprobs=True, top_logprobs=128):
+        eventually(lambda: time.sleep(0.1) or counts.append(engine.events_sent) or counts[-3:] == [counts[-1]] * 3)
+        if ending == "abort_all":
+            http.post("/abort_request", json={"abort_all": True}, timeout=60).raise_for_status()
+        else:
+            if ending == "finish":
+                rollout.finish()
+            http.post("/pause_generation", timeout=60).raise_for_status()
+        assert engine.requests[0]["rid"] in engine.aborted and engine.events_sent < 5000
+        eventually(lambda: not engine.running)
 
+
+def test_a_hurried_job_is_read_on_though_its_sink_is_full():
+    async def pause():
         async def generate(job, sink):
-            assert not sink.push(Step([1]))
+            assert not sink.push_token(1, None)
+            assert sink.interrupt()
+            assert sink.push_token(2, None) and sink.push(Step([3]))
             await sink.drain()
-            await aborted.wait()
-            assert sink.push(Step([2]))
 
         async def abort(job):
-            aborted.set()
             return True
 
-        async def drain():
-            full.set()
-            await asyncio.Future()
+        def full(*_):
+            return False
 
-        sink = SimpleNamespace(finished=False, push=steps.append, drain=drain, interrupt=lambda: True)
+        sink = SimpleNamespace(finished=False, push=full, push_token=full, drain=asyncio.Future, interrupt=lambda: True)
         passage = Passage(SimpleNamespace(generate=generate, abort=abort), Job(prompt=Prompt([0])), sink, Versions())
-        await full.wait()
-        passage.interrupt()
         await asyncio.wait_for(passage.task, 5)
-        return [step.ids for step in steps]
 
-    assert asyncio.run(pause()) == [[1], [2]]
+    asyncio.run(pause())
 
 
 def test_a_reply_under_a_grammar_starts_again_only_once(start, engine, held, pool):

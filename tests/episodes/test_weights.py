@@ -69,6 +69,15 @@ def test_a_path_that_no_engine_loads_leaves_the_old_weights_serving(run):
     assert MISSING[1] in response.text and not is_paused(run.http) and run.versions() == ["default"]
 
 
+def test_an_update_that_fails_does_not_end_the_trainers_own_pause(run):
+    run.http.post("/pause_generation")
+    for engine in run.engines:
+        engine.refusal = MISSING
+    response = update(run.http)
+    assert code_of(response) == (400, "weights_not_loaded") and "stays paused" in response.text
+    assert is_paused(run.http) and run.versions() == ["default"]
+
+
 @pytest.mark.parametrize("failure", ["refuses", "is gone", "both crash", "both roll back"])
 def test_engines_that_may_differ_stay_paused_until_an_update_succeeds(run, failure):
     good, bad = run.engines

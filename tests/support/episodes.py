@@ -61,10 +61,9 @@ class Rollout:
             self.url + ROUTES[dialect], json=body_of(dialect, messages, tools) | fields, headers=headers
         )
 
-    def stream(self, messages, dialect):
-        return self.http.stream(
-            "POST", self.url + ROUTES[dialect], json=body_of(dialect, messages, TOOLS) | {"stream": True}
-        )
+    def stream(self, messages, dialect, **fields):
+        body = body_of(dialect, messages, TOOLS) | {"stream": True, **fields}
+        return self.http.stream("POST", self.url + ROUTES[dialect], json=body)
 
     def sample(self, messages, output, dialect="chat", end="stop", **fields):
         """The response, to a request that the engine answers with `output`."""

@@ -59,6 +59,11 @@ class Gate(Engine):
         for passage in self._running:
             passage.interrupt()
 
+    def hurry(self) -> None:
+        """The jobs that are running now no longer wait for slow clients."""
+        for passage in self._running:
+            passage.hurry()
+
     def open(self) -> None:
         self._is_open = True
         self._wake()

@@ -25,7 +25,6 @@ class Passage:
         self._first_version = label.version if label and label.replaces else None
         """For an engine that reports none."""
         self._is_hurried = False
-        """A pause must not wait for a slow client, so the rest of the output waits in memory."""
         self._hang_up: asyncio.Timeout | None = None
         self._draining: asyncio.Timeout | None = None
         self._aborting: asyncio.Task[None] | None = None
@@ -56,8 +55,14 @@ class Passage:
         finally:
             self._draining = None
 
+    def hurry(self) -> None:
+        """A trainer must not wait for a slow client, so the rest of the output waits in memory."""
+        if self._draining and not self._is_hurried:
+            self._draining.reschedule(0)
+        self._is_hurried = True
+
     def interrupt(self) -> bool:
-        self._hurry()
+        self.hurry()
         if not self._aborting and not self.task.done() and self._sink.interrupt():
             self._abort(abort_for_last_step(self._engine, self._job))
         return self._aborting is not None
@@ -65,7 +70,7 @@ class Passage:
     def abandon(self) -> None:
         """Nobody wants the rest. An engine is slow to notice a hang-up, and only its last step says when it has."""
         self._sink = _Nowhere(self._sink.finished)
-        self._hurry()
+        self.hurry()
         self.task.add_done_callback(lambda task: task.cancelled() or task.exception())  # nobody awaits it now
         if not self.task.done():
             self._abort(abort_and_hang_up(self._engine, self._job))
@@ -82,11 +87,6 @@ class Passage:
         finally:
             if self._aborting:
                 self._aborting.cancel()
-
-    def _hurry(self) -> None:
-        if self._draining and not self._is_hurried:
-            self._draining.reschedule(0)
-        self._is_hurried = True
 
     def _abort(self, aborting: Coroutine[Any, Any, None]) -> None:
         def hang_up(task: asyncio.Task[None]) -> None:

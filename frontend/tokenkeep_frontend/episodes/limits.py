@@ -44,13 +44,18 @@ def within_limits(ask: Ask, episode: Episode) -> Ask:
     return replace(ask, sampling=sampling, context_limit=limits.context)
 
 
-def _reached(episode: Episode, choices: int) -> Limit | None:
+def passed_by(episode: Episode, turns: int, tokens: int) -> Limit | None:
+    """The limit that so many more would pass."""
     limits = episode.settings.limits
-    if limits.turns and episode.turns + choices > limits.turns:
+    if limits.turns and episode.turns + turns > limits.turns:
         return "turns"
-    if limits.tokens and episode.sampled_tokens + choices > limits.tokens:
+    if limits.tokens and episode.sampled_tokens + tokens > limits.tokens:
         return "tokens"
     return None
+
+
+def _reached(episode: Episode, choices: int) -> Limit | None:
+    return passed_by(episode, turns=choices, tokens=choices)
 
 
 def _most_tokens(settings: Settings, demand: Demand) -> int:

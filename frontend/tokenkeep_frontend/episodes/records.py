@@ -235,6 +235,10 @@ class NewTurns(NamedTuple):
     images: Sequence[ImageSpan]
     turns: list[NewTurn]
 
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(turn.tokens.ids) for turn in self.turns)
+
 
 class Demand(NamedTuple):
     """The most that a call asks to have sampled."""

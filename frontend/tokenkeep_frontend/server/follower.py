@@ -116,6 +116,7 @@ class Follower:
     async def _follow(self, control: Control, *, aborts: bool) -> None:
         if aborts:
             self._abort_all()
+            self._gate.hurry()
             self._aborted = self._gate.running()
         if control.paused:
             self._gate.shut()

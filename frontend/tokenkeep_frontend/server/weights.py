@@ -110,12 +110,15 @@ class WeightRoutes:
         await self._until_followed(await self._change(pause))
 
     async def _update(self, weights: Weights) -> None:
+        before = Control()
+
         def begin(control: Control, others: list[Worker]) -> Control:
+            nonlocal before
             self._check_no_update(others)
+            before = control
             return replace(control, paused=True)
 
-        before = await self._change(begin)
-        await self._until_followed(before)
+        await self._until_followed(await self._change(begin))
         loads = await self._load(weights)
         problems = "; ".join(dict.fromkeys(f"{load.engine}: {load.problem}" for load in loads if load.problem))
         outcomes = {load.outcome for load in loads}
@@ -126,9 +129,9 @@ class WeightRoutes:
             control = await self._change(lambda control, _: replace(control, paused=False, mixed="", label=label))
             await self._briefly_until_followed(control)
         elif outcomes <= {"refused", "unreachable"}:
-            earlier = {"paused": bool(before.mixed), "mixed": before.mixed, "update": before.update}
+            earlier = {"paused": before.paused, "mixed": before.mixed, "update": before.update}
             await self._briefly_until_followed(await self._change(lambda control, _: replace(control, **earlier)))
-            state = "stays paused, since an earlier update failed" if before.mixed else "goes on with the old weights"
+            state = "stays paused, as it was before" if before.paused else "goes on with the old weights"
             message = f"no engine loaded the weights, and generation {state}. {problems}"
             raise ApiError(400 if "refused" in outcomes else 502, "weights_not_loaded", message)
         else:

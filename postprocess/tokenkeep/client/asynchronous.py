@@ -99,15 +99,15 @@ class AsyncClient:
 
     async def update_weights(
         self, model_path: str | os.PathLike[str], weight_version: str | int | None = None, **fields: Any
-    ) -> None:
-        """Pauses, has every engine load `model_path`, and continues. Other fields go to the engines."""
-        await self._send(calls.update_weights(model_path, weight_version, fields))
+    ) -> str:
+        """Pauses, has every engine load `model_path`, and continues. Gives the version. Fields go to the engines."""
+        return await self._send(calls.update_weights(model_path, weight_version, fields))
 
     @asynccontextmanager
     async def paused(self, weight_version: str | int | None = None) -> AsyncIterator[None]:
         """The engines are idle inside the block. If it raises, generation stays paused."""
-        await self._send(calls.pause())
         try:
+            await self._send(calls.pause())
             yield
         except BaseException as cause:
             cause.add_note(STILL_PAUSED)

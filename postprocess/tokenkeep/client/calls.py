@@ -88,9 +88,16 @@ def go_on(weight_version: str | int | None) -> Call[None]:
 
 def update_weights(
     model_path: str | os.PathLike[str], weight_version: str | int | None, fields: Mapping[str, Any]
-) -> Call[None]:
-    body = _body(model_path=os.fspath(model_path), weight_version=_version(weight_version), **fields)
-    return Call("POST", "/update_weights_from_disk", _nothing, body, repeat="if_unsent", wait=math.inf)
+) -> Call[str]:
+    """Gives the version."""
+
+    def read(data: bytearray) -> str:
+        return str(json.loads(data)["weight_version"])
+
+    # Engines have working directories of their own. What is not a path here may be one there, or a name on a hub.
+    path = os.path.abspath(model_path) if os.path.exists(model_path) else os.fspath(model_path)
+    body = _body(model_path=path, weight_version=_version(weight_version), **fields)
+    return Call("POST", "/update_weights_from_disk", read, body, repeat="if_unsent", wait=math.inf)
 
 
 def abort_all() -> Call[None]:

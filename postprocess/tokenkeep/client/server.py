@@ -17,7 +17,7 @@ from .errors import ClientError
 from .tensors import header_end
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-STILL_PAUSED = "Generation stays paused, since the weights may be half-written."
+STILL_PAUSED = "If generation is paused, it stays paused until a `paused()` block or an update succeeds."
 AT_ONCE = 16
 """So many calls are in flight, and the rest queue. httpx's own queue takes time with the square of its length."""
 

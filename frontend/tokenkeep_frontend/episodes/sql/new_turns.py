@@ -15,6 +15,7 @@ from .database import Statement, as_json
 from .turns import ID, LOGPROB
 
 _LONGEST_CALL_ID = 64  # only our random ones are looked up, and a model can write any length into the others
+_NO_LIMIT = 1 << 62
 
 _PROMPT = "FROM prompts WHERE request = :call AND prompts.episode = :episode"
 _TURNS = "FROM prompts CROSS JOIN turns WHERE request = :call AND prompts.episode = :episode AND prompt = prompts.key"
@@ -34,7 +35,8 @@ _ADDING_PROMPT = """
     FROM episodes WHERE key = :episode AND coalesce(vocabulary, :vocabulary) = :vocabulary
         AND EXISTS (SELECT 1 FROM calls WHERE calls.id = :call)
 """
-# This worker may have been silent for so long that it was taken for dead.
+# This worker may have been silent for so long that it was taken for dead, and another call took this one's place.
+_WITHIN_LIMITS = "AND turns + :turns <= :most_turns AND sampled_tokens + :tokens <= :most_tokens"
 _UNLESS_KEY_IS_ANSWERED = f"""
     AND NOT EXISTS (SELECT 1 FROM calls WHERE episode = :episode AND {calls.WITH_SAME_KEY} AND {calls.IS_ANSWERED})
 """
@@ -50,10 +52,12 @@ _COUNTING = f"""
 
 
 def adding(episode: Episode, call: Call, new: NewTurns, vocabulary: int) -> Iterator[Statement]:
-    position, known = new.position, _known(episode, call, new)
+    position, known, limits = new.position, _known(episode, call, new), episode.settings.limits
+    counts = {"vocabulary": vocabulary, "turns": len(new.turns), "tokens": new.sampled_tokens}
     yield "SELECT 1 FROM episodes WHERE key = :episode FOR UPDATE", known
     prompt = {
-        "vocabulary": vocabulary,
+        "most_turns": limits.turns or _NO_LIMIT,
+        "most_tokens": limits.tokens or _NO_LIMIT,
         "began": new.origin.began,
         "agent": position.agent,
         "origin": as_json(new.origin),
@@ -62,15 +66,15 @@ def adding(episode: Episode, call: Call, new: NewTurns, vocabulary: int) -> Iter
         "added": new.prompt.added.astype(ID).tobytes(),
         "messages": new.messages,
     }
-    yield _ADDING_PROMPT + (_UNLESS_KEY_IS_ANSWERED if call.idempotency_key else ""), known | prompt
+    conditions = _WITHIN_LIMITS + (_UNLESS_KEY_IS_ANSWERED if call.idempotency_key else "")
+    yield _ADDING_PROMPT + conditions, known | counts | prompt
     if new.parent_alias:
         query = f"INSERT INTO aliases SELECT episode, :alias, parent {_PROMPT} ON CONFLICT DO NOTHING"
         yield query, known | {"alias": new.parent_alias}
     for choice, turn in enumerate(new.turns):
         yield from _adding_turn(known | {"choice": choice}, turn)
     yield from images.adding(_TURN, known | {"choice": 0}, new.images)
-    tokens = sum(len(turn.tokens.ids) for turn in new.turns)
-    yield _COUNTING, known | {"vocabulary": vocabulary, "turns": len(new.turns), "tokens": tokens}
+    yield _COUNTING, known | counts
     yield "UPDATE calls SET worker = NULL WHERE id = :call", known
 
 

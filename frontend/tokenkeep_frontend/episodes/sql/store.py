@@ -13,7 +13,7 @@ from tokenkeep.vocabulary import Pieces
 from ...core.messages import Message
 from ...errors import ApiError
 from ..control import SILENT_SECONDS, Control, Worker
-from ..limits import must_wait
+from ..limits import LimitReached, must_wait, passed_by
 from ..records import (
     Begun,
     Call,
@@ -156,14 +156,17 @@ class SqlStore(Store):
         )
         stored.update(unstored)
         if not rows:
-            raise self._why_not_added(episode, call, vocabulary)
+            raise self._why_not_added(episode, call, new, vocabulary)
         return [key for key, *_ in rows], Nearest(sum(rows[0][1:]))
 
-    def _why_not_added(self, episode: Episode, call: Call, vocabulary: Vocabulary) -> ApiError:
+    def _why_not_added(self, episode: Episode, call: Call, new: NewTurns, vocabulary: Vocabulary) -> ApiError:
         rows = self._select(f"{episodes.SELECT} WHERE key = :key", key=episode.key)
         if not rows or not self.still_wanted([call.id]):
             return ended()
-        check_vocabulary(episodes.decoded(rows[0]), vocabulary)
+        now = episodes.decoded(rows[0])
+        check_vocabulary(now, vocabulary)
+        if limit := passed_by(now, len(new.turns), new.sampled_tokens):
+            return LimitReached(now, limit)
         return already_answered("another request got the reply")
 
     # For a worker
