@@ -360,14 +360,14 @@ def test_a_trainer_does_not_wait_for_a_client_that_is_not_reading(start, engine,
     engine.play(Script([1] * 100_000, "length", step=20, pause=0.001))
     with rollout.stream(HELLO, "chat", logprobs=True, top_logprobs=128):
         eventually(lambda: time.sleep(0.1) or counts.append(engine.events_sent) or counts[-3:] == [counts[-1]] * 3)
-        if ending == "abort_all":
-            http.post("/abort_request", json={"abort_all": True}, timeout=60).raise_for_status()
-        else:
-            if ending == "finish":
-                rollout.finish()
-            http.post("/pause_generation", timeout=60).raise_for_status()
-        assert engine.requests[0]["rid"] in engine.aborted and engine.events_sent < 5000
+        route, body = {
+            "pause": ("/pause_generation", {}),
+            "abort_all": ("/abort_request", {"abort_all": True}),
+            "finish": (f"{rollout.url}/finish", {}),
+        }[ending]
+        http.post(route, json=body, timeout=60).raise_for_status()
         eventually(lambda: not engine.running)
+        assert engine.requests[0]["rid"] in engine.aborted and engine.events_sent < 5000
 
 
 def test_a_hurried_job_is_read_on_though_its_sink_is_full():
