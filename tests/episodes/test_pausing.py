@@ -99,7 +99,7 @@ def test_a_pause_on_one_server_empties_the_engine_and_every_reply_goes_on(start,
     assert [request.get("cache_salt") for request in engine.requests] == [None] * 3 + ["a"] * 3 + ["b"] * 3
 
 
-def test_a_pause_outlasts_its_trainer_and_its_server_and_new_requests_wait(engine, own_store, start, pool, tokens):
+def test_a_pause_outlasts_its_server_and_new_requests_wait(engine, own_store, start, pool, tokens, caplog):
     with in_this_process(engine, own_store) as (first, _):
         tell(first, "/pause_generation")
     http = start()
@@ -107,6 +107,7 @@ def test_a_pause_outlasts_its_trainer_and_its_server_and_new_requests_wait(engin
     eventually(lambda: http.get("/health").json()["paused"])
     tell(http, "/pause_generation")
     assert engine.requests == [] and not reply.done()
+    assert caplog.text.count("A trainer has paused generation") == 1
     tell(http, "/continue_generation")
     assert reply.result() == ("default", None)
 

@@ -68,7 +68,8 @@ def _copy(source: str, target: str) -> str:
         closing(open_database(source, writable=False)) as reading,
         closing(open_database(target, writable=True)) as writing,
     ):
-        return f"Copied {copy(reading, writing):,} episodes to {name_of(target)}."
+        count = copy(reading, writing)
+        return f"Copied {count:,} {'episode' if count == 1 else 'episodes'} to {name_of(target)}."
 
 
 def _export(store: Store, target: Path) -> str:
