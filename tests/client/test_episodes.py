@@ -167,7 +167,8 @@ def test_a_pause_goes_on_with_its_version_unless_its_block_fails(client, keeping
 
 def test_an_update_names_a_relative_folder_in_full_and_gives_its_version(client, scripted, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "step-1").mkdir()
-    versions = [client.update_weights("step-1"), client.update_weights("maker/model", 2)]
+    (tmp_path / "run/step-1").mkdir(parents=True)
+    (tmp_path / "latest").symlink_to("run/step-1")
+    versions = [client.update_weights("latest/../step-1"), client.update_weights("maker/model", 2)]
     sent = [(update["model_path"], update["weight_version"]) for update in scripted.updates[-2:]]
-    assert sent == [(str(tmp_path / "step-1"), versions[0]), ("maker/model", "2")] and versions[1] == "2"
+    assert sent == [(f"{tmp_path}/latest/../step-1", versions[0]), ("maker/model", "2")] and versions[1] == "2"

@@ -102,12 +102,13 @@ def test_a_pause_on_one_server_empties_the_engine_and_every_reply_goes_on(start,
 def test_a_pause_outlasts_its_server_and_new_requests_wait(engine, own_store, start, pool, tokens, caplog):
     with in_this_process(engine, own_store) as (first, _):
         tell(first, "/pause_generation")
+    caplog.clear()
     http = start()
     reply = pool.submit(version_now, http, engine, tokens)
     eventually(lambda: http.get("/health").json()["paused"])
     tell(http, "/pause_generation")
     assert engine.requests == [] and not reply.done()
-    assert caplog.text.count("A trainer has paused generation") == 1
+    assert caplog.text.count("Requests wait until POST /continue_generation") == 1
     tell(http, "/continue_generation")
     assert reply.result() == ("default", None)
 

@@ -157,6 +157,7 @@ def test_a_key_whose_reply_cannot_be_repeated_gets_no_second_turn(rollout):
 
 
 def test_a_call_that_was_taken_for_dead_stores_no_second_turn_for_its_key(rollout, store, engine, tokens):
+    rollout.put(limits={"turns": 1})
     slow = Script(tokens(answering("Hi.")), gate=threading.Event())
     engine.play(slow)
     with ThreadPoolExecutor() as pool:

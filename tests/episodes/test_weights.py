@@ -131,7 +131,7 @@ def test_a_missing_admin_key_is_named(run):
         engine.admin_key = None
 
 
-def test_one_update_at_a_time_and_one_that_is_cut_off_stays_paused(folder, own_store):
+def test_one_update_at_a_time_and_one_that_is_cut_off_stays_paused(folder, own_store, caplog):
     with Engine(folder) as engine, ThreadPoolExecutor() as pool, in_this_process(engine, own_store) as (http, _):
         engine.hanging.add("/update_weights_from_disk")
         with serving("--backend", engine.url, "--episodes", own_store) as doomed:
@@ -143,5 +143,7 @@ def test_one_update_at_a_time_and_one_that_is_cut_off_stays_paused(folder, own_s
             doomed.process.kill()
         sql(own_store, """UPDATE workers SET seen = seen - 30 WHERE state != replace(state, 'true', '')""")
         assert "did not end" in http.post("/continue_generation").text and is_paused(http)
+        with in_this_process(engine, own_store):
+            eventually(lambda: "until an update succeeds, since the update to /new did not end" in caplog.text)
         engine.hanging.clear()
         assert update(http).is_success and not is_paused(http)

@@ -108,7 +108,8 @@ class Follower:
         self.failure, self._versions.label = None, control.label
         before, self.control = self.control, control
         if control.paused and self._seen_revision is None:
-            log.warning("A trainer has paused generation. Requests wait until POST /continue_generation.")
+            until = f"an update succeeds, since {control.mixed}" if control.mixed else "POST /continue_generation"
+            log.warning("A trainer has paused generation. Requests wait until %s", printable(until))
         if control.revision != self._seen_revision:
             await self._follow(control, aborts=self._seen_revision is not None and control.aborts != before.aborts)
             self._seen_revision = control.revision

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Generic, Literal, SupportsFloat, TypedDict, TypeVar
 from urllib.parse import quote
 
@@ -95,8 +96,8 @@ def update_weights(
         return str(json.loads(data)["weight_version"])
 
     # Engines have working directories of their own. What is not a path here may be one there, or a name on a hub.
-    path = os.path.abspath(model_path) if os.path.exists(model_path) else os.fspath(model_path)
-    body = _body(model_path=path, weight_version=_version(weight_version), **fields)
+    path = Path(model_path).absolute() if os.path.exists(model_path) else model_path
+    body = _body(model_path=os.fspath(path), weight_version=_version(weight_version), **fields)
     return Call("POST", "/update_weights_from_disk", read, body, repeat="if_unsent", wait=math.inf)
 
 

@@ -165,7 +165,9 @@ class SqlStore(Store):
             return ended()
         now = episodes.decoded(rows[0])
         check_vocabulary(now, vocabulary)
-        if limit := passed_by(now, len(new.turns), new.sampled_tokens):
+        (attempts,) = self._database.read(calls.finding_attempts(call))
+        has_its_turn = call.idempotency_key and any(is_answered for _, is_answered in attempts)
+        if not has_its_turn and (limit := passed_by(now, len(new.turns), new.sampled_tokens)):
             return LimitReached(now, limit)
         return already_answered("another request got the reply")
 
