@@ -188,7 +188,12 @@ class Engine(Loopback):
         self.play()
 
     def play(self, *scripts):
-        self.scripts, self.requests, self.headers, self.events_sent = list(scripts), [], [], 0
+        self.scripts, self.requests, self.headers, self._events = list(scripts), [], [], []
+
+    @property
+    def events_sent(self):
+        """For the scripts now in play. A stream from before may still be running."""
+        return len(self._events)
 
     async def _handle(self, request):
         self.paths.append(request.path)
@@ -271,11 +276,12 @@ class Engine(Loopback):
 
     async def _stream(self, response, body, script):
         """Returns the script as it turned out."""
+        events = self._events
 
         async def send(script, start, end, last):
             data = json.dumps(event(body, script, 0 if script.cumulative else start, end, last), ensure_ascii=False)
             await response.write(f"data: {data}\n\n".encode())
-            self.events_sent += 1
+            events.append(end)
 
         def is_aborted():
             return not (script.ignores_aborts or script.awaits_abort) and body.get("rid") in self.aborted
