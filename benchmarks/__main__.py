@@ -19,16 +19,15 @@ from . import (
     holding,
     large,
     library,
-    overheads,
     real_engine,
     report,
-    serving,
 )
 from .bench import Bench
 from .plot import plot
 from .prompts import options
 from .prompts import run as prompts
 from .replies import Incomplete
+from .streams import modes, overheads, peers, scaling
 from .targets import targets
 from .workloads import DEFAULT_MODEL, model_folder
 
@@ -38,7 +37,9 @@ PARTS = {
     "formats": library.measure_formats,
     "memory": holding.measure,
     "bisect": bisecting.measure,
-    "server": serving.measure,
+    "streams": peers.measure,
+    "modes": modes.measure,
+    "scaling": scaling.measure,
     "prompts": prompts.measure,
     "sglang": real_engine.measure,
     "large": large.measure,

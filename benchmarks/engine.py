@@ -1,11 +1,12 @@
 """A scripted engine that speaks SGLang's `/generate`: `python -m benchmarks.engine PORT`.
 
-`POST /scripts` gives it a list of scripts, and a request's seed, modulo their number, picks one.
-`GET /state` tells what is running and when each token left.
+`POST /scripts` gives it a list of scripts. A request's token limit picks one, or else its seed, modulo their number.
+`GET /state` tells what is running and when each token was sampled.
 """
 
 import asyncio
 import base64
+import math
 import sys
 import time
 from collections.abc import AsyncGenerator
@@ -28,33 +29,48 @@ class Script(Struct, frozen=True):
     drop_after: int | None = None
     """Cut the connection after this many tokens."""
     timed: bool = False
+    limit: int | None = None
+    """Requests with this token limit play it. Unlike a seed, a limit passes through every API of every frontend."""
+    ignores_interval: bool = False
+    """As an engine seems to behind SGLang's router, which drops `stream_interval`."""
+    event_seconds: float = 0
+    token_seconds: float = 0
+    """The CPU to spend on each event, and on each token in it."""
 
 
 class State(Struct):
     running: set[int] = set()
     """The seeds of the generations in progress."""
     sent: dict[int, list[float]] = {}
-    """For timed scripts, by seed: when each token left, on the monotonic clock that all processes share."""
+    """For timed scripts, by seed: when each token was sampled, on the monotonic clock that all processes share."""
 
 
 class Engine:
     def __init__(self) -> None:
         self._scripts: list[Script] = []
+        self._seeds_by_limit: dict[int | None, int] = {}
         self._state = State()
 
     def script(self, seed: int) -> Script:
         return self._scripts[seed % len(self._scripts)]
 
-    async def positions(self, seed: int) -> AsyncGenerator[int, None]:
-        """Each token's position, when it is due. A late token does not delay the next."""
+    def seed_for(self, limit: int | None, seed: int | None = None) -> int:
+        return self._seeds_by_limit.get(limit, seed or 0)
+
+    async def positions(self, seed: int, interval: int = 1) -> AsyncGenerator[int, None]:
+        """The position of each event's last token, when it is due. A late event does not delay the next."""
         script, state, start = self.script(seed), self._state, time.monotonic()
         sent = state.sent.setdefault(seed, []) if script.timed else []
         state.running.add(seed)
+        last, gap = len(script.ids[: script.drop_after]) - 1, 1 / (script.rate or math.inf)
+        known = 0
         try:
-            for position in range(len(script.ids))[: script.drop_after]:
+            for position in [*range(0, last, interval), last]:  # as in SGLang, the first token comes alone
                 if script.rate:
-                    await asyncio.sleep(start + position / script.rate - time.monotonic())
-                sent.append(time.monotonic())
+                    await asyncio.sleep(start + position * gap - time.monotonic())
+                now = time.monotonic()
+                sent += [now - (position - earlier) * gap for earlier in range(known, position + 1)]
+                known = position + 1
                 yield position
         finally:
             state.running.discard(seed)
@@ -74,6 +90,7 @@ class Engine:
 
     async def _set_scripts(self, request: web.Request) -> web.Response:
         self._scripts = msgspec.json.decode(await request.read(), type=list[Script])
+        self._seeds_by_limit = {script.limit: seed for seed, script in enumerate(self._scripts) if script.limit}
         self._state.sent.clear()
         return web.json_response({})
 
@@ -82,17 +99,24 @@ class Engine:
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         body = msgspec.json.decode(await request.read())
-        seed, streamed = body["sampling_params"].get("sampling_seed", 0), body.get("stream")
+        sampling, streamed = body["sampling_params"], body.get("stream")
+        seed = self.seed_for(sampling.get("max_new_tokens"), sampling.get("sampling_seed"))
         script, events = self.script(seed), _Events(self.script(seed).ids, body)
+        interval = 1 if script.ignores_interval else sampling.get("stream_interval", 1)
+        start = 0
         stream = web.StreamResponse(headers={"content-type": "text/event-stream"})
         try:
             if streamed:
                 await stream.prepare(request)
-            async with aclosing(self.positions(seed)) as positions:
+            async with aclosing(self.positions(seed, interval)) as positions:
                 async for position in positions:
                     if streamed:
-                        event = events.of(0 if script.cumulative else position, position + 1)
-                        await stream.write(b"data: %s\n\n" % event)
+                        end = position + 1
+                        busy_until = time.thread_time() + script.event_seconds + script.token_seconds * (end - start)
+                        await stream.write(b"data: %s\n\n" % events.of(0 if script.cumulative else start, end))
+                        while time.thread_time() < busy_until:
+                            pass
+                        start = end
             if script.drop_after is not None and request.transport:
                 request.transport.abort()
             elif streamed:

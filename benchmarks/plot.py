@@ -6,10 +6,11 @@ from statistics import median
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from . import real_engine, serving
+from . import real_engine
 from .prompts import rows as prompts
 from .report import number
 from .results import Results
+from .streams import peers
 
 _OURS, _PEER, _FLOOR = "#1f6fb2", "#e08a1e", "#8c8c8c"
 
@@ -20,19 +21,19 @@ def plot(results: Results, path: Path) -> None:
     def bars(table: str, column: str) -> dict[str, list[float]]:
         return {name: cells.get(column, []) for name, cells in results.tables.get(table, {}).items()}
 
-    def requests(row: prompts.Row) -> dict[str, list[float]]:
-        return results.tables.get(prompts.CPU, {}).get(row.title, {})
+    def row(table: str, title: str) -> dict[str, list[float]]:
+        return results.tables.get(table, {}).get(title, {})
 
-    cpu = serving.CPU
+    token, light, heavy = "µs of CPU", peers.LIGHT.cpu_table, peers.HEAVY.cpu_table
     panels = [
-        ("One more turn at 100,000 tokens", "ms of CPU", requests(prompts.CHAT)),
-        ("A first request with 100 calls", "ms of CPU", requests(prompts.HISTORY)),
-        ("A streamed token of text", cpu, bars(serving.TABLE, cpu)),
-        ("That token's delay", "ms, the median", bars(serving.TABLE, serving.MEDIAN_DELAY)),
-        ("A token inside a call", cpu, bars(serving.CALLS, cpu)),
-        ("That token's delay", "ms, the median", bars(serving.CALLS, serving.MEDIAN_DELAY)),
-        ("A token on the real SGLang", cpu, bars(real_engine.TABLE, real_engine.TOTAL)),
-        ("A short request", "ms of CPU", requests(prompts.SHORT)),
+        ("One more turn at 100,000 tokens", "ms of CPU", row(prompts.CPU, prompts.CHAT.title)),
+        ("A first request with 100 calls", "ms of CPU", row(prompts.CPU, prompts.HISTORY.title)),
+        ("A token of text, sent at once", token, row(light, peers.CHAT_TEXT.title)),
+        ("A token of text, under load", token, row(heavy, peers.CHAT_TEXT.title)),
+        ("A token inside a call, sent at once", token, row(light, peers.CHAT_CALL.title)),
+        ("A token inside a call, under load", token, row(heavy, peers.CHAT_CALL.title)),
+        ("A token on the real SGLang", token, bars(real_engine.TABLE, real_engine.TOTAL)),
+        ("A short request", "ms of CPU", row(prompts.CPU, prompts.SHORT.title)),
     ]
     if not (panels := [panel for panel in panels if any(panel[2].values())]):
         path.unlink(missing_ok=True)  # an earlier run's
@@ -47,7 +48,7 @@ def plot(results: Results, path: Path) -> None:
 
 def _draw(axes: Axes, title: str, unit: str, bars: dict[str, list[float]]) -> None:
     for place, (name, values) in enumerate(bars.items()):
-        colour = _OURS if "tokenkeep" in name else _FLOOR if name == serving.FLOOR else _PEER
+        colour = _OURS if "tokenkeep" in name else _FLOOR if name == peers.FLOOR else _PEER
         axes.barh(place, median(values), height=0.65, color=colour)
         axes.hlines(place, min(values), max(values), color="black", linewidth=1)
         axes.annotate(number(median(values)), (max(values), place), (5, 0), textcoords="offset points", va="center")

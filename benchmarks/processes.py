@@ -32,7 +32,7 @@ class Parsers(NamedTuple):
     tools: str
 
 
-_DYNAMO_QWEN3 = Parsers("qwen3", "hermes")
+_DYNAMO_QWEN3, _SMG_QWEN3 = Parsers("qwen3", "hermes"), Parsers("qwen3", "qwen")
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,16 @@ class Server:
     def cpu_seconds(self) -> float:
         """User and system time of all threads. This is `clock_getcpuclockid`; /proc counts only in 10 ms ticks."""
         return time.clock_gettime(~self.process.pid << 3 | 2)
+
+    def wait_until_idle(self) -> None:
+        """Until it and its children together use under a tenth of a core."""
+        family = [self.process, *self.process.children()]
+        for member in family:
+            member.cpu_percent()  # each call measures from the last
+        while True:
+            time.sleep(0.5)
+            if sum(member.cpu_percent() for member in family) < 10:
+                return
 
     def megabytes(self) -> float:
         return self.process.memory_info().rss / 1e6
@@ -112,7 +122,7 @@ def dynamo(python: str, folder: Path, *flags: str, parsers: Parsers = _DYNAMO_QW
 
 
 @contextmanager
-def smg(python: str, folder: Path, parsers: Parsers) -> Iterator[tuple[Server, Server]]:
+def smg(python: str, folder: Path, parsers: Parsers = _SMG_QWEN3) -> Iterator[tuple[Server, Server]]:
     """SMG with its prefix cache, and its engine. It parses only in gRPC mode."""
     environment = foreign_variables()
     port, grpc_port = _free_port(), _free_port()

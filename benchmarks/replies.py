@@ -133,4 +133,4 @@ def _compare(what: str, received: list[Any], generated: list[Any]) -> list[str]:
         return [f"sent no {what}"]
     if received == generated[:-1]:
         return [f"left EOS out of the {what}"]
-    return [f"sent {len(received):,} of {len(generated):,} {what}"]
+    return [f"left some {what} out"]

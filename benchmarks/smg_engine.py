@@ -10,25 +10,26 @@ from smg_grpc_proto import sglang_scheduler_pb2 as messages
 from smg_grpc_proto import sglang_scheduler_pb2_grpc as service
 
 from .engine import Engine
-from .workloads import CONTEXT
+from .workloads import CONTEXT, logprob, ranking
 
 
 class _Scheduler(service.SglangSchedulerServicer):  # type: ignore[misc]
-    """SMG sends no seed, so this plays the first script. It gives no logprobs."""
-
     def __init__(self, engine: Engine, folder: str) -> None:
         self._engine = engine
         self._folder = folder
 
     async def Generate(self, request: Any, _context: Any) -> AsyncIterator[Any]:
-        ids, prompt_tokens = self._engine.script(0).ids, len(request.tokenized.input_ids)
-        async for position in self._engine.positions(0):
+        seed = self._engine.seed_for(request.sampling_params.max_new_tokens)
+        ids, prompt_tokens = self._engine.script(seed).ids, len(request.tokenized.input_ids)
+        async for position in self._engine.positions(seed):
             if request.stream:
-                chunk = {
+                chunk: dict[str, Any] = {
                     "token_ids": [ids[position]],
                     "prompt_tokens": prompt_tokens,
                     "completion_tokens": position + 1,
                 }
+                if request.return_logprob:
+                    chunk["output_logprobs"] = _logprobs(ids, position, request.top_logprobs_num)
                 yield messages.GenerateResponse(request_id=request.request_id, chunk=chunk)
         complete = messages.GenerateComplete(
             output_ids=ids,
@@ -60,6 +61,14 @@ class _Scheduler(service.SglangSchedulerServicer):  # type: ignore[misc]
 
     async def GetLoads(self, _request: Any, _context: Any) -> Any:
         return messages.GetLoadsResponse()
+
+
+def _logprobs(ids: list[int], position: int, alternatives: int) -> dict[str, Any]:
+    fields: dict[str, Any] = {"token_logprobs": [logprob(position)], "token_ids": [ids[position]]}
+    if alternatives:
+        values, token_ids = zip(*ranking(ids, position, alternatives), strict=True)
+        fields["top_logprobs"] = [{"values": values, "token_ids": token_ids}]
+    return fields
 
 
 async def _main(port: int, grpc_port: int, folder: str) -> None:

@@ -1,15 +1,17 @@
 """The project's targets, each against the medians of one run."""
 
 from collections.abc import Iterator
+from itertools import product
 from statistics import median
 from typing import Literal
 
 from msgspec import Struct
 
-from . import duel, fetching, holding, large, library, overheads, real_engine, serving
+from . import duel, fetching, holding, large, library, real_engine
 from .prompts import rows as prompts
 from .prompts.contenders import PEERS
 from .results import Results
+from .streams import peers, scaling
 
 
 class Target(Struct, frozen=True):
@@ -31,44 +33,31 @@ def targets(results: Results, length: int) -> list[Target]:
     def speedup(row: str) -> float | None:
         return results.median(duel.TABLE, row, duel.RATIO)
 
-    def cpu(name: str) -> float | None:
-        return results.median(serving.TABLE, name, serving.CPU)
-
-    def overhead(row: str) -> float | None:
-        table = overheads.COUNTED if overheads.COUNTED in results.tables else overheads.TIMED
-        ratio = _ratio(results.median(table, row, overheads.WITH), results.median(table, row, overheads.WITHOUT))
-        return None if ratio is None else (ratio - 1) * 100
-
     def fetched(way: str) -> float | None:
         return results.median(fetching.TABLE, f"{fetching.LARGE}, {way}", fetching.RATIO)
 
     def worst(table: str, column: str) -> float | None:
         return max((max(cells[column]) for cells in results.tables.get(table, {}).values()), default=None)
 
-    delay = results.median(serving.TABLE, serving.DEFAULTS, serving.MEDIAN_DELAY)
-    unstreamed = results.median(serving.UNSTREAMED, serving.DEFAULTS, f"{length:,} tokens")
     resident = results.median(prompts.MEMORY, prompts.FULL, prompts.OURS)
+    started = results.median(peers.PROCESS, peers.OURS, peers.AT_START)
+    carried = (results.median(scaling.TABLE, row, scaling.THROUGHPUT) for row in (scaling.FOUR, scaling.ONE))
     routes = (
         results.median(real_engine.TABLE, row, real_engine.TOTAL) for row in (real_engine.OURS, real_engine.THEIRS)
     )
     held = [max(values) for cells in results.tables.get(holding.TABLE, {}).values() for values in cells.values()]
     return [
         *_requests(results),
+        *_tokens(results),
+        Target("Tokens a second with four workers, against one", _ratio(*carried), "at least", 1),
         Target(f"The real SGLang {real_engine.OURS}, against {real_engine.THEIRS}", _ratio(*routes), "under", 1),
         Target(f"Library, faster than {library.DYNAMO}: {duel.REASONING}", speedup(duel.REASONING), "at least", 5),
         Target(f"Library, faster than {library.DYNAMO}: {duel.TOOL}", speedup(duel.TOOL), "at least", 60),
         *(_growth(results, library.TABLE, path, f"{path} path", length) for path in (*library.OWN_PATHS, "sglang")),
         _growth(results, library.FORMATS, "unified", "tool formats", length),
-        *(
-            Target(f"Server CPU, `{ours}` against {other}", _ratio(cpu(ours), cpu(other)), "at most", limit)
-            for ours in (serving.DEFAULTS, serving.EAGER)
-            for other, limit in ((serving.DYNAMO, 0.7), (serving.FLOOR, 2.3))
-        ),
-        Target("Median delay at the defaults", delay, "under", 2, " ms"),
         Target("Another stream's delay beside a large reply", worst(large.TABLE, large.STALL), "at most", 100, " ms"),
         Target("Memory for a large reply, over its size", worst(large.TABLE, large.RATIO), "at most", 3),
-        Target("Server CPU, not streamed against streamed", _ratio(unstreamed, cpu(serving.DEFAULTS)), "at most", 0.1),
-        *(Target(f"Overhead of {row}", overhead(row), "at most", 3, "%") for row in (overheads.IDS, overheads.JAIL)),
+        Target("Memory of a worker after its start", started, "at most", 350, " MB"),
         Target("Memory of a worker, caches full", resident, "under", 600, " MB"),
         Target("Memory for each token held, at worst", max(held, default=None), "under", 100, " bytes"),
         *(Target(f"Fetching and padding with {way}", fetched(way), "under", 2) for way in fetching.WAYS),
@@ -85,6 +74,17 @@ def _requests(results: Results) -> Iterator[Target]:
                 ratio = _ratio(results.median(prompts.CPU, row.title, ours), costs.get(cheapest))
                 against = f", against {cheapest}" if cheapest else ""
                 yield Target(f"{row.title}. CPU of {ours}{against}", ratio, "at most", limit)
+
+
+def _tokens(results: Results) -> Iterator[Target]:
+    for level, row, ours in product(peers.LEVELS, peers.ROWS, (peers.OURS, peers.EPISODE)):
+        costs = [results.median(level.cpu_table, row.title, peer) for peer in peers.PEERS]
+        cheapest = min(filter(None, costs), default=None)
+        ratio = _ratio(results.median(level.cpu_table, row.title, ours), cheapest)
+        measure = f"{row.title}, {level.streams} streams. CPU of {ours}, against the cheaper peer"
+        yield Target(measure, ratio, "at most", level.limit or row.limit)
+    delay = results.median(peers.LIGHT.delay_table, peers.CHAT_TEXT.title, peers.OURS)
+    yield Target(f"Median delay of a token, {peers.LIGHT.streams} streams", delay, "under", 2, " ms")
 
 
 def _growth(results: Results, table: str, contender: str, what: str, length: int) -> Target:

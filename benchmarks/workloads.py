@@ -24,7 +24,7 @@ STOPS = ("\n\nUser:", "Observation:", "</answer>", "###")
 """None occurs in a workload, but their beginnings do."""
 
 TOOL, KEY = "write_file", "text"
-_SCHEMA = {"type": "object", "properties": {KEY: {"type": "string"}}, "required": [KEY]}
+SCHEMA = {"type": "object", "properties": {KEY: {"type": "string"}}, "required": [KEY]}
 _EXTRAS = (
     ",",
     ",",
@@ -57,7 +57,7 @@ class Workload(Struct, frozen=True):
         """A chat request that this answers. With `alternatives` None it asks for no logprobs."""
         body: dict[str, Any] = {"model": "scripted", "messages": [{"role": "user", "content": "Go on."}]}
         if self.arguments:
-            body["tools"] = [{"type": "function", "function": {"name": TOOL, "parameters": _SCHEMA}}]
+            body["tools"] = [{"type": "function", "function": {"name": TOOL, "parameters": SCHEMA}}]
         if alternatives is not None:
             body |= {"logprobs": True, "top_logprobs": alternatives}
         return body | {"stream": True} | fields

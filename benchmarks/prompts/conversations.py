@@ -5,8 +5,8 @@ import random
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .. import texts
 from ..workloads import KEY, TOOL, Workload
-from . import texts
 from .models import Model
 from .rows import DOCUMENT, HISTORY, ROWS, Row
 

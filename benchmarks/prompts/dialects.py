@@ -130,8 +130,8 @@ def _read_messages(reply: bytes) -> Received:
     for event in _events(reply):
         delta = event.get("delta", {})
         received.add_text(delta.get("text"), delta.get("thinking"), delta.get("partial_json"))
-        if delta.get("stop_reason") == "tool_use":
-            received.finish = "tool_calls"
+        if delta.get("stop_reason") in ("tool_use", "end_turn"):
+            received.finish = "stop"
         usage = event.get("message", event).get("usage", {})
         received.prompt_tokens = usage.get("input_tokens") or received.prompt_tokens
     return received

@@ -26,9 +26,9 @@ class Options:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--without", nargs="+", choices=("dynamo", "smg"), default=[], help="leave these peers out")
     add = parser.add_argument_group("the prompts part").add_argument
     add("--rows", nargs="+", choices=_ROWS, default=_ROWS, metavar="ROW", help=", ".join(_ROWS))
-    add("--without", nargs="+", choices=("dynamo", "smg"), default=[], help="leave these peers out")
     names = ", ".join(TEMPLATES)
     add("--template", action="append", type=_template, default=[], metavar="NAME=FILE", help=f"for each of {names}")
     add("--slow-tokenizer", type=_folder, metavar="FOLDER", help="one that fastokens does not fit, such as Phi-3's")

@@ -1,0 +1,139 @@
+"""A streamed token's CPU and delay, beside the Rust frontends."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import product
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from .. import processes
+from ..bench import Bench
+from ..engine import Script
+from ..environments import DYNAMO_HOME, NO_PEERS, SMG_HOME, python_in
+from ..replies import Incomplete
+from .driver import RATE, Frontend, Load, Outcome, run, scored
+from .outputs import CALL, TEXT, Author
+
+OURS, EPISODE, FLOOR = "tokenkeep", "tokenkeep, in an episode", "floor: bytes copied"
+PEERS = DYNAMO, SMG = "Dynamo", "SMG"
+PROCESS = "One process"
+START, AT_START, AT_END = "seconds to start", "MB resident at the start", "MB resident after the streams"
+
+
+@dataclass(frozen=True)
+class Level:
+    streams: int
+    limit: float | None = None
+    """Times the cheaper peer's CPU, in place of each row's own."""
+
+    @property
+    def cpu_table(self) -> str:
+        return f"{self.streams} streams at {RATE} tokens/s: µs of CPU a token"
+
+    @property
+    def delay_table(self) -> str:
+        return f"{self.streams} streams at {RATE} tokens/s: a token's median delay, ms"
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    dialect: str
+    kind: str
+    limit: float
+    fields: dict[str, Any] = field(default_factory=dict)
+
+
+LEVELS = LIGHT, HEAVY = Level(40), Level(160, 0.5)
+CHAT_TEXT, CHAT_CALL = Row("Chat, text", "chat", TEXT, 1, scored()), Row("Chat, a call", "chat", CALL, 1.25, scored())
+ROWS = (
+    CHAT_TEXT,
+    CHAT_CALL,
+    Row("Chat, text with five alternatives", "chat", TEXT, 1.25, scored(5)),
+    Row("Responses, text", "responses", TEXT, 1),
+    Row("Responses, a call", "responses", CALL, 1.25),
+    Row("Messages, text", "messages", TEXT, 1),
+    Row("Messages, a call", "messages", CALL, 1.25),
+)
+
+
+def measure(bench: Bench) -> None:
+    results, author, length = bench.results, Author(bench), 10 if bench.quick else 300
+    results.note(
+        LIGHT.cpu_table,
+        f"Each stream has about {length} tokens of its own, and its request's CPU is included. Chat has logprobs. "
+        "A delay runs from a token's sampling to the client's read of its text.",
+    )
+    with contenders(bench) as frontends:
+        for row, frontend in product(ROWS, frontends.values()):  # warms up
+            if row == CHAT_TEXT or frontend.kind != "relay":
+                outputs = author.outputs(row.kind, 4, length)
+                _try(frontend, Load(outputs, row.dialect, row.fields, Script([])))
+        for _, level, row in product(bench.repeats(3), LEVELS, ROWS):
+            print(f"        {level.streams} streams: {row.title}", file=sys.stderr)
+            load = Load(author.outputs(row.kind, level.streams, length), row.dialect, row.fields)
+            for name, frontend in frontends.items():
+                if row == CHAT_TEXT or name != FLOOR:
+                    _measure_cell(bench, level, row.title, name, frontend, load)
+            if level == HEAVY and row == CHAT_TEXT:
+                routed = replace(load, script=Script([], RATE, ignores_interval=True))
+                _measure_cell(bench, level, f"{row.title}, behind a router", OURS, frontends[OURS], routed)
+        for name, frontend in frontends.items():
+            results.add(PROCESS, name, AT_END, frontend.server.megabytes())
+
+
+@contextmanager
+def contenders(bench: Bench) -> Iterator[dict[str, Frontend]]:
+    """They start one after another, since that is timed."""
+    frontends: dict[str, Frontend] = {}
+
+    def add(name: str, frontend: Frontend) -> None:
+        frontends[name] = frontend
+        bench.results.add(PROCESS, name, START, frontend.server.start_seconds)
+        bench.results.add(PROCESS, name, AT_START, frontend.server.megabytes())
+
+    with ExitStack() as stack:
+        enter = stack.enter_context
+        engine, store = enter(processes.engine()), Path(enter(TemporaryDirectory()), "episodes.db")
+        add(OURS, Frontend(enter(processes.tokenkeep(bench.folder, engine)), engine))
+        keeping = enter(processes.tokenkeep(bench.folder, engine, *processes.keeping(store)))
+        add(EPISODE, Frontend(keeping, engine, "episode"))
+        if python := _peer_python(bench, DYNAMO, DYNAMO_HOME):
+            add(DYNAMO, Frontend(*enter(processes.dynamo(python, bench.folder, "--enable-anthropic-api")), "dynamo"))
+        if python := _peer_python(bench, SMG, SMG_HOME):
+            add(SMG, Frontend(*enter(processes.smg(python, bench.folder)), "smg"))
+        add(FLOOR, Frontend(enter(processes.relay(engine)), engine, "relay"))
+        yield frontends
+
+
+def _peer_python(bench: Bench, name: str, home: Path) -> str | None:
+    if name.lower() in bench.options.without:
+        return None
+    if not python_in(home):
+        bench.results.note(LIGHT.cpu_table, f"{name}: {NO_PEERS}")
+    return python_in(home)
+
+
+def _measure_cell(bench: Bench, level: Level, row: str, name: str, frontend: Frontend, load: Load) -> None:
+    results, outcome = bench.results, _try(frontend, load)
+    if isinstance(outcome, Incomplete):
+        results.note(level.cpu_table, f"{row}. {name}: not measured, since a reply was wrong: {outcome}")
+        return
+    results.add(level.cpu_table, row, name, outcome.microseconds)
+    if outcome.delays:
+        results.add(level.delay_table, row, name, outcome.delay(50))
+    for omission in sorted(outcome.omitted):
+        results.note(level.cpu_table, f"{row}. {name} {omission}.")
+
+
+def _try(frontend: Frontend, load: Load) -> Outcome | Incomplete:
+    """Only a peer may fail."""
+    try:
+        return run(frontend, load)
+    except Incomplete as error:
+        if not frontend.is_peer:
+            raise
+        return error

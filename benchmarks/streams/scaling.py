@@ -1,0 +1,43 @@
+"""How many tokens get through when the limit is SGLang's HTTP process, with one worker and with four."""
+
+from contextlib import ExitStack
+from itertools import product
+
+from .. import processes
+from ..bench import Bench
+from ..engine import Script
+from .driver import Frontend, Load, run, scored
+from .outputs import TEXT, Author
+
+TABLE = "An engine at its limit, with logprobs and IDs"
+ONE, FOUR = "One worker", "Four workers"
+THROUGHPUT = "tokens/s"
+
+# SGLang 0.5.23's HTTP process, fitted to the `sglang` part at one and at four tokens an event.
+_EVENT_SECONDS, _TOKEN_SECONDS = 72e-6, 14e-6
+_RATE = 200
+_FLAGS = {
+    ONE: (),
+    FOUR: ("--workers", "4"),
+    "One worker, `--gather-ms 0`": ("--gather-ms", "0"),
+}
+
+
+def measure(bench: Bench) -> None:
+    streams, length = (128, 20) if bench.quick else (1024, 256)
+    bench.results.note(
+        TABLE,
+        f"{streams:,} streams of about {length} tokens, each offered at {_RATE} tokens/s. The scripted engine spends "
+        f"{_EVENT_SECONDS * 1e6:.0f} µs on an event and {_TOKEN_SECONDS * 1e6:.0f} on each of its tokens, like SGLang.",
+    )
+    script = Script([], _RATE, event_seconds=_EVENT_SECONDS, token_seconds=_TOKEN_SECONDS)
+    load = Load(Author(bench).outputs(TEXT, streams, length), fields=scored(), script=script)
+    with ExitStack() as stack:
+        engine = stack.enter_context(processes.engine())
+        servers = {
+            row: stack.enter_context(processes.tokenkeep(bench.folder, engine, *flags)) for row, flags in _FLAGS.items()
+        }
+        for server in servers.values():
+            server.wait_until_idle()  # the first worker answers while the others still load
+        for _, (row, server) in product(bench.repeats(3), servers.items()):
+            bench.results.add(TABLE, row, THROUGHPUT, run(Frontend(server, engine), load).tokens_a_second)
