@@ -42,7 +42,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     idle_timeout: float = 7200
     resume_timeout: float = 0
     stream_interval: int | None = None
-    gather_ms: float = 50
+    gather_ms: float = 100
 
 
 class ServerSettings(Struct, frozen=True, kw_only=True):

@@ -7,10 +7,10 @@ from functools import lru_cache
 from typing import Self
 
 from .cursor import Cursor
-from .events import Delta, Finish, FinishReason, Notice, Step, Stop, TextKind, TokenError, WeightVersion
+from .events import Delta, Finish, FinishReason, Notice, Step, Stop, TokenError, WeightVersion
 from .jail import Jail
 from .ledger import Ledger
-from .marks import Ending, Mark, Run
+from .marks import Ending, Mark, Rest, Run
 from .options import Options
 from .parsing import parser_factory
 from .plain import PlainRun
@@ -48,7 +48,7 @@ class Keeper:
         self._content_stops = ContentStops(search) if stops and not self._raw_stops else None
         self._jail = Jail() if options.parser_path == "jail" else None
         self._cursor = Cursor(ledger)
-        self._at_rest: tuple[TextKind, Search] | None = None
+        self._at_rest: tuple[Rest, Search] | None = None
         self._finished = False
         self._failure: BaseException | None = None
 
@@ -64,9 +64,10 @@ class Keeper:
             # nothing in them when it next reads: a parser at rest has named the only bytes that could wake it, and
             # gives the same marks however late it reads. A run has only an end, so the cursor goes on from where it is.
             if self._at_rest and not step.finish and ledger.last_added_end <= start:
-                kind, find_waking_byte = self._at_rest
-                if not find_waking_byte(ledger.raw, start):
-                    return self._cursor.pass_text(kind)
+                rest, find_waking = self._at_rest
+                may_be_framing = rest.framing and ledger.raw.endswith(b"\n")
+                if rest.kind in ("content", "reasoning") and not may_be_framing and not find_waking(ledger.raw, start):
+                    return self._cursor.pass_text(rest.kind)
             return self._run_stages(step, start)
         except BaseException as failure:
             self._failure = failure
@@ -129,8 +130,7 @@ class Keeper:
             return self._finish(marks, step, ending, discarded)
         self._at_rest = None
         if self._parser.at_rest and not search.prefix:
-            kind, waking_bytes = self._parser.at_rest
-            self._at_rest = kind, _either(waking_bytes, search.beginning)
+            self._at_rest = self._parser.at_rest, _either(self._parser.at_rest.waking, search.beginning)
         return self._cursor.advance(marks)
 
     def _ending(self, step: Step) -> tuple[int, Ending | None]:
@@ -179,8 +179,10 @@ def plain_run(keeper: Keeper) -> PlainRun | None:
     ledger = keeper._ledger
     if not keeper._at_rest or keeper._finished or not ledger.all_released:
         return None
-    kind, find_waking_byte = keeper._at_rest
-    return PlainRun(ledger.vocabulary, kind, find_waking_byte, len(ledger.raw))
+    # A run sees only its own tokens: not a line that has just begun, nor the start of a character that was resumed.
+    if ledger.raw.endswith(b"\n") or len(ledger) == ledger.resumed:
+        return None
+    return PlainRun(ledger.vocabulary, *keeper._at_rest, len(ledger.raw), keeper._cursor.calls - 1)
 
 
 @lru_cache(maxsize=256)

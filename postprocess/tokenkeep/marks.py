@@ -35,9 +35,19 @@ Mark = Run | CallStart | CallEnd | Notice | Text
 """A `Text` is one that a foreign parser made up, and so is not in the ledger."""
 
 
+class Rest(Struct, frozen=True):
+    """A parser has marked every byte, and will pass on the next ones alike unless they match `waking`."""
+
+    kind: TextKind | Literal["json", "string"]
+    """In a call's arguments, `json` is passed on as it is, and a `string` is escaped for JSON."""
+    waking: bytes
+    """A regular expression."""
+    framing: int = 0
+    """So many newlines at the end of the bytes wait for the next one, since a marker may follow them."""
+
+
 class Parser(Protocol):
-    at_rest: tuple[TextKind, bytes] | None
-    """If it holds nothing back and is reading text: its kind, and a pattern for the bytes that could end that."""
+    at_rest: Rest | None
 
     def feed(self, limit: int, ending: Ending | None) -> list[Mark]:
         """Read the ledger up to the offset `limit`. With an `ending` there is no more, and every byte is marked."""

@@ -1,70 +1,114 @@
-"""A short cut for the usual step of a stream: one token of plain text, in plain text."""
+"""A short cut for the usual step of a stream: more of the same text, or of the same string in a call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from json.encoder import encode_basestring
 
-from .events import Delta, Step, Text, TextKind, TokenError
+from .events import Alternatives, CallPart, Delta, Step, Text, TokenError
+from .marks import Rest
 from .vocabulary import Vocabulary
 
 _LONGEST_RUN = 512
 
+_Reading = tuple[str, int, int]
+"""The text to deliver, how many bytes it comes from, and how many newlines after those have to wait."""
 
-class _PlainLengths(dict[int, int]):
-    """For each token, its length if it is whole characters that wake no parser and begin no stop; else 0."""
 
-    def __init__(self, vocabulary: Vocabulary, find_waking_byte: Callable[[bytes], object]) -> None:
+class _Readings(dict[int, _Reading | None]):
+    """What a parser at rest makes of tokens. A single token's reading is kept, by its ID."""
+
+    def __init__(self, vocabulary: Vocabulary, rest: Rest, find_waking: Callable[[bytes], object]) -> None:
         self._vocabulary = vocabulary
-        self._find_waking_byte = find_waking_byte
+        self._rest = rest
+        self._find_waking = find_waking
 
-    def __missing__(self, token: int) -> int:
-        piece = self._vocabulary.pieces[token]
-        is_text = token not in self._vocabulary.added and piece.decode(errors="ignore").encode() == piece
-        self[token] = len(piece) if is_text and not self._find_waking_byte(piece) else 0
+    def __missing__(self, token: int) -> _Reading | None:
+        self[token] = self.read([token], 0)
         return self[token]
 
+    def read(self, ids: Sequence[int], newlines: int) -> _Reading | None:
+        """For tokens that follow so many waiting newlines. None if only the parser can tell."""
+        pieces = list(map(self._vocabulary.pieces.__getitem__, ids))
+        data = b"\n" * newlines + b"".join(pieces)
+        if not all(pieces) or not self._vocabulary.added.isdisjoint(ids) or self._find_waking(data):
+            return None
+        waiting = min(self._rest.framing, len(data) - len(data.rstrip(b"\n")))
+        if waiting > len(pieces[-1]):  # more than the last token would have to wait
+            return None
+        data = data[: len(data) - waiting]
+        if waiting and self._find_waking(data):  # a stop string may go on after newlines that are framing
+            return None
+        try:
+            text = data.decode()
+        except UnicodeDecodeError:
+            return None
+        if self._rest.kind == "string":
+            text = encode_basestring(text)[1:-1]
+        return text, len(data), waiting
 
-_plain_lengths = lru_cache(maxsize=8)(_PlainLengths)
+
+_readings = lru_cache(maxsize=16)(_Readings)
 
 
 class PlainRun:
     """Tokens whose deltas are known without asking the keeper, which reads them later as one step.
 
-    Its result is chunk-blind, so that changes nothing, and `confirm` checks that it did not. Under load each token
-    finds the CPU's caches cold, and costs by how much code it touches. This touches a tenth as much.
+    The keeper is chunk-blind, so that changes nothing, and `confirm` checks that it did not. On a server each token
+    finds the CPU's caches cold, and costs by how much code it touches. This touches a tenth as much as the keeper.
     """
 
     def __init__(
-        self, vocabulary: Vocabulary, kind: TextKind, find_waking_byte: Callable[[bytes], object], end: int
+        self, vocabulary: Vocabulary, rest: Rest, find_waking: Callable[[bytes], object], start: int, call: int
     ) -> None:
-        self.kind = kind
+        """It begins at the byte `start`. If that is in a call, `call` is its index."""
         self.ids: list[int] = []
+        self.released = 0
+        """How many tokens the deltas have had. The last one waits while its newlines may be framing."""
         self._logprobs: list[float] = []
-        self._vocabulary = vocabulary
-        self._lengths = _plain_lengths(vocabulary, find_waking_byte)
-        self._end = end
+        self._alternatives: list[Alternatives] = []
+        self._texts: list[str] = []
+        self._readings = _readings(vocabulary, rest, find_waking)
+        self._kind = rest.kind
+        self._call = call
+        self._start = self._settled = start
+        self._newlines = 0
 
-    def take(self, token: int, logprob: float | None) -> bool:
-        """Returns whether the token was plain. If not, it is the keeper's to read, after this run."""
-        length = self._lengths[token]
-        if not length or len(self.ids) == _LONGEST_RUN:
-            return False
-        self._end += length
-        self.ids.append(token)
-        if logprob is not None:
-            self._logprobs.append(logprob)
-        return True
+    @property
+    def has_output(self) -> bool:
+        return self._settled > self._start
 
-    def last_delta(self) -> Delta:
-        """What the keeper would have given for the token that was taken last."""
-        piece = self._vocabulary.pieces[self.ids[-1]]
-        text = Text(self.kind, piece.decode(), self._end - len(piece), self._end)
-        return Delta([text], self.ids[-1:], self._logprobs[-1:], [])
+    def take(self, step: Step) -> Delta | None:
+        """For a step with only IDs, logprobs and alternatives. If this returns None, it is the keeper's to read."""
+        ids = step.ids
+        if len(ids) == 1 and not self._newlines:
+            reading = self._readings[ids[0]]
+        else:
+            reading = self._readings.read(ids, self._newlines)
+        if reading is None or self.released >= _LONGEST_RUN:
+            return None
+        text, size, self._newlines = reading
+        self.ids += ids
+        self._logprobs += step.logprobs
+        self._alternatives += step.alternatives
+        self._texts.append(text)
+        self._settled += size
+        start = self.released
+        end = self.released = len(self.ids) - 1 if self._newlines else len(self.ids)
+        events = self._events(text, self._settled - size)
+        return Delta(events, self.ids[start:end], self._logprobs[start:end], self._alternatives[start:end])
 
     def as_step(self) -> Step:
-        return Step(self.ids, self._logprobs)
+        return Step(self.ids, self._logprobs, self._alternatives)
 
     def confirm(self, delta: Delta) -> None:
         """Check the keeper's delta for `as_step` against what was given out."""
-        events = [(event.kind, event.end) if isinstance(event, Text) else None for event in delta.events]
-        if events != [(self.kind, self._end)] or delta.ids != self.ids or delta.finish:
+        events = self._events("".join(self._texts), self._start)
+        if delta.events != events or delta.ids != self.ids[: self.released] or delta.finish:
             raise TokenError("tokens that were delivered as plain text turned out not to be")
+
+    def _events(self, text: str, start: int) -> list[Text | CallPart]:
+        if not text:
+            return []
+        if self._kind == "content" or self._kind == "reasoning":
+            return [Text(self._kind, text, start, self._settled)]
+        return [CallPart(self._call, None, text)]

@@ -13,6 +13,7 @@ from support.models import TOOLS, VOCAB_SIZE
 from support.processes import HELLO, KEEP_ALL, add_up, events_of
 from tokenkeep import Keeper, Step
 from tokenkeep.steps import regroup
+from tokenkeep_frontend.api.responses.items import Items
 
 TURN = '<think>\nhm\n</think>\n\ntea 🍵<|box|> "a"\n<tool_call>\n{"name": "run", "arguments": {"cmd": "ls"}}\n</tool_call><|im_end|>'
 PROMPT = [5, 6, 7]
@@ -67,6 +68,16 @@ def test_chunks_from_fragments_are_those_of_the_general_encoder(model, tokens, f
     assert model.answer(CHAT, body, steps) == general
 
 
+@pytest.mark.parametrize("size", [1, 3])
+def test_events_from_templates_are_those_of_the_general_encoder_on_responses(model, tokens, size):
+    ids = tokens(TURN.replace("ls", "ls -l %b %d").replace("hm", "hm, 5%"))
+    body = {key: BODIES[RESPONSES][key] for key in ("input", "tools")} | {"stream": True}
+    steps = regroup([Step(ids, finish="stop")], range(0, len(ids), size))
+    with patch.object(Items, "go_on", return_value=None):
+        general = model.answer(RESPONSES, body, steps)
+    assert model.answer(RESPONSES, body, steps) == general
+
+
 PIECES = [
     " one",
     " two",
@@ -84,6 +95,7 @@ PIECES = [
     VOCAB_SIZE - 1,
 ]
 MARKERS = ["<think>", "</think>", '<tool_call>{"name": "run"}', "</tool_call>"]
+MARKERS += ['</think><tool_call>{"name": "run", "arguments": {"cmd": "'] * 2
 SHOWN = {"return_token_ids": True, "return_tokens_as_token_ids": True, "skip_special_tokens": False}
 
 
@@ -91,6 +103,7 @@ SHOWN = {"return_token_ids": True, "return_tokens_as_token_ids": True, "skip_spe
 @given(
     pieces=st.lists(st.sampled_from(PIECES + PIECES[:3] * 3 + MARKERS), max_size=25),
     thinks=st.booleans(),
+    size=st.sampled_from([1, 1, 3]),
     scored=st.booleans(),
     fields=st.fixed_dictionaries(
         {"stream": st.sampled_from([True, True, False])},
@@ -102,12 +115,12 @@ SHOWN = {"return_token_ids": True, "return_tokens_as_token_ids": True, "skip_spe
         },
     ),
 )
-def test_the_short_cut_for_plain_tokens_changes_no_byte(model, tokens, dialect, pieces, thinks, scored, fields):
+def test_the_short_cut_for_plain_tokens_changes_no_byte(model, tokens, dialect, pieces, thinks, size, scored, fields):
     ids = tokens(*["<think>"] * thinks, *pieces, "<|im_end|>")
     whole = Step(ids, [logprob(*pair) for pair in enumerate(ids) if scored], finish="stop")
     body = {key: value for key, value in BODIES[dialect].items() if key in ("messages", "prompt", "input", "tools")}
     body |= fields | ({"logprobs": 0 if dialect == COMPLETIONS else True} if scored else {})
-    steps = regroup([whole], range(len(ids)))
+    steps = regroup([whole], range(0, len(ids), size))
     assert model.answer(dialect, body, StepsEngine(steps, short_cut=True)) == model.answer(dialect, body, steps)
 
 
@@ -124,7 +137,8 @@ def test_plain_tokens_reach_the_keeper_in_few_steps(model, tokens):
 def test_a_short_cut_that_went_wrong_is_an_error(model, tokens):
     ids = tokens(" one two END<|im_end|>")
     steps = regroup([Step(ids, finish="stop")], range(len(ids)))
-    with patch("tokenkeep.plain._PlainLengths.__missing__", lambda *_: 4), pytest.raises(ApiError, match="plain text"):
+    wrong = patch("tokenkeep.plain._Readings.__getitem__", lambda *_: (" any", 4, 0))
+    with wrong, pytest.raises(ApiError, match="plain text"):
         model.answer(CHAT, {"messages": HELLO, "stream": True, "stop": "two E"}, StepsEngine(steps, short_cut=True))
 
 

@@ -116,11 +116,10 @@ def read_as_the_relay_does(events, *, logprobs=True):
     source, scores, short = EventReader(Job(prompt=Prompt([1, 2]), fetch=Fetch(logprobs=logprobs)), "ours"), [], 0
     for each in events:
         data = f"data: {json.dumps(each)}\n\n".encode()
-        if scored := source.read_token(data):
-            scores.append(scored[1::-1])
-            short += 1
-        else:
-            scores += (pair for step in source.feed(data) for pair in zip_longest(step.ids, step.logprobs))
+        plain = source.read_plain(data)
+        short += plain is not None
+        for step in [plain] if plain else source.feed(data):
+            scores += zip_longest(step.ids, step.logprobs)
     return scores, short
 
 

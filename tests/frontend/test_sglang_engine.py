@@ -2,18 +2,17 @@
 
 import asyncio
 import threading
-from contextlib import ExitStack
 
 import pytest
 
 from support import models
 from support.engine import Engine, Script
-from tokenkeep import Step
 from tokenkeep_frontend.engines import service as service_module
 from tokenkeep_frontend.engines.base import Job, Prompt
 from tokenkeep_frontend.engines.service import Service
 from tokenkeep_frontend.engines.sglang.engine import SglangEngine
-from tokenkeep_frontend.engines.sglang.relay import Gatherer
+from tokenkeep_frontend.engines.sglang.gathering import Gatherer
+from tokenkeep_frontend.engines.traffic import Traffic, TrafficBoard
 from tokenkeep_frontend.errors import ApiError
 from tokenkeep_frontend.settings import EngineSettings, ModelSettings
 
@@ -31,17 +30,21 @@ class Sink:
         self.tasks.append(asyncio.current_task())
         return True
 
-    def push_token(self, token, logprob):
-        return self.push(Step([token]))
+    def push_plain(self, step):
+        return self.push(step)
 
     async def drain(self):
         pass
 
 
-def generate(engine, sink, *, gathering=False, **job):
+def generate(engine, sink, *, others=0, settings=(), **job):
+    """Beside so many streams of another worker."""
+
     async def run():
-        client = SglangEngine(EngineSettings(backend=engine.url, gather_ms=3_600_000))
-        client.gatherer.active, client.gatherer.note_load = gathering, lambda _: None
+        board = TrafficBoard(2)
+        board.write(Traffic(streams=others))
+        board.take_row(1)
+        client = SglangEngine(EngineSettings(backend=engine.url, **dict(settings)), board)
         await client.generate(Job(prompt=Prompt([1]), **{"stream": True, **job}), sink)
         await client.close()
 
@@ -68,30 +71,38 @@ def test_steps_after_the_first_reach_the_sink_in_no_task(engine):
     assert sink.ids == IDS and set(sink.tasks[1:]) == {None}
 
 
-def test_gathering_delays_neither_a_streams_first_token_nor_its_end(engine):
-    sink = Lockstep()
-    engine.play(Script(IDS, pause=0.01, gate=sink.gate))
-    assert generate(engine, sink, gathering=True).steps == [IDS[:1], IDS[1:]]
-
-
 @pytest.mark.parametrize(
-    ("gathering", "urgent", "interval"), [(True, False, 4), (True, True, None), (False, False, None)]
+    ("others", "settings", "interval"),
+    [
+        (0, {}, None),
+        (63, {}, None),
+        (64, {}, 6),
+        (1023, {}, 8),
+        (10_000, {}, 16),
+        (1023, {"gather_ms": 0}, None),
+        (1023, {"stream_interval": 1}, 1),
+    ],
 )
-def test_a_busy_worker_asks_for_larger_events(engine, gathering, urgent, interval):
+def test_the_streams_of_all_workers_decide_the_size_of_events(engine, others, settings, interval):
     engine.play(Script(IDS))
-    assert generate(engine, Sink(), gathering=gathering, urgent=urgent).ids == IDS
+    assert generate(engine, Sink(), others=others, settings=settings).ids == IDS
     assert engine.requests[-1]["sampling_params"].get("stream_interval") == interval
 
 
-def test_a_stream_with_stop_strings_never_gathers(engine):
-    class Stopping(Lockstep):
-        def push(self, step):
-            super().push(step)
-            self.finished = IDS[-1] in step.ids
+def test_small_events_are_read_together_under_load(engine):
+    sink, ids = Lockstep(), [7] * 100
+    engine.play(Script(ids, pause=0.002, gate=sink.gate))
+    generate(engine, sink, others=100, settings={"stream_interval": 1, "gather_ms": 500})
+    assert sink.ids == ids and sink.steps[0] == [7] and len(sink.steps) < 20
 
-    sink = Stopping()
-    engine.play(Script(IDS, "hang", gate=sink.gate))
-    assert generate(engine, sink, gathering=True, urgent=True).ids == IDS
+
+def test_a_stream_that_is_paused_does_not_time_out(engine):
+    sink = Lockstep()
+    engine.play(Script(IDS, pause=0.01, gate=sink.gate))
+    assert (
+        generate(engine, sink, others=100, settings={"stream_interval": 1, "gather_ms": 1500, "idle_timeout": 1}).ids
+        == IDS
+    )
 
 
 def test_a_long_reply_is_pushed_in_slices(engine):
@@ -100,17 +111,32 @@ def test_a_long_reply_is_pushed_in_slices(engine):
 
 
 @pytest.mark.parametrize(
-    ("streams", "loads", "active"),
-    [(64, [0.5], False), (64, [0.9], True), (64, [0.9, 0.5], True), (64, [0.9, 0.2], False), (3, [1.0], False)],
+    ("loads", "active"),
+    [
+        ([(64, 3200, 0.5)], False),
+        ([(65, 0, 0)], True),
+        ([(32, 5000, 0.2)], True),
+        ([(32, 1000, 0.9)], True),
+        ([(32, 1000, 0.9), (32, 1000, 0.5)], True),
+        ([(32, 1000, 0.9), (32, 1000, 0.2)], False),
+        ([(3, 10_000, 1.0)], False),
+    ],
 )
-def test_gathering_follows_the_load(streams, loads, active):
-    gatherer = Gatherer(0)
-    with ExitStack() as stack:
-        for _ in range(streams):
-            stack.enter_context(gatherer.counting_stream())
-        for load in loads:
-            gatherer.note_load(load)
+def test_gathering_follows_the_load(loads, active):
+    gatherer = Gatherer(0.1, TrafficBoard())
+    for load in loads:
+        gatherer.note(Traffic(*load))
     assert gatherer.active == active
+
+
+def test_a_worker_that_takes_a_dead_ones_place_clears_its_load():
+    board = TrafficBoard(2)
+    board.write(Traffic(1, 2, 3))
+    board.take_row(1)
+    board.write(Traffic(10, 20, 30))
+    assert board.total() == (11, 22, 33)
+    board.take_row(1)
+    assert board.total() == (1, 2, 3)
 
 
 def with_service(engine, model, use):

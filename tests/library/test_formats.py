@@ -1,17 +1,15 @@
 """Every format: what is written comes back, and junk does no harm."""
 
 import json
-import re
 
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from support.cost import lines_a_token
-from support.writers import WRITERS, parsers_of, write_turn
+from support.writers import WRITERS, markers_for, parsers_of, split_at_random, write_turn
 from tokenkeep import CallPart, Completion
-from tokenkeep.declarations import markers_of
-from tokenkeep.families import REASONING_FORMATS, TOOL_FORMATS
+from tokenkeep.families import TOOL_FORMATS
 from tokenkeep.steps import regroup
 from tokenkeep.testing import Stream
 
@@ -38,21 +36,6 @@ calls = st.lists(st.tuples(st.sampled_from(["f", "fs.read-file"]), arguments), m
 modes = st.fixed_dictionaries(
     {"parser_path": st.sampled_from(["unified", "jail"]), "markers": st.sampled_from(["token", "text"])}
 )
-
-
-def markers_for(style):
-    names = parsers_of(style)
-    return markers_of(REASONING_FORMATS[names["reasoning_parser"]], TOOL_FORMATS[names["tool_call_parser"]])
-
-
-def split_at_random(output, style, mode, chance):
-    """Cuts anywhere, even inside characters. Markers that are tokens stay whole."""
-    tokens = [m for m in markers_for(style) if mode["markers"] == "token" and re.fullmatch(rb"<.+>|\[.+\]", m)]
-    pieces = []
-    for part in re.split(b"(%s)" % b"|".join(map(re.escape, tokens)), output.encode()) if tokens else [output.encode()]:
-        cuts = [] if part in tokens else [cut for cut in range(1, len(part)) if chance.random() < 0.3]
-        pieces += [part[start:end] for start, end in zip([0, *cuts], [*cuts, len(part)], strict=True)]
-    return [piece for piece in pieces if piece]
 
 
 def test_every_format_has_a_writer():

@@ -322,7 +322,7 @@ def test_prose_that_could_begin_a_call_only_at_a_lines_start_keeps_its_short_cut
     keeper = Keeper(stream.vocabulary, stream.options)
     keeper.feed(stream.steps[0])
     run = plain_run(keeper)
-    assert all(run.take(step.ids[0], None) for step in stream.steps[1:3])
+    assert all(run.take(step) for step in stream.steps[1:3])
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
 
@@ -141,7 +142,7 @@ def test_an_engine_that_falls_silent_is_a_504(engine, tokens):
     assert engine.requests[-1]["sampling_params"]["stream_interval"] == 4
 
 
-def test_a_worker_with_cpu_to_spare_gathers_nothing(engine, tokens):
+def test_a_few_slow_streams_gather_nothing(engine, tokens):
     engine.play(Script(tokens(" one two three"), "hang", pause=0.3))
     with serving("--backend", engine.url, "--gather-ms", 3_600_000) as server, ThreadPoolExecutor(20) as pool:
 
@@ -150,6 +151,25 @@ def test_a_worker_with_cpu_to_spare_gathers_nothing(engine, tokens):
                 return next(line for line in reply.iter_lines() if "three" in line)
 
         assert len(list(pool.map(read_all_that_was_sent, range(20)))) == 20
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_streams_on_any_worker_count_towards_larger_events(engine, tokens, workers):
+    def interval_of_a_new_stream(stack):
+        request = {"json": {"messages": HELLO, "stream": True}, "headers": {"connection": "close"}}
+        stack.enter_context(server.http.stream("POST", "/v1/chat/completions", **request))
+        return engine.requests[-1]["sampling_params"].get("stream_interval")
+
+    def interval_of_a_lone_stream():
+        with ExitStack() as stack:
+            return interval_of_a_new_stream(stack)
+
+    engine.play(Script(tokens(" one"), "hang"))
+    with serving("--backend", engine.url, "--workers", workers) as server:
+        with ExitStack() as stack:
+            intervals = [interval_of_a_new_stream(stack) for _ in range(80)]
+        assert intervals[:15] == [None] * 15 and intervals[64:] == [6] * 16
+        eventually(lambda: interval_of_a_lone_stream() is None)
 
 
 @pytest.mark.parametrize("workers", [1, 2])

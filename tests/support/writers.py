@@ -1,6 +1,10 @@
 """How each family writes calls, spelled out apart from the library's declarations."""
 
 import json
+import re
+
+from tokenkeep.declarations import markers_of
+from tokenkeep.families import REASONING_FORMATS, TOOL_FORMATS
 
 
 def _value(value):
@@ -227,3 +231,18 @@ def write_turn(style, reasoning, content, calls):
         answer = answer.replace("final", "commentary")
     parts = reasoning and thought.format(reasoning), content and answer.format(content), calls and WRITERS[style](calls)
     return between.join(filter(None, parts)) + ("<|close|>message<|sep|>" if family_of(style) == "kimi_k3" else "")
+
+
+def markers_for(style):
+    names = parsers_of(style)
+    return markers_of(REASONING_FORMATS[names["reasoning_parser"]], TOOL_FORMATS[names["tool_call_parser"]])
+
+
+def split_at_random(output, style, mode, chance):
+    """Cuts anywhere, even inside characters. Markers that are tokens stay whole."""
+    tokens = [m for m in markers_for(style) if mode["markers"] == "token" and re.fullmatch(rb"<.+>|\[.+\]", m)]
+    pieces = []
+    for part in re.split(b"(%s)" % b"|".join(map(re.escape, tokens)), output.encode()) if tokens else [output.encode()]:
+        cuts = [] if part in tokens else [cut for cut in range(1, len(part)) if chance.random() < 0.3]
+        pieces += [part[start:end] for start, end in zip([0, *cuts], [*cuts, len(part)], strict=True)]
+    return [piece for piece in pieces if piece]

@@ -24,7 +24,7 @@ def serve(
     stream_interval: flags.StreamInterval = None,
     gather_ms: Annotated[
         float,
-        flag("--gather-ms", "Engine", "While a worker is short of CPU, let tokens gather this long. 0: never.", min=0),
+        flag("--gather-ms", "Engine", "Under load, let a stream's tokens gather this long. 0: never.", min=0),
     ] = _ENGINE.gather_ms,
     model: flags.Model = None,
     served_model_name: Annotated[str | None, flag("--served-model-name", "Model", "The name in replies.")] = None,

@@ -247,8 +247,8 @@ class Job(Struct, frozen=True, kw_only=True):
     room: int | None = None
     """How many tokens fit after the prompt, if that is known."""
     stream: bool = False
-    urgent: bool = False
-    """Any step may turn out to be the last, so none should be kept waiting."""
+    has_stops: bool = False
+    """It will be aborted if a stop string comes."""
 
 
 class EngineFacts(Struct, frozen=True):
@@ -293,8 +293,8 @@ class Sink(Protocol):
     def push(self, step: Step) -> bool:
         """Returns whether the next step may follow at once. If not, and it is not finished, await `drain`."""
 
-    def push_token(self, token: int, logprob: float | None) -> bool:
-        """The same as `push`, but cheaper, for a step that is one token and nothing else."""
+    def push_plain(self, step: Step) -> bool:
+        """The same as `push`, but cheaper, for a step that has only tokens, their logprobs and alternatives."""
 
     async def drain(self) -> None: ...
 
@@ -367,7 +367,7 @@ class _MetaSink(Struct):
             raise engine_aborted()
         return not self.finished
 
-    def push_token(self, token: int, logprob: float | None) -> bool:
+    def push_plain(self, step: Step) -> bool:
         return True
 
     async def drain(self) -> None:

@@ -24,6 +24,7 @@ from .probe import Probe
 from .retries import Retries, TimedRetries
 from .sglang.engine import SglangEngine
 from .tokenizer_check import compare_tokenizers
+from .traffic import TrafficBoard
 
 log = logging.getLogger("tokenkeep")
 
@@ -55,11 +56,14 @@ class Service:
         self._rechecks: asyncio.Task[None] | None = None
 
     @staticmethod
-    def open(model_settings: ModelSettings, engine_settings: EngineSettings) -> "Service":
+    def open(
+        model_settings: ModelSettings, engine_settings: EngineSettings, board: TrafficBoard | None = None
+    ) -> "Service":
         if engine_settings.backend:
             import_transformers()
             model = Model(model_settings.model, model_settings) if model_settings.model else None
-            return Service(SglangEngine(engine_settings), model_settings, model, engine_settings.resume_timeout)
+            engine = SglangEngine(engine_settings, board)
+            return Service(engine, model_settings, model, engine_settings.resume_timeout)
         model = Model(model_settings.model or DEFAULT_MODEL, model_settings)
         return Service(_local_engine(model), model_settings, model)
 

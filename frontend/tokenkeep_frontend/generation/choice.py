@@ -47,7 +47,7 @@ class Choice:
     @property
     def kept_tokens(self) -> int:
         """How many the deltas have had so far."""
-        return len(self._tally.ids) + (len(self.plain.ids) if self.plain else 0)
+        return len(self._tally.ids) + (self.plain.released if self.plain else 0)
 
     @property
     def received_tokens(self) -> int:
@@ -57,7 +57,7 @@ class Choice:
     @property
     def has_output(self) -> bool:
         """Whether a delta has had any token or text."""
-        return bool(self.kept_tokens) or not self._tally.is_empty
+        return not self._tally.is_empty or (self.plain is not None and self.plain.has_output)
 
     @property
     def is_at_limit(self) -> bool:

@@ -103,7 +103,7 @@ class Plan:
             adapter=self.adapters[choice // self.ask.n] if self.adapters else None,
             room=self.capacity - self.prompt(choice).length if self.capacity else None,
             stream=self.ask.stream or has_stops,  # only a stream can be ended at a stop string
-            urgent=has_stops,
+            has_stops=has_stops,
         )
 
     def call_id(self, choice: int, index: int, name: str) -> str:

@@ -22,6 +22,7 @@ import uvloop
 from msgspec.structs import replace
 
 from ..engines.service import Service
+from ..engines.traffic import TrafficBoard
 from ..episodes.opening import open_store
 from ..episodes.store import fingerprint
 from ..errors import ApiError, CommandError, or_fail
@@ -57,7 +58,7 @@ def serve(settings: Settings) -> None:
         with or_fail(f"cannot listen on {host}:{port}"):
             listener.bind((host, port))
         if settings.server.workers == 1:
-            uvloop.run(_work(settings, listener, None))
+            uvloop.run(_work(settings, listener, None, TrafficBoard()))
             return
         greeting = _check_apart(settings, listener.getsockname()[1])
         listener.listen(_BACKLOG)  # a client that follows the banner waits for the first worker
@@ -65,7 +66,7 @@ def serve(settings: Settings) -> None:
         parent = None if len(tempfile.gettempdir()) < _LONGEST_TEMPORARY_PATH else "/tmp"
         with tempfile.TemporaryDirectory(prefix="tokenkeep-", dir=parent) as folder:
             os.environ[SHARED_FOLDER] = folder
-            work = partial(_worker, settings, listener, Path(folder))
+            work = partial(_worker, settings, listener, Path(folder), TrafficBoard(settings.server.workers))
             supervise(work, settings.server.workers, on_stop=listener.close)
 
 
@@ -90,11 +91,13 @@ def _tune_allocator() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-async def _open_source(settings: Settings) -> tuple[Live | Replayed, ApiError | None]:
+async def _open_source(
+    settings: Settings, board: TrafficBoard | None = None
+) -> tuple[Live | Replayed, ApiError | None]:
     """The source, and why its engine is absent if it is."""
     if settings.server.replay:
         return Replayed(Path(settings.server.replay)), None
-    service = Service.open(settings.model, settings.engine)
+    service = Service.open(settings.model, settings.engine, board)
     try:
         return Live(service), await service.start()
     except CommandError:
@@ -133,15 +136,16 @@ def _check(settings: Settings, port: int, supervisor: Connection) -> None:
             supervisor.send(error)
 
 
-def _worker(settings: Settings, listener: socket.socket, folder: Path) -> None:
+def _worker(settings: Settings, listener: socket.socket, folder: Path, board: TrafficBoard, number: int) -> None:
     _prepare_process(settings)
+    board.take_row(number)
     with suppress(KeyboardInterrupt):
-        uvloop.run(_work(settings, listener, folder))
+        uvloop.run(_work(settings, listener, folder, board))
 
 
-async def _work(settings: Settings, listener: socket.socket, shared_folder: Path | None) -> None:
+async def _work(settings: Settings, listener: socket.socket, shared_folder: Path | None, board: TrafficBoard) -> None:
     """A worker that has no folder to share is the only one."""
-    source, absence = await _open_source(settings)
+    source, absence = await _open_source(settings, board)
     if settings.server.episodes and source.service and source.service.model:
         fingerprint(source.service.model.vocabulary)  # it is cached, and would stall streams during the first turn
     app = App(source, settings.server, shared_folder)

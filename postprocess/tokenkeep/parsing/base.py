@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from ..events import Notice, TextKind
 from ..ledger import Ledger
-from ..marks import Ending, Mark
+from ..marks import Ending, Mark, Rest
 from ..options import Options
 from .pen import Pen
 from .scanner import Markers, Reading, Scanner
@@ -20,7 +20,7 @@ class ReadingParser(ABC):
     def __init__(self, ledger: Ledger, options: Options, *, visible: Iterable[bytes]) -> None:
         self.scanner = Scanner(ledger, options.markers)
         self.pen = Pen(ledger, options, visible)
-        self.at_rest: tuple[TextKind, bytes] | None = None
+        self.at_rest: Rest | None = None
         self._reading = self.read()
 
     @abstractmethod
@@ -29,20 +29,21 @@ class ReadingParser(ABC):
 
     def feed(self, limit: int, ending: Ending | None) -> list[Mark]:
         scanner, pen = self.scanner, self.pen
-        scanner.limit, scanner.ending, self.at_rest = limit, ending, None
+        scanner.limit, scanner.ending, pen.rest = limit, ending, None
         if ending == "token":
             pen.show_last_token()
         next(self._reading, None)
+        self.at_rest = pen.rest if pen.marked == limit else None
         marks, pen.marks = pen.marks, []
         return marks
 
     def prose(self, kind: TextKind, markers: Markers, *, framed: bool) -> Reading[bytes]:
         """Mark text up to the next marker and return that. If `framed`, the newlines before it are left unmarked."""
         scanner, say = self.scanner, self.pen.say
+        rest = Rest(kind, markers.waking, FRAMING if framed else 0)
         while (marker := scanner.find(markers)) is None:
             say(kind, self.before_framing() if framed else scanner.position)
-            if self.pen.marked == scanner.limit:
-                self.at_rest = kind, markers.waking
+            self.pen.rest = rest
             yield
         say(kind, self.before_framing() if framed and marker else scanner.position)
         return marker

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..events import Notice
-from ..marks import CallEnd, CallStart, Run
+from ..marks import CallEnd, CallStart, Rest, Run
 from .pen import Pen
 from .scanner import Reading, Scanner
 
@@ -64,6 +64,11 @@ class Call:
         if passed is not None:
             self._pen.marked = end
             self._pen.marks.append(Run("tool_call", end, passed))
+
+    def rest(self, rest: Rest) -> None:
+        """Just before waiting for more of a string: how its next bytes will be added."""
+        if not self._filter:
+            self._pen.rest = rest
 
     def decode(self, start: int, end: int, *, last: bool) -> tuple[str, int]:
         """The whole characters between two offsets, and where they end."""

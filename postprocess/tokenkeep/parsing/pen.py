@@ -5,7 +5,7 @@ from copy import copy
 from typing import Self
 
 from ..ledger import Ledger
-from ..marks import Mark, Run, RunKind
+from ..marks import Mark, Rest, Run, RunKind
 from ..options import Options
 
 
@@ -15,6 +15,8 @@ class Pen:
     def __init__(self, ledger: Ledger, options: Options, visible: Iterable[bytes]) -> None:
         self.marks: list[Mark] = []
         self.marked = 0
+        self.rest: Rest | None = None
+        """A reader that has marked all the bytes so far may say here how it will go on."""
         self._ledger = ledger
         self._special = ledger.vocabulary.special if options.skip_special_tokens else frozenset()
         self._visible = b"\0".join(visible)

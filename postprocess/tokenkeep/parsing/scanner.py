@@ -29,10 +29,10 @@ class Markers:
     ) -> None:
         self.tokens = dict(tokens)
         beginning = _any_first_byte((*texts, *self.tokens.values()))
-        self.waking = beginning + (rb"|\n" if line_starts else rb"|\n\Z")
-        """The bytes that a parser at rest in prose must see. A last newline may be framing, so it never rests there."""
         if line_starts:
             beginning += rb"|%s(?<=\n.)" % _any_first_byte(line_starts)
+        self.waking = beginning
+        """A pattern for the bytes at which one of them may begin."""
         self.candidate = re.compile(beginning).search
         texts += line_starts
         self.texts = sorted(texts, key=len, reverse=True)

@@ -14,7 +14,7 @@ from ..events import Notice, Text, TextKind
 from ..families import TOOL_FORMATS
 from ..formats import Format
 from ..ledger import Ledger
-from ..marks import CallStart, Ending, Mark, Parser, Run
+from ..marks import CallStart, Ending, Mark, Parser, Rest, Run
 from ..options import Options
 from ..vocabulary import Vocabulary
 from .pen import Pen
@@ -56,7 +56,7 @@ class SglangParser:
     """The detectors get one token at a time, whatever the steps, since their results depend on the grouping."""
 
     def __init__(self, options: Options, start: Start, markers: tuple[bytes, ...], ledger: Ledger) -> None:
-        self.at_rest: tuple[TextKind, bytes] | None = None
+        self.at_rest: Rest | None = None
         self._ledger = ledger
         self._reasoning: Any = None
         self._calls: Any = None

@@ -1,15 +1,13 @@
 """A chat completion, whole or in chunks."""
 
-from functools import lru_cache
 from typing import Any
 
 from msgspec.json import encode
 
-from tokenkeep import CallPart, Delta, Text, Vocabulary
-from tokenkeep.plain import PlainRun
+from tokenkeep import CallPart, Delta, Text
 
 from ...generation.turn import Turn
-from ...pacing.pieces import Encoded, joined, long_array, pieces_of
+from ...pacing.pieces import Encoded, joined, long_array
 from ...pacing.slices import tokens_per_slice
 from .. import spellings
 from ..choices import ChoicesReply
@@ -20,20 +18,12 @@ from ..toolset import Toolset, custom_input
 
 _CONTENT = b'{"content":%b}'
 _REASONING = b'{"reasoning":%b,"reasoning_content":%b}'
+_ARGUMENTS = b'{"tool_calls":[{"index":%d,"function":{"arguments":%b}}]}'
 _BARE_CHUNK = b'%b"delta":%b,"logprobs":null,"finish_reason":null}]}\n\n'
 _CHUNK_WITH_IDS = b'%b"delta":%b,"logprobs":null,"token_ids":%b,"finish_reason":null}]}\n\n'
 _SCORED_CHUNK = b'%b"delta":%b,"logprobs":{"content":[%b]},"token_ids":%b,"finish_reason":null}]}\n\n'
 
 _ONLY_FUNCTIONS = Toolset()
-
-_Halves = dict[int, tuple[bytes, bytes]]
-_MOST_CACHED = 1 << 15  # about 12 MB
-
-
-@lru_cache(maxsize=4)
-def _halves_for(vocabulary: Vocabulary, names_by_id: bool, with_logprobs: bool, with_ids: bool) -> dict[str, _Halves]:
-    """A cache for each kind of text. The arguments are all that a chunk depends on, and only choose the caches."""
-    return {"content": {}, "reasoning": {}}
 
 
 class ChatReply(ChoicesReply):
@@ -48,7 +38,6 @@ class ChatReply(ChoicesReply):
         """By choice and call. A custom call's input is known only once its arguments are whole."""
         self._chunk_starts = [self._chunk_start(choice) for choice in self._plan.choices]
         self._slice = tokens_per_slice(self._fetch.alternatives)
-        self._halves = _halves_for(self._plan.vocabulary, view.names_by_id, self._fetch.logprobs, self._ids_in_chunks)
 
     def opening(self) -> Encoded:
         """OpenAI's SDK needs the choices in order, and keeps unknown fields from a choice's first chunk alone."""
@@ -68,11 +57,14 @@ class ChatReply(ChoicesReply):
     def chunks(self, choice: int, delta: Delta) -> Encoded:
         """The usual chunks are the same as `_any_chunk` gives, but filled in from a template at a third of the cost."""
         ids, events = delta.ids, delta.events
-        if delta.finish or self._has_extras or not ids or len(ids) > self._slice:
+        if delta.finish or self._has_extras or len(ids) > self._slice:
             return self._any_chunk(choice, delta)
-        if len(events) == 1 and type(events[0]) is Text:
-            text = encode(events[0].text)
-            message = _CONTENT % text if events[0].kind == "content" else _REASONING % (text, text)
+        event = events[0] if len(events) == 1 else None
+        if type(event) is Text:
+            text = encode(event.text)
+            message = _CONTENT % text if event.kind == "content" else _REASONING % (text, text)
+        elif type(event) is CallPart and event.name is None and not self._custom_arguments:
+            message = _ARGUMENTS % (event.index, encode(event.arguments))
         elif self._is_silent(delta):
             return b""
         else:
@@ -80,30 +72,9 @@ class ChatReply(ChoicesReply):
         if delta.logprobs:
             entries = self._entries.joined(ids, delta.logprobs, delta.alternatives)
             return _SCORED_CHUNK % (self._chunk_starts[choice], message, entries, encode(ids))
-        if self._ids_in_chunks:
+        if ids and self._ids_in_chunks:
             return _CHUNK_WITH_IDS % (self._chunk_starts[choice], message, encode(ids))
         return _BARE_CHUNK % (self._chunk_starts[choice], message)
-
-    def plain_chunk(self, choice: int, run: PlainRun, token: int, logprob: float | None) -> Encoded:
-        """But for its start and its logprob, such a chunk is the same in every reply, so its two halves are cached."""
-        if self._has_extras:
-            return self._any_chunk(choice, run.last_delta())
-        cache = self._halves[run.kind]
-        halves = cache.get(token)
-        if halves is None:
-            halves = self._cache_halves(choice, run, cache)
-        return b"".join((self._chunk_starts[choice], halves[0], encode(logprob), halves[1]))
-
-    def _cache_halves(self, choice: int, run: PlainRun, cache: _Halves) -> tuple[bytes, bytes]:
-        delta = run.last_delta()
-        chunk = b"".join(pieces_of(self.chunks(choice, delta))).removeprefix(self._chunk_starts[choice])
-        # Without a logprob, the null for all of `logprobs` takes its place.
-        key = b',"logprob":' if delta.logprobs else b',"logprobs":'
-        before, _, after = chunk.rpartition(key + encode(delta.logprobs[0] if delta.logprobs else None))
-        if len(cache) == _MOST_CACHED:
-            cache.clear()
-        cache[delta.ids[0]] = before + key, after
-        return before + key, after
 
     def _any_chunk(self, choice: int, delta: Delta) -> Encoded:
         if self._is_silent(delta):

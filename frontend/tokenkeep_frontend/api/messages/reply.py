@@ -3,6 +3,7 @@
 from typing import Any
 
 from msgspec import Raw
+from msgspec.json import encode
 
 from tokenkeep import CallPart, Delta, Text
 
@@ -10,7 +11,7 @@ from ...core.messages import parse_object
 from ...errors import ApiError
 from ...generation.plan import Plan
 from ...generation.turn import Turn
-from ...pacing.pieces import Encoded, encode_document, joined, named_event
+from ...pacing.pieces import Encoded, encode_document, joined, named_event, pieces_of
 from ..conventions import ANTHROPIC
 from ..dialect import Progress, Reply
 from ..extras import token_fields
@@ -20,10 +21,12 @@ INVALID_JSON = "INVALID_JSON"
 """A call's `input` is always an object, so arguments that are not one stand under this key, as text."""
 
 _STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens", "abort": "pause_turn"}
-_DELTAS = {
-    "content": ("text_delta", "text"),
-    "reasoning": ("thinking_delta", "thinking"),
-    "call": ("input_json_delta", "partial_json"),
+_DELTA = b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":{%b:%b}}\n\n'
+_DELTA_KEYS = {
+    "content": b'"type":"text_delta","text"',
+    "reasoning": b'"type":"thinking_delta","thinking"',
+    "call": b'"type":"input_json_delta","partial_json"',
+    "signature": b'"type":"signature_delta","signature"',
 }
 
 
@@ -55,20 +58,17 @@ class MessagesReply(Reply):
         return named_event("message_start", message=message)
 
     def chunks(self, choice: int, delta: Delta) -> Encoded:
-        events: list[Encoded] = []
+        events = b""
         for event in delta.events:
             if isinstance(event, Text):
                 kind, text, opens = str(event.kind), event.text, event.kind != self._open_kind
             else:
                 kind, text, opens = "call", event.arguments, event.name is not None
             if opens:
-                events += self._close_block()
-                self._open_kind, self._index = kind, self._index + 1
-                block = self._empty_block(event)
-                events.append(named_event("content_block_start", index=self._index, content_block=block))
+                events += self._open_block(kind, event)
             if text:
-                events.append(self._delta(*_DELTAS[kind], text))
-        return joined(events)
+                events += self._delta(kind, text)
+        return events
 
     def ping(self, choice: int) -> Encoded:
         return named_event("ping")
@@ -90,16 +90,22 @@ class MessagesReply(Reply):
             return {"type": "thinking", "thinking": "", "signature": ""}
         return {"type": "text", "text": ""}
 
-    def _close_block(self) -> list[Encoded]:
+    def _open_block(self, kind: str, event: Text | CallPart) -> bytes:
+        closing = self._close_block()
+        self._open_kind, self._index = kind, self._index + 1
+        start = named_event("content_block_start", index=self._index, content_block=self._empty_block(event))
+        return b"".join([*closing, *pieces_of(start)])
+
+    def _close_block(self) -> list[bytes]:
         events = []
         if self._open_kind == "reasoning":  # it proves nothing, but clients drop thinking that has none
-            events.append(self._delta("signature_delta", "signature", self._plan.id))
+            events.append(self._delta("signature", self._plan.id))
         if self._open_kind:
-            events.append(named_event("content_block_stop", index=self._index))
+            events += pieces_of(named_event("content_block_stop", index=self._index))
         return events
 
-    def _delta(self, kind: str, key: str, text: str) -> Encoded:
-        return named_event("content_block_delta", index=self._index, delta={"type": kind, key: text})
+    def _delta(self, kind: str, text: str) -> bytes:
+        return _DELTA % (self._index, _DELTA_KEYS[kind], encode(text))
 
     def _message(self, content: list[dict[str, Any]]) -> dict[str, Any]:
         head = {"id": f"msg_{self._plan.id}", "type": "message", "role": "assistant", "model": self._plan.model}

@@ -8,9 +8,13 @@ from io import StringIO
 from itertools import accumulate
 from typing import Any
 
+from msgspec import Raw
+from msgspec.json import encode
+
 from tokenkeep import CallPart, Completion, Delta, Finish, Text
 
 from ...generation.plan import Plan
+from ...pacing.pieces import named_event, pieces_of
 from ..entries import Entries
 from ..toolset import Toolset, custom_input
 
@@ -38,6 +42,8 @@ class _Item:
     id: str
     call: dict[str, str]
     """A call's `call_id`, `name` and `namespace`. Empty for text."""
+    delta_event: bytes = b""
+    """The event for more of its text without logprobs, with places for the sequence number and the text."""
     status: str = "in_progress"
     text: StringIO = field(default_factory=StringIO)
     scores: Delta = field(default_factory=_no_scores)
@@ -49,6 +55,7 @@ class Items:
         self._plan = plan
         self._entries = entries
         self._emit = emit
+        self._has_logprobs = plan.ask.fetch.logprobs
         self._items: list[_Item] = []
         self._answer: deque[Text] = deque()  # text of the open message whose tokens may be still to come
         # The tokens that were added last, their offsets in the raw output, and the first that no text has claimed.
@@ -57,7 +64,7 @@ class Items:
         self._unclaimed = 0
 
     def add(self, events: list[Text | CallPart], tokens: Delta | Completion) -> None:
-        if self._plan.ask.fetch.logprobs:
+        if self._has_logprobs:
             lengths = map(len, map(self._plan.vocabulary.pieces.__getitem__, tokens.ids))
             self._tokens, self._unclaimed = tokens, 0
             self._offsets = list(accumulate(lengths, initial=self._offsets[-1]))
@@ -69,6 +76,20 @@ class Items:
         self._catch_up()
         if tokens.finish:
             self._close("incomplete" if self._is_last_cut(tokens.finish) else "completed")
+
+    def go_on(self, delta: Delta, sequence: int) -> bytes | None:
+        """A cheaper `add` for a delta that is only more of the open item. Returns its event, or else None."""
+        if self._has_logprobs or delta.finish or len(delta.events) != 1 or not self._items:
+            return None
+        event, item = delta.events[0], self._items[-1]
+        if isinstance(event, Text) and event.kind == item.kind:
+            text = event.text
+        elif isinstance(event, CallPart) and event.name is None and event.arguments and item.kind == "call":
+            text = event.arguments
+        else:
+            return None
+        item.text.write(text)
+        return item.delta_event % (sequence, encode(text))
 
     def fields(self) -> list[dict[str, Any]]:
         return [self._fields(item) for item in self._items]
@@ -100,7 +121,7 @@ class Items:
     def _add_text(self, text: Text) -> None:
         if not self._items or self._items[-1].kind != text.kind:
             self._open(text.kind, {})
-        if text.kind == "content" and self._plan.ask.fetch.logprobs:
+        if text.kind == "content" and self._has_logprobs:
             self._answer.append(text)
         self._write(text.text, self._claim())
 
@@ -127,6 +148,7 @@ class Items:
         self._close("completed")
         item = _Item(kind, f"{_ID_PREFIXES[kind]}_{self._plan.id}{len(self._items):02}", call)
         self._items.append(item)
+        item.delta_event = self._delta_event(item)
         self._emit("response.output_item.added", output_index=len(self._items) - 1, item=self._fields(item))
         if not call:
             self._emit_for_item("content_part.added", part=self._part(item))
@@ -186,6 +208,14 @@ class Items:
         return {"logprobs": self._entries.array(scores)} if item.kind == "content" else {}
 
     def _emit_for_item(self, name: str, /, **fields: Any) -> None:
+        self._emit(f"response.{name}", **self._place(), **fields)
+
+    def _delta_event(self, item: _Item) -> bytes:
+        name, no_logprobs = f"response.{_EVENT_NAMES[item.kind]}.delta", self._logprobs_field(item, _no_scores())
+        event = named_event(name, sequence_number=Raw(b"%d"), **self._place(), delta=Raw(b"%b"), **no_logprobs)
+        return b"".join(pieces_of(event))
+
+    def _place(self) -> dict[str, Any]:
         item = self._items[-1]
-        place = {} if item.call else {"content_index": 0}
-        self._emit(f"response.{name}", item_id=item.id, output_index=len(self._items) - 1, **place, **fields)
+        place = {"item_id": item.id, "output_index": len(self._items) - 1}
+        return place if item.call else place | {"content_index": 0}

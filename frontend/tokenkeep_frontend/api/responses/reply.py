@@ -51,6 +51,9 @@ class ResponsesReply(Reply):
         self._sequence = early._sequence
 
     def chunks(self, choice: int, delta: Delta) -> Encoded:
+        if event := self._items.go_on(delta, self._sequence):
+            self._sequence += 1
+            return event
         self._items.add(delta.events, delta)
         return self._flush()
 

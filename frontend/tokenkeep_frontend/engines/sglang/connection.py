@@ -52,7 +52,6 @@ class Connection(asyncio.Protocol):
         self._unread = bytearray()
         self._paused = False
         self._consumer: Callable[[bytes], bool] | None = None
-        self._gathering = False
         self._waiter: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._failure: Exception | None = None
@@ -79,8 +78,7 @@ class Connection(asyncio.Protocol):
             raise self._failure
         data = bytes(self._unread[:READ_SIZE])
         del self._unread[:READ_SIZE]
-        if len(self._unread) <= _MOST_UNREAD:
-            self._resume_reading()
+        self.resume()
         return data
 
     async def divert(self, consumer: Callable[[bytes], bool]) -> None:
@@ -99,16 +97,17 @@ class Connection(asyncio.Protocol):
         if self._failure and not self._unread:
             raise self._failure
 
-    async def gather(self, call_at_end: Callable[[Callable[[], None]], None]) -> None:
-        """Let the body pile up, until the function given to `call_at_end` is called, it ends, or the buffer is full."""
-        if self._paused or self.state is not State.IN_BODY:
-            return
-        call_at_end(self._wake)
-        self._gathering = True
-        try:
-            await self._wait()
-        finally:
-            self._gathering = False
+    def pause(self) -> None:
+        """Let the body pile up in the kernel, until `resume`."""
+        if not self._paused and self.state is _IN_BODY:
+            self._paused = True
+            self._transport.pause_reading()
+
+    def resume(self) -> None:
+        """It stays paused while too much is unread."""
+        if self._paused and self.state is not State.CLOSED and len(self._unread) <= _MOST_UNREAD:
+            self._paused, self._last_heard = False, monotonic()  # the silence was our doing
+            self._transport.resume_reading()
 
     async def read_short(self) -> bytes:
         """The whole of a body that should be short, or its start if it is not."""
@@ -123,7 +122,7 @@ class Connection(asyncio.Protocol):
             self.close()
             return
         self._unread.clear()
-        self._resume_reading()
+        self.resume()
         self._set_timer(_KEEP_ALIVE, self.close)
         if self.state is State.COMPLETE:
             self._become_idle()
@@ -157,8 +156,7 @@ class Connection(asyncio.Protocol):
                 self._fail(failure)
         elif self.state is not State.IDLE and self.state is not State.DISCARDING:
             self._keep(body)
-        if not self._gathering or self._paused or self.state is not _IN_BODY:
-            self._wake()
+        self._wake()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.state = State.CLOSED
@@ -189,14 +187,8 @@ class Connection(asyncio.Protocol):
 
     def _keep(self, body: bytes) -> None:
         self._unread += body
-        if len(self._unread) > _MOST_UNREAD and not self._paused and self.state is State.IN_BODY:
-            self._paused = True
-            self._transport.pause_reading()
-
-    def _resume_reading(self) -> None:
-        if self._paused and self.state is not State.CLOSED:
-            self._paused, self._last_heard = False, monotonic()  # the silence was our doing
-            self._transport.resume_reading()
+        if len(self._unread) > _MOST_UNREAD:
+            self.pause()
 
     def _become_idle(self) -> None:
         self.state = State.IDLE

@@ -11,25 +11,26 @@ from tokenkeep import Step
 from ...errors import ApiError, EngineDown, engine_fault, engine_timeout, engine_unavailable
 from ...settings import EngineSettings
 from ..base import Engine, EngineFacts, Job, Load, Sink, Weights
+from ..traffic import TrafficBoard
 from .adapters import AdapterLists, adapter_refusal
 from .events import EventReader
+from .gathering import Gatherer
 from .info import ServerInfo
 from .pool import Address
 from .refusals import ABORTED_STATUS, refusal_in_body
-from .relay import Gatherer, Relay
+from .relay import Relay
 from .request import GenerateRequest, pinned_rank, request_for
 from .router import MilesRouter, SglangRouter, is_miles_router
 from .server import WITHOUT_ABORTS, Server, new_client
 
-_BUSY_STREAM_INTERVAL = 4
 _CHECKS_BETWEEN_INFOS = 6
 
 
 class SglangEngine(Engine):
     is_shared = True
 
-    def __init__(self, settings: EngineSettings) -> None:
-        self.gatherer = Gatherer(settings.gather_ms / 1000)
+    def __init__(self, settings: EngineSettings, board: TrafficBoard | None = None) -> None:
+        self.gatherer = Gatherer(settings.gather_ms / 1000, board or TrafficBoard())
         self._settings = settings
         address = Address(settings.backend or "", settings.backend_api_key)
         self._client = new_client(address, settings)
@@ -222,7 +223,7 @@ class SglangEngine(Engine):
             yield "the router drops --stream-interval: give it to the decode engines themselves."
 
     def _request_for(self, job: Job) -> GenerateRequest:
-        request = request_for(job, self._info, self._stream_interval(job))
+        request = request_for(job, self._info, self._settings.stream_interval)
         # SGLang's router would make no limit 128, and an engine would go on until its drafts have no room.
         if job.room is not None and job.sampling.max_tokens is None and (self._router or self._info.reserved_tokens):
             request.lower_limit(job.room)
@@ -232,18 +233,16 @@ class SglangEngine(Engine):
             request.fields["stream"] = True  # its client may abort it, and hanging up then keeps the tokens so far
         return request
 
-    def _stream_interval(self, job: Job) -> int | None:
-        """Not behind a router, which would have to be bypassed for it."""
-        is_busy = self.gatherer.active and not job.urgent and not self._router
-        if is_busy and not self._settings.stream_interval:
-            return max(_BUSY_STREAM_INTERVAL, self._info.stream_interval or 1)
-        return self._settings.stream_interval
-
     async def _generate_on(self, server: Server, job: Job, request: GenerateRequest, sink: Sink) -> None:
         server.in_flight += 1
         self._running[job.id] = server
         try:
-            await self._exchange(server, job, request, sink)
+            if request.is_streamed:
+                with self.gatherer.counting_stream():
+                    self._gather_in_engine(server, request)
+                    await self._exchange(server, job, request, sink)
+            else:
+                await self._exchange(server, job, request, sink)
         except TimeoutError:
             raise engine_timeout() from None
         except ConnectionError as error:
@@ -258,6 +257,12 @@ class SglangEngine(Engine):
             server.in_flight -= 1
             del self._running[job.id]
 
+    def _gather_in_engine(self, server: Server, request: GenerateRequest) -> None:
+        """Under load, ask for larger events. Not of a router, which would drop the field."""
+        is_router = self._router is not None and server is self._front
+        if self.gatherer.active and not is_router and not self._settings.stream_interval:
+            request.sampling["stream_interval"] = max(self.gatherer.event_size, self._info.stream_interval or 1)
+
     async def _exchange(self, server: Server, job: Job, request: GenerateRequest, sink: Sink) -> None:
         reader = EventReader(job, job.id, server.info or self._info)
         body = request.body(pinned_rank(job.routing, server.info))
@@ -270,8 +275,8 @@ class SglangEngine(Engine):
                 raise refusal_in_body(connection.status, await connection.read_short())
             relay = Relay(job, connection, reader, sink, self.gatherer)
             if request.is_streamed:
-                with self.gatherer.counting_stream():
-                    await relay.stream()
+                event_size = request.sampling.get("stream_interval") or self._info.stream_interval or 1
+                await relay.stream(may_gather=event_size == 1)
             else:
                 await relay.whole()
         finally:

@@ -41,30 +41,47 @@ class EventReader:
         self._versions_come_last = engine is not None and engine.knows("weight_versions")
         self._distrusts_version = engine is not None and engine.misses_weight_updates
         self._first = True
-        self._expects_token = False
+        self._expects_plain = False
         self._column_lists = {name: each for column in job.fetch.columns for name, each in column.lists.items()}
-        self._is_plain = not (job.fetch.columns or job.fetch.alternatives or job.fetch.meta_info)
+        self._is_plain = not (job.fetch.columns or job.fetch.prompt_alternatives or job.fetch.meta_info)
 
-    def read_token(self, data: bytes) -> tuple[float | None, int, None] | None:
-        """A short cut past `feed`: the logprob and ID in bytes that are just the usual event. Others stay unread."""
-        if not self._expects_token or data[:5] != b"data:" or data[-1] != _NEWLINE:
+    def read_plain(self, data: bytes) -> Step | None:
+        """A short cut past `feed`, for bytes that are whole events with nothing new but tokens. Others stay unread."""
+        if not self._expects_plain or data[:5] != b"data:" or data[-1] != _NEWLINE:
             return None
         try:
-            event = wire.decode_token(data[5:])
+            events = wire.decode_plain(data[5:].replace(b"\ndata:", b"\n"))
         except msgspec.DecodeError:
             return None
-        info, (token,) = event.meta_info, event.output_ids
-        if info.completion_tokens != self._count + 1 or info.id != self._rid or info.weight_version != self._version:
+        ids: list[int] = []
+        logprobs: list[float] = []
+        scored_ids: list[int] = []
+        rows: list[list[Any]] = []
+        for event in events:
+            info = event.meta_info
+            ids += event.output_ids
+            total = self._count + len(ids)
+            if info.completion_tokens != total or info.id != self._rid or info.weight_version != self._version:
+                return None
+            for logprob, token, _ in info.output_token_logprobs:
+                logprobs.append(logprob)
+                scored_ids.append(token)
+            rows += info.output_top_logprobs
+        fetch, step = self._fetch, Step(ids)
+        if not ids or (fetch.logprobs and scored_ids != ids):
             return None
-        (scored,) = info.output_token_logprobs if self._fetch.logprobs else ((None, token, None),)
-        if scored[1] != token:
-            return None
-        self._count, self._last_id = info.completion_tokens, token
-        return scored
+        if fetch.logprobs:
+            step.logprobs = logprobs
+        if fetch.logprobs and fetch.alternatives:
+            if len(rows) != len(ids) or not all(rows):
+                return None
+            step.alternatives = list(map(PackedRow, rows))
+        self._count, self._last_id = total, ids[-1]
+        return step
 
     def feed(self, data: bytes) -> Iterator[Step]:
         """All that these bytes of a stream complete, as one step. A fault is raised after the tokens before it."""
-        steps, data = self._read_tokens(data)
+        steps = []
         # Split on bytes: U+2028 and U+0085 stand unescaped in the JSON.
         lines = data.split(b"\n")
         rest = lines.pop()
@@ -83,7 +100,7 @@ class EventReader:
         except ApiError as error:
             fault = error
         between_deltas = self._cumulative_ids is None and not self.unfinished_event and not self.finished
-        self._expects_token = between_deltas and self._is_plain
+        self._expects_plain = between_deltas and self._is_plain
         if steps:
             yield steps[0] if len(steps) == 1 else merge(steps)
         if fault:
@@ -148,22 +165,6 @@ class EventReader:
             raise _unreadable(error) from None
         self._count, self._first = info.completion_tokens, False
         return step
-
-    def _read_tokens(self, data: bytes) -> tuple[list[Step], bytes]:
-        """The usual events that `data` starts with, as at most one step, and the bytes after them."""
-        ids: list[int] = []
-        logprobs: list[float] = []
-        start = 0
-        while self._expects_token and (end := data.find(b"\n\n", start)) >= 0:
-            scored = self.read_token(data[start : end + 2])
-            if scored is None:
-                break
-            logprob, token, _ = scored
-            ids.append(token)
-            if logprob is not None:
-                logprobs.append(logprob)
-            start = end + 2
-        return [Step(ids, logprobs)] if ids else [], data[start:]
 
     def _take_event(self) -> tuple[bytes, Lists]:
         buffer, self.unfinished_event = self.unfinished_event, None

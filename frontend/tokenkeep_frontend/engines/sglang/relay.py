@@ -1,14 +1,9 @@
 """Carries one reply from the engine's connection to a sink.
 
 Nearly every step takes the direct way, `_pass_on`, which runs inside the callback of the engine's socket and ends in
-a write to the client's. The task wakes only for what cannot be done there: waiting for a slow client, working through
-a large read in slices, or gathering. While it is behind, the connection's buffer fills and the socket is paused.
+a write to the client's. The task wakes only for what cannot be done there: waiting for a slow client, or working
+through a large read in slices. While it is behind, the connection's buffer fills and the socket is paused.
 """
-
-import asyncio
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 from tokenkeep import Step
 from tokenkeep.steps import regroup
@@ -18,59 +13,7 @@ from ...pacing.slices import tokens_per_slice, yield_to_others
 from ..base import Job, Sink
 from .connection import READ_SIZE, Connection
 from .events import EventReader
-
-_SAMPLE_SECONDS = 0.25
-_FEWEST_STREAMS = 16  # fewer are not what keeps a worker busy, and delaying them would not help
-# Shares of a core. It starts late, since it saves plain text nothing; the wide gap keeps it from switching to and fro.
-_START_ABOVE, _STOP_BELOW = 0.85, 0.3
-
-
-class Gatherer:
-    """A worker that is short of CPU lets its streams' tokens gather, so that one pass and one write serve several."""
-
-    def __init__(self, seconds: float) -> None:
-        self.active = False
-        self._seconds = seconds
-        self._streams = 0
-        self._sampler: asyncio.TimerHandle | None = None
-        self._waiting: list[Callable[[], None]] = []
-
-    @contextmanager
-    def counting_stream(self) -> Iterator[None]:
-        self._streams += 1
-        if self._seconds and self._sampler is None:
-            self._start_sample()
-        try:
-            yield
-        finally:
-            self._streams -= 1
-
-    def call_at_end(self, wake: Callable[[], None]) -> None:
-        """All streams share one interval, so the worker wakes once for them."""
-        if not self._waiting:
-            asyncio.get_running_loop().call_later(self._seconds, self._end_interval)
-        self._waiting.append(wake)
-
-    def note_load(self, share_of_core: float) -> None:
-        if self._streams < _FEWEST_STREAMS or share_of_core < _STOP_BELOW:
-            self.active = False
-        elif share_of_core > _START_ABOVE:
-            self.active = True
-
-    def _end_interval(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        for wake in waiting:
-            wake()
-
-    def _start_sample(self) -> None:
-        loop = asyncio.get_running_loop()
-        self._sampler = loop.call_later(_SAMPLE_SECONDS, self._end_sample, time.monotonic(), time.thread_time())
-
-    def _end_sample(self, started: float, cpu_at_start: float) -> None:
-        self.note_load((time.thread_time() - cpu_at_start) / (time.monotonic() - started))
-        self._sampler = None
-        if self._streams:
-            self._start_sample()
+from .gathering import Gatherer
 
 
 class Relay:
@@ -81,6 +24,7 @@ class Relay:
         self._sink = sink
         self._gatherer = gatherer
         self._has_begun = False
+        self._may_gather = False
 
     async def whole(self) -> None:
         while data := await self._read():
@@ -89,20 +33,20 @@ class Relay:
         if not self._sink.finished:
             raise engine_fault("broke off before the end of the output")
 
-    async def stream(self) -> None:
+    async def stream(self, *, may_gather: bool) -> None:
+        """If it `may_gather`, its tokens wait for one another while the load is high."""
         connection, sink = self._connection, self._sink
+        self._may_gather = may_gather
         while not sink.finished:
             data = await self._read()
             if not data:
                 raise engine_fault("broke off before the end of the output")
             for step in self._reader.feed(data):
+                self._gatherer.tokens += len(step.ids)
                 await self._push(step)
                 if sink.finished:  # a fault beyond a stop string is of no account
                     return
             if not self._has_begun or self._is_in_large_event():
-                continue
-            if self._gatherer.active and not self._job.urgent:
-                await connection.gather(self._gatherer.call_at_end)
                 continue
             await connection.divert(self._pass_on)
             if not sink.finished:
@@ -110,17 +54,20 @@ class Relay:
 
     def _pass_on(self, data: bytes) -> bool:
         """Returns whether the next read may come this way too."""
-        scored = self._reader.read_token(data)
-        if scored:
-            logprob, token, _ = scored
-            ready = self._sink.push_token(token, logprob)
-        else:
+        gatherer, step = self._gatherer, self._reader.read_plain(data)
+        if step is None:
             ready = self._pass_on_events(data)
-        return ready and (not self._gatherer.active or self._job.urgent)
+        else:
+            gatherer.tokens += len(step.ids)
+            ready = self._sink.push_plain(step)
+        if ready and gatherer.active and self._may_gather:
+            gatherer.pause(self._connection)
+        return ready
 
     def _pass_on_events(self, data: bytes) -> bool:
         ready = True
         for step in self._reader.feed(data):
+            self._gatherer.tokens += len(step.ids)
             ready = self._sink.push(step)
             if self._sink.finished:
                 return False

@@ -165,7 +165,7 @@ class SglangRouter:
         if self.is_disaggregated:
             return False
         # The router does not say which engine it chose, so the abort at a stop string would go to them all.
-        if job.urgent and len(self.reachable) > _MOST_ASKED_TO_ABORT:
+        if job.has_stops and len(self.reachable) > _MOST_ASKED_TO_ABORT:
             return True
         return any(pinned_rank(job.routing, engine.info) is not None for engine in self.engines)  # it drops the rank
 

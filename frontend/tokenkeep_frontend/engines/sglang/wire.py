@@ -89,20 +89,21 @@ class _Event(Struct, gc=False):
     error: Any = None
 
 
-class _TokenInfo(Struct, gc=False):
+class _PlainInfo(Struct, gc=False):
     completion_tokens: int
     id: Any = None
     weight_version: str | None = None
-    output_token_logprobs: tuple[tuple[float, TokenId, None]] = ((0.0, -1, None),)  # the default is of no token
+    output_token_logprobs: tuple[tuple[float, TokenId, None], ...] = ()
+    output_top_logprobs: tuple[list[Scored], ...] = ()
     finish_reason: None = None
     weight_versions: None = None
 
 
-class _TokenEvent(Struct, gc=False):
-    """The usual event: one token, and no end. The types refuse any other."""
+class _PlainEvent(Struct, gc=False):
+    """The usual event: tokens, and no end. The types refuse any other."""
 
-    output_ids: tuple[TokenId]
-    meta_info: _TokenInfo
+    output_ids: list[TokenId]
+    meta_info: _PlainInfo
 
 
 class _RawEvent(Struct):
@@ -117,4 +118,4 @@ def lists_in(payload: bytes, formats: dict[str, ListFormat]) -> Lists:
 
 _decode_raw = msgspec.json.Decoder(_RawEvent).decode
 decode_event = msgspec.json.Decoder(_Event).decode
-decode_token = msgspec.json.Decoder(_TokenEvent).decode
+decode_plain = msgspec.json.Decoder(_PlainEvent).decode_lines

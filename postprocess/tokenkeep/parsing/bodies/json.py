@@ -5,6 +5,7 @@ import re
 from typing import Any, NoReturn
 
 from ...declarations import Json
+from ...marks import Rest
 from ..call import Call
 from ..scanner import Reading
 from .printed import python_to_json
@@ -12,6 +13,7 @@ from .printed import python_to_json
 INVALID = object()
 
 _DEPTH = {b"{": 1, b"[": 1, b"}": -1, b"]": -1}
+_MAY_END_STRING = rb'(?<!\\)"|\\\\|\\\Z'  # a bare quote, or backslashes that leave the next quote in doubt
 _UNFINISHED_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{0,3})?$")
 
 
@@ -91,12 +93,15 @@ def read_value(
     edges = call.edges
     outside = scanner.markers(*quotes, *_DEPTH, *call.ends)
     inside = scanner.markers(*quotes, *(b"\\" + each for each in (*quotes, b"\\")), *edges.closers, *edges.fences)
+    in_string = Rest("json", _MAY_END_STRING + b"|" + scanner.markers(*edges.closers, *edges.fences).waking)
     sent, depth, quote = scanner.position, 0, b""
     while True:
         while (marker := scanner.find(inside if quote else outside)) is None:
             if stream:
                 text, sent = call.decode(sent, scanner.position, last=False)
                 call.add(text, sent)
+                if quote:
+                    call.rest(in_string)
             yield
         broken = not marker or marker in call.ends
         if quote and marker in edges.closers:  # a model that copies a file copies the closers in it

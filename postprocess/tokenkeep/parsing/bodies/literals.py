@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from json.encoder import encode_basestring
 
+from ...marks import Rest
 from ..call import Call
 from ..scanner import Reading
 from .json import INVALID, encodable, load
@@ -96,6 +97,8 @@ class Literals:
             text, sent = call.decode(sent, scanner.position, last=marker is not None)
             send(text, sent)
             if marker is None:
+                if send in (self.send_text, self.send_unescaped):
+                    call.rest(Rest("string", sought.waking))
                 yield
             elif marker in markers:
                 return marker

@@ -3,6 +3,7 @@
 from json.encoder import encode_basestring
 
 from ...declarations import Tags, literals
+from ...marks import Rest
 from ..call import Call, damaged
 from ..garbled import WORD, is_word
 from ..scanner import Reading
@@ -143,6 +144,8 @@ def _value(call: Call, tags: Tags, key: Key, value_end: ValueEnd) -> Reading[boo
         if is_cut:
             break
         if marker is None:
+            if quoted and not framing.strip(b"\n"):
+                call.rest(Rest("string", value_end.markers.waking, len(framing)))
             yield
         else:
             closer = yield from value_end.read(marker)

@@ -1,0 +1,89 @@
+"""A plain run gives the deltas that the keeper would have."""
+
+import random
+
+import pytest
+from hypothesis import settings
+
+from support.slips import TOOLS
+from support.writers import WRITERS, markers_for, parsers_of, split_at_random, write_turn
+from tokenkeep import CallPart, Keeper
+from tokenkeep.keeper import plain_run
+from tokenkeep.steps import regroup
+from tokenkeep.testing import Stream
+
+WORDS = [
+    *["one", " two", "  ", "\n"] * 4,
+    "\n\n",
+    "\n\n\n",
+    '"',
+    "'",
+    "\\",
+    "\\n",
+    "é",
+    "🍵",
+    "<",
+    "{",
+    "}",
+    "sh",
+    "```",
+]
+
+
+def with_plain_runs(stream):
+    """The deltas, and for each whether a run gave it."""
+    keeper, run, deltas, taken = Keeper(stream.vocabulary, stream.options), None, [], []
+    for step in stream.steps:
+        delta = run.take(step) if run and not step.finish else None
+        taken.append(delta is not None)
+        if delta is None:
+            if run and run.ids:
+                run.confirm(keeper.feed(run.as_step()))
+            delta = keeper.feed(step)
+            run = plain_run(keeper)
+        deltas.append(delta)
+        if delta.finish:
+            break
+    return deltas, taken
+
+
+def random_stream(style, chance):
+    def text():
+        return "".join(chance.choices(WORDS, k=chance.randrange(20)))
+
+    mode = {"markers": chance.choice(["token", "text"]), "parser_path": chance.choice(["unified", "unified", "jail"])}
+    calls = [("sh", {"text": text(), "list": [text()], "name": text()}) for _ in range(chance.randrange(3))]
+    pieces = split_at_random(write_turn(style, text(), text(), calls), style, mode, chance)
+    for _ in range(chance.choice([0, 0, 1, 3])):
+        start = chance.randint(0, len(pieces))
+        pieces[start : start + chance.randrange(3)] = [chance.choice([*markers_for(style), b"", b"\n", b"\xff"])]
+    stops = {
+        "stop": chance.choice([[], [], ["e t"], ["\n\nsh"], ["o\n"]]),
+        "stop_scope": chance.choice(["content", "all"]),
+    }
+    stream = Stream.script(pieces, tools=TOOLS, **parsers_of(style), **mode, **stops)
+    for step in stream.steps:
+        step.alternatives = [[(step.logprobs[0], step.ids[0])]]
+    share = chance.choice([1, 1, 0.4])
+    cuts = [cut for cut in range(len(pieces)) if chance.random() < share]
+    return Stream(stream.vocabulary, stream.options, (), regroup(stream.steps, cuts))
+
+
+@pytest.mark.parametrize("style", WRITERS)
+def test_a_run_gives_the_keepers_deltas(style):
+    plain_steps = 0
+    for seed in range(settings().max_examples * 4 // 5):
+        stream = random_stream(style, random.Random(seed))
+        deltas, taken = with_plain_runs(stream)
+        assert deltas == stream.deltas(), seed
+        plain_steps += sum(taken)
+    assert plain_steps > 100
+
+
+@pytest.mark.parametrize("style", ["hermes", "qwen3_coder", "glm47", "kimi_k2", "gemma4"])
+def test_most_of_a_file_in_a_call_takes_the_short_cut(style):
+    output = write_turn(style, "", "", [("sh", {"text": "def f(x):\n    return x + one two three\n" * 20})])
+    deltas, taken = with_plain_runs(Stream.script(output, tools=TOOLS, **parsers_of(style)))
+    parts = [was_taken for delta, was_taken in zip(deltas, taken, strict=True) if delta.events]
+    assert all(isinstance(event, CallPart) for delta in deltas for event in delta.events)
+    assert sum(parts) > 0.75 * len(parts)
