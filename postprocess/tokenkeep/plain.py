@@ -14,7 +14,7 @@ _Reading = tuple[str, int, int]
 """The text to deliver, how many bytes it comes from, and how many newlines after those have to wait."""
 
 
-class _Readings(dict[int, _Reading | None]):
+class _Readings(dict[tuple[int, int], _Reading | None]):
     """What a parser at rest makes of tokens. A single token's reading is kept, by its ID."""
 
     def __init__(self, vocabulary: Vocabulary, rest: Rest, find_waking: Callable[[bytes], object]) -> None:
@@ -22,9 +22,10 @@ class _Readings(dict[int, _Reading | None]):
         self._rest = rest
         self._find_waking = find_waking
 
-    def __missing__(self, token: int) -> _Reading | None:
-        self[token] = self.read([token], 0)
-        return self[token]
+    def __missing__(self, key: tuple[int, int]) -> _Reading | None:
+        token, newlines = key
+        self[key] = self.read([token], newlines)
+        return self[key]
 
     def read(self, ids: Sequence[int], newlines: int) -> _Reading | None:
         """For tokens that follow so many waiting newlines. None if only the parser can tell."""
@@ -79,11 +80,8 @@ class PlainRun:
 
     def take(self, step: Step) -> Delta | None:
         """For a step with only IDs, logprobs and alternatives. If this returns None, it is the keeper's to read."""
-        ids = step.ids
-        if len(ids) == 1 and not self._newlines:
-            reading = self._readings[ids[0]]
-        else:
-            reading = self._readings.read(ids, self._newlines)
+        ids, waited = step.ids, self._newlines
+        reading = self._readings[ids[0], waited] if len(ids) == 1 else self._readings.read(ids, waited)
         if reading is None or self.released >= _LONGEST_RUN:
             return None
         text, size, self._newlines = reading
@@ -92,9 +90,9 @@ class PlainRun:
         self._alternatives += step.alternatives
         self._texts.append(text)
         self._settled += size
+        events = self._events(text, self._settled - size)
         start = self.released
         end = self.released = len(self.ids) - 1 if self._newlines else len(self.ids)
-        events = self._events(text, self._settled - size)
         return Delta(events, self.ids[start:end], self._logprobs[start:end], self._alternatives[start:end])
 
     def as_step(self) -> Step:

@@ -50,32 +50,27 @@ class EventReader:
         if not self._expects_plain or data[:5] != b"data:" or data[-1] != _NEWLINE:
             return None
         try:
-            events = wire.decode_plain(data[5:].replace(b"\ndata:", b"\n"))
+            event = wire.join_plain(data) if data.count(_NEWLINE) > 2 else wire.decode_plain(data[5:])
         except msgspec.DecodeError:
             return None
-        ids: list[int] = []
-        logprobs: list[float] = []
-        scored_ids: list[int] = []
-        rows: list[list[Any]] = []
-        for event in events:
-            info = event.meta_info
-            ids += event.output_ids
-            total = self._count + len(ids)
-            if info.completion_tokens != total or info.id != self._rid or info.weight_version != self._version:
-                return None
+        ids, info = event.output_ids, event.meta_info
+        total = self._count + len(ids)
+        if not ids or info.completion_tokens != total or info.id != self._rid or info.weight_version != self._version:
+            return None
+        step = Step(ids)
+        if self._fetch.logprobs:
+            logprobs, scored_ids = [], []
             for logprob, token, _ in info.output_token_logprobs:
                 logprobs.append(logprob)
                 scored_ids.append(token)
-            rows += info.output_top_logprobs
-        fetch, step = self._fetch, Step(ids)
-        if not ids or (fetch.logprobs and scored_ids != ids):
-            return None
-        if fetch.logprobs:
-            step.logprobs = logprobs
-        if fetch.logprobs and fetch.alternatives:
-            if len(rows) != len(ids) or not all(rows):
+            if scored_ids != ids:
                 return None
-            step.alternatives = list(map(PackedRow, rows))
+            step.logprobs = logprobs
+            if self._fetch.alternatives:
+                rows = info.output_top_logprobs
+                if len(rows) != len(ids) or not all(rows):
+                    return None
+                step.alternatives = list(map(PackedRow, rows))
         self._count, self._last_id = total, ids[-1]
         return step
 
