@@ -182,7 +182,9 @@ def plain_run(keeper: Keeper) -> PlainRun | None:
     # A run sees only its own tokens: not a line that has just begun, nor the start of a character that was resumed.
     if ledger.raw.endswith(b"\n") or len(ledger) == ledger.resumed:
         return None
-    return PlainRun(ledger.vocabulary, *keeper._at_rest, len(ledger.raw), keeper._cursor.calls - 1)
+    if not ledger.names <= {"ids", "logprobs", "alternatives"}:
+        return None
+    return PlainRun(ledger, *keeper._at_rest, keeper._cursor.calls - 1)
 
 
 @lru_cache(maxsize=256)

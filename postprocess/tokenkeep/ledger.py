@@ -28,7 +28,7 @@ class Ledger:
         """How many of the first tokens were delivered elsewhere."""
         self._released = 0
         self._waiting: Columns | None = None
-        self._names: set[str] = set()
+        self.names: set[str] = set()
         """The columns that the first token had, and that every other must have."""
         self._only_logprobs = False
         self._pieces, self._added_ids = vocabulary.pieces, vocabulary.added
@@ -69,7 +69,7 @@ class Ledger:
     def count_as_resumed(self) -> None:
         """The tokens so far never leave, even if their bytes are not settled, and say nothing of later columns."""
         self.resumed = self._released = len(self)
-        self._waiting, self._names = None, set()
+        self._waiting, self.names = None, set()
 
     def token_at(self, offset: int) -> int:
         """The position of the token that holds this byte."""
@@ -113,16 +113,16 @@ class Ledger:
 
     def _check(self, columns: Columns) -> None:
         count = len(columns["ids"])
-        if count and not self._names:
-            self._names = set(columns)
-            self._only_logprobs = self._names == {"ids", "logprobs"}
-        if count and columns.keys() != self._names:
+        if count and not self.names:
+            self.names = set(columns)
+            self._only_logprobs = self.names == {"ids", "logprobs"}
+        if count and columns.keys() != self.names:
             raise self._uneven(columns)
         for values in columns.values():
             if len(values) != count:
                 raise self._uneven(columns)
 
     def _uneven(self, columns: Columns) -> TokenError:
-        names = ["ids", *sorted(self._names.union(columns) - {"ids"})]
+        names = ["ids", *sorted(self.names.union(columns) - {"ids"})]
         counts = ", ".join(f"{len(columns.get(name, ()))} {_WORDS.get(name, name)}" for name in names)
         return TokenError(f"the step at token {len(self)} has {counts}: a column is for all tokens or for none")

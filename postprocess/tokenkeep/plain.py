@@ -5,6 +5,7 @@ from functools import lru_cache
 from json.encoder import encode_basestring
 
 from .events import Alternatives, CallPart, Delta, Step, Text, TokenError
+from .ledger import Ledger
 from .marks import Rest
 from .vocabulary import Vocabulary
 
@@ -14,7 +15,7 @@ _Reading = tuple[str, int, int]
 """The text to deliver, how many bytes it comes from, and how many newlines after those have to wait."""
 
 
-class _Readings(dict[tuple[int, int], _Reading | None]):
+class _Readings(dict[int, _Reading | None]):
     """What a parser at rest makes of tokens. A single token's reading is kept, by its ID."""
 
     def __init__(self, vocabulary: Vocabulary, rest: Rest, find_waking: Callable[[bytes], object]) -> None:
@@ -22,10 +23,9 @@ class _Readings(dict[tuple[int, int], _Reading | None]):
         self._rest = rest
         self._find_waking = find_waking
 
-    def __missing__(self, key: tuple[int, int]) -> _Reading | None:
-        token, newlines = key
-        self[key] = self.read([token], newlines)
-        return self[key]
+    def __missing__(self, token: int) -> _Reading | None:
+        self[token] = self.read([token], 0)
+        return self[token]
 
     def read(self, ids: Sequence[int], newlines: int) -> _Reading | None:
         """For tokens that follow so many waiting newlines. None if only the parser can tell."""
@@ -58,55 +58,86 @@ class PlainRun:
     finds the CPU's caches cold, and costs by how much code it touches. This touches a tenth as much as the keeper.
     """
 
-    def __init__(
-        self, vocabulary: Vocabulary, rest: Rest, find_waking: Callable[[bytes], object], start: int, call: int
-    ) -> None:
-        """It begins at the byte `start`. If that is in a call, `call` is its index."""
+    def __init__(self, ledger: Ledger, rest: Rest, find_waking: Callable[[bytes], object], call: int) -> None:
+        """It goes on from the ledger's end. If that is in a call, `call` is its index."""
+        self.kind = rest.kind
         self.ids: list[int] = []
+        self.texts: list[str] = []
+        """What each step has added."""
         self.released = 0
         """How many tokens the deltas have had. The last one waits while its newlines may be framing."""
         self._logprobs: list[float] = []
         self._alternatives: list[Alternatives] = []
-        self._texts: list[str] = []
-        self._readings = _readings(vocabulary, rest, find_waking)
-        self._kind = rest.kind
+        self._has_logprobs = "logprobs" in ledger.names
+        self._has_alternatives = "alternatives" in ledger.names
+        self._readings = _readings(ledger.vocabulary, rest, find_waking)
         self._call = call
-        self._start = self._settled = start
-        self._newlines = 0
+        self._start = self._settled = len(ledger.raw)
+        self._last_size = self._newlines = 0
 
     @property
     def has_output(self) -> bool:
         return self._settled > self._start
 
     def take(self, step: Step) -> Delta | None:
-        """For a step with only IDs, logprobs and alternatives. If this returns None, it is the keeper's to read."""
-        ids, waited = step.ids, self._newlines
-        reading = self._readings[ids[0], waited] if len(ids) == 1 else self._readings.read(ids, waited)
-        if reading is None or self.released >= _LONGEST_RUN:
+        """If this returns None, the step is the keeper's to read."""
+        ids = step.ids
+        if step.finish or step.meta or step.weight_versions or step.columns or self.released >= _LONGEST_RUN:
             return None
-        text, size, self._newlines = reading
+        lengths = len(ids) if self._has_logprobs else 0, len(ids) if self._has_alternatives else 0
+        if not ids or (len(step.logprobs), len(step.alternatives)) != lengths:
+            return None
+        if len(ids) == 1 and not self._newlines:
+            reading = self._readings[ids[0]]
+        else:
+            reading = self._readings.read(ids, self._newlines)
+        if reading is None:
+            return None
+        text, self._last_size, self._newlines = reading
         self.ids += ids
         self._logprobs += step.logprobs
         self._alternatives += step.alternatives
-        self._texts.append(text)
-        self._settled += size
-        events = self._events(text, self._settled - size)
+        self.texts.append(text)
+        self._settled += self._last_size
         start = self.released
-        end = self.released = len(self.ids) - 1 if self._newlines else len(self.ids)
-        return Delta(events, self.ids[start:end], self._logprobs[start:end], self._alternatives[start:end])
+        self.released = len(self.ids) - 1 if self._newlines else len(self.ids)
+        return self._delta(start)
+
+    def take_token(self, token: int, logprob: float | None) -> bool:
+        """A cheaper `take` for one token that neither waits nor ends a wait. Its delta is made only on demand."""
+        reading = self._readings[token]
+        if reading is None or reading[2] or self._newlines or self.released >= _LONGEST_RUN:
+            return False
+        text, self._last_size, _ = reading
+        self.ids.append(token)
+        if logprob is not None:
+            self._logprobs.append(logprob)
+        self.texts.append(text)
+        self._settled += self._last_size
+        self.released += 1
+        return True
+
+    def last_delta(self) -> Delta:
+        """For the token that `take_token` has just taken."""
+        return self._delta(self.released - 1)
 
     def as_step(self) -> Step:
         return Step(self.ids, self._logprobs, self._alternatives)
 
     def confirm(self, delta: Delta) -> None:
         """Check the keeper's delta for `as_step` against what was given out."""
-        events = self._events("".join(self._texts), self._start)
+        events = self._events("".join(self.texts), self._start)
         if delta.events != events or delta.ids != self.ids[: self.released] or delta.finish:
             raise TokenError("tokens that were delivered as plain text turned out not to be")
+
+    def _delta(self, start: int) -> Delta:
+        """The last text, with the tokens that are released from `start` on."""
+        events, end = self._events(self.texts[-1], self._settled - self._last_size), self.released
+        return Delta(events, self.ids[start:end], self._logprobs[start:end], self._alternatives[start:end])
 
     def _events(self, text: str, start: int) -> list[Text | CallPart]:
         if not text:
             return []
-        if self._kind == "content" or self._kind == "reasoning":
-            return [Text(self._kind, text, start, self._settled)]
+        if self.kind == "content" or self.kind == "reasoning":
+            return [Text(self.kind, text, start, self._settled)]
         return [CallPart(self._call, None, text)]

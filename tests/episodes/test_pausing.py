@@ -375,9 +375,9 @@ def test_a_trainer_does_not_wait_for_a_client_that_is_not_reading(start, engine,
 def test_a_hurried_job_is_read_on_though_its_sink_is_full():
     async def pause():
         async def generate(job, sink):
-            assert not sink.push_plain(Step([1]))
+            assert not sink.push_token(1, None)
             assert sink.interrupt()
-            assert sink.push_plain(Step([2])) and sink.push(Step([3]))
+            assert sink.push_token(2, None) and sink.push(Step([3]))
             await sink.drain()
 
         async def abort(job):
@@ -386,7 +386,7 @@ def test_a_hurried_job_is_read_on_though_its_sink_is_full():
         def full(*_):
             return False
 
-        sink = SimpleNamespace(finished=False, push=full, push_plain=full, drain=asyncio.Future, interrupt=lambda: True)
+        sink = SimpleNamespace(finished=False, push=full, push_token=full, drain=asyncio.Future, interrupt=lambda: True)
         passage = Passage(SimpleNamespace(generate=generate, abort=abort), Job(prompt=Prompt([0])), sink, Versions())
         await asyncio.wait_for(passage.task, 5)
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.engine import StepsEngine, alternatives, logprob
-from support.frontend import CHAT, COMPLETIONS, RESPONSES, ApiError, in_small_slices, without_chat_fragments
+from support.frontend import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ApiError, in_small_slices, without_chat_fragments
 from support.models import TOOLS, VOCAB_SIZE
 from support.processes import HELLO, KEEP_ALL, add_up, events_of
 from tokenkeep import Keeper, Step
@@ -99,7 +99,7 @@ MARKERS += ['</think><tool_call>{"name": "run", "arguments": {"cmd": "'] * 2
 SHOWN = {"return_token_ids": True, "return_tokens_as_token_ids": True, "skip_special_tokens": False}
 
 
-@pytest.mark.parametrize("dialect", BODIES)
+@pytest.mark.parametrize("dialect", [*BODIES, MESSAGES])
 @given(
     pieces=st.lists(st.sampled_from(PIECES + PIECES[:3] * 3 + MARKERS), max_size=25),
     thinks=st.booleans(),
@@ -118,10 +118,16 @@ SHOWN = {"return_token_ids": True, "return_tokens_as_token_ids": True, "skip_spe
 def test_the_short_cut_for_plain_tokens_changes_no_byte(model, tokens, dialect, pieces, thinks, size, scored, fields):
     ids = tokens(*["<think>"] * thinks, *pieces, "<|im_end|>")
     whole = Step(ids, [logprob(*pair) for pair in enumerate(ids) if scored], finish="stop")
-    body = {key: value for key, value in BODIES[dialect].items() if key in ("messages", "prompt", "input", "tools")}
-    body |= fields | ({"logprobs": 0 if dialect == COMPLETIONS else True} if scored else {})
+    if dialect == MESSAGES:
+        body = {"messages": HELLO, "max_tokens": 999, "tools": [{"name": "run", "input_schema": {}}], "stream": True}
+    else:
+        body = {key: value for key, value in BODIES[dialect].items() if key in ("messages", "prompt", "input", "tools")}
+        body |= fields | ({"logprobs": 0 if dialect == COMPLETIONS else True} if scored else {})
     steps = regroup([whole], range(0, len(ids), size))
-    assert model.answer(dialect, body, StepsEngine(steps, short_cut=True)) == model.answer(dialect, body, steps)
+    with patch("tokenkeep_frontend.generation.choice.plain_run", return_value=None):
+        general = model.answer(dialect, body, steps)
+    assert model.answer(dialect, body, steps) == general
+    assert model.answer(dialect, body, StepsEngine(steps, short_cut=True)) == general
 
 
 def test_plain_tokens_reach_the_keeper_in_few_steps(model, tokens):

@@ -1,7 +1,7 @@
 """SGLang's events, in both modes and with its oddities."""
 
 import json
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from unittest.mock import patch
 
 import pytest
@@ -111,26 +111,33 @@ def test_a_fault_is_raised_after_the_tokens_before_it(cumulative, damage, status
     assert caught.value.status == status
 
 
-def read_as_the_relay_does(events, *, logprobs=True):
-    """The tokens, with their logprobs, and how many took the short cut."""
+def read_as_the_relay_does(events, *, logprobs=True, together=1):
+    """The tokens, with their logprobs, and how many took a short cut. Events come so many `together`, but for two."""
     source, scores, short = EventReader(Job(prompt=Prompt([1, 2]), fetch=Fetch(logprobs=logprobs)), "ours"), [], 0
-    for each in events:
-        data = f"data: {json.dumps(each)}\n\n".encode()
-        plain = source.read_plain(data)
-        short += plain is not None
-        for step in [plain] if plain else source.feed(data):
-            scores += zip_longest(step.ids, step.logprobs)
+    for start, end in pairwise([0, 1, *range(2, len(events), together), len(events)]):
+        data = "".join(f"data: {json.dumps(each)}\n\n" for each in events[start:end]).encode()
+        if scored := source.read_token(data):
+            scores.append(scored[1::-1])
+            short += 1
+        elif plain := source.read_plain(data):
+            scores += zip_longest(plain.ids, plain.logprobs)
+            short += len(plain.ids)
+        else:
+            scores += (pair for step in source.feed(data) for pair in zip_longest(step.ids, step.logprobs))
     return scores, short
 
 
+@pytest.mark.parametrize("together", [1, 3])
 @pytest.mark.parametrize("logprobs", [True, False])
 @pytest.mark.parametrize(("cumulative", "short"), [(False, 3), (True, 0)])
-def test_the_usual_event_takes_a_short_cut(logprobs, cumulative, short):
+def test_the_usual_event_takes_a_short_cut(together, logprobs, cumulative, short):
     ids = [11, 12, 13, 14, 15, 16]
     wanted = [(token, logprob(position, token) if logprobs else None) for position, token in enumerate(ids)]
-    assert read_as_the_relay_does(events_for(ids, cumulative=cumulative), logprobs=logprobs) == (wanted, short)
+    events = events_for(ids, cumulative=cumulative)
+    assert read_as_the_relay_does(events, logprobs=logprobs, together=together) == (wanted, short)
 
 
+@pytest.mark.parametrize(("together", "damaged"), [(1, 2), (2, 2), (2, 3)])
 @pytest.mark.parametrize(
     "fields",
     [
@@ -138,13 +145,14 @@ def test_the_usual_event_takes_a_short_cut(logprobs, cumulative, short):
         {"completion_tokens": 9},
         {"output_token_logprobs": [[-1.0, 99, None]]},
         {"output_token_logprobs": None},
+        {"output_token_logprobs": []},
     ],
 )
-def test_the_short_cut_lets_no_fault_through(fields):
-    events = events_for([11, 12, 13, 14])
-    events[2]["meta_info"] |= fields
+def test_the_short_cut_lets_no_fault_through(together, damaged, fields):
+    events = events_for([11, 12, 13, 14, 15])
+    events[damaged]["meta_info"] |= fields
     with pytest.raises(ApiError):
-        read_as_the_relay_does(events[:3])
+        read_as_the_relay_does(events[:4], together=together)
 
 
 @pytest.mark.parametrize("logprobs", [True, False])

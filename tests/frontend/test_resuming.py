@@ -50,10 +50,10 @@ class BreakingEngine:
                 sink.push(Step([], finish="abort"))
             elif how == "abort with a token":
                 step.finish = "abort"
-            if step.finish or step.meta:
+            if step.finish or step.meta or step.alternatives:
                 sink.push(step)
             else:
-                sink.push_plain(step)
+                sink.push_token(token, step.logprobs[0])
             if sink.finished:
                 return
 

@@ -7,6 +7,7 @@ import pytest
 
 from support import models
 from support.engine import Engine, Script
+from tokenkeep import Step
 from tokenkeep_frontend.engines import service as service_module
 from tokenkeep_frontend.engines.base import Job, Prompt
 from tokenkeep_frontend.engines.service import Service
@@ -30,8 +31,8 @@ class Sink:
         self.tasks.append(asyncio.current_task())
         return True
 
-    def push_plain(self, step):
-        return self.push(step)
+    def push_token(self, token, logprob):
+        return self.push(Step([token]))
 
     async def drain(self):
         pass

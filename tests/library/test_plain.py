@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from support.slips import TOOLS
 from support.writers import WRITERS, markers_for, parsers_of, split_at_random, write_turn
-from tokenkeep import CallPart, Keeper
+from tokenkeep import CallPart, Keeper, Step
 from tokenkeep.keeper import plain_run
 from tokenkeep.steps import regroup
 from tokenkeep.testing import Stream
@@ -34,7 +34,7 @@ def with_plain_runs(stream):
     """The deltas, and for each whether a run gave it."""
     keeper, run, deltas, taken = Keeper(stream.vocabulary, stream.options), None, [], []
     for step in stream.steps:
-        delta = run.take(step) if run and not step.finish else None
+        delta = run.take(step) if run else None
         taken.append(delta is not None)
         if delta is None:
             if run and run.ids:
@@ -87,3 +87,15 @@ def test_most_of_a_file_in_a_call_takes_the_short_cut(style):
     parts = [was_taken for delta, was_taken in zip(deltas, taken, strict=True) if delta.events]
     assert all(isinstance(event, CallPart) for delta in deltas for event in delta.events)
     assert sum(parts) > 0.75 * len(parts)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [Step([1]), Step([1], [-1.0, -2.0]), Step([1], [-1.0], [[(-1.0, 1)]]), Step([1], [-1.0], columns={"x": [1]})],
+)
+def test_a_step_with_other_columns_is_left_for_the_keeper_to_refuse(step):
+    stream = Stream.script(["one", "one"])
+    keeper = Keeper(stream.vocabulary, stream.options)
+    keeper.feed(stream.steps[0])
+    run = plain_run(keeper)
+    assert run.take(step) is None and run.take(stream.steps[1])

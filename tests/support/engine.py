@@ -125,8 +125,8 @@ class StepsEngine:
     async def generate(self, job, sink):
         try:
             for step in self.steps:
-                if self.short_cut and step.ids and not step.finish:
-                    sink.push_plain(step)
+                if self.short_cut and len(step.ids) == 1 and not step.finish:
+                    sink.push_token(step.ids[0], step.logprobs[0] if step.logprobs else None)
                 else:
                     sink.push(step)
                 if sink.finished:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from msgspec import Raw
 
 from tokenkeep import Delta
+from tokenkeep.plain import PlainRun
 
 from ..core.cache import Cache
 from ..core.conversation import Conversation
@@ -49,6 +50,10 @@ class Reply(ABC):
 
     @abstractmethod
     def chunks(self, choice: int, delta: Delta) -> Encoded: ...
+
+    def plain_chunk(self, choice: int, run: PlainRun, token: int, logprob: float | None) -> Encoded:
+        """For the token that the run has just taken. A dialect may override this with a cheaper way to the same."""
+        return self.chunks(choice, run.last_delta())
 
     @abstractmethod
     def ping(self, choice: int) -> Encoded:

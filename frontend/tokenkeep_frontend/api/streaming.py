@@ -6,6 +6,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from tokenkeep import Delta, Options, Vocabulary
+from tokenkeep.plain import PlainRun
 
 from ..generation.generation import Generation
 from ..generation.plan import Plan
@@ -56,6 +57,9 @@ class EventStream:
                 return True
             self._unfinished.remove(choice)
         return self._output.write(self.reply.chunks(choice, delta))
+
+    def deliver_plain(self, choice: int, run: PlainRun, token: int, logprob: float | None) -> bool:
+        return self._output.write(self.reply.plain_chunk(choice, run, token, logprob))
 
     async def drain(self) -> None:
         await self._output.drain()

@@ -293,8 +293,8 @@ class Sink(Protocol):
     def push(self, step: Step) -> bool:
         """Returns whether the next step may follow at once. If not, and it is not finished, await `drain`."""
 
-    def push_plain(self, step: Step) -> bool:
-        """The same as `push`, but cheaper, for a step that has only tokens, their logprobs and alternatives."""
+    def push_token(self, token: int, logprob: float | None) -> bool:
+        """The same as `push`, but cheaper, for a step that is one token and nothing else."""
 
     async def drain(self) -> None: ...
 
@@ -367,7 +367,7 @@ class _MetaSink(Struct):
             raise engine_aborted()
         return not self.finished
 
-    def push_plain(self, step: Step) -> bool:
+    def push_token(self, token: int, logprob: float | None) -> bool:
         return True
 
     async def drain(self) -> None:

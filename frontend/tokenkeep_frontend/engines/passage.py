@@ -42,8 +42,8 @@ class Passage:
         self._first_version = None
         return self._sink.push(step) or (self._is_hurried and not self.finished)
 
-    def push_plain(self, step: Step) -> bool:
-        return self._sink.push_plain(step) or (self._is_hurried and not self.finished)
+    def push_token(self, token: int, logprob: float | None) -> bool:
+        return self._sink.push_token(token, logprob) or (self._is_hurried and not self.finished)
 
     async def drain(self) -> None:
         if self._is_hurried:
@@ -107,7 +107,7 @@ class _Nowhere:
         self.finished = step.finish is not None
         return not self.finished
 
-    def push_plain(self, step: Step) -> bool:
+    def push_token(self, token: int, logprob: float | None) -> bool:
         return True
 
     async def drain(self) -> None:

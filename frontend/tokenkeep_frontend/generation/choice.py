@@ -35,7 +35,7 @@ class Choice:
         self.turn: Turn | None = None
         """Set by the step that finishes the choice."""
         self.plain: PlainRun | None = None
-        """May take the next tokens in place of `feed`. The keeper and the sums see them when that is next called."""
+        """May take the next tokens in place of the keeper. It and the sums see them when the run ends."""
         self._keeper = self.plan.keeper(self.index)
         self._has_failed = False
         self._received = array("I")
@@ -98,6 +98,8 @@ class Choice:
         return replace(aborted, finish="stop" if end else "abort", **as_fields(kept))
 
     def feed(self, step: Step) -> Delta:
+        if self.plain and (delta := self.plain.take(step)):
+            return delta
         if step.meta:
             self._note(step.meta)
         if self.held:

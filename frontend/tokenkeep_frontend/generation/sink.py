@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from tokenkeep import Delta, Step
+from tokenkeep.plain import PlainRun
 
 from ..engines.aborting import abort_at_stop, abort_when_asked, racing
 from ..engines.base import UNKNOWN_VERSION, Engine, Job
@@ -20,6 +21,9 @@ class Listener(Protocol):
 
     def deliver(self, choice: int, delta: Delta) -> bool:
         """Returns whether the next delta may follow at once. If not, `drain` is awaited first."""
+
+    def deliver_plain(self, choice: int, run: PlainRun, token: int, logprob: float | None) -> bool:
+        """The same for the token that the run has just taken. It is never a choice's first, nor its last."""
 
     async def drain(self) -> None: ...
 
@@ -69,11 +73,11 @@ class ChoiceSink:
             return False
         return ready
 
-    def push_plain(self, step: Step) -> bool:
+    def push_token(self, token: int, logprob: float | None) -> bool:
         run = self._choice.plain
-        if run is None or self._watch or (delta := run.take(step)) is None:
-            return self.push(step)
-        return self._listener is None or self._listener.deliver(self._choice.index, delta)
+        if run is None or self._watch or not run.take_token(token, logprob):
+            return self.push(Step([token], () if logprob is None else [logprob]))
+        return self._listener is None or self._listener.deliver_plain(self._choice.index, run, token, logprob)
 
     async def drain(self) -> None:
         if self._listener:

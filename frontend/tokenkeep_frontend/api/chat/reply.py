@@ -1,13 +1,15 @@
 """A chat completion, whole or in chunks."""
 
+from functools import lru_cache
 from typing import Any
 
 from msgspec.json import encode
 
-from tokenkeep import CallPart, Delta, Text
+from tokenkeep import CallPart, Delta, Text, Vocabulary
+from tokenkeep.plain import PlainRun
 
 from ...generation.turn import Turn
-from ...pacing.pieces import Encoded, joined, long_array
+from ...pacing.pieces import Encoded, joined, long_array, pieces_of
 from ...pacing.slices import tokens_per_slice
 from .. import spellings
 from ..choices import ChoicesReply
@@ -25,6 +27,15 @@ _SCORED_CHUNK = b'%b"delta":%b,"logprobs":{"content":[%b]},"token_ids":%b,"finis
 
 _ONLY_FUNCTIONS = Toolset()
 
+_Halves = dict[int, tuple[bytes, bytes]]
+_MOST_CACHED = 1 << 15  # about 12 MB
+
+
+@lru_cache(maxsize=4)
+def _halves_for(vocabulary: Vocabulary, names_by_id: bool, with_logprobs: bool, with_ids: bool) -> dict[str, _Halves]:
+    """A cache for each kind of text. The arguments are all that a chunk depends on, and only choose the caches."""
+    return {"content": {}, "reasoning": {}}
+
 
 class ChatReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
@@ -38,6 +49,7 @@ class ChatReply(ChoicesReply):
         """By choice and call. A custom call's input is known only once its arguments are whole."""
         self._chunk_starts = [self._chunk_start(choice) for choice in self._plan.choices]
         self._slice = tokens_per_slice(self._fetch.alternatives)
+        self._halves = _halves_for(self._plan.vocabulary, view.names_by_id, self._fetch.logprobs, self._ids_in_chunks)
 
     def opening(self) -> Encoded:
         """OpenAI's SDK needs the choices in order, and keeps unknown fields from a choice's first chunk alone."""
@@ -75,6 +87,27 @@ class ChatReply(ChoicesReply):
         if ids and self._ids_in_chunks:
             return _CHUNK_WITH_IDS % (self._chunk_starts[choice], message, encode(ids))
         return _BARE_CHUNK % (self._chunk_starts[choice], message)
+
+    def plain_chunk(self, choice: int, run: PlainRun, token: int, logprob: float | None) -> Encoded:
+        """But for its start and its logprob, such a chunk is the same in every reply, so its two halves are cached."""
+        cache = self._halves.get(run.kind)
+        if cache is None or self._has_extras:
+            return self.chunks(choice, run.last_delta())
+        halves = cache.get(token)
+        if halves is None:
+            halves = self._cache_halves(choice, run, cache)
+        return b"".join((self._chunk_starts[choice], halves[0], encode(logprob), halves[1]))
+
+    def _cache_halves(self, choice: int, run: PlainRun, cache: _Halves) -> tuple[bytes, bytes]:
+        delta = run.last_delta()
+        chunk = b"".join(pieces_of(self.chunks(choice, delta))).removeprefix(self._chunk_starts[choice])
+        # Without a logprob, the null for all of `logprobs` takes its place.
+        key = b',"logprob":' if delta.logprobs else b',"logprobs":'
+        before, _, after = chunk.rpartition(key + encode(delta.logprobs[0] if delta.logprobs else None))
+        if len(cache) == _MOST_CACHED:
+            cache.clear()
+        cache[delta.ids[0]] = before + key, after
+        return before + key, after
 
     def _any_chunk(self, choice: int, delta: Delta) -> Encoded:
         if self._is_silent(delta):

@@ -6,6 +6,7 @@ from msgspec import Raw
 from msgspec.json import encode
 
 from tokenkeep import CallPart, Delta, Text
+from tokenkeep.plain import PlainRun
 
 from ...core.messages import parse_object
 from ...errors import ApiError
@@ -69,6 +70,11 @@ class MessagesReply(Reply):
             if text:
                 events += self._delta(kind, text)
         return events
+
+    def plain_chunk(self, choice: int, run: PlainRun, token: int, logprob: float | None) -> Encoded:
+        if run.kind == self._open_kind:
+            return self._delta(run.kind, run.texts[-1])
+        return self.chunks(choice, run.last_delta())
 
     def ping(self, choice: int) -> Encoded:
         return named_event("ping")

@@ -45,32 +45,54 @@ class EventReader:
         self._column_lists = {name: each for column in job.fetch.columns for name, each in column.lists.items()}
         self._is_plain = not (job.fetch.columns or job.fetch.prompt_alternatives or job.fetch.meta_info)
 
+    def read_token(self, data: bytes) -> tuple[float | None, int, None] | None:
+        """A cheaper `read_plain` for one event of one token, with no alternatives. Returns its logprob and ID."""
+        if not self._expects_plain or self._fetch.alternatives or data[:5] != b"data:" or data[-1] != _NEWLINE:
+            return None
+        try:
+            event = wire.decode_token(data[5:])
+        except msgspec.DecodeError:
+            return None
+        info, (token,) = event.meta_info, event.output_ids
+        if info.completion_tokens != self._count + 1 or info.id != self._rid or info.weight_version != self._version:
+            return None
+        scored = info.output_token_logprobs if self._fetch.logprobs else ((None, token, None),)
+        if len(scored) != 1 or scored[0][1] != token:
+            return None
+        self._count, self._last_id = info.completion_tokens, token
+        return scored[0]
+
     def read_plain(self, data: bytes) -> Step | None:
         """A short cut past `feed`, for bytes that are whole events with nothing new but tokens. Others stay unread."""
         if not self._expects_plain or data[:5] != b"data:" or data[-1] != _NEWLINE:
             return None
         try:
-            event = wire.join_plain(data) if data.count(_NEWLINE) > 2 else wire.decode_plain(data[5:])
+            events = wire.decode_plain(data[5:].replace(b"\ndata:", b"\n"))
         except msgspec.DecodeError:
             return None
-        ids, info = event.output_ids, event.meta_info
-        total = self._count + len(ids)
-        if not ids or info.completion_tokens != total or info.id != self._rid or info.weight_version != self._version:
-            return None
-        step = Step(ids)
-        if self._fetch.logprobs:
-            logprobs, scored_ids = [], []
+        ids: list[int] = []
+        logprobs: list[float] = []
+        scored_ids: list[int] = []
+        rows: list[list[Any]] = []
+        for event in events:
+            info = event.meta_info
+            ids += event.output_ids
+            total = self._count + len(ids)
+            if info.completion_tokens != total or info.id != self._rid or info.weight_version != self._version:
+                return None
             for logprob, token, _ in info.output_token_logprobs:
                 logprobs.append(logprob)
                 scored_ids.append(token)
-            if scored_ids != ids:
-                return None
+            rows += info.output_top_logprobs
+        fetch, step = self._fetch, Step(ids)
+        if not ids or (fetch.logprobs and scored_ids != ids):
+            return None
+        if fetch.logprobs:
             step.logprobs = logprobs
-            if self._fetch.alternatives:
-                rows = info.output_top_logprobs
-                if len(rows) != len(ids) or not all(rows):
-                    return None
-                step.alternatives = list(map(PackedRow, rows))
+        if fetch.logprobs and fetch.alternatives:
+            if len(rows) != len(ids) or not all(rows):
+                return None
+            step.alternatives = list(map(PackedRow, rows))
         self._count, self._last_id = total, ids[-1]
         return step
 

@@ -54,24 +54,22 @@ class Relay:
 
     def _pass_on(self, data: bytes) -> bool:
         """Returns whether the next read may come this way too."""
-        gatherer, step = self._gatherer, self._reader.read_plain(data)
-        if step is None:
-            ready = self._pass_on_events(data)
-        else:
+        gatherer = self._gatherer
+        if not gatherer.active and (scored := self._reader.read_token(data)):
+            gatherer.tokens += 1
+            logprob, token, _ = scored
+            return self._sink.push_token(token, logprob)
+        plain, ready = self._reader.read_plain(data), True
+        for step in [plain] if plain else self._reader.feed(data):
             gatherer.tokens += len(step.ids)
-            ready = self._sink.push_plain(step)
-        if ready and gatherer.active and self._may_gather:
-            gatherer.pause(self._connection)
-        return ready
-
-    def _pass_on_events(self, data: bytes) -> bool:
-        ready = True
-        for step in self._reader.feed(data):
-            self._gatherer.tokens += len(step.ids)
             ready = self._sink.push(step)
             if self._sink.finished:
                 return False
-        return ready and not self._is_in_large_event()
+        if not ready or self._is_in_large_event():
+            return False
+        if gatherer.active and self._may_gather:
+            gatherer.pause(self._connection)
+        return True
 
     async def _read(self) -> bytes:
         data = await self._connection.read()

@@ -106,21 +106,11 @@ class _PlainEvent(Struct, gc=False):
     meta_info: _PlainInfo
 
 
-def join_plain(data: bytes) -> _PlainEvent:
-    """Several events as one. It is a `DecodeError` if one is not plain, or does not go on from the one before it."""
-    events = _decode_plain_lines(data[5:].replace(b"\ndata:", b"\n"))
-    if not events:
-        raise msgspec.DecodeError
-    joined, info = events[0], events[0].meta_info
-    for event in events[1:]:
-        more = event.meta_info
-        info.completion_tokens += len(event.output_ids)
-        if (more.completion_tokens, more.id, more.weight_version) != (info.completion_tokens, info.id, info.weight_version):
-            raise msgspec.DecodeError
-        joined.output_ids += event.output_ids
-        info.output_token_logprobs += more.output_token_logprobs
-        info.output_top_logprobs += more.output_top_logprobs
-    return joined
+class _TokenEvent(Struct, gc=False):
+    """A plain event of one token."""
+
+    output_ids: tuple[TokenId]
+    meta_info: _PlainInfo
 
 
 class _RawEvent(Struct):
@@ -135,5 +125,5 @@ def lists_in(payload: bytes, formats: dict[str, ListFormat]) -> Lists:
 
 _decode_raw = msgspec.json.Decoder(_RawEvent).decode
 decode_event = msgspec.json.Decoder(_Event).decode
-decode_plain = msgspec.json.Decoder(_PlainEvent).decode
-_decode_plain_lines = msgspec.json.Decoder(_PlainEvent).decode_lines
+decode_plain = msgspec.json.Decoder(_PlainEvent).decode_lines
+decode_token = msgspec.json.Decoder(_TokenEvent).decode
