@@ -16,6 +16,7 @@ from tokenkeep.steps import merge
 from tokenkeep_frontend.engines.base import Fetch, Job, Prompt
 from tokenkeep_frontend.engines.columns.sampling_mask import SamplingMask
 from tokenkeep_frontend.engines.columns.token_scores import TokenScores
+from tokenkeep_frontend.engines.sglang import wire
 from tokenkeep_frontend.engines.sglang.events import EventReader
 from tokenkeep_frontend.errors import ApiError
 
@@ -135,6 +136,27 @@ def test_the_usual_event_takes_a_short_cut(together, logprobs, cumulative, short
     wanted = [(token, logprob(position, token) if logprobs else None) for position, token in enumerate(ids)]
     events = events_for(ids, cumulative=cumulative)
     assert read_as_the_relay_does(events, logprobs=logprobs, together=together) == (wanted, short)
+
+
+@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
+@pytest.mark.parametrize("size", [40, 1 << 20])
+def test_what_a_cumulative_engine_repeats_is_not_decoded_again(separators, size):
+    ids = list(range(11, 61))
+    events = [each | {"text": '"output_ids":[1]'} for each in events_for(ids, cumulative=True)]
+    data = "".join(f"data: {json.dumps(each, separators=separators)}\n\n" for each in events).encode()
+    source = reader()
+    with patch.object(wire, "decode_event", wraps=wire.decode_event) as decode:
+        read = merge([step for at in range(0, len(data), size) for step in source.feed(data[at : at + size])])
+    assert (read.ids, read.logprobs) == (ids, [logprob(*pair) for pair in enumerate(ids)])
+    assert decode.call_count == 4
+
+
+@pytest.mark.parametrize("position", [0, 5])
+def test_a_cumulative_engine_that_changes_an_earlier_token_is_at_fault(position):
+    events = events_for(list(range(11, 21)), cumulative=True)
+    events[6]["output_ids"][position] *= 10
+    with pytest.raises(ApiError, match="contradicted"):
+        list(reader().feed(sse(events)))
 
 
 @pytest.mark.parametrize(("together", "damaged"), [(1, 2), (2, 2), (2, 3)])

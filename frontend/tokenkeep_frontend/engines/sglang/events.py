@@ -18,6 +18,7 @@ from . import wire
 from .buffer import EventBuffer
 from .info import ServerInfo
 from .refusals import ABORTED_STATUS, refusal
+from .repeats import Repeats
 from .wire import FinishReason, Lists, MetaInfo, PackedRow
 
 _id_of = itemgetter(1)
@@ -37,6 +38,7 @@ class EventReader:
         self._count = 0
         self._last_id = -1
         self._cumulative_ids: list[int] | None = []  # None once the events have shown that they are deltas
+        self._repeats: Repeats | None = None
         self._version: str | None = None
         self._versions_come_last = engine is not None and engine.knows("weight_versions")
         self._distrusts_version = engine is not None and engine.misses_weight_updates
@@ -66,8 +68,11 @@ class EventReader:
         """A short cut past `feed`, for bytes that are whole events with nothing new but tokens. Others stay unread."""
         if not self._expects_plain or data[:5] != b"data:" or data[-1] != _NEWLINE:
             return None
+        return self._read_plain(data[5:].replace(b"\ndata:", b"\n"))
+
+    def _read_plain(self, payloads: bytes) -> Step | None:
         try:
-            events = wire.decode_plain(data[5:].replace(b"\ndata:", b"\n"))
+            events = wire.decode_plain(payloads)
         except msgspec.DecodeError:
             return None
         ids: list[int] = []
@@ -111,7 +116,7 @@ class EventReader:
                     line, lists = self._take_event()  # noqa: PLW2901
                 # The test of length spares a search of every event.
                 if line[:5] == b"data:" and not self.finished and (len(line) > 16 or b"[DONE]" not in line):
-                    steps.append(self.read(line[5:], lists))
+                    steps.append(self._read_repeating(line[5:], lists) or self.read(line[5:], lists))
             if rest:
                 self.add(rest)
         except ApiError as error:
@@ -127,7 +132,8 @@ class EventReader:
         """More of an event that has not ended, or of a reply that is not streamed."""
         if self.unfinished_event is None:
             of_prompt = wire.PROMPT_LISTS if self._first else {}
-            self.unfinished_event = EventBuffer(of_prompt | wire.OUTPUT_LISTS | self._column_lists)
+            of_output = {} if self._repeats else wire.OUTPUT_LISTS
+            self.unfinished_event = EventBuffer(of_prompt | of_output | self._column_lists)
         try:
             self.unfinished_event.add(data)
         except msgspec.DecodeError as error:
@@ -183,6 +189,15 @@ class EventReader:
         self._count, self._first = info.completion_tokens, False
         return step
 
+    def _read_repeating(self, payload: bytes, lists: Lists | None) -> Step | None:
+        """A short cut past `read`, for a cumulative engine's event that has nothing new but tokens."""
+        if not self._repeats or lists or self._cumulative_ids is None:
+            return None
+        step = self._read_plain(self._repeats.cut(payload))
+        if step:
+            self._cumulative_ids += step.ids
+        return step
+
     def _take_event(self) -> tuple[bytes, Lists]:
         buffer, self.unfinished_event = self.unfinished_event, None
         return buffer.take() if buffer else (b"", {})
@@ -223,6 +238,8 @@ class EventReader:
             fits_cumulative = len(info.output_token_logprobs) == total
         if fits_cumulative:
             self._cumulative_ids = ids
+            if self._is_plain and not self._repeats:
+                self._repeats = Repeats()
             return ids[self._count :]
         if fits_abort:
             return ids[:-1]
