@@ -1,22 +1,28 @@
-"""The `tokenkeep` command."""
+"""The `tokenkeep` command. It imports only the command that is run, so that none waits for the others' imports."""
 
+import gc
+import os
 import re
 import sys
+from importlib import import_module
 from io import TextIOWrapper
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from ..errors import CommandError
 from ..terminal import printable
-from .collect import collect
-from .episodes import episodes
-from .inspect import inspect
-from .replay import replay
-from .serve import serve
-from .stats import stats
 
+# Each is a function in the file of the same name.
+_COMMANDS = {
+    "serve": "Serve OpenAI's and Anthropic's APIs, with every token kept.",
+    "collect": "Generate training rows, or resume an earlier run.",
+    "stats": "Show how far each dataset has got, and what is in it.",
+    "episodes": "Look into a store of episodes, export it, or copy it.",
+    "replay": "Print the reply that saved tokens give.",
+    "inspect": "Show a reply, a row or an episode, token by token.",
+}
 _NAME_WIDTH = 26
 _PASSWORD = re.compile(r"(postgres(?:ql)?:/+(?!USER:)[^\s:/]*:)\S*@")  # of a store's URL, given where a file belongs
 
@@ -37,9 +43,33 @@ class _PlainHelp(TyperCommand):
                 formatter.write_dl(records, col_max=_NAME_WIDTH)
 
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in serve, collect, stats, episodes, replay, inspect:
-    app.command(cls=_PlainHelp)(command)
+class _Commands(TyperGroup):
+    """Holds only the commands' names and summaries, until one is chosen."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        for name, summary in _COMMANDS.items():
+            self.add_command(TyperCommand(name, short_help=summary))
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        name, _, rest = super().resolve_command(ctx, args)
+        chosen = typer.Typer(add_completion=False, rich_markup_mode=None)
+        chosen.command(cls=_PlainHelp)(_import_command(str(name)))
+        return name, typer.main.get_command(chosen), rest
+
+
+def _import_command(name: str) -> Any:
+    """Modules live as long as the process, so the garbage collector is spared the search through them."""
+    gc.disable()
+    module = import_module(f"{__package__}.{name}")
+    gc.freeze()
+    gc.enable()
+    return getattr(module, name)
+
+
+app = typer.Typer(
+    cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 
 def _print_version(asked: bool) -> None:
@@ -62,9 +92,13 @@ def _tokenkeep(
 def main() -> None:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # models' text and JSON, whatever the locale
+    # NumPy starts a thread for each core, and each would spin for a while, waiting for work that we never have.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     try:
         app()
     except CommandError as error:
         message = _PASSWORD.sub(r"\1***@", str(error))
         print("tokenkeep:", printable(message, keep="\n"), file=sys.stderr)
         sys.exit(2)
+    finally:
+        gc.freeze()  # or Python would search every object for garbage on its way out

@@ -19,8 +19,6 @@ from ..errors import ApiError, CommandError, or_fail
 from ..files import is_recording, parse_saved, read_text
 from ..generation.plan import Plan
 from ..model.imports import prepare_imports
-from ..model.model import Model
-from ..recordings.captures import read_capture
 from ..recordings.replay import load_recording, play, recorded_plan
 from ..settings import ModelSettings
 from ..terminal import printable_json
@@ -86,6 +84,9 @@ def _from_recording(recording: Recording, changes: dict[str, Any], *, stream: bo
 def _from_capture(
     text: str, file: Path, source: str, settings: ModelSettings, request: Path | None, *, stream: bool
 ) -> tuple[Request, Plan, Recording]:
+    from ..model.model import Model
+    from ..recordings.captures import read_capture
+
     saved = parse_saved(text, file)
     body = parse_saved(read_text(request), request).documents[0] if request else {}
     prepare_imports(settings, None)

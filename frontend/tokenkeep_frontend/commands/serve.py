@@ -2,7 +2,6 @@
 
 from typing import Annotated
 
-from ..episodes.opening import is_url
 from ..errors import CommandError
 from ..settings import EngineSettings, ModelSettings, ServerSettings, Settings
 from . import flags
@@ -73,6 +72,8 @@ def serve(
 ) -> None:
     """Serve OpenAI's API, with every token kept. Each flag is also a variable: --api-key is TOKENKEEP_API_KEY."""
     given = locals()
+    from ..episodes.opening import is_url
+
     settings = Settings(flags.model_settings(given), flags.engine_settings(given), fill(ServerSettings, given))
     if replay and (record or episodes or settings.model != ModelSettings() or settings.engine != _ENGINE):
         raise CommandError(
