@@ -22,6 +22,7 @@ from ..settings import ModelSettings
 from .defaults import EngineDefaults
 from .detection.boundaries import find_boundaries
 from .detection.choosing import choose_parsers
+from .memory import loading
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 # In SGLang's order of preference.
@@ -29,6 +30,7 @@ _LENGTH_KEYS = ("max_sequence_length", "seq_length", "max_seq_len", "model_max_l
 
 
 class Model:
+    @loading()
     def __init__(
         self, source: str, settings: ModelSettings, engine: EngineDefaults | None = None, is_the_engines: bool = True
     ) -> None:

@@ -1,12 +1,10 @@
 """The server's socket, and the workers that answer on it."""
 
 import asyncio
-import ctypes
 import gc
 import logging
 import multiprocessing
 import os
-import platform
 import resource
 import signal
 import socket
@@ -26,6 +24,7 @@ from ..episodes.opening import open_store
 from ..episodes.store import fingerprint
 from ..errors import ApiError, CommandError, or_fail
 from ..model.imports import prepare_imports
+from ..model.memory import release_freed_memory, tune_allocator
 from ..settings import Settings
 from .app import App
 from .banner import banner
@@ -35,7 +34,6 @@ from .sources import Live, Replayed
 from .supervisor import supervise
 from .trainer_key import with_trainer_key
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
 _BACKLOG = 4096
 _LONGEST_TEMPORARY_PATH = 58  # the folder holds Unix sockets, whose paths have at most 103 bytes
 _KEEP_ALIVE = 75  # longer than clients keep a connection, so that it is they who close it
@@ -78,16 +76,9 @@ def _prepare_process(settings: Settings) -> None:
     log.propagate = False
     # While a thread builds a prompt, each of the event loop's callbacks waits this long for the interpreter's lock.
     sys.setswitchinterval(0.0005)
-    _tune_allocator()
+    tune_allocator()
     with suppress(ValueError, OSError):  # each choice in flight is a connection
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-
-
-def _tune_allocator() -> None:
-    """Left to itself, glibc keeps a heap for each thread, and in them much of what loading a tokenizer has freed."""
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in (_M_ARENA_MAX, 1), (_M_MMAP_THRESHOLD, 8 << 20), (_M_TRIM_THRESHOLD, 32 << 20):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 async def _open_source(settings: Settings) -> tuple[Live | Replayed, ApiError | None]:
@@ -161,6 +152,7 @@ async def _work(settings: Settings, listener: socket.socket, shared_folder: Path
     if parent := multiprocessing.parent_process():  # a worker does not outlive its supervisor
         asyncio.get_running_loop().add_reader(parent.sentinel, server.orphaned, parent.sentinel)
     gc.collect()
+    release_freed_memory()  # the model may have been loaded a second time, to follow the engine's flags
     gc.freeze()  # a full collection would walk the vocabulary and all of transformers, and stall every stream
     listener.listen(_BACKLOG)
     if shared_folder is None:
