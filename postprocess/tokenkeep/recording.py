@@ -119,6 +119,16 @@ class EndLine(Struct, frozen=True, tag="end", omit_defaults=True):
 Line = RequestLine | PromptsLine | StepLine | EndLine
 
 
+class _Version(Struct):
+    """Read first, since a line of a later version may have any shape."""
+
+    tokenkeep_recording: Any = VERSION
+
+
+_decode_version = msgspec.json.Decoder(_Version).decode
+_decode_line = msgspec.json.Decoder(Line).decode
+
+
 @dataclass(frozen=True)
 class Recording:
     request: RequestLine
@@ -160,7 +170,7 @@ class Recording:
                 head.pieces.update(line.pieces)
                 head.added.extend(line.added)
                 head.special.extend(line.special)
-                if missing := tokens_in(line.step) - head.pieces.keys():
+                if missing := tokens_in(line.step).difference(head.pieces):
                     raise ValueError(f"{path}, line {number}: the bytes of token {min(missing)} are not recorded")
                 steps.append((line.choice, line.step.restore()))
             else:
@@ -191,10 +201,9 @@ def _lines(path: str | PathLike[str]) -> Iterator[tuple[int, Line]]:
         if not line.strip():
             continue
         try:
-            fields = msgspec.json.decode(line, type=dict[str, Any])
-            if (version := fields.get("tokenkeep_recording", VERSION)) not in (1, VERSION):
+            if (version := _decode_version(line).tokenkeep_recording) not in (1, VERSION):
                 problem = f"this tokenkeep reads up to version {VERSION}, not {version!r}"
                 raise ValueError(f"{path}, line {number}: {problem}")
-            yield number, msgspec.convert(fields, Line, str_keys=True)
+            yield number, _decode_line(line)
         except (msgspec.DecodeError, UnicodeError) as error:
             raise ValueError(f"{path}, line {number}: the recording is torn or damaged: {error}") from None

@@ -186,6 +186,11 @@ def test_a_replay_imports_nothing_slow():
             lambda lines: [lines[0].replace('recording":1', 'recording":3'), *lines[1:]],
             "line 1: this tokenkeep reads up to version 2, not 3",
         ),
+        (lambda lines: ['{"tokenkeep_recording":3,"type":"new"}'], "line 1: this tokenkeep reads up to version 2"),
+        (
+            lambda lines: [*lines[:2], lines[2].replace('"choice":0', '"choice":"0"'), *lines[3:]],
+            "line 3: the recording is torn or damaged: Expected `int`, got `str` - at `$.choice`",
+        ),
         (lambda lines: [lines[0], *lines[2:]], "line 2: this line is out of place"),
         (lambda lines: [*lines[:3], *lines[4:]], "line 4: a step before this one is missing"),
         (lambda lines: [], "line 1: the file is empty"),

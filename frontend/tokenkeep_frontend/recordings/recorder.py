@@ -60,7 +60,8 @@ class Recorder:
     def step(self, choice: int, step: Step) -> None:
         stored = recording.StoredStep.of(to_record(step))
         pieces = self._new_pieces(recording.tokens_in(stored))
-        added, special = self._vocabulary.added & pieces.keys(), self._vocabulary.special & pieces.keys()
+        # Not `& pieces.keys()`, which would walk all the added tokens: some models have thousands.
+        added, special = self._vocabulary.added.intersection(pieces), self._vocabulary.special.intersection(pieces)
         self._write(StepLine(choice, self._counts[choice], stored, pieces, sorted(added), sorted(special)))
         self._counts[choice] += len(step.ids)
 

@@ -98,12 +98,17 @@ def play(
     generation, output = Generation(plan), _Buffer()
     reply = new_reply(generation)
     stream = EventStream(reply, len(plan.choices), output) if plan.ask.stream else None
+
+    async def generate() -> None:
+        """It returns no turns, since `asyncio.run` would spend long on their `repr`."""
+        turns = await generation.run(engine, stream)
+        output.write(stream.ending(turns) if stream else reply.whole(turns))
+
     try:
-        turns = asyncio.run(generation.run(engine, stream))
+        asyncio.run(generate())
     except ApiError as error:
         output.write(reply.failure(error) if stream and stream.has_begun else conventions.error_body(error))
         return bytes(output.data), error
-    output.write(stream.ending(turns) if stream else reply.whole(turns))
     return bytes(output.data), None
 
 
