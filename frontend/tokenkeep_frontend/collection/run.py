@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import gc
 import signal
 from collections import Counter
 from collections.abc import Iterator
@@ -75,6 +76,7 @@ class _Run:
         try:
             sampler = await self._meet_engine(service)
             self._resume(sampler.model)
+            gc.freeze()  # long rows set off many full collections, and each would walk all of transformers
             await self._work(sampler)
         finally:
             await service.close()

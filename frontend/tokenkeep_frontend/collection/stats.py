@@ -196,7 +196,7 @@ class Watcher:
     def _add(self, line: bytes, *, ended: bool) -> bool:
         """False for a last line that is not whole yet."""
         try:
-            row = _decode_row(without_nan(line))
+            row = _read_row(line)
         except msgspec.ValidationError as error:
             raise self._unreadable(line, str(error)) from None
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
@@ -243,6 +243,14 @@ class Watcher:
             self._first_seen = (time.monotonic(), tokens)
             return None
         return (tokens - self._first_seen[1]) / (time.monotonic() - self._first_seen[0])
+
+
+def _read_row(line: bytes) -> _AnyRow:
+    """Few rows have a NaN, and searching for one costs as much as decoding."""
+    try:
+        return _decode_row(line)
+    except msgspec.DecodeError:
+        return _decode_row(without_nan(line))
 
 
 def _summary(lengths: Counter[int]) -> Lengths | None:
