@@ -12,6 +12,7 @@ from tokenkeep_frontend.settings import ModelSettings
 from . import (
     bisecting,
     bursts,
+    commands,
     duel,
     experts,
     fetching,
@@ -47,6 +48,7 @@ PARTS = {
     "bursts": bursts.measure,
     "growth": growth.measure,
     "overheads": overheads.measure,
+    "commands": commands.measure,
 }
 
 
