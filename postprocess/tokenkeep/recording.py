@@ -1,4 +1,4 @@
-"""The recording format: one request as JSON Lines. docs/recordings.md describes it.
+"""The recording format: one request as JSON Lines. docs/reference/recordings.md describes it.
 
 The structs here are the format. They are apart from `Step` and `Options` so that those can change and files cannot.
 """

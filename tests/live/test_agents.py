@@ -1,4 +1,4 @@
-"""Agents at their own defaults, set up by the very lines of docs/clients.md, over a scripted engine.
+"""Agents at their own defaults, set up by the very lines of docs/reference/harnesses.md, over a scripted engine.
 
 `tests/live/run-harnesses` runs all of these. `tests/live/run` leaves out those marked `more_harnesses`.
 """

@@ -67,7 +67,7 @@ def supervised(rows):
 
 
 def trained_by_trl(python, folder):
-    script = example("collecting.md", "### TRL").replace("Qwen/Qwen3-8B", DEFAULT_MODEL)
+    script = example("reference/datasets.md", "### TRL").replace("Qwen/Qwen3-8B", DEFAULT_MODEL)
     script = script.replace("data/ultrachat_200k-train_sft", str(folder))
     script = script.replace("max_length=", "use_cpu=True, bf16=False, max_length=").replace("trainer.train()", "")
     script += (

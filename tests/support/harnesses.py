@@ -72,7 +72,7 @@ def python_harness(name, mode, base, questions, home):
 
 def mini_swe_agent(base, questions, home):
     """Its command from the manual. It takes a later question when it wants to finish."""
-    command = re.search(r"```sh\n([^`]*mini [^`]*)```", (ROOT / "docs/clients.md").read_text())[1]
+    command = re.search(r"```sh\n([^`]*mini [^`]*)```", (ROOT / "docs/reference/harnesses.md").read_text())[1]
     path = f"{Path(os.environ['TOKENKEEP_LIVE_HOME'], 'harnesses/bin')}:{os.environ['PATH']}"
     first, *later = questions
     command = command.replace("http://127.0.0.1:8000", base).replace("TASK", shlex.quote(first))
@@ -81,9 +81,11 @@ def mini_swe_agent(base, questions, home):
 
 
 def section(heading):
-    """Of docs/clients.md."""
+    """Of docs/reference/harnesses.md."""
     return re.search(
-        f"^## {heading}\n(.*?)(?=^## |\\Z)", (ROOT / "docs/clients.md").read_text(), re.DOTALL | re.MULTILINE
+        f"^## {heading}\n(.*?)(?=^## |\\Z)",
+        (ROOT / "docs/reference/harnesses.md").read_text(),
+        re.DOTALL | re.MULTILINE,
     )[1]
 
 

@@ -1,1 +1,1 @@
-"""Collecting datasets, and watching them grow. docs/collecting.md describes the files."""
+"""Collecting datasets, and watching them grow. docs/reference/datasets.md describes the files."""
