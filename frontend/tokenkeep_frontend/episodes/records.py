@@ -82,6 +82,7 @@ class Selection(Struct, frozen=True, kw_only=True):
 
     group: str | None = None
     status: Status | None = None
+    id_prefix: str = ""
     after: str = ""
     """They come in the order of their IDs, so that a reader who removes what it has read misses none."""
     cursor: int | None = None

@@ -51,13 +51,17 @@ def decoded(row: Any) -> Episode:
 
 def listing(selection: Selection, limit: int | None) -> Statement:
     order, last = ("id", selection.after) if selection.cursor is None else ("finished", selection.cursor)
-    query = f"{SELECT} WHERE {order} > :last"
+    # A range has no wildcards, as LIKE has. It comes first because SQLite seeks the index to the first bound it finds.
+    has_prefix = "id >= :prefix AND id < :past_prefix AND" if selection.id_prefix else ""
+    query = f"{SELECT} WHERE {has_prefix} {order} > :last"
     if selection.group is not None:
         query += " AND group_name = :group"
     if selection.status and selection.cursor is None:
         query += " AND status = :status"
     query += f" ORDER BY {order}" + ("" if limit is None else " LIMIT :limit")
-    return query, {"last": last, "group": selection.group, "status": selection.status, "limit": limit}
+    prefix = selection.id_prefix.encode("ascii", "replace").decode()  # IDs are printable ASCII, and have no "?"
+    values = {"last": last, "group": selection.group, "status": selection.status, "limit": limit}
+    return query, values | {"prefix": prefix, "past_prefix": f"{prefix}\x7f"}
 
 
 def opening_for_call(episode_id: str) -> Statement:
