@@ -13,7 +13,8 @@ from ..episodes.records import Selection
 from ..episodes.sql.sqlite.file import is_database
 from ..episodes.store import not_found
 from ..errors import CommandError
-from ..files import is_recording, parse_saved, read_text, write_file
+from ..files import is_recording, parse_saved, read_text
+from ..inspection import text_view
 from ..inspection.episode import EpisodeReport, report_on_episode, show_episode
 from ..inspection.received import Received, look_up_in_model
 from ..inspection.recorded import read_recording
@@ -135,6 +136,7 @@ def _check_outputs(file: Path | None, save: Path | None, html: Path | None) -> N
 
 
 def _write_page(report: ReplyReport | EpisodeReport, html: Path) -> None:
-    from ..inspection.html_view import page
+    from ..inspection.html_view import write_page
 
-    write_file(html, page(report).encode())
+    template = "page.html" if isinstance(report, ReplyReport) else "episode.html"
+    write_page(html, template, report=report, words=text_view)

@@ -1,0 +1,3 @@
+from support.browser import chromium, visit
+
+__all__ = ["chromium", "visit"]
