@@ -120,6 +120,7 @@ def _main():
         os.dup2(file, number)
         os.close(file)
     os.chdir(folder)
+    os.environ.clear()
     os.environ.update(environment)
     runpy.run_module(PACKAGE, run_name="__main__", alter_sys=True)
 

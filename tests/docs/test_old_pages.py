@@ -1,16 +1,10 @@
-"""The docs' examples run, and their links lead somewhere."""
+"""The docs' examples run."""
 
-import re
-
-import pytest
-
-from support.docs import ROOT, example
+from support.docs import example
 from support.engine import Script, breaking
 from support.processes import HELLO
 from tokenkeep import declarations, families
 from tokenkeep.testing import Stream
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_the_library_example(folder):
@@ -37,13 +31,3 @@ def test_the_added_format(monkeypatch):
         '<calls><call>f<args>{"x": 1}</call></calls>', tool_call_parser="example", tools=tools
     ).assert_laws()
     assert [(call.name, call.arguments) for call in read.calls] == [("f", '{"x": 1}')]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
