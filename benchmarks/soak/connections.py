@@ -9,7 +9,7 @@ from ..processes import Server
 from .database import Database
 from .verdict import SPARE_FILES
 
-_MOST_TO_DATABASE = 8  # for each worker, as docs/deployment.md promises
+_MOST_TO_DATABASE = 8  # for each worker, as docs/guides/deploy.md promises
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,13 @@
 
 import os
 import re
+import shlex
 import shutil
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import httpx
 import openai
@@ -14,8 +17,9 @@ import torch
 from benchmarks.postgres import Postgres
 from transformers import AutoModelForCausalLM
 
-from support.docs import ROOT
-from support.processes import LOOPBACK, background, eventually, free_port, serving, status_of, wait_until_up
+from live.conftest import INCREMENTAL
+from support.docs import Reader, live_blocks
+from support.processes import LOOPBACK, Server, background, eventually, free_port, serving, status_of, wait_until_up
 from tokenkeep_frontend.settings import DEFAULT_MODEL
 
 KEY = "trainer-secret"
@@ -24,23 +28,43 @@ SAMPLING = {"temperature": 0, "ignore_eos": True, "max_tokens": TOKENS}
 QUESTIONS = [f"Tell me a long story about {subject}." for subject in ("a fox", "the sea", "a clock", "two bakers")]
 
 
+def replaced(text, changes):
+    for old, new in changes.items():
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    return text
+
+
 @contextmanager
 def nginx(servers, folder):
-    config = re.search(r"```nginx\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)[1]
+    (config,) = live_blocks("guides/deploy.md", "Put a balancer in front")
     port = free_port()
     files = [f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "scgi", "uwsgi")]
     changes = {f"HOST_{number}:8000": each.url.removeprefix("http://") for number, each in enumerate(servers, 1)}
     changes |= {"listen 8000": f"listen 127.0.0.1:{port}", "http {": f"http {{ access_log off; {' '.join(files)}"}
-    for old, new in changes.items():
-        assert config.count(old) == 1, old
-        config = config.replace(old, new)
-    (folder / "nginx.conf").write_text(config)
+    (folder / "nginx.conf").write_text(replaced(config, changes))
     program = shutil.which("nginx") or "/usr/sbin/nginx"
     command = [program, "-p", folder, "-c", "nginx.conf", "-e", "stderr", "-g", "daemon off; pid nginx.pid;"]
     url = f"http://127.0.0.1:{port}"
     with background(command) as process:
         wait_until_up(process, lambda: status_of(f"{url}/health") == 200)
         yield url
+
+
+@contextmanager
+def host_of_the_guide(router, database):
+    (script,) = live_blocks("guides/deploy.md", "Start tokenkeep on each host")
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    changes = {
+        "postgresql://tokenkeep:PASSWORD@DATABASE_HOST/runs": shlex.quote(database),
+        "http://ROUTER:30000": router,
+        "tokenkeep serve": f"{Path(sys.executable).parent}/tokenkeep serve",
+        "--host 0.0.0.0": f"--host 127.0.0.1 --port {port}",
+        "--workers 4": "--workers 2",
+    }
+    with background(["bash", "-euc", replaced(script, changes)]) as process:
+        wait_until_up(process, lambda: status_of(f"{url}/health") == 200)
+        yield Server(process, url)
 
 
 class Cluster:
@@ -134,6 +158,30 @@ def cluster(smol_engine, postgres, tmp_path):
         url = stack.enter_context(nginx(servers, tmp_path))
         trainer = stack.enter_context(httpx.Client(base_url=url, headers=headers, timeout=300, **LOOPBACK))
         yield Cluster(smol_engine, servers, url, trainer)
+
+
+def test_the_guide_to_deploying(smol_engine, routing, postgres, engine, tokens, tmp_path):
+    (launch,) = live_blocks("guides/deploy.md", "Start the engines")
+    assert launch == f"python -m sglang.launch_server --model-path MODEL --host 0.0.0.0 {INCREMENTAL}\n"  # smol_engine
+
+    (launch,) = live_blocks("guides/deploy.md", "Start the router")
+    changes = {
+        "python -m sglang_router.launch_router --host 0.0.0.0 --port 30000": "",  # `routing` runs it, on loopback
+        "http://GPU_1:30000 http://GPU_2:30000": smol_engine,
+    }
+    flags = replaced(launch, changes).replace("\\\n", " ").split()
+    database = postgres.new_database()
+    with (
+        routing(*flags) as router,
+        host_of_the_guide(router, database) as first,
+        host_of_the_guide(router, database) as second,
+        nginx([first, second], tmp_path) as balancer,
+        Reader(tmp_path, engine, tokens) as reader,
+    ):
+        reader.stand_ins["http://BALANCER:8000"] = balancer
+        reader.follow("guides/deploy.md", "Check it")
+        eventually(lambda: all("/v1/chat/completions status=200" in host.log() for host in (first, second)))
+        assert status_of(f"{balancer}/metrics") == 401
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -1,4 +1,4 @@
-"""The limits that no flag changes, as docs/deployment.md has them."""
+"""The limits that no flag changes, as docs/reference/server.md has them."""
 
 JSON_DEPTH = 128
 JSON_CONTAINERS = 2_000_000

@@ -1,4 +1,4 @@
-"""The limits that no flag changes. docs/deployment.md lists them."""
+"""The limits that no flag changes. docs/reference/server.md lists them."""
 
 import gc
 from typing import Any
