@@ -6,6 +6,7 @@ with its key in $TOKENKEEP_TRAINER_KEY. Its engines must serve MODEL, and be abl
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -35,22 +36,25 @@ def agent(word, base_url, api_key):
 
 
 def roll_out(client, words, times):
-    """Runs the agent several times for each word, and returns its exact tokens as one batch."""
+    """Runs the agent several times for each word. Returns each episode's reward, and each episode's samples."""
 
     def play(word):
         with client.episode(group=word, sampling={"temperature": 1}) as rollout:
-            (sample,) = rollout.finish(agent(word, rollout.base_url, rollout.api_key))
-        return sample
+            reward = agent(word, rollout.base_url, rollout.api_key)
+            return reward, rollout.finish(reward)
 
     with ThreadPoolExecutor(16) as pool:
-        samples = pool.map(play, [word for word in words for _ in range(times)])
-    return {name: torch.from_numpy(array) for name, array in pad(samples).items()}
+        rewards, episodes = zip(*pool.map(play, [word for word in words for _ in range(times)]), strict=True)
+    return torch.tensor(rewards, dtype=torch.float32), episodes
 
 
-def learn(model, optimizer, batch):
+def learn(model, optimizer, rewards, episodes):
     """Takes one step of GRPO. Returns how far the sampled logprobs are from the trainer's own."""
-    rewards = batch["reward"].view(-1, GROUP)
-    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
+    groups = rewards.view(-1, GROUP)
+    advantages = (groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-6)
+    # An episode that branched has several samples, which all get its advantage.
+    advantages = advantages.flatten().repeat_interleave(torch.tensor([len(samples) for samples in episodes]))
+    batch = {name: torch.from_numpy(array) for name, array in pad(chain(*episodes)).items()}
     ids, mask = batch["input_ids"], batch["loss_mask"][:, 1:]
     logits = model(ids, attention_mask=batch["attention_mask"]).logits[:, :-1]
     logprobs = -torch.nn.functional.cross_entropy(logits[mask], ids[:, 1:][mask], reduction="none")
@@ -73,14 +77,18 @@ def train(client, folder):
         model.save_pretrained(folder / "weights")
         client.update_weights(folder / "weights", version)
 
+    def held_out_reward():
+        rewards, _ = roll_out(client, HELD_OUT, 4)
+        return rewards.mean()
+
     publish(0)  # the server may have another run's weights
-    print(f"held out, before: {roll_out(client, HELD_OUT, 4)['reward'].mean():.2f}")
+    print(f"held out, before: {held_out_reward():.2f}")
     for step in range(6):
-        batch = roll_out(client, WORDS[2 * step : 2 * step + 2], GROUP)
-        gap = learn(model, optimizer, batch)
+        rewards, episodes = roll_out(client, WORDS[2 * step : 2 * step + 2], GROUP)
+        gap = learn(model, optimizer, rewards, episodes)
         publish(step + 1)
-        print(f"step {step}: reward {batch['reward'].mean():.2f}, logprobs within {gap:.0e} of the trainer's")
-    print(f"held out, after: {roll_out(client, HELD_OUT, 4)['reward'].mean():.2f}")
+        print(f"step {step}: reward {rewards.mean():.2f}, logprobs within {gap:.0e} of the trainer's")
+    print(f"held out, after: {held_out_reward():.2f}")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import tokenkeep.client
-from support.docs import example
 from support.histories import say
 from support.processes import eventually
 from tokenkeep.client import AsyncClient, ClientError
@@ -30,17 +29,6 @@ def test_the_names_are_kept_and_no_frontend_is_imported():
     assert " ".join(tokenkeep.client.__all__) == names
     program = "import sys, tokenkeep.client; print({'tokenkeep_frontend', 'safetensors', 'torch'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
-
-
-def test_the_manuals_example(keeping, scripted, chat, monkeypatch):
-    def run_agent(base_url, api_key):
-        chat(names["rollout"])
-        return 1
-
-    names = {"run_agent": run_agent}
-    monkeypatch.setenv("TOKENKEEP_TRAINER_KEY", key_of(keeping))
-    exec(example("client.md").replace("http://127.0.0.1:8000", keeping.url), names)
-    assert names["batch"]["reward"].tolist() == [1]
 
 
 def test_a_sample_has_its_episodes_facts(client, chat, scripted, keeping):

@@ -2,13 +2,12 @@
 
 import os
 import subprocess
-import sys
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from support.docs import ROOT
+from support.docs import as_typed, live_blocks
 from support.processes import HELLO, serving
 from tokenkeep.client import Client
 from tokenkeep_frontend.settings import DEFAULT_MODEL
@@ -26,9 +25,13 @@ def forward_pass(model_path, sample):
 
 
 def test_trl_trains_and_the_server_follows(tmp_path):
-    variables = {"PYTHONPATH": f"{os.environ['TOKENKEEP_LIVE_HOME']}/trainers", "TOKENKEEP_TRAINER_KEY": "t"}
-    with serving("--episodes", tmp_path / "store", "--trainer-key", "t") as server, Client(server.url, "t") as client:
-        command = [sys.executable, ROOT / "docs/examples/trl_grpo.py", server.url]
+    variables = {"PYTHONPATH": f"{os.environ['TOKENKEEP_LIVE_HOME']}/trainers"}
+    (lines,) = live_blocks("reference/frameworks.md", "TRL")
+    with (
+        serving("--episodes", tmp_path / "episodes.db") as server,
+        Client(server.url, server.key_file.read_text()) as client,
+    ):
+        command = as_typed(lines, server.url)
         result = subprocess.run(
             command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True, check=False, timeout=900
         )

@@ -15,9 +15,10 @@ from transformers import AutoModelForCausalLM
 
 from live.conftest import INCREMENTAL, sglang, sglang_process, tell
 from support import models
-from support.docs import run_example
+from support.docs import blocks
 from support.extras import ALL_EXTRAS, decode_experts, extras_of
 from support.processes import HELLO, serving
+from tokenkeep.client import Client
 
 LENGTH = 12
 GREEDY = {"temperature": 0, "max_tokens": LENGTH, "ignore_eos": True, "return_token_ids": True}
@@ -205,11 +206,16 @@ def test_an_episodes_experts_are_those_of_an_independent_forward_pass(front, net
 
 
 def test_the_documented_examples_run(front):
-    names = {}
-    for section in "## Routing replay", "## A teacher's scores":
-        run_example(front, "training.md", section, names)
+    def run_agent(base_url, api_key):
+        body, headers = {"messages": HELLO, "max_tokens": 20}, {"authorization": f"Bearer {api_key}"}
+        front.http.post(f"{base_url}/chat/completions", json=body, headers=headers).raise_for_status()
+
+    with Client(front.url, front.key_file.read_text()) as client:
+        names = {"client": client, "run_agent": run_agent}
+        for block in blocks("reference/client.md", "Routing replay", "A teacher's scores"):
+            exec(block.text.replace("http://127.0.0.1:8000", front.url), names)
     assert names["experts"].shape == (len(names["ids"]), 2, 2)
-    assert len(names["teacher"]) == names["sample"].loss_mask.sum() > 0
+    assert len(names["scores"]) == names["sample"].loss_mask.sum() > 0
 
 
 def test_an_engine_without_the_flag_is_named(moe_folder):

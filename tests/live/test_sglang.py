@@ -13,7 +13,7 @@ from openai.resources.chat import Completions
 from transformers import AutoTokenizer
 
 from live.conftest import tell
-from support.docs import example
+from support.docs import blocks
 from support.models import TOOLS, VOCAB_SIZE
 from support.processes import HELLO, KEEP_ALL, add_up, run, scores, serving
 from tokenkeep_frontend.model.grammars import rules
@@ -143,8 +143,8 @@ def test_the_documented_tool_loop_extends_its_prompts_exactly(tiny, brief, tmp_p
         return replies[-1]
 
     monkeypatch.setattr(Completions, "create", watched)
-    source = example("training.md", "Carrying the tokens yourself")
-    (program := tmp_path / "loop.py").write_text(source.replace("http://127.0.0.1:8000", tiny.url))
+    (loop,) = blocks("reference/weights.md", "Carrying the tokens yourself")
+    (program := tmp_path / "loop.py").write_text(loop.text.replace("http://127.0.0.1:8000", tiny.url))
     result = runpy.run_path(str(program))
 
     assert len(replies) == 3

@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from support import models
-from support.docs import run_example
 from support.extras import extras_of
 from support.models import TOOLS
 from support.processes import HELLO, KEEP_ALL, add_up, serving
@@ -69,16 +68,6 @@ def test_an_episodes_sample_matches_an_independent_forward_pass(local, forward):
     assert [sample["logprobs"][at] for at in trained] == pytest.approx(
         [rows[at - 1, ids[at]].item() for at in trained], abs=1e-4
     )
-
-
-def test_the_documented_episode_runs(local):
-    run_example(local, "training.md", "An episode", names := {})
-    assert len(names["sample"].turns) == 2
-
-
-def test_the_readmes_episode_runs(local):
-    run_example(local, "../README.md", "To train an agent", names := {})
-    assert 0 < names["samples"][0].loss_mask.sum() <= 20
 
 
 @pytest.mark.parametrize("length", [1, 256, 257, 600])

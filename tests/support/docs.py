@@ -85,6 +85,12 @@ def live_blocks(page, *headings):
     return texts
 
 
+def as_typed(lines, url):
+    """The command that runs a live block's lines from any folder, in this environment and against this server."""
+    lines = lines.replace(".venv/bin", str(Path(sys.executable).parent)).replace(" docs/", f" {ROOT}/docs/")
+    return ["bash", "-euc", lines.replace("http://127.0.0.1:8000", url)]
+
+
 def fits_text(shown, real):
     pieces = [re.escape(" ".join(piece.split())) for piece in shown.split("...")]
     return re.fullmatch(".*".join(pieces), " ".join(real.split())) is not None
@@ -230,7 +236,8 @@ class Reader(ExitStack):
         if isinstance(self._output, Script):
             return self._output
         ids, limit = self.tokens(self._output + self.eos), request["sampling_params"]["max_new_tokens"]
-        return Script(ids[:limit], "stop" if ids[:limit] == ids else "length")
+        end = "stop" if ids[:limit] == ids else "length"
+        return Script(ids[:limit], end, version=self.engine.version or Script.version)
 
 
 def example(page, after=""):
