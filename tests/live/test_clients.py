@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -11,7 +12,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from live.conftest import without_admin_key
+from support.docs import live_blocks
 from support.engine import Script, logprob
+from support.harnesses import python_lines
 from support.models import TOOLS
 from support.processes import (
     HELLO,
@@ -34,17 +37,11 @@ def local():
 @pytest.mark.parametrize(("server_name", "tokenizer"), [("smol", "huggingface"), ("local", "remote")])
 def test_lm_evals_log_likelihoods_match_a_forward_pass(request, client_program, tmp_path, server_name, tokenizer):
     url = request.getfixturevalue(server_name).url
-    settings = f"model={DEFAULT_MODEL},base_url={url}/v1/completions,tokenizer_backend={tokenizer}"
-    command = [
-        client_program("lm-eval", "lm_eval"),
-        "--model",
-        "local-completions",
-        "--model_args",
-        settings,
-        "--batch_size",
-        "2",
-    ]
-    command += ["--tasks", "capitals", "--include_path", ".", "--log_samples", "--output_path", tmp_path]
+    (line,) = live_blocks("reference/harnesses.md", "lm-eval")
+    line = line.replace("\\\n", "").replace("http://127.0.0.1:8000", url).replace("=remote", f"={tokenizer}")
+    program, *arguments = shlex.split(line.replace("TASK", "capitals").replace("NAME", DEFAULT_MODEL))
+    command = [client_program("lm-eval", program), *arguments, "--batch_size", "2"]
+    command += ["--include_path", ".", "--log_samples", "--output_path", tmp_path]
     result = subprocess.run(command, cwd=Path(__file__).parent / "task", capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr[-3000:]
 
@@ -68,17 +65,10 @@ def test_litellm_delivers_every_logprob_of_a_streamed_call(client_program, serve
         '<think>\nhm\n</think>\n\n<tool_call>\n{"name": "run", "arguments": {"cmd": "ls"}}\n</tool_call><|im_end|>'
     )
     engine.play(Script(ids, step=step, pause=0.01))
-    route = {
-        "model_name": "kept",
-        "litellm_params": {"model": "openai/scripted", "api_base": f"{server.url}/v1", "api_key": "none"},
-    }
-    (config := tmp_path / "litellm.yaml").write_text(
-        json.dumps({"model_list": [route], "general_settings": {"master_key": "sk-" + os.urandom(16).hex()}})
-    )
-    key, url = (
-        json.loads(config.read_text())["general_settings"]["master_key"],
-        f"http://127.0.0.1:{(port := free_port())}",
-    )
+    (routes,) = live_blocks("reference/harnesses.md", "LiteLLM")
+    key, port, config = "sk-" + os.urandom(16).hex(), free_port(), tmp_path / "litellm.yaml"
+    config.write_text(routes.replace("http://127.0.0.1:8000", server.url) + f"general_settings:\n  master_key: {key}\n")
+    url = f"http://127.0.0.1:{port}"
     command = [client_program("litellm", "litellm"), "--config", config, "--host", "127.0.0.1", "--port", port]
     with background(command, env=os.environ | {"LITELLM_LOCAL_MODEL_COST_MAP": "True"}) as proxy:
         wait_until_up(proxy, lambda: status_of(f"{url}/health/liveliness") == 200)
@@ -99,3 +89,16 @@ def test_litellm_delivers_every_logprob_of_a_streamed_call(client_program, serve
         call["function"].get("arguments", "") for choice in choices for call in choice["delta"].get("tool_calls") or []
     ]
     assert "".join(parts) == '{"cmd": "ls"}'
+
+
+def test_the_agents_sdk_as_the_manual_sets_it_up(server, engine, tokens, tmp_path):
+    engine.play(Script(tokens("tea<|im_end|>")))
+    (program,) = live_blocks("reference/harnesses.md", "OpenAI Agents SDK")
+    program += "print(agents.Runner.run_sync(agent, 'Hello').final_output)"
+    assert python_lines(program, server.url, tmp_path) == ["tea"]
+
+
+def test_langchain_as_the_manual_sets_it_up(server, engine, tokens, tmp_path):
+    engine.play(Script(tokens("tea<|im_end|>")))
+    (program,) = live_blocks("reference/harnesses.md", "LangChain")
+    assert python_lines(program + "print(model.invoke('Hello').text)", server.url, tmp_path) == ["tea"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from support.collecting import rows_in
-from support.docs import example
+from support.docs import live_blocks
 from support.processes import run
 from tokenkeep_frontend.settings import DEFAULT_MODEL
 
@@ -67,8 +68,8 @@ def supervised(rows):
 
 
 def trained_by_trl(python, folder):
-    script = example("reference/datasets.md", "### TRL").replace("Qwen/Qwen3-8B", DEFAULT_MODEL)
-    script = script.replace("data/ultrachat_200k-train_sft", str(folder))
+    (script,) = live_blocks("reference/datasets.md", "TRL")
+    script = script.replace("Qwen/Qwen3-8B", DEFAULT_MODEL).replace("data/ultrachat_200k-train_sft", str(folder))
     script = script.replace("max_length=", "use_cpu=True, bf16=False, max_length=").replace("trainer.train()", "")
     script += (
         "print([row[row != -100].tolist() for batch in trainer.get_train_dataloader() for row in batch['labels']])"
@@ -88,8 +89,9 @@ def test_trl_trains_only_what_an_episode_sampled(python, tmp_path):
     assert trained_by_trl(python, tmp_path / "rows") == supervised(samples)
 
 
-def test_speculators(python, dataset, sampled):
-    python("-m", "speculators", "prepare-data", "--model", DEFAULT_MODEL, "--data", dataset, "--output", "prepared")
+def test_speculators(python, sampled):
+    (command,) = live_blocks("reference/datasets.md", "speculators")
+    python("-m", *shlex.split(command.replace("Qwen/Qwen3-8B", DEFAULT_MODEL)))
     script = "import datasets, json; print(json.dumps(datasets.load_from_disk('prepared').to_list()))"
     assert supervised(json.loads(python("-c", script))) == sampled
 

@@ -9,7 +9,7 @@ import threading
 from contextlib import contextmanager
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from .docs import ROOT, live_blocks
 
 
 @contextmanager
@@ -70,9 +70,15 @@ def python_harness(name, mode, base, questions, home):
     return _output([python, ROOT / f"tests/live/harnesses/{name}.py", base, mode, *questions], home)
 
 
+def python_lines(program, base, home):
+    """What a program prints that begins with an SDK's lines from the manual."""
+    python = Path(os.environ["TOKENKEEP_LIVE_HOME"], "harnesses/bin/python")
+    return _output([python, "-c", program.replace("http://127.0.0.1:8000", base)], home)
+
+
 def mini_swe_agent(base, questions, home):
     """Its command from the manual. It takes a later question when it wants to finish."""
-    command = re.search(r"```sh\n([^`]*mini [^`]*)```", (ROOT / "docs/reference/harnesses.md").read_text())[1]
+    (command,) = live_blocks("reference/harnesses.md", "mini-swe-agent")
     path = f"{Path(os.environ['TOKENKEEP_LIVE_HOME'], 'harnesses/bin')}:{os.environ['PATH']}"
     first, *later = questions
     command = command.replace("http://127.0.0.1:8000", base).replace("TASK", shlex.quote(first))
@@ -81,23 +87,30 @@ def mini_swe_agent(base, questions, home):
 
 
 def section(heading):
-    """Of docs/reference/harnesses.md."""
-    return re.search(
-        f"^## {heading}\n(.*?)(?=^## |\\Z)",
-        (ROOT / "docs/reference/harnesses.md").read_text(),
-        re.DOTALL | re.MULTILINE,
-    )[1]
+    """Of the manual's page on harnesses."""
+    page = (ROOT / "docs/reference/harnesses.md").read_text()
+    return re.search(f"^## {heading}\n(.*?)(?=^## |\\Z)", page, re.DOTALL | re.MULTILINE)[1]
+
+
+def files_in(lines):
+    """The text of each file that a section shows, by its path from the home folder."""
+    return dict(re.findall(r"In `~/(\S+)`:\n\n```\w+ live\n(.*?)```", lines, re.DOTALL))
+
+
+def program_in(lines):
+    """Its language and its text."""
+    return re.search(r"```(sh|python|js) live\n(.*?)```", lines, re.DOTALL).groups()
 
 
 def follow(lines, base, home):
     """Does what a section of the manual says: writes its files, and runs its program. Returns what that printed."""
     live = Path(os.environ["TOKENKEEP_LIVE_HOME"])
     lines = lines.replace("http://127.0.0.1:8000", base)
-    for name, text in re.findall(r"In `~/(\S+)`:\n\n```\w+\n(.*?)```", lines, re.DOTALL):
+    for name, text in files_in(lines).items():
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_text(text)
 
-    language, program = re.search(r"```(sh|python|js)\n(.*?)```", lines, re.DOTALL).groups()
+    language, program = program_in(lines)
     if language == "sh":
         command = ["bash", "-ec", program]
     elif language == "python":
