@@ -1,5 +1,6 @@
 """The lines through an episode's tree, each from a root to a leaf, and what the harness used each for."""
 
+from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -27,7 +28,8 @@ class Line(NamedTuple):
 
 def lines_of(outline: Outline) -> list[Line]:
     """In the order that their branches began."""
-    branches, discarded = outline.branches(), _discarded(outline)
+    siblings = _with_siblings(outline)
+    branches, discarded = siblings.branches(), _discarded(siblings, _used(outline))
     has_tools = any(position.tools != _NO_TOOLS for _, position, _ in outline.positions)
     lines: list[Line] = []
     through: dict[int | None, Line] = {}  # for each turn, the first line that has it, as if it ended there
@@ -41,7 +43,7 @@ def lines_of(outline: Outline) -> list[Line]:
             role = "discarded"
         elif has_tools and not before and position.tools == _NO_TOOLS:
             role = "side"
-        branch = branches[key]
+        branch = branches.get(key)
         if before and not branch:
             line = lines[before.number] = Line(before.number, key, role, agent, before.branch)
         else:
@@ -53,19 +55,27 @@ def lines_of(outline: Outline) -> list[Line]:
     return lines
 
 
-def _discarded(outline: Outline) -> set[int]:
+def _with_siblings(outline: Outline) -> Outline:
+    """Only the turns that share their parent with another. No other can start a branch or have been asked for again."""
+    children = Counter([position.parent for _, position, _ in outline.positions])
+    positions = [turn for turn in outline.positions if children[turn[1].parent] > 1]
+    return Outline(outline.episode, positions, outline.has_images, outline.errors)
+
+
+def _discarded(outline: Outline, used: set[int]) -> set[int]:
     """The turns that the harness did not go on from, where it asked for them again.
 
     After an empty reply, some harnesses add a nudge when they ask again, so the request need not be the same.
     """
-    used = _used(outline)
     settled = {(_place(position), position.asked) for key, position, _ in outline.positions if key in used}
     last_asked = {_place(position): position.asked for _, position, _ in outline.positions}
     discarded = set()
     for key, position, answered in outline.positions:
+        if key in used:
+            continue
         is_empty = answered == WholeReply(position.asked, "", ()).digest()
         was_nudged = is_empty and last_asked[_place(position)] != position.asked
-        if key not in used and (was_nudged or (_place(position), position.asked) in settled):
+        if was_nudged or (_place(position), position.asked) in settled:
             discarded.add(key)
     return discarded
 

@@ -30,6 +30,7 @@ from .records import (
     StoredTurn,
     Verdict,
 )
+from .summary import Summary
 from .tree import Nearest, Outline, Tree
 
 LEASE_SECONDS = 15
@@ -58,6 +59,9 @@ class Store(Protocol):
         """One only, so that turns wait briefly. Returns whether there was one."""
 
     def page(self, selection: Selection, limit: int | None = None) -> list[Episode]: ...
+
+    def summaries(self, after: int, limit: int) -> list[Summary]:
+        """Of the episodes whose keys come after this one, in the order of their keys."""
 
     def count_open(self) -> int: ...
 

@@ -30,8 +30,9 @@ from ..records import (
     Verdict,
 )
 from ..store import Store, already_answered, check_vocabulary, ended, fingerprint
+from ..summary import Summary
 from ..tree import Nearest, Outline, Tree
-from . import calls, episodes, errors, new_turns, trees
+from . import calls, episodes, errors, new_turns, summaries, trees
 from .database import Database, Rows, as_json, inserts, reporting_damage
 from .turns import Turns
 
@@ -73,6 +74,10 @@ class SqlStore(Store):
     def page(self, selection: Selection, limit: int | None = None) -> list[Episode]:
         (rows,) = self._database.read(episodes.listing(selection, limit))
         return list(map(episodes.decoded, rows))
+
+    @reporting_damage()
+    def summaries(self, after: int, limit: int) -> list[Summary]:
+        return summaries.page(self._database, after, limit)
 
     def count_open(self) -> int:
         return int(self._select("SELECT count(*) FROM episodes WHERE status = 'open'")[0][0])

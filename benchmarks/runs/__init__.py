@@ -1,0 +1,1 @@
+"""What `tokenkeep episodes` costs on a large store."""

@@ -1,0 +1,1 @@
+"""What `tokenkeep episodes` shows of a whole run."""

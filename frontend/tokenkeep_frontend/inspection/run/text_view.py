@@ -1,0 +1,33 @@
+"""A run in the terminal."""
+
+import textwrap
+from collections.abc import Iterator
+
+from .listing import HEADINGS
+from .overview import Fact
+from .view import View
+
+_WIDTH = 100
+_SIDES = "<<>>>>>"
+
+
+def as_text(view: View) -> str:
+    if not view.facts:
+        return view.caption
+    lines = [view.title, *map(_fact, view.facts)]
+    if view.rows:
+        lines += ["", view.caption, *_table(view)]
+    return "\n".join(lines)
+
+
+def _fact(fact: Fact) -> str:
+    start = f"{'!' if fact.needs_a_look else ' '} {fact.topic:<10}"
+    return textwrap.fill(fact.text, _WIDTH, initial_indent=start, subsequent_indent=" " * len(start))
+
+
+def _table(view: View) -> Iterator[str]:
+    rows = [[*HEADINGS, view.note_heading], *([*row.cells(), row.note] for row in view.rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for *cells, note in rows:
+        padded = [f"{cell:{side}{width}}" for cell, side, width in zip(cells, _SIDES, widths, strict=False)]
+        yield "  ".join(["", *padded, note]).rstrip()

@@ -1,0 +1,32 @@
+"""What the terminal and the page both show."""
+
+from typing import NamedTuple
+
+from .entries import Entry, Run
+from .listing import Row, listed, worst
+from .overview import Fact, overview
+from .words import plural
+
+
+class View(NamedTuple):
+    title: str
+    facts: list[Fact]
+    caption: str
+    """Of the list."""
+    note_heading: str
+    rows: list[Row]
+
+
+def view_of(run: Run, matching: list[Entry], store_name: str, *, shows_worst: bool, limit: int) -> View:
+    title = f"{plural(len(run.entries), 'episode')} in {store_name}"
+    if len(matching) < len(run.entries):
+        title = f"{len(matching):,} of {title}"
+    if not matching:
+        return View(title, [], "No episode matches." if run.entries else "There are no episodes yet.", "", [])
+    facts = overview(matching, run.versions)
+    if shows_worst:
+        return View(title, facts, "The worst episodes", "why", worst(matching, limit))
+    caption = plural(len(matching), "episode")
+    if limit < len(matching):
+        caption = f"The first {limit:,} of {caption} (--limit shows more)"
+    return View(title, facts, caption, "notes", listed(matching[:limit]))
