@@ -13,8 +13,12 @@ COLOURS = {"content": "green", "reasoning": "blue", "tool_call": "magenta", "mar
 _MOST_IDS = 200
 
 
+def plain_console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
 def show(report: ReplyReport) -> None:
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = plain_console()
     console.print(printable(title(report)), style="bold")
     console.print("\nFields that came", style="bold")
     for name, count in report.fields.items():

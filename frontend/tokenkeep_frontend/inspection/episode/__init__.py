@@ -1,0 +1,1 @@
+"""The view of one episode: its samples, why each one branched, and its turns."""
