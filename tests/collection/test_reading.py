@@ -2,6 +2,7 @@ import bz2
 import gzip
 import json
 import lzma
+import os
 import sys
 
 import datasets
@@ -9,8 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from support.collecting import rows_of, source_of, write
+from support.collecting import ANSWER, rows_in, rows_of, source_of, write
+from support.engine import Script
 from support.frontend import CommandError
+from support.processes import run
 from tokenkeep_frontend.collection.reading.inputs import Input
 
 ROWS = [{"id": "007", "prompt": 'é, "one"\ntwo'}, {"id": "8", "prompt": "NA"}]
@@ -134,6 +137,18 @@ def repository(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("suffix", "count"), [("", 1), (":test", 2), (":default:test", 2)])
 def test_a_hub_name_with_its_split(repository, most, suffix, count):
     assert rows_of(f"hf:{repository}{suffix}", most) == ROWS[:count]
+
+
+@pytest.mark.parametrize("flags", [[], ["--limit", 5]], ids=["downloaded", "streamed"])
+def test_the_command_reads_the_hub_without_loading_pytorch(repository, engine, tokens, tmp_path, flags):
+    engine.play(Script(tokens(ANSWER)))
+    settings = {"HF_DATASETS_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1", "PYTHONPROFILEIMPORTTIME": "1"}
+    flags = ["--backend", engine.url, "--out", tmp_path / "data", *flags]
+    done = run("collect", f"hf:{repository}", *flags, env=os.environ | settings)
+    assert done.returncode == 0, done.stderr[-500:]
+    assert [row["content"] for row in rows_in(tmp_path / "data/repository-train")] == ["tea"]
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "datasets.load" in imported and "torch.nn" not in imported
 
 
 def test_an_unknown_split_lists_the_known(repository):

@@ -12,6 +12,7 @@ import msgspec
 
 from ...errors import ApiError, CommandError
 from ...files import without_nan
+from ...model.imports import torch_unlisted
 from .records import Record, decode_row, ending, from_extra, open_bytes, open_text, open_utf8
 
 _LIST_THEN_ROW = re.compile(rb"\s*\[[^\n]*\][ \t\r]*\n\s*[^\s,\]}]")
@@ -103,10 +104,11 @@ def hub_records(given: str, *, streaming: bool) -> Iterator[Record]:
     name, subset, split = hub_parts(given)
     datasets = from_extra("datasets", given)
     try:
-        loaded = datasets.load_dataset(name, subset, split=split, streaming=streaming)
-        rows = loaded if streaming else loaded.to_iterable_dataset()
-        for number, row in enumerate(rows.decode(False) if rows.features else rows, 1):
-            yield _table_record(row, number)
+        with torch_unlisted():
+            loaded = datasets.load_dataset(name, subset, split=split, streaming=streaming)
+            rows = loaded if streaming else loaded.to_iterable_dataset()
+            for number, row in enumerate(rows.decode(False) if rows.features else rows, 1):
+                yield _table_record(row, number)
     except Exception as error:  # its errors, and those of the libraries under it, have no other base in common
         raise CommandError(f"cannot load {given} (as {HUB_USAGE}): {error.__cause__ or error}") from None
 
