@@ -1,4 +1,4 @@
-"""`tokenkeep episodes`, and `inspect` on a store."""
+"""`tokenkeep episodes`."""
 
 import json
 import re
@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.episodes import HELLO, answering, as_in_format_1
-from support.histories import say
+from support.episodes import as_in_format_1
 from support.processes import run
 
 DATA = Path(__file__).parents[1] / "data/episodes"
@@ -67,33 +66,3 @@ def test_no_output_replaces_the_store(path, command):
 
 def test_a_missing_store_is_not_made(tmp_path):
     assert "does not exist" in run("episodes", tmp_path / "store").stderr and list(tmp_path.iterdir()) == []
-
-
-def test_inspect_marks_the_trained_lines_and_no_others(path):
-    lines = run("inspect", path, "--episode", "rewarded").stdout.splitlines()
-    marked = [line.removeprefix("  ┃ ") for line in lines if line.startswith("  ┃")]
-    assert (
-        "Done 🍵<|im_end|>" in marked
-        and marked.count("I  need it") == 1
-        and not any("Hello" in each for each in marked)
-    )
-    assert any("resampled at message 3" in line for line in lines)
-
-
-def test_inspect_prints_what_the_route_answers(path):
-    assert as_in_format_1(json.loads(run("inspect", path, "--episode", "open", "--json").stdout)) == EPISODES["open"]
-
-
-@pytest.mark.parametrize(("flags", "words"), [([], "--episode ID"), (["--episode", "other"], "no episode other")])
-def test_inspect_needs_an_episode_that_exists(path, flags, words):
-    result = run("inspect", path, *flags)
-    assert result.returncode == 2 and words in result.stderr
-
-
-def test_text_stays_text_in_the_terminal_and_on_the_page(rollout, store, tmp_path):
-    rollout.sample([*HELLO, say("user", "<script>a</script>\x1b[2J")], answering("<img src=x>\x1b[2J [red]"))
-    shown = run("inspect", store, "--episode", rollout.id, "--html", tmp_path / "page.html").stdout
-    page = (tmp_path / "page.html").read_text()
-    assert "\x1b" not in shown + page and shown.count("\\x1b[2J") == 2 and "[red]" in shown
-    assert "<script" not in page and "<img" not in page
-    assert page.count('title="ID ') == len(rollout.generations[0][1])

@@ -10,10 +10,15 @@ from tokenizers import Tokenizer
 
 from live.conftest import GRANITE
 from support import models
+from support.browser import chromium, screens, visit
+from support.episode_page import check_page
 from support.episodes import answering
 from support.harness_episode import NEXT, calling, episode_in, warnings_of
 from support.harnesses import follow, section
+from support.processes import run
 from support.vision import png
+
+__all__ = ["chromium", "visit"]
 
 more = pytest.mark.more_harnesses
 SUM = "echo $((6 * 7))th"
@@ -205,7 +210,7 @@ def test_aider_branches_at_every_turn(episode, menu):
     assert episode.samples[1]["branch"]["reason"] == "history_changed"
 
 
-def test_claude_code_does_forty_turns_in_one_sample(episode):
+def test_claude_code_does_forty_turns_in_one_sample(episode, tmp_path, visit):
     shelves = [episode.project / f"shelf_{number}.py" for number in range(12)]
     chart = episode.project / "chart.png"
     chart.write_bytes(png(64))
@@ -238,13 +243,21 @@ def test_claude_code_does_forty_turns_in_one_sample(episode):
     assert "List all cron jobs" in after and "List all cron jobs" not in before
     assert "Twelve shelves." in after
 
+    shown = run("inspect", tmp_path / "episodes.db", "--episode", "sh", "--html", tmp_path / "page.html").stdout
+    assert shown.count("The harness rewrote the call") == warnings_of(main).count("call_rewritten") == 24
+    assert "Why sample 1 branched" in shown and "Another agent sent this request." in shown
+    for scheme in "light", "dark":
+        page = visit(tmp_path / "page.html", scheme)
+        check_page(page, turns=44)
+        assert screens(page) < 40
+
 
 def with_its_setting(name):
     """A harness's lines, with what the manual adds to them for a short context."""
-    places = {"Codex": ("```toml\n", "{}\n"), "opencode": ('"any": {', "{}")}
+    places = {"Codex": ("```toml live\n", "{}\n"), "opencode": ('"any": {', "{}")}
     if name not in places:
         return section(name)
-    setting = re.search(rf"^\| {name} \|.*`(.+?)`", section("A short context"), re.MULTILINE)[1]
+    setting = re.search(rf"^- {name} .*`(.+?)`", section("A short context"), re.MULTILINE)[1]
     after, form = places[name]
     return section(name).replace(after, after + form.format(setting))
 
