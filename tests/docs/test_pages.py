@@ -23,14 +23,26 @@ def anchors(path):
     return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+def leads_somewhere(path, anchor):
+    return path.exists() and (not anchor or anchor in anchors(path))
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links(page):
     source, broken = DOCS / page, []
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(source)):
         target = source.parent / path if path else source
-        if not target.exists() or (anchor and anchor not in anchors(target)):
+        if not leads_somewhere(target, anchor):
             broken.append(f"{path}#{anchor}")
     assert broken == []
+
+
+def test_the_pages_that_the_source_names():
+    folders = "frontend", "postprocess", "benchmarks", "tests"
+    source = "\n".join(path.read_text() for folder in folders for path in (ROOT / folder).rglob("*.py"))
+    named = set(re.findall(r"\b(docs/[\w/-]+\.md)#?([\w-]*)", source))
+    assert named
+    assert [(path, anchor) for path, anchor in named if not leads_somewhere(ROOT / path, anchor)] == []
 
 
 @cache

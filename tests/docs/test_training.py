@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -33,12 +35,20 @@ def test_the_readmes_commands_are_those_that_ci_and_the_guides_live_test_run():
 
 def test_the_guide(reader):
     serve_with_key(reader)
-    reader.model_writes("OK.", "It is tulip.")
+    reader.model_writes("OK.", "tulip")
     reader.follow("guides/train.md", "Put in your own harness")
-    reader.stand_ins["ep~3f9c"] = reader.printed[:7]
-    reader.follow("guides/train.md", "See whether the run is healthy", "See why an episode branched", "Go on to SGLang")
-    (episode,) = reader.server.http.get("/episodes").json()["data"]
-    assert episode["reward"] == 1
+    reader.stand_ins["ep~5df3"] = reader.printed[:7]
+    reader.follow("guides/train.md", "See whether the run is healthy")
+    assert "mean 1," in reader.printed and "1 history_changed" in reader.printed
+    reader.follow("guides/train.md", "See why an episode branched")
+    assert "┃ tulip" in reader.printed
+
+    harness = reader.folder / "harness.py"
+    harness.write_text(harness.read_text().replace(" This is step {step}.", ""))
+    assert subprocess.check_output([sys.executable, "play.py"], text=True).endswith(" has 1 samples\n")
+
+    reader.follow("guides/train.md", "Go on to SGLang")
+    assert reader.server.choice()["message"]["content"] == "tulip"
 
 
 def test_episodes(reader):

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from live.conftest import sglang
 from support import models
-from support.docs import ROOT, as_typed, blocks, live_blocks
+from support.docs import ROOT, Reader, as_typed, blocks, live_blocks
 from support.processes import background, free_port, serving, status_of, wait_until_up
 
 EXAMPLES = ROOT / "docs/examples"
@@ -44,7 +44,7 @@ def test_it_learns_on_a_server_of_its_own(tmp_path):
     assert_learns([sys.executable, EXAMPLES / "grpo.py"], tmp_path)
 
 
-def test_it_learns_as_the_guide_says(tmp_path):
+def test_it_learns_as_the_guide_says(engine, tokens, tmp_path, monkeypatch):
     """This environment stands in for the guide's install."""
     (install_and_serve,) = live_blocks("guides/train.md", "Start the server")
     url = f"http://127.0.0.1:{(port := free_port())}"
@@ -52,6 +52,15 @@ def test_it_learns_as_the_guide_says(tmp_path):
     with background(as_typed(serve, url), cwd=tmp_path) as server:
         wait_until_up(server, lambda: status_of(f"{url}/health") == 200)
         assert_learns(as_typed(TRAIN, url), tmp_path)
+        monkeypatch.setenv("TOKENKEEP_TRAINER_KEY", (tmp_path / "episodes.db.key").read_text().strip())
+        with Reader(tmp_path, engine, tokens) as reader:
+            reader.stand_ins["http://127.0.0.1:8000"] = url
+            reader.follow("guides/train.md", "Put in your own harness")
+            reader.stand_ins["ep~5df3"] = reader.printed.split()[0]
+            reader.follow("guides/train.md", "See whether the run is healthy")
+            (overview,) = live_blocks("guides/train.md", "See whether the run is healthy")
+            assert without_figures(overview) in without_figures(reader.printed)
+            reader.follow("guides/train.md", "See why an episode branched")
 
 
 def test_it_learns_on_sglang(tmp_path):

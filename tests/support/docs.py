@@ -238,13 +238,3 @@ class Reader(ExitStack):
         ids, limit = self.tokens(self._output + self.eos), request["sampling_params"]["max_new_tokens"]
         end = "stop" if ids[:limit] == ids else "length"
         return Script(ids[:limit], end, version=self.engine.version or Script.version)
-
-
-def example(page, after=""):
-    return re.search(after + r".*?```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
-
-
-def run_example(server, page, after, names):
-    """Against this server, in the folder of its store, which must be `episodes.db`."""
-    with chdir(server.key_file.parent):
-        exec(example(page, after).replace("http://127.0.0.1:8000", server.url), names)
