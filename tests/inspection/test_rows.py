@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -101,3 +103,17 @@ def test_an_episodes_rows(tmp_path, name):
         tops = [row["top_token_ids"][p] if row.get("top_token_ids") else [] for p in trained]
         assert [[other.id for other in token.alternatives] for token in tokens] == tops
         assert shown.findings == [] and "unknown" not in {token.part for token in tokens}
+
+
+def test_a_row_is_shown_without_the_imports_that_are_slow():
+    program = """
+import sys
+from tokenkeep_frontend.commands.inspect import inspect
+try:
+    inspect(sys.argv[1])
+finally:
+    print(*sys.modules)
+"""
+    result = subprocess.run([sys.executable, "-c", program, COLLECTED], capture_output=True, text=True, check=False)
+    assert "No findings." in result.stdout
+    assert {"asyncio", "httpx", "jinja2", "numpy", "sqlite3", "transformers"} & {*result.stdout.split()} == set()

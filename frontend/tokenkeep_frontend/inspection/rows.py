@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
-import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
-from ..core.sample import Sample, SampleTurn, shifted
 from ..errors import CommandError, or_fail
 from . import wire
 from .received import Received
@@ -86,8 +85,7 @@ def read_row(document: dict[str, Any], source: str) -> Received:
         row = msgspec.convert(document, _Row)
         notes = msgspec.json.decode(row.tokenkeep, type=_Notes)
         calls = msgspec.json.decode(row.tool_calls, type=list[wire.ToolCall])
-        sample = _sample(row, notes)
-    choices = [_choice(index, turn) for index, turn in enumerate(sample.own)]
+        choices = _choices(row, notes)
     last = choices[-1]
     last.finish_reason = row.finish_reason or last.finish_reason
     if row.content is not None:
@@ -96,15 +94,15 @@ def read_row(document: dict[str, Any], source: str) -> Received:
     received = Received([document], streamed=False)
     received.sample_id = "" if row.sample_id is None else str(row.sample_id)
     received.role = " ".join(each for each in (row.role, row.agent) if each and isinstance(each, str)) or None
-    received.add(wire.Chunk(choices, wire.ChunkUsage(sample.trained_tokens())))
+    received.add(wire.Chunk(choices, wire.ChunkUsage(sum(row.loss_mask))))
     for choice in choices:
         received.choices[choice.index].has_message = choice.message is not None
     return received
 
 
-def _sample(row: _Row, notes: _Notes) -> Sample:
+def _choices(row: _Row, notes: _Notes) -> list[wire.ChunkChoice]:
     """The loss mask says what is trained, and the notes where one turn ends and the next begins."""
-    ids, mask = np.array(row.input_ids), row.loss_mask
+    ids, mask = row.input_ids, row.loss_mask
     if len(mask) != len(ids):
         raise ValueError(f"loss_mask has {len(mask)} values for {len(ids)} input_ids")
     if 1 not in mask:
@@ -113,23 +111,24 @@ def _sample(row: _Row, notes: _Notes) -> Sample:
     described = {turn.tokens[0]: turn for turn in notes.turns if turn.tokens}
     edges = [at for at in range(1, len(mask)) if mask[at] != mask[at - 1] or at in described]
     ranges = [(start, end) for start, end in pairwise([0, *edges, len(mask)]) if mask[start]]
-    sample, position, taken = Sample(), 0, 0
-    for start, end in ranges:
+    choices, position, taken = [], 0, 0
+    for index, (start, end) in enumerate(ranges):
         own, count = described.get(start, _TurnNotes()), end - start
         # Any values too many go to the last turn, to be found there.
         part = slice(taken, None if end == ranges[-1][1] else taken + count)
-        turn = SampleTurn(
-            given=ids[position:start],
-            sampled=ids[start:end],
-            columns={name: values[part] for name, values in columns.items()},
+        offset = start if row.output_ids is None else 0
+        spans = [replace(span, tokens=(span.tokens[0] - offset, span.tokens[1] - offset)) for span in own.spans or ()]
+        choice = wire.ChunkChoice(
+            index,
+            prompt_token_ids=ids[position:start],
+            token_ids=ids[start:end],
+            logprobs=_logprobs({name: values[part] for name, values in columns.items()}),
             finish_reason=own.finish_reason,
-            stop=own.stop,
-            spans=own.spans and shifted(own.spans, -start if row.output_ids is None else 0),
-            warnings=own.warnings,
+            tokenkeep=wire.TokenkeepObject(spans or None, own.stop, own.warnings),
         )
-        sample.own.append(turn)
+        choices.append(choice)
         position, taken = end, taken + count
-    return sample
+    return choices
 
 
 def _sampled_columns(row: _Row) -> dict[str, list[Any]]:
@@ -142,15 +141,11 @@ def _sampled_columns(row: _Row) -> dict[str, list[Any]]:
     return columns
 
 
-def _choice(index: int, turn: SampleTurn) -> wire.ChunkChoice:
-    entries = [wire.Entry(logprob=logprob) for logprob in turn.column("logprobs")]
-    for entry, ids, logprobs in zip(entries, turn.column("top_token_ids"), turn.column("top_logprobs"), strict=False):
+def _logprobs(columns: dict[str, list[Any]]) -> wire.Logprobs | None:
+    if "logprobs" not in columns:
+        return None
+    entries = [wire.Entry(logprob=logprob) for logprob in columns["logprobs"]]
+    alternatives = zip(entries, columns.get("top_token_ids", ()), columns.get("top_logprobs", ()), strict=False)
+    for entry, ids, logprobs in alternatives:
         entry.top_logprobs = [wire.Entry(None, token, logprob) for token, logprob in zip_longest(ids, logprobs)]
-    return wire.ChunkChoice(
-        index,
-        prompt_token_ids=turn.given.tolist(),
-        token_ids=turn.sampled.tolist(),
-        logprobs=wire.Logprobs(list(entries)) if "logprobs" in turn.columns else None,
-        finish_reason=turn.finish_reason,
-        tokenkeep=wire.TokenkeepObject(turn.spans or None, turn.stop, turn.warnings),
-    )
+    return wire.Logprobs(list(entries))
