@@ -67,15 +67,14 @@ class Past:
     def compare(self, turn: Turn) -> Comparison:
         """For a turn that starts a branch."""
         assert self._last
-        if not self._is_another_choice(turn):
-            for trait, same in reversed(list(_traits(turn))):
-                if trait in self._latest:
-                    stored, differs_at = self._latest[trait]
-                    return Comparison(turn, stored, same, differs_at, self._latest_child)
-            # No sibling has its tools or its first message. The conversation that was going on is what it left.
-            root = self._roots[self._last]
-            return Comparison(turn, root, 0, 0, self._latest_child)
-        return Comparison(turn, self._last, len(turn.position.history), len(turn.request.messages), {})
+        if self._is_another_choice(turn):
+            return Comparison(turn, self._last, len(turn.position.history), len(turn.request.messages), {})
+        for trait, same in reversed(list(_traits(turn))):
+            if trait in self._latest:
+                stored, differs_at = self._latest[trait]
+                return Comparison(turn, stored, same, differs_at, self._latest_child)
+        # No sibling has its tools or its first message. The conversation that was going on is what it left.
+        return Comparison(turn, self._roots[self._last], 0, 0, self._latest_child)
 
     def _is_another_choice(self, turn: Turn) -> bool:
         return self._last is not None and turn.request is self._last.request

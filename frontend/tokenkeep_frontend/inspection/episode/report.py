@@ -76,11 +76,11 @@ class SampleReport:
         return branch.reason if branch.reason == "tools_changed" else f"{branch.reason} at message {branch.message}"
 
     @property
-    def problems(self) -> str:
+    def problems(self) -> list[str]:
         """The warnings of its own turns, and how many of those the token limit cut."""
         counts = Counter(warning["code"] for turn in self.sample.own for warning in turn.warnings)
         counts += Counter("cut at the token limit" for turn in self.sample.own if turn.finish_reason == "length")
-        return ", ".join(f"{count} {name}" for name, count in counts.items())
+        return [f"{count} {name}" for name, count in counts.items()]
 
 
 @dataclass

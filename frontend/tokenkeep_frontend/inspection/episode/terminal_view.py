@@ -7,7 +7,6 @@ also tell trained text from given text where there is no colour.
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from rich.cells import cell_len
 from rich.text import Text
 
 from ...terminal import printable
@@ -32,9 +31,9 @@ def show_turn(report: TurnReport) -> None:
     lines = [_line(f"{turn.name.capitalize()}: {report.facts}", "bold"), *_notes(report)]
     if report.cause:
         lines += _difference(report.cause)
-    _print(
-        [*lines, *_runs([Run(turn.given)], _GIVEN), *_runs([run for runs in report.reply for run in runs], _TRAINED)]
-    )
+    lines += _runs([Run(turn.given)], _GIVEN)
+    lines += _runs([*report.reply.head, *report.reply.folded, *report.reply.tail], _TRAINED)
+    _print(lines)
 
 
 def _print(lines: Iterable[Text]) -> None:
@@ -68,8 +67,9 @@ def _tree(samples: list[SampleReport]) -> Iterator[Text]:
     rows = [["sample", "role", "turns", "tokens", "trained", "branch", "warnings"]]
     for each in samples:
         sizes = [f"{size:,}" for size in each.sizes]
-        rows.append([f"{each.indent}{each.sample.number}", printable(each.role), *sizes, each.branch, each.problems])
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+        problems = ", ".join(each.problems)
+        rows.append([f"{each.indent}{each.sample.number}", printable(each.role), *sizes, each.branch, problems])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for index, row in enumerate(rows):
         cells = [f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>><<", widths, strict=True)]
         yield _line("  ".join(cells).rstrip(), "" if index else "dim")
