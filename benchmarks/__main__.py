@@ -29,6 +29,7 @@ from .plot import plot
 from .prompts import options
 from .prompts import run as prompts
 from .replies import Incomplete
+from .runs import measuring as runs
 from .targets import targets
 from .workloads import DEFAULT_MODEL, model_folder
 
@@ -45,6 +46,7 @@ PARTS = {
     "experts": experts.measure,
     "fetching": fetching.measure,
     "bursts": bursts.measure,
+    "runs": runs.measure,
     "growth": growth.measure,
     "overheads": overheads.measure,
 }

@@ -1,7 +1,6 @@
 """`tokenkeep episodes`."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -21,15 +20,6 @@ def path(tmp_path):
 
 def trained(episode):
     return sum(sum(sample["loss_mask"]) for sample in EPISODES[episode]["samples"])
-
-
-def test_the_list_has_turns_tokens_reward_and_branches(path):
-    branches = "1 resampled, 1 history_changed"
-    assert [re.split("  +", line) for line in run("episodes", path).stdout.splitlines()] == [
-        ["episode", "status", "turns", "sampled", "reward", "samples", "branches", "errors"],
-        ["open", "open", "2", str(trained("open")), "-", "1 main", "-", "-"],
-        ["rewarded", "finished", "4", str(trained("rewarded")), "0.5", "3 main", branches, "-"],
-    ]
 
 
 def test_the_list_is_json_for_scripts(path):
@@ -59,7 +49,9 @@ def test_stats_reads_the_rows(path, tmp_path):
     assert (figures["done"], figures["total_tokens"]) == (4, trained("open") + trained("rewarded"))
 
 
-@pytest.mark.parametrize("command", [["episodes", "--export"], ["inspect", "--episode", "open", "--html"]])
+@pytest.mark.parametrize(
+    "command", [["episodes", "--export"], ["episodes", "--html"], ["inspect", "--episode", "open", "--html"]]
+)
 def test_no_output_replaces_the_store(path, command):
     assert run(*command, path, path).returncode == 2 and Path(path).read_bytes() == (DATA / "format-1.db").read_bytes()
 

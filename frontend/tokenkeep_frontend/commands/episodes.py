@@ -26,7 +26,7 @@ from ..inspection.run.words import plural
 from ..pacing.pieces import pieces_of
 from ..terminal import printable, printable_json
 
-_WORST_IN_TERMINAL, _WORST_ON_PAGE = 7, 21
+_WORST_IN_TERMINAL, _WORST_ON_PAGE = 6, 20
 _LISTED_IN_TERMINAL, _LISTED_ON_PAGE = 20, 100
 
 

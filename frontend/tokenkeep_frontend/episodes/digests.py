@@ -6,7 +6,7 @@ sample would still be on policy. Stores hold these digests, so a change here nee
 
 import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import msgspec
 import xxhash
@@ -15,8 +15,10 @@ from msgspec.structs import replace
 from ..core.cache import NO_CACHE, Cache
 from ..core.conversation import Conversation, Tools
 from ..core.messages import Assistant, Image, Message, ToolCall, ToolResult, calls_of, start_of_reply
-from ..model.model import Model
-from ..prompt.template import Template
+
+if TYPE_CHECKING:  # they are slow to import, and reading a store needs neither
+    from ..model.model import Model
+    from ..prompt.template import Template
 
 LAST_REASONING = 2
 """Its index among the tiebreakers."""
@@ -44,7 +46,7 @@ def digest_of_tools(tools: Tools, cache: Cache = NO_CACHE) -> bytes:
     return cache.get_or_make((digest_of_tools, tools.json), digest, lambda _: len(tools.json))
 
 
-def with_reasoning_apart(reply: Assistant, template: Template) -> Assistant:
+def with_reasoning_apart(reply: Assistant, template: "Template") -> Assistant:
     """A reply may have its reasoning in its text, and a harness may put it there or take it out."""
     parts = template.split(reply.text)
     return replace(reply, text=parts.answer, reasoning=parts.reasoning) if parts else reply
@@ -83,7 +85,7 @@ class History:
         self._results = 0
 
     @classmethod
-    def of(cls, model: Model, conversation: Conversation) -> "History":
+    def of(cls, model: "Model", conversation: Conversation) -> "History":
         """It goes on from the last turn's. The caller must not add to it."""
         earlier = model.cache.take_earlier("digests", conversation.messages)
         history: History = earlier.value.copy() if earlier else cls()

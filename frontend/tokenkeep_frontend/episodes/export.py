@@ -12,28 +12,28 @@ from .limits import limit_of
 from .records import Episode
 from .samples import samples_of
 from .store import Store
-from .tree import Outline, Tree
+from .tree import Tree
 
 FORMAT = 1
 
 
 def rows_of(store: Store, episodes: list[Episode]) -> Iterator[Encoded]:
     """Each is a line of JSON. An episode that is removed meanwhile is left out."""
-    outlines = filter(None, (store.outline(each.id) for each in episodes))
-    keys_by_episode = {outline.episode.key: _optional_keys(outline) for outline in outlines}
+    with_images = store.with_images()
+    keys_by_episode = {each.key: _optional_keys(each, has_images=each.key in with_images) for each in episodes}
     all_keys = sorted({key for keys in keys_by_episode.values() for key in keys})
     # `datasets` takes a column's type from the first rows, so those with nulls or empty lists go last.
-    ordered = sorted(episodes, key=lambda each: (each.reward is None, -len(keys_by_episode.get(each.key, ()))))
+    ordered = sorted(episodes, key=lambda each: (each.reward is None, -len(keys_by_episode[each.key])))
     for tree in filter(None, (store.tree(each.id) for each in ordered)):
         for sample in samples_of(tree):
             row = _row(tree, sample)
             yield encode_document(row | {key: [] for key in all_keys if key not in row}, after=b"\n")
 
 
-def _optional_keys(outline: Outline) -> list[str]:
-    columns = outline.episode.settings.columns
+def _optional_keys(episode: Episode, *, has_images: bool) -> list[str]:
+    columns = episode.settings.columns
     keys = [name for name, column in SAMPLE_COLUMNS.items() if getattr(columns, column.setting, False)]
-    return [*keys, "images", "image_tokens"] if outline.has_images else keys
+    return [*keys, "images", "image_tokens"] if has_images else keys
 
 
 def _row(tree: Tree, sample: Sample) -> dict[str, Any]:

@@ -31,7 +31,7 @@ from .records import (
     Verdict,
 )
 from .summary import Summary
-from .tree import Nearest, Outline, Tree
+from .tree import Nearest, Tree
 
 LEASE_SECONDS = 15
 """A call is in flight for so long after its worker's last heartbeat, since a dead worker cannot end it."""
@@ -65,7 +65,8 @@ class Store(Protocol):
 
     def count_open(self) -> int: ...
 
-    def outline(self, episode_id: str) -> Outline | None: ...
+    def with_images(self) -> set[int]:
+        """The keys of the episodes that have any."""
 
     def tree(self, episode_id: str) -> Tree | None: ...
 

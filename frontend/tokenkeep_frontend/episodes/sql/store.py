@@ -31,7 +31,7 @@ from ..records import (
 )
 from ..store import Store, already_answered, check_vocabulary, ended, fingerprint
 from ..summary import Summary
-from ..tree import Nearest, Outline, Tree
+from ..tree import Nearest, Tree
 from . import calls, episodes, errors, new_turns, summaries, trees
 from .database import Database, Rows, as_json, inserts, reporting_damage
 from .turns import Turns
@@ -82,9 +82,9 @@ class SqlStore(Store):
     def count_open(self) -> int:
         return int(self._select("SELECT count(*) FROM episodes WHERE status = 'open'")[0][0])
 
-    @reporting_damage()
-    def outline(self, episode_id: str) -> Outline | None:
-        return trees.outline(self._database, episode_id)
+    def with_images(self) -> set[int]:
+        query = "SELECT DISTINCT episode FROM turn_images CROSS JOIN turns WHERE turns.key = turn"
+        return {key for (key,) in self._select(query)}
 
     @reporting_damage()
     def tree(self, episode_id: str) -> Tree | None:

@@ -1,7 +1,8 @@
 """Reading the summaries of many episodes at once. A run has many turns, so little is done for each."""
 
-from collections import defaultdict
 from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from msgspec import Struct, json
@@ -16,13 +17,15 @@ from .turns import ID
 
 _PAGE = "WHERE key > :after ORDER BY key LIMIT :limit"
 _IN_PAGE = f"episode IN (SELECT key FROM episodes {_PAGE})"
+# Rollouts run side by side, so their turns are mixed in the file. Going by the prompts' keys reads each page once.
 # Neither database reads a long column to give its length.
 _TURNS = f"""
     SELECT prompts.episode, began, turns.key, parent, agent, position, digest, outcome,
         (length(added) + length(ids)) / {ID.itemsize}, sampling LIKE :constrained
-    FROM prompts CROSS JOIN turns WHERE prompts.{_IN_PAGE} AND prompt = prompts.key
+    FROM prompts CROSS JOIN turns
+    WHERE prompts.key IN (SELECT key FROM prompts WHERE {_IN_PAGE}) AND prompt = prompts.key
 """
-_ERRORS = f"SELECT episode, status, code, message, time FROM errors WHERE {_IN_PAGE} ORDER BY time"
+_ERRORS = f"SELECT episode, time, status, code, message FROM errors WHERE {_IN_PAGE}"
 
 
 class _Outcome(Struct, gc=False):
@@ -43,22 +46,21 @@ def page(database: Database, after: int, limit: int) -> list[Summary]:
     found, turn_rows, error_rows = database.read(*((query, values) for query in queries))
     turns, errors = _by_episode(turn_rows), _by_episode(error_rows)
     return [
-        _summary(episode, turns[episode.key], [Error(*row[1:]) for row in errors[episode.key]])
+        _summary(episode, turns.get(episode.key, []), errors.get(episode.key, []))
         for episode in map(episodes.decoded, found)
     ]
 
 
-def _by_episode(rows: Rows) -> defaultdict[int, Rows]:
-    grouped = defaultdict(list)
-    for row in rows:
-        grouped[row[0]].append(row)
-    return grouped
+def _by_episode(rows: Rows) -> dict[int, Rows]:
+    """A row begins with its episode and a time. They are sorted here, since a database would copy them to do so."""
+    return {episode: list(own) for episode, own in groupby(sorted(rows), itemgetter(0))}
 
 
-def _summary(episode: Episode, turns: Rows, errors: list[Error]) -> Summary:
+def _summary(episode: Episode, turns: Rows, error_rows: Rows) -> Summary:
+    errors = [Error(status, code, message, time) for _, time, status, code, message in error_rows]
     if not turns:
         return Summary(episode, [], [], errors, [], 0, {})
-    _, began, keys, parents, agents, positions, digests, texts, sizes, constrained = zip(*sorted(turns), strict=True)
+    _, began, keys, parents, agents, positions, digests, texts, sizes, constrained = zip(*turns, strict=True)
     if len(set(parents)) == len(keys) and not any(agents):  # no turn has a sibling, as in most episodes
         lines, lengths = [Line(0, keys[-1], "main", None, None)], [sum(sizes)]
     else:

@@ -19,10 +19,6 @@ _OUTLINE = (
 _TOKENS = turns.PROMPTS, turns.TURNS, arrays.OF_EPISODE, images.PLACES, images.FILES
 
 
-def outline(database: Database, episode_id: str) -> Outline | None:
-    return _outline(*_read(database, episode_id, *_OUTLINE))
-
-
 def tree(database: Database, episode_id: str) -> Tree | None:
     *of_outline, prompt_rows, turn_rows, array_rows, places, files = _read(database, episode_id, *_OUTLINE, *_TOKENS)
     outline = _outline(*of_outline)

@@ -102,7 +102,7 @@ def _summaries(store: Store) -> list[Summary]:
 
 
 def _first_used(summaries: list[Summary]) -> dict[str, float]:
-    """The time for each version, earliest first. Within an episode, the order is certain even if the times are equal."""
+    """The time for each version, earliest first. Equal times keep the order that they have in their episode."""
     earliest: dict[str, tuple[float, int]] = {}
     for summary in summaries:
         for place, (version, time) in enumerate(summary.versions.items()):

@@ -35,7 +35,7 @@ def overview(entries: list[Entry], versions: list[str]) -> list[Fact]:
         _groups(entries),
         _tokens(entries),
         _samples(entries),
-        _occurrences("Branches", entries, Entry.branches)._replace(needs_a_look=_many_repeat_their_history(entries)),
+        _occurrences("Branches", entries, Entry.branches)._replace(needs_a_look=_many_change_history(entries)),
         _occurrences("Cuts", entries, Entry.cuts),
         _occurrences("Warnings", entries, Entry.warnings),
         _occurrences("Errors", entries, Entry.errors),
@@ -76,7 +76,7 @@ def _trend(entries: list[Entry]) -> list[Fact]:
         return []
     ends = [len(rewards) * part // _TREND_PARTS for part in range(_TREND_PARTS + 1)]
     means = [f"{mean(rewards[start:end]) + 0.0:.3g}" for start, end in pairwise(ends)]
-    return [Fact("Trend", f"{' '.join(means)} (by tenths of the run)")]
+    return [Fact("Trend", f"{' '.join(means)} (mean reward in each tenth)")]
 
 
 def _named_rewards(entries: list[Entry]) -> list[Fact]:
@@ -90,7 +90,7 @@ def _named_rewards(entries: list[Entry]) -> list[Fact]:
     text = ", ".join(f"{name(key)} {number(mean(by_name[key]))}" for key in commonest)
     if len(by_name) > len(commonest):
         text += f", and {len(by_name) - len(commonest):,} more"
-    return [Fact("Named", f"mean {text}")]
+    return [Fact("By name", f"mean {text}")]
 
 
 def _groups(entries: list[Entry]) -> Fact:
@@ -135,7 +135,7 @@ def _occurrences(topic: str, entries: list[Entry], names_of: Callable[[Entry], l
     return Fact(topic, text, len(found) > _MANY * len(entries))
 
 
-def _many_repeat_their_history(entries: list[Entry]) -> bool:
+def _many_change_history(entries: list[Entry]) -> bool:
     """Titles, sub-agents and several choices are meant to branch. A main line whose past changes is not."""
     changed = {
         entry.episode.key

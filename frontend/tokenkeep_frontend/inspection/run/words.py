@@ -9,6 +9,7 @@ from ...terminal import printable
 
 _ISSUED_ID = re.compile("(ep~[0-9a-f]{10})[0-9a-f]{22}")
 _LONGEST_NAME = 40
+_MOST_NAMES = 6
 
 
 def plural(count: int, noun: str) -> str:
@@ -50,4 +51,8 @@ def short_id(episode_id: str) -> str:
 
 def counted(names: Iterable[str]) -> str:
     """As in "3 resampled, 1 tools_changed"."""
-    return ", ".join(f"{count:,} {name(each)}" for each, count in Counter(names).most_common())
+    counts = Counter(names).most_common()
+    parts = [f"{count:,} {name(each)}" for each, count in counts[:_MOST_NAMES]]
+    if others := sum(count for _, count in counts[_MOST_NAMES:]):
+        parts.append(plural(others, "other"))
+    return ", ".join(parts)

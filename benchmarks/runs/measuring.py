@@ -1,0 +1,63 @@
+"""The CPU that `tokenkeep episodes` takes from its start to its exit, on SQLite and on PostgreSQL."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from .. import postgres
+from ..bench import Bench
+from ..environments import variables
+from ..replies import Incomplete
+from .filling import fill
+
+TABLE = "A run"
+
+
+def measure(bench: Bench) -> None:
+    count = 400 if bench.quick else 10_000
+    bench.results.note(TABLE, "An episode has 8 turns and 3,600 tokens on average, and one in five branches.")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        _measure_store(bench, "SQLite", str(folder / "small.db"), 10, folder)
+        _measure_store(bench, "SQLite", str(folder / "large.db"), count, folder)
+        if not postgres.is_installed():
+            bench.results.note(TABLE, "PostgreSQL is not installed.")
+            return
+        bench.results.note(TABLE, "The CPU of PostgreSQL's server is not counted.")
+        with postgres.Postgres(fsync="off") as server:
+            _measure_store(bench, "PostgreSQL", server.new_database(), count, folder)
+
+
+def _measure_store(bench: Bench, kind: str, store: str, count: int, folder: Path) -> None:
+    fill(store, count)
+    page, rows = str(folder / "run.html"), str(folder / "rows.jsonl")
+    # The flags, a text with how often the output must hold it, and the repeats.
+    commands = {
+        "overview": ([], f"{count:,} episodes in", 1, 5),
+        "`--json`": (["--json"], "\n", count, 5),
+        "`--html`": (["--html", page], "Wrote", 1, 5),
+        "`--export` of one group": (["--export", rows, "--group", "task-0"], "Episodes: 8,", 1, 3),
+        "`--export`": (["--export", rows], f"Episodes: {count:,},", 1, 1),
+    }
+    for name, (flags, text, times, repeats) in commands.items():
+        row = f"{count:,} episodes in {kind}: {name}"
+        for _ in bench.repeats(repeats):
+            seconds, output = _run(store, *flags)
+            if output.count(text) != times:
+                raise Incomplete(f"{row} printed {output[:200]!r}")
+            bench.results.add(TABLE, row, "ms of CPU", seconds * 1e3)
+        if flags[1:]:
+            bench.results.add(TABLE, row, "MB written", Path(flags[1]).stat().st_size / 1e6)
+
+
+def _run(*arguments: str) -> tuple[float, str]:
+    """The seconds of CPU, and the output."""
+    command = [sys.executable, "-m", "tokenkeep_frontend", "episodes", *arguments]
+    before = os.times()
+    result = subprocess.run(command, env=variables(), capture_output=True, encoding="utf-8", check=False)
+    after = os.times()
+    if result.returncode:
+        raise Incomplete(f"`episodes` exited with {result.returncode}: {result.stderr[-2000:]}")
+    return after.children_user + after.children_system - before.children_user - before.children_system, result.stdout
