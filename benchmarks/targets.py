@@ -10,6 +10,7 @@ from . import duel, fetching, holding, large, library, overheads, real_engine, s
 from .prompts import rows as prompts
 from .prompts.contenders import PEERS
 from .results import Results
+from .runs import measuring as runs
 
 
 class Target(Struct, frozen=True):
@@ -72,6 +73,7 @@ def targets(results: Results, length: int) -> list[Target]:
         Target("Memory of a worker, caches full", resident, "under", 600, " MB"),
         Target("Memory for each token held, at worst", max(held, default=None), "under", 100, " bytes"),
         *(Target(f"Fetching and padding with {way}", fetched(way), "under", 2) for way in fetching.WAYS),
+        Target(f"CPU for {runs.OVERVIEW}", results.median(runs.TABLE, runs.OVERVIEW, runs.CPU), "under", 1000, " ms"),
     ]
 
 

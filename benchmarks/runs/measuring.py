@@ -13,6 +13,8 @@ from ..replies import Incomplete
 from .filling import fill
 
 TABLE = "A run"
+CPU = "ms of CPU"
+OVERVIEW = "10,000 episodes in SQLite: overview"
 
 
 def measure(bench: Bench) -> None:
@@ -47,7 +49,7 @@ def _measure_store(bench: Bench, kind: str, store: str, count: int, folder: Path
             seconds, output = _run(store, *flags)
             if output.count(text) != times:
                 raise Incomplete(f"{row} printed {output[:200]!r}")
-            bench.results.add(TABLE, row, "ms of CPU", seconds * 1e3)
+            bench.results.add(TABLE, row, CPU, seconds * 1e3)
         if flags[1:]:
             bench.results.add(TABLE, row, "MB written", Path(flags[1]).stat().st_size / 1e6)
 

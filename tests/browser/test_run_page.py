@@ -89,6 +89,7 @@ def test_the_keyboard_opens_a_plots_figures_and_an_episode(visit, run_page):
         tab_to(page, folded.locator("summary"))
         page.keyboard.press("Enter")
         assert inside.is_visible()
+    assert page.locator("dd").first.bounding_box()["width"] > 600 and not scrolls_sideways(page)
 
 
 def test_filters_choose_what_the_page_has(visit, large_store, tmp_path):

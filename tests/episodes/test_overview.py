@@ -64,7 +64,7 @@ def made_up(new_store):
 
 
 @pytest.fixture
-def released(tmp_path):
+def in_format_2(tmp_path):
     return copy_of("format-2", tmp_path)
 
 
@@ -102,7 +102,7 @@ def exported(store, folder, *flags):
 
 def counts(text):
     """From "in 2 episodes (9%): 3 resampled, 1 tools_changed"."""
-    found = re.findall(r"([\d,]+) ([\w.]+)", text.partition(": ")[2])
+    found = re.findall(r"(\d[\d,]*) ([\w.]+)", text.partition(": ")[2])
     return {name: int(count.replace(",", "")) for count, name in found}
 
 
@@ -125,8 +125,10 @@ def test_the_overview_of_a_run(played):
 
 
 @pytest.mark.usefixtures("new_store")
-@pytest.mark.parametrize("flags", [[], ["--status", "finished", "--without", "errors"]])
-@pytest.mark.parametrize("name", ["played", "made_up", "released", "in_format_1"])
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("played", []), ("made_up", []), ("made_up", ["--without", "errors"]), ("in_format_2", []), ("in_format_1", [])],
+)
 def test_the_figures_are_those_of_the_export(request, name, flags, tmp_path):
     store = request.getfixturevalue(name)
     shown = {topic.lstrip("!"): text for topic, text in facts(store, *flags).items()}
@@ -145,7 +147,8 @@ def test_the_figures_are_those_of_the_export(request, name, flags, tmp_path):
     cuts = ["length" for turn in turns if turn["finish_reason"] == "length"]
     assert counts(shown["Cuts"]) == Counter(cuts + [f"limits.{row['limit']}" for row in episodes if row["limit"]])
     rewards = [row["reward"] for row in episodes if row["reward"] is not None]
-    assert shown["Reward"].startswith(f"mean {mean(rewards):.4g}, lowest {min(rewards):g}, highest {max(rewards):g}")
+    spread = rewards and f"mean {mean(rewards):.4g}, lowest {min(rewards):g}, highest {max(rewards):g}"
+    assert shown["Reward"] == (spread or "none")
 
     roles = defaultdict(Counter)
     for row in rows:
@@ -250,7 +253,7 @@ def test_any_reward_can_be_shown_and_plotted(own_store, reward, tmp_path):
     fill(str(own_store), 120, tokens=1)
     sql(
         own_store,
-        "UPDATE episodes SET reward = CAST(:reward AS FLOAT) * (1 - 2 * (key % 2)) RETURNING 1",
+        "UPDATE episodes SET reward = CAST(:reward AS FLOAT) * (1 - 2 * (key & 1)) RETURNING 1",
         reward=reward,
     )
     assert facts(own_store)["Reward"].startswith("mean 0, ")

@@ -1,11 +1,11 @@
 """The rows of a list of episodes, each with notes on what is wrong with it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from heapq import nlargest
-from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from .entries import Entry
+from .overview import mean
 from .words import counted, number, plural, short_id
 
 HEADINGS = "episode", "status", "reward", "turns", "samples", "tokens", "trained"
@@ -25,7 +25,7 @@ class Row(NamedTuple):
 
 class _Fault(NamedTuple):
     size: Callable[[Entry], float]
-    """It is 0 for an episode without the fault."""
+    """It is above 0 for an episode that has the fault."""
     describe: Callable[[Entry], str]
 
 
@@ -40,7 +40,6 @@ _FAULTS = (
     _counting("cuts", Entry.cuts),
     _Fault(lambda entry: entry.lag, lambda entry: f"{plural(entry.lag, 'version')} behind"),
 )
-_LENGTH = _Fault(lambda entry: entry.tokens, lambda entry: "many tokens")
 
 
 def listed(entries: list[Entry]) -> list[Row]:
@@ -48,24 +47,32 @@ def listed(entries: list[Entry]) -> list[Row]:
 
 
 def worst(entries: list[Entry], count: int) -> list[Row]:
-    """The worst by each measure, then the second worst by each, so that one common fault does not hide the others."""
-    rankings = [_ranking(entries, fault, count) for fault in _FAULTS]
-    rankings += [_lowest_rewards(entries, count), _ranking(entries, _LENGTH, count)]
-    rows: dict[str, Row] = {}
-    for row in chain.from_iterable(zip_longest(*rankings)):
-        if row:
-            rows.setdefault(row.entry.episode.id, row)
-    return list(rows.values())[:count]
+    """The faults take turns to name their worst episode, so that one common fault does not hide the others."""
+    rankings = [_ranking(entries, fault, count) for fault in (*_FAULTS, *_outliers(entries))]
+    rows: dict[int, Row] = {}
+    for ranking in rankings * count:
+        row = next((row for row in ranking if row.entry.episode.key not in rows), None)
+        if row and len(rows) < count:
+            rows[row.entry.episode.key] = row
+    return list(rows.values())
 
 
-def _ranking(entries: list[Entry], fault: _Fault, count: int) -> list[Row]:
+def _outliers(entries: list[Entry]) -> list[_Fault]:
+    """A reward below the mean, and more than twice the mean of tokens."""
+    usual_reward = mean([entry.episode.reward for entry in entries if entry.episode.reward is not None] or [0])
+    many_tokens = 2 * sum(entry.tokens for entry in entries) / len(entries)
+
+    def shortfall(entry: Entry) -> float:
+        return 0 if entry.episode.reward is None else usual_reward - entry.episode.reward
+
+    return [
+        _Fault(shortfall, lambda entry: "low reward"),
+        _Fault(lambda entry: entry.tokens - many_tokens, lambda entry: "many tokens"),
+    ]
+
+
+def _ranking(entries: list[Entry], fault: _Fault, count: int) -> Iterator[Row]:
     """Among equals, the one with more tokens matters more."""
-    largest = nlargest(count, filter(fault.size, entries), lambda entry: (fault.size(entry), entry.tokens))
-    return [Row(entry, fault.describe(entry)) for entry in largest]
-
-
-def _lowest_rewards(entries: list[Entry], count: int) -> list[Row]:
-    rewarded = [(entry.episode.reward, entry) for entry in entries if entry.episode.reward is not None]
-    best = max((reward for reward, _ in rewarded), default=0)
-    lowest = nlargest(count, rewarded, lambda pair: (-pair[0], pair[1].tokens))
-    return [Row(entry, "low reward") for reward, entry in lowest if reward < best]
+    faulty = [entry for entry in entries if fault.size(entry) > 0]
+    for entry in nlargest(count, faulty, lambda entry: (fault.size(entry), entry.tokens)):
+        yield Row(entry, fault.describe(entry))
