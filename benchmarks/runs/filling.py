@@ -38,9 +38,12 @@ class _Turn(NamedTuple):
     """Its request is that of the turn before."""
 
 
-def fill(location: str, episodes: int, *, tokens: int = 100) -> None:
-    """A reply has about so many `tokens`. A tool's result has twice as many, and the opening ten times."""
-    run = _Run(tokens)
+def fill(location: str, episodes: int, *, tokens: int = 100, turns: int | None = None) -> None:
+    """A reply has about so many `tokens`. A tool's result has twice as many, and the opening ten times.
+
+    `turns` gives every episode's main line that many, at least two.
+    """
+    run = _Run(tokens, turns)
     with closing(open_database(location, writable=True)) as database, database.transaction() as execute:
         for first in range(0, episodes, _STEP):
             rows = run.step(range(first, min(first + _STEP, episodes)), is_last=first + _STEP >= episodes)
@@ -51,8 +54,8 @@ def fill(location: str, episodes: int, *, tokens: int = 100) -> None:
 
 
 class _Run:
-    def __init__(self, tokens: int) -> None:
-        self._random, self._tokens, self._keys = Random(0), tokens, count(1)
+    def __init__(self, tokens: int, length: int | None) -> None:
+        self._random, self._tokens, self._length, self._keys = Random(0), tokens, length, count(1)
         numbers = np.random.default_rng(0)
         self._ids = (numbers.zipf(1.2, 40 * tokens) % 150_000).astype("<u4").tobytes()
         self._logprobs = (-numbers.exponential(0.5, 40 * tokens)).astype("<f4").astype("<f8").tobytes()
@@ -75,7 +78,8 @@ class _Run:
     def _plan(self) -> list[_Turn]:
         """One episode in 20 is long, and one in 5 has a second sample."""
         random = self._random
-        length = random.randint(20, 60) if random.random() < 0.05 else random.randint(2, 10)
+        lengths = (20, 60) if random.random() < 0.05 else (2, 10)
+        length = self._length or random.randint(*lengths)
         plan = [_Turn(None), *map(_Turn, range(length - 1))]
         others = [
             [_Turn(length - 2, repeats=True), _Turn(length)],  # a reply that was asked for again

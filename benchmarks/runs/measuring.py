@@ -19,21 +19,23 @@ OVERVIEW = "10,000 episodes in SQLite: overview"
 
 def measure(bench: Bench) -> None:
     count = 400 if bench.quick else 10_000
-    bench.results.note(TABLE, "An episode has 8 turns and 3,600 tokens on average, and one in five branches.")
+    bench.results.note(TABLE, "One episode in five branches. On average it has 8 turns and 3,600 tokens.")
+    bench.results.note(TABLE, "A short episode has 2 turns, besides any branch.")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        _measure_store(bench, "SQLite", str(folder / "small.db"), 10, folder)
-        _measure_store(bench, "SQLite", str(folder / "large.db"), count, folder)
+        _measure_store(bench, "episodes in SQLite", str(folder / "small.db"), 10, folder)
+        _measure_store(bench, "short episodes in SQLite", str(folder / "short.db"), count, folder, turns=2)
+        _measure_store(bench, "episodes in SQLite", str(folder / "large.db"), count, folder)
         if not postgres.is_installed():
             bench.results.note(TABLE, "PostgreSQL is not installed.")
             return
         bench.results.note(TABLE, "The CPU of PostgreSQL's server is not counted.")
         with postgres.Postgres(fsync="off") as server:
-            _measure_store(bench, "PostgreSQL", server.new_database(), count, folder)
+            _measure_store(bench, "episodes in PostgreSQL", server.new_database(), count, folder)
 
 
-def _measure_store(bench: Bench, kind: str, store: str, count: int, folder: Path) -> None:
-    fill(store, count)
+def _measure_store(bench: Bench, kind: str, store: str, count: int, folder: Path, turns: int | None = None) -> None:
+    fill(store, count, turns=turns)
     page, rows = str(folder / "run.html"), str(folder / "rows.jsonl")
     # The flags, a text with how often the output must hold it, and the repeats.
     commands = {
@@ -44,7 +46,7 @@ def _measure_store(bench: Bench, kind: str, store: str, count: int, folder: Path
         "`--export`": (["--export", rows], f"Episodes: {count:,},", 1, 1),
     }
     for name, (flags, text, times, repeats) in commands.items():
-        row = f"{count:,} episodes in {kind}: {name}"
+        row = f"{count:,} {kind}: {name}"
         for _ in bench.repeats(repeats):
             seconds, output = _run(store, *flags)
             if output.count(text) != times:

@@ -1,4 +1,4 @@
-"""Plots of a run, as places from 0 to 1. Episodes are pooled into a few points, so a page does not grow with its run."""
+"""Plots of a run, as places from 0 to 1. Episodes are pooled into a few points, so that the page stays small."""
 
 import math
 from collections import defaultdict
