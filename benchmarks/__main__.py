@@ -28,6 +28,7 @@ from .plot import plot
 from .prompts import options
 from .prompts import run as prompts
 from .replies import Incomplete
+from .runs import measuring as runs
 from .streams import modes, overheads, peers, scaling
 from .targets import targets
 from .workloads import DEFAULT_MODEL, model_folder
@@ -47,6 +48,7 @@ PARTS = {
     "experts": experts.measure,
     "fetching": fetching.measure,
     "bursts": bursts.measure,
+    "runs": runs.measure,
     "growth": growth.measure,
     "overheads": overheads.measure,
     "commands": commands.measure,

@@ -30,7 +30,8 @@ from .records import (
     StoredTurn,
     Verdict,
 )
-from .tree import Nearest, Outline, Tree
+from .summary import Summary
+from .tree import Nearest, Tree
 
 LEASE_SECONDS = 15
 """A call is in flight for so long after its worker's last heartbeat, since a dead worker cannot end it."""
@@ -59,9 +60,13 @@ class Store(Protocol):
 
     def page(self, selection: Selection, limit: int | None = None) -> list[Episode]: ...
 
+    def summaries(self, after: int, limit: int) -> list[Summary]:
+        """Of the episodes whose keys come after this one, in the order of their keys."""
+
     def count_open(self) -> int: ...
 
-    def outline(self, episode_id: str) -> Outline | None: ...
+    def with_images(self) -> set[int]:
+        """The keys of the episodes that have any."""
 
     def tree(self, episode_id: str) -> Tree | None: ...
 
