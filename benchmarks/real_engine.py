@@ -19,11 +19,11 @@ from .load import Reads
 from .processes import Server
 from .replies import Incomplete, Received
 
-TABLE = "The real SGLang, 64 streams with logprobs: µs of CPU a token"
+TABLE = "The real SGLang, 256 streams with logprobs: µs of CPU a token"
 THEIRS, OURS = "SGLang's chat route", "through tokenkeep"
 TOTAL, GAP = "all", "ms between a stream's reads, p50"
 
-_STREAMS = 64
+_STREAMS = 256
 _INTERVAL = ("--stream-interval", "4")
 
 
@@ -44,7 +44,7 @@ def measure(bench: Bench) -> None:
 
 
 def _compare(bench: Bench, folder: Path, flags: tuple[str, ...]) -> None:
-    length = bench.length // 8
+    length = bench.length // 20
     with ExitStack() as stack:
         engine = stack.enter_context(processes.sglang(folder, "--incremental-streaming-output", *flags))
         ours = stack.enter_context(processes.tokenkeep(folder, engine))
@@ -54,7 +54,7 @@ def _compare(bench: Bench, folder: Path, flags: tuple[str, ...]) -> None:
         routes = {THEIRS: (engine, theirs), OURS: (ours, theirs | {"tokenkeep": ours})}
         for server, _ in routes.values():
             uvloop.run(_stream_all(server, length))  # warms up
-        for _, (name, (server, parts)) in product(bench.repeats(5), routes.items()):
+        for _, (name, (server, parts)) in product(bench.repeats(3), routes.items()):
             row, before = " ".join((name, *flags)), [part.cpu_seconds() for part in parts.values()]
             replies = uvloop.run(_stream_all(server, length))
             spent = [part.cpu_seconds() - used for part, used in zip(parts.values(), before, strict=True)]

@@ -14,7 +14,7 @@ from ..bench import Bench
 from ..engine import Script
 from ..environments import DYNAMO_HOME, NO_PEERS, SMG_HOME, python_in
 from ..replies import Incomplete
-from .driver import RATE, Frontend, Load, Outcome, run, scored
+from .driver import RATE, Frontend, Load, Outcome, run, run_together, scored
 from .outputs import CALL, TEXT, Author
 
 OURS, EPISODE, FLOOR = "tokenkeep", "tokenkeep, in an episode", "floor: bytes copied"
@@ -47,7 +47,7 @@ class Row:
     fields: dict[str, Any] = field(default_factory=dict)
 
 
-LEVELS = LIGHT, HEAVY = Level(40), Level(160, 0.5)
+LEVELS = LIGHT, HEAVY = Level(20), Level(160, 0.5)
 CHAT_TEXT, CHAT_CALL = Row("Chat, text", "chat", TEXT, 1, scored()), Row("Chat, a call", "chat", CALL, 1.25, scored())
 ROWS = (
     CHAT_TEXT,
@@ -61,28 +61,48 @@ ROWS = (
 
 
 def measure(bench: Bench) -> None:
-    results, author, length = bench.results, Author(bench), 10 if bench.quick else 300
+    results, author, length = bench.results, Author(bench), 10 if bench.quick else 600
     results.note(
         LIGHT.cpu_table,
         f"Each stream has about {length} tokens of its own, and its request's CPU is included. Chat has logprobs. "
-        "A delay runs from a token's sampling to the client's read of its text.",
+        "A delay runs from a token's sampling to the client's read of its text. All contenders run at the same time.",
     )
+    results.note(HEAVY.cpu_table, "The contenders take turns, since the machine cannot carry this load for them all.")
+
+    def load_for(row: Row, streams: int) -> Load:
+        return Load(author.outputs(row.kind, streams, length), row.dialect, row.fields)
+
     with contenders(bench) as frontends:
-        for row, frontend in product(ROWS, frontends.values()):  # warms up
-            if row == CHAT_TEXT or frontend.kind != "relay":
-                outputs = author.outputs(row.kind, 4, length)
-                _try(frontend, Load(outputs, row.dialect, row.fields, Script([])))
-        for _, level, row in product(bench.repeats(3), LEVELS, ROWS):
-            print(f"        {level.streams} streams: {row.title}", file=sys.stderr)
-            load = Load(author.outputs(row.kind, level.streams, length), row.dialect, row.fields)
-            for name, frontend in frontends.items():
-                if row == CHAT_TEXT or name != FLOOR:
-                    _measure_cell(bench, level, row.title, name, frontend, load)
-            if level == HEAVY and row == CHAT_TEXT:
+        entrants = {row.title: _warm_up(bench, row, load_for(row, 8), frontends) for row in ROWS}
+        for _, row in product(bench.repeats(3), ROWS):
+            load, names = load_for(row, LIGHT.streams), entrants[row.title]
+            outcomes = run_together(*((frontends[name], load) for name in names))
+            for name, outcome in zip(names, outcomes, strict=True):
+                _record(bench, LIGHT, row.title, name, outcome)
+        for _, row in product(bench.repeats(2), ROWS):
+            print(f"        {HEAVY.streams} streams: {row.title}", file=sys.stderr)
+            load = load_for(row, HEAVY.streams)
+            for name in entrants[row.title]:
+                _record(bench, HEAVY, row.title, name, _try(frontends[name], load))
+            if row == CHAT_TEXT:
                 routed = replace(load, script=Script([], RATE, ignores_interval=True))
-                _measure_cell(bench, level, f"{row.title}, behind a router", OURS, frontends[OURS], routed)
+                _record(bench, HEAVY, f"{row.title}, behind a router", OURS, run(frontends[OURS], routed))
         for name, frontend in frontends.items():
             results.add(PROCESS, name, AT_END, frontend.server.megabytes())
+
+
+def _warm_up(bench: Bench, row: Row, load: Load, frontends: dict[str, Frontend]) -> list[str]:
+    """Returns the names of those that can serve this row."""
+    names = []
+    for name, frontend in frontends.items():
+        if name == FLOOR and row != CHAT_TEXT:
+            continue
+        outcome = _try(frontend, replace(load, script=Script([])))
+        if isinstance(outcome, Incomplete):
+            _record(bench, LIGHT, row.title, name, outcome)
+        else:
+            names.append(name)
+    return names
 
 
 @contextmanager
@@ -99,12 +119,14 @@ def contenders(bench: Bench) -> Iterator[dict[str, Frontend]]:
         enter = stack.enter_context
         engine, store = enter(processes.engine()), Path(enter(TemporaryDirectory()), "episodes.db")
         add(OURS, Frontend(enter(processes.tokenkeep(bench.folder, engine)), engine))
+        engine = enter(processes.engine())
         keeping = enter(processes.tokenkeep(bench.folder, engine, *processes.keeping(store)))
         add(EPISODE, Frontend(keeping, engine, "episode"))
         if python := _peer_python(bench, DYNAMO, DYNAMO_HOME):
             add(DYNAMO, Frontend(*enter(processes.dynamo(python, bench.folder, "--enable-anthropic-api")), "dynamo"))
         if python := _peer_python(bench, SMG, SMG_HOME):
             add(SMG, Frontend(*enter(processes.smg(python, bench.folder)), "smg"))
+        engine = enter(processes.engine())
         add(FLOOR, Frontend(enter(processes.relay(engine)), engine, "relay"))
         yield frontends
 
@@ -117,8 +139,8 @@ def _peer_python(bench: Bench, name: str, home: Path) -> str | None:
     return python_in(home)
 
 
-def _measure_cell(bench: Bench, level: Level, row: str, name: str, frontend: Frontend, load: Load) -> None:
-    results, outcome = bench.results, _try(frontend, load)
+def _record(bench: Bench, level: Level, row: str, name: str, outcome: Outcome | Incomplete) -> None:
+    results = bench.results
     if isinstance(outcome, Incomplete):
         results.note(level.cpu_table, f"{row}. {name}: not measured, since a reply was wrong: {outcome}")
         return
