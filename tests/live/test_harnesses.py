@@ -72,7 +72,9 @@ CODEX_LOOP = [calling("exec_command", cmd="echo $((6 * 7))th"), calling("goals__
 
 def codex_with_a_model_named(base, home):
     """It then offers other tools than for its default model."""
-    return harnesses.follow(harnesses.section("Codex").replace("```toml\n", '```toml\nmodel = "any"\n'), base, home)
+    before, provider, after = harnesses.section("Codex").partition("model_provider =")
+    assert provider
+    return harnesses.follow(f'{before}model = "any"\n{provider}{after}', base, home)
 
 
 def test_codex_runs_a_command_and_a_tool_of_a_namespace(server, engine, tokens, tmp_path):
