@@ -11,13 +11,12 @@ from typing import NamedTuple
 import httpx
 import msgspec
 
-from . import processes
+from . import processes, texts
 from .bench import Bench
 from .engine import Script
 from .environments import variables
 from .load import CHAT
 from .processes import Server
-from .prompts import texts
 from .replies import Incomplete
 
 TABLE, CPU = "Commands, from start to exit", "ms of CPU"

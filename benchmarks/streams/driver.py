@@ -174,7 +174,7 @@ def _new_text(event: dict[str, Any]) -> str:
     """What an event of any of the APIs adds to the reasoning, the answer and the arguments."""
     delta = (event.get("choices") or [event])[0].get("delta") or {}
     if isinstance(delta, str):
-        parts = [delta]
+        parts: list[str | None] = [delta]
     else:
         parts = [delta.get(key) for key in ("content", "reasoning_content", "text", "thinking", "partial_json")]
         parts += [call["function"].get("arguments") for call in delta.get("tool_calls") or ()]

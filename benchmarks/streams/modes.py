@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from itertools import product
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from .. import processes
 from ..bench import Bench
@@ -24,7 +25,7 @@ def measure(bench: Bench) -> None:
         engine, folder = enter(processes.engine()), enter(TemporaryDirectory())
         usual = Frontend(enter(processes.tokenkeep(bench.folder, engine)), engine)
         recording = Frontend(enter(processes.tokenkeep(bench.folder, engine, "--record", folder)), engine)
-        rows = [
+        rows: list[tuple[str, Frontend, dict[str, Any], Script]] = [
             ("Streamed", usual, {}, paced),
             ("Streamed, with four stop strings", usual, _STOPS, paced),
             ("Streamed, from a cumulative engine", usual, {}, Script([], _RATE, cumulative=True)),

@@ -13,7 +13,8 @@ class Repeats:
 
     def cut(self, event: bytes) -> bytes:
         """The event as an incremental engine would have sent it. A list that does not go on from the last is kept."""
-        pieces, position = [], 0
+        pieces: list[bytes] = []
+        position = 0
         while start := _LIST_START.search(event, position):
             # The lists hold no strings, so each ends before the next key.
             next_key = event.find(b'"', start.end())
