@@ -1,4 +1,4 @@
-"""What the commands cost from start to exit, what a worker holds after its start, and what `--record` adds."""
+"""What the commands cost from start to exit."""
 
 import json
 import resource
@@ -20,8 +20,6 @@ from .processes import Server
 from .replies import Incomplete
 
 TABLE, CPU = "Commands, from start to exit", "ms of CPU"
-STARTED, WORKER, RESIDENT = "After start", "A worker", "MB resident"
-RECORDING = "Recording: ms of the server's CPU for a streamed request"
 
 _SHORT = 200  # tokens, of a prompt and of its reply
 _TOKENKEEP = "-m", "tokenkeep_frontend"
@@ -69,22 +67,12 @@ def _collect(bench: Bench, engine: Server, folder: Path) -> list[_Command]:
 
 
 def _record(bench: Bench, engine: Server, folder: Path) -> list[_Command]:
-    """Times a server that records beside one that does not, and returns the commands that replay its files."""
+    """Makes recordings, and returns the commands that replay them."""
     commands = []
-    with (
-        processes.tokenkeep(bench.folder, engine) as plain,
-        processes.tokenkeep(bench.folder, engine, "--record", str(folder)) as recording,
-    ):
-        bench.results.add(STARTED, WORKER, RESIDENT, plain.megabytes(), recording.megabytes())
+    with processes.tokenkeep(bench.folder, engine, "--record", str(folder)) as server:
         for length, alternatives in (_SHORT, 0), (bench.length * 10, 0), (bench.length * 10, 5):
             size = f"{length:,} tokens" + (f" with {alternatives} alternatives" if alternatives else "")
-            reader = _script(bench, engine, length)
-            for _ in bench.repeats(5):
-                prompt = reader.read(length)
-                for column, server in ("without", plain), ("with `--record`", recording):
-                    before = server.cpu_seconds()
-                    request_id = _ask(server, prompt, alternatives)
-                    bench.results.add(RECORDING, size, column, (server.cpu_seconds() - before) * 1e3)
+            request_id = _ask(server, _script(bench, engine, length).read(length), alternatives)
             (path,) = folder.glob(f"*-{request_id}.jsonl")
             replay = [*_TOKENKEEP, "replay", str(path)]
             commands += [
