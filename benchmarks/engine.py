@@ -31,8 +31,6 @@ class Script(Struct, frozen=True):
     timed: bool = False
     limit: int | None = None
     """Requests with this token limit play it. Unlike a seed, a limit passes through every API of every frontend."""
-    ignores_interval: bool = False
-    """As an engine seems to behind SGLang's router, which drops `stream_interval`."""
     event_seconds: float = 0
     token_seconds: float = 0
     """The CPU to spend on each event, and on each token in it."""
@@ -102,7 +100,7 @@ class Engine:
         sampling, streamed = body["sampling_params"], body.get("stream")
         seed = self.seed_for(sampling.get("max_new_tokens"), sampling.get("sampling_seed"))
         script, events = self.script(seed), _Events(self.script(seed).ids, body)
-        interval = 1 if script.ignores_interval else sampling.get("stream_interval", 1)
+        interval = sampling.get("stream_interval", 1)
         start = 0
         stream = web.StreamResponse(headers={"content-type": "text/event-stream"})
         try:

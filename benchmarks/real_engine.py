@@ -24,7 +24,7 @@ THEIRS, OURS = "SGLang's chat route", "through tokenkeep"
 TOTAL, GAP = "all", "ms between a stream's reads, p50"
 
 _STREAMS = 256
-_INTERVAL = ("--stream-interval", "4")
+_INTERVAL = ("--stream-interval", "6")
 
 
 def measure(bench: Bench) -> None:

@@ -85,8 +85,12 @@ def _tokens(results: Results) -> Iterator[Target]:
         ratio = _ratio(results.median(level.cpu_table, row.title, ours), cheapest)
         measure = f"{row.title}, {level.streams} streams. CPU of {ours}, against the cheaper peer"
         yield Target(measure, ratio, "at most", level.limit or row.limit)
-    delay = results.median(peers.LIGHT.delay_table, peers.CHAT_TEXT.title, peers.OURS)
-    yield Target(f"Median delay of a token, {peers.LIGHT.streams} streams", delay, "under", 2, " ms")
+    for level, limit in (peers.LIGHT, 2), (peers.HEAVY, 70):
+        cells = product(peers.ROWS, (peers.OURS, peers.EPISODE))
+        delay = max(
+            filter(None, (results.median(level.delay_table, row.title, ours) for row, ours in cells)), default=None
+        )
+        yield Target(f"Median delay of a token in the worst row, {level.streams} streams", delay, "under", limit, " ms")
 
 
 def _growth(results: Results, table: str, contender: str, what: str, length: int) -> Target:

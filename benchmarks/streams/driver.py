@@ -102,7 +102,7 @@ async def _drive(frontend: Frontend, load: Load) -> _Trace:
         for number, output in enumerate(load.outputs)
     ]
     # Streams in lock-step would share wake-ups, and so cost less. These start at random times.
-    chance, ramp = random.Random(0), 0.0
+    chance, ramp = random.Random(), 0.0
     if load.script.rate and len(scripts) > 1:
         ramp = min(_RAMP_SECONDS, len(scripts[0].ids) / load.script.rate / 4)
 

@@ -37,6 +37,10 @@ class Level:
     def delay_table(self) -> str:
         return f"{self.streams} streams at {RATE} tokens/s: a token's median delay, ms"
 
+    @property
+    def tail_table(self) -> str:
+        return f"{self.streams} streams at {RATE} tokens/s: the 99th percentile of a token's delay, ms"
+
 
 @dataclass(frozen=True)
 class Row:
@@ -72,7 +76,13 @@ def measure(bench: Bench) -> None:
     def load_for(row: Row, streams: int) -> Load:
         return Load(author.outputs(row.kind, streams, length), row.dialect, row.fields)
 
-    with contenders(bench) as frontends:
+    with (
+        contenders(bench) as frontends,
+        processes.engine() as engine,
+        processes.tokenkeep(bench.folder, engine, "--stream-interval", "1") as server,
+    ):
+        routed = Frontend(server, engine)
+        run(routed, replace(load_for(CHAT_TEXT, 8), script=Script([])))  # warms up
         entrants = {row.title: _warm_up(bench, row, load_for(row, 8), frontends) for row in ROWS}
         for _, row in product(bench.repeats(3), ROWS):
             load, names = load_for(row, LIGHT.streams), entrants[row.title]
@@ -85,8 +95,9 @@ def measure(bench: Bench) -> None:
             for name in entrants[row.title]:
                 _record(bench, HEAVY, row.title, name, _try(frontends[name], load))
             if row == CHAT_TEXT:
-                routed = replace(load, script=Script([], RATE, ignores_interval=True))
-                _record(bench, HEAVY, f"{row.title}, behind a router", OURS, run(frontends[OURS], routed))
+                _record(
+                    bench, HEAVY, f"{row.title}, with one token an event, as behind a router", OURS, run(routed, load)
+                )
         for name, frontend in frontends.items():
             results.add(PROCESS, name, AT_END, frontend.server.megabytes())
 
@@ -147,6 +158,7 @@ def _record(bench: Bench, level: Level, row: str, name: str, outcome: Outcome | 
     results.add(level.cpu_table, row, name, outcome.microseconds)
     if outcome.delays:
         results.add(level.delay_table, row, name, outcome.delay(50))
+        results.add(level.tail_table, row, name, outcome.delay(99))
     for omission in sorted(outcome.omitted):
         results.note(level.cpu_table, f"{row}. {name} {omission}.")
 

@@ -53,16 +53,16 @@ class Keeper:
         self._failure: BaseException | None = None
 
     def feed(self, step: Step) -> Delta:
-        """Once this has raised, it raises for every later step: a token may be missing, so none is to be trusted."""
+        """Read one step. After an error every later step raises too, because a token may have been lost."""
         if self._failure is not None or self._finished:
             raise self._too_late("a step")
         ledger = self._ledger
         start = len(ledger.raw)
         try:
             ledger.append(step)
-            # Most tokens are plain text in plain text. For those the cursor runs ahead of the parser, which finds
-            # nothing in them when it next reads: a parser at rest has named the only bytes that could wake it, and
-            # gives the same marks however late it reads. A run has only an end, so the cursor goes on from where it is.
+            # Fast path: most tokens only continue plain text, so they skip the parser. This is safe because a parser at
+            # rest has named the only bytes that could change its state, and it gives the same marks however late it
+            # reads. A `Run` holds only its end offset, so the parser's later marks do not repeat this text.
             if self._at_rest and not step.finish and ledger.last_added_end <= start:
                 rest, find_waking = self._at_rest
                 may_be_framing = rest.framing and ledger.raw.endswith(b"\n")
@@ -91,7 +91,10 @@ class Keeper:
         return self._finish(notices, Step([]), "abort", 0)
 
     def resume(self, ids: Sequence[int]) -> None:
-        """Before any step, read the tokens that a keeper delivered through its `pause`. Deltas then have the rest."""
+        """Before the first step, replay the tokens that a paused keeper delivered.
+
+        Later deltas hold only what is new.
+        """
         if len(self._ledger):
             raise ValueError("a keeper can resume only before its first token")
         if self.feed(Step(ids)).finish:
@@ -100,7 +103,7 @@ class Keeper:
         self._cursor.reopen_call()
 
     def revise_versions(self, versions: Sequence[tuple[int, str]]) -> list[WeightVersion]:
-        """The finish's `weight_versions`, given those of a step that came after a stop string had ended the output."""
+        """Update the finish's `weight_versions` from a step that arrived after a stop string ended the output."""
         self._ledger.note_versions(versions)
         return self._ledger.weight_versions()
 
@@ -175,12 +178,14 @@ class Keeper:
 
 
 def plain_run(keeper: Keeper) -> PlainRun | None:
-    """If the keeper is at rest and holds nothing back, a run that can take the next plain tokens ahead of it."""
+    """A `PlainRun` that can take plain tokens in the keeper's place, if the keeper is at rest and holds nothing back.
+    """
     ledger = keeper._ledger
     if not keeper._at_rest or keeper._finished or not ledger.all_released:
         return None
-    # A run sees only its own tokens: not a line that has just begun, nor the start of a character that was resumed.
-    if ledger.raw.endswith(b"\n") or len(ledger) == ledger.resumed:
+    # A `PlainRun` sees only its own tokens. It would miss a line that has just begun, or a character or a call that
+    # began in resumed tokens.
+    if ledger.raw.endswith(b"\n") or len(ledger.raw) == ledger.offsets[ledger.resumed]:
         return None
     if not ledger.names <= {"ids", "logprobs", "alternatives"}:
         return None

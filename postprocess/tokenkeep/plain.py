@@ -75,10 +75,6 @@ class PlainRun:
         self._start = self._settled = len(ledger.raw)
         self._last_size = self._newlines = 0
 
-    @property
-    def has_output(self) -> bool:
-        return self._settled > self._start
-
     def take(self, step: Step) -> Delta | None:
         """If this returns None, the step is the keeper's to read."""
         ids = step.ids
@@ -106,14 +102,17 @@ class PlainRun:
     def take_token(self, token: int, logprob: float | None) -> bool:
         """A cheaper `take` for one token that neither waits nor ends a wait. Its delta is made only on demand."""
         reading = self._readings[token]
-        if reading is None or reading[2] or self._newlines or self.released >= _LONGEST_RUN:
+        if reading is None or self._newlines or self.released >= _LONGEST_RUN:
             return False
-        text, self._last_size, _ = reading
+        text, size, newlines = reading
+        if newlines:
+            return False
+        self._last_size = size
         self.ids.append(token)
         if logprob is not None:
             self._logprobs.append(logprob)
         self.texts.append(text)
-        self._settled += self._last_size
+        self._settled += size
         self.released += 1
         return True
 

@@ -46,6 +46,7 @@ def generate(engine, sink, *, others=0, settings=(), **job):
         board.write(Traffic(streams=others))
         board.take_row(1)
         client = SglangEngine(EngineSettings(backend=engine.url, **dict(settings)), board)
+        await client.facts()
         await client.generate(Job(prompt=Prompt([1]), **{"stream": True, **job}), sink)
         await client.close()
 
@@ -78,6 +79,7 @@ def test_steps_after_the_first_reach_the_sink_in_no_task(engine):
         (0, {}, None),
         (63, {}, None),
         (64, {}, 6),
+        (64, {"gather_ms": 20}, 2),
         (1023, {}, 8),
         (10_000, {}, 16),
         (1023, {"gather_ms": 0}, None),
@@ -95,6 +97,20 @@ def test_small_events_are_read_together_under_load(engine):
     engine.play(Script(ids, pause=0.002, gate=sink.gate))
     generate(engine, sink, others=100, settings={"stream_interval": 1, "gather_ms": 500})
     assert sink.ids == ids and sink.steps[0] == [7] and len(sink.steps) < 20
+
+
+def test_a_stream_with_stop_strings_is_never_paused(engine):
+    engine.play(Script(IDS, pause=0.01))
+    settings = {"stream_interval": 1, "gather_ms": 3_600_000}
+    assert generate(engine, Sink(), others=100, settings=settings, has_stops=True).ids == IDS
+
+
+@pytest.mark.parametrize(("version", "interval"), [("0.5.18", None), ("0.5.23", 6), ("0.0.0", 6)])
+def test_an_old_engine_is_not_asked_for_larger_events(engine, version, interval):
+    engine.settings["version"] = version
+    engine.play(Script(IDS))
+    generate(engine, Sink(), others=100)
+    assert engine.requests[-1]["sampling_params"].get("stream_interval") == interval
 
 
 def test_a_stream_that_is_paused_does_not_time_out(engine):
@@ -125,19 +141,19 @@ def test_a_long_reply_is_pushed_in_slices(engine):
 )
 def test_gathering_follows_the_load(loads, active):
     gatherer = Gatherer(0.1, TrafficBoard())
-    for load in loads:
-        gatherer.note(Traffic(*load))
+    for streams, tokens_a_second, cores in loads:
+        gatherer.note(Traffic(streams, tokens_a_second), cores)
     assert gatherer.active == active
 
 
 def test_a_worker_that_takes_a_dead_ones_place_clears_its_load():
     board = TrafficBoard(2)
-    board.write(Traffic(1, 2, 3))
+    board.write(Traffic(1, 2))
     board.take_row(1)
-    board.write(Traffic(10, 20, 30))
-    assert board.total() == (11, 22, 33)
+    board.write(Traffic(10, 20))
+    assert board.total() == (11, 22)
     board.take_row(1)
-    assert board.total() == (1, 2, 3)
+    assert board.total() == (1, 2)
 
 
 def with_service(engine, model, use):

@@ -9,7 +9,7 @@ from support.slips import TOOLS
 from support.writers import WRITERS, markers_for, parsers_of, split_at_random, write_turn
 from tokenkeep import CallPart, Keeper, Step
 from tokenkeep.keeper import plain_run
-from tokenkeep.steps import regroup
+from tokenkeep.steps import merge, regroup
 from tokenkeep.testing import Stream
 
 WORDS = [
@@ -30,11 +30,24 @@ WORDS = [
 ]
 
 
-def with_plain_runs(stream):
-    """The deltas, and for each whether a run gave it."""
-    keeper, run, deltas, taken = Keeper(stream.vocabulary, stream.options), None, [], []
-    for step in stream.steps:
-        delta = run.take(step) if run else None
+def new_keeper(stream, resumed):
+    keeper = Keeper(stream.vocabulary, stream.options)
+    if resumed:
+        keeper.resume(merge(stream.steps[:resumed]).ids)
+    return keeper
+
+
+def take(run, step):
+    if len(step.ids) == 1 and not (step.finish or step.alternatives) and run.take_token(step.ids[0], step.logprobs[0]):
+        return run.last_delta()
+    return run.take(step)
+
+
+def with_plain_runs(stream, resumed=0):
+    """The deltas after so many resumed steps, and for each whether a run gave it."""
+    keeper, run, deltas, taken = new_keeper(stream, resumed), None, [], []
+    for step in stream.steps[resumed:]:
+        delta = take(run, step) if run else None
         taken.append(delta is not None)
         if delta is None:
             if run and run.ids:
@@ -62,7 +75,7 @@ def random_stream(style, chance):
         "stop_scope": chance.choice(["content", "all"]),
     }
     stream = Stream.script(pieces, tools=TOOLS, **parsers_of(style), **mode, **stops)
-    for step in stream.steps:
+    for step in stream.steps if chance.random() < 0.3 else ():
         step.alternatives = [[(step.logprobs[0], step.ids[0])]]
     share = chance.choice([1, 1, 0.4])
     cuts = [cut for cut in range(len(pieces)) if chance.random() < share]
@@ -73,11 +86,21 @@ def random_stream(style, chance):
 def test_a_run_gives_the_keepers_deltas(style):
     plain_steps = 0
     for seed in range(settings().max_examples * 4 // 5):
-        stream = random_stream(style, random.Random(seed))
-        deltas, taken = with_plain_runs(stream)
-        assert deltas == stream.deltas(), seed
+        chance = random.Random(seed)
+        stream = random_stream(style, chance)
+        resumed = chance.choice([0, 0, chance.randrange(len(stream.deltas()))])
+        deltas, taken = with_plain_runs(stream, resumed)
+        keeper = new_keeper(stream, resumed)
+        assert deltas == [keeper.feed(step) for step in stream.steps[resumed : resumed + len(deltas)]], seed
+        assert deltas[-1].finish
         plain_steps += sum(taken)
     assert plain_steps > 100
+
+
+def test_a_resumed_call_is_reopened_after_a_token_with_no_bytes():
+    pieces = ["<tool_call>", '{"name": "sh", "arguments": {"text": "ab', b"", "cd", '"}}', "</tool_call>"]
+    deltas, _ = with_plain_runs(Stream.script(pieces, tools=TOOLS, **parsers_of("hermes")), resumed=2)
+    assert deltas[1].events == [CallPart(0, "", "cd")]
 
 
 @pytest.mark.parametrize("style", ["hermes", "qwen3_coder", "glm47", "kimi_k2", "gemma4"])

@@ -23,7 +23,7 @@ def serve(
     stream_interval: flags.StreamInterval = None,
     gather_ms: Annotated[
         float,
-        flag("--gather-ms", "Engine", "Under load, let a stream's tokens gather this long. 0: never.", min=0),
+        flag("--gather-ms", "Engine", "Under load, send a stream's tokens about this often. 0: at once.", min=0),
     ] = _ENGINE.gather_ms,
     model: flags.Model = None,
     served_model_name: Annotated[str | None, flag("--served-model-name", "Model", "The name in replies.")] = None,
@@ -70,7 +70,7 @@ def serve(
         float | None, flag("--episode-ttl", "Episodes", "Remove one after so many seconds without a change.", min=1)
     ] = None,
 ) -> None:
-    """Serve OpenAI's API, with every token kept. Each flag is also a variable: --api-key is TOKENKEEP_API_KEY."""
+    """Serve OpenAI's and Anthropic's APIs. Each flag is also a variable: --api-key is TOKENKEEP_API_KEY."""
     given = locals()
     from ..episodes.opening import is_url
 

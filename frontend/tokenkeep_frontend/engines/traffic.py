@@ -7,8 +7,6 @@ from typing import NamedTuple
 class Traffic(NamedTuple):
     streams: float = 0
     tokens_a_second: float = 0
-    cores: float = 0
-    """The CPU that relaying them takes."""
 
 
 _WIDTH = len(Traffic._fields)
@@ -18,7 +16,7 @@ class TrafficBoard:
     """Each worker writes its own row, and reads them all. There is no lock: a sum that is a moment old does no harm."""
 
     def __init__(self, workers: int = 1) -> None:
-        self._values = RawArray("d", workers * _WIDTH)
+        self._values = RawArray("d", workers * _WIDTH) if workers > 1 else [0.0] * _WIDTH
         self._start = 0
 
     def take_row(self, worker: int) -> None:

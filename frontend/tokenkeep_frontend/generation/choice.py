@@ -57,7 +57,7 @@ class Choice:
     @property
     def has_output(self) -> bool:
         """Whether a delta has had any token or text."""
-        return not self._tally.is_empty or (self.plain is not None and self.plain.has_output)
+        return not self._tally.is_empty
 
     @property
     def is_at_limit(self) -> bool:

@@ -52,7 +52,7 @@ class SglangEngine(Engine):
     async def generate(self, job: Job, sink: Sink) -> None:
         request = self._request_for(job)
         if self._router and job.adapter and job.adapter.name not in self._adapters.seen:
-            with suppress(ApiError):  # the lists only say where to go first
+            with suppress(ApiError):  # the engines' lists of adapters only say which to try first
                 await self.adapters()
         servers = self._router.choose(job, request) if self._router else [self._front]
         refused, is_adapter_away = None, False
@@ -93,7 +93,7 @@ class SglangEngine(Engine):
         tokenizer = model.get("tokenizer_path") or model.get("model_path")
         engines = self._engines
         if self._router:
-            with suppress(ApiError):  # which way a request goes depends on every engine's list
+            with suppress(ApiError):  # a request's route depends on the adapters of every engine
                 await self.adapters()
         self._adapters.note(engines)
         infos = [engine.info for engine in engines if engine.info]
@@ -137,7 +137,7 @@ class SglangEngine(Engine):
         return {str(each["weight_version"]) for each in told if each.get("weight_version") is not None}
 
     async def load_weights(self, weights: Weights) -> list[Load]:
-        """Not through a router, which would not say who failed."""
+        """Each engine is asked directly, since a router would not say which of them failed."""
         try:
             await self._read_model_info()  # an engine may just have joined
         except ApiError as error:
@@ -224,7 +224,7 @@ class SglangEngine(Engine):
 
     def _request_for(self, job: Job) -> GenerateRequest:
         request = request_for(job, self._info, self._settings.stream_interval)
-        # SGLang's router would make no limit 128, and an engine would go on until its drafts have no room.
+        # Without a limit, SGLang's router would set one of 128, and a speculating engine would overrun its context.
         if job.room is not None and job.sampling.max_tokens is None and (self._router or self._info.reserved_tokens):
             request.lower_limit(job.room)
         if job.room is not None and self._longest_admitted and job.prompt.length + job.room > self._longest_admitted:
@@ -258,13 +258,16 @@ class SglangEngine(Engine):
             del self._running[job.id]
 
     def _gather_in_engine(self, server: Server, request: GenerateRequest) -> None:
-        """Under load, ask for larger events. Not of a router, which would drop the field."""
-        is_router = self._router is not None and server is self._front
-        if self.gatherer.active and not is_router and not self._settings.stream_interval:
-            request.sampling["stream_interval"] = max(self.gatherer.event_size, self._info.stream_interval or 1)
+        """Under load, ask for larger events. A router is not asked, since it would drop the field."""
+        if not self.gatherer.active or self._settings.stream_interval or (self._router and server is self._front):
+            return
+        info = server.info or self._info
+        if info.is_safe_with_large_events:
+            request.sampling["stream_interval"] = max(self.gatherer.event_size, info.stream_interval or 1)
 
     async def _exchange(self, server: Server, job: Job, request: GenerateRequest, sink: Sink) -> None:
-        reader = EventReader(job, job.id, server.info or self._info)
+        info = server.info or self._info
+        reader = EventReader(job, job.id, info)
         body = request.body(pinned_rank(job.routing, server.info))
         connection = await server.pool.post(body, request.headers, answers_at_once=request.is_streamed)
         try:
@@ -275,8 +278,9 @@ class SglangEngine(Engine):
                 raise refusal_in_body(connection.status, await connection.read_short())
             relay = Relay(job, connection, reader, sink, self.gatherer)
             if request.is_streamed:
-                event_size = request.sampling.get("stream_interval") or self._info.stream_interval or 1
-                await relay.stream(may_gather=event_size == 1)
+                event_size = request.sampling.get("stream_interval") or info.stream_interval or 1
+                # A stop string would wait twice: to be read, and then for the answer to its abort.
+                await relay.stream(may_gather=event_size == 1 and not job.has_stops)
             else:
                 await relay.whole()
         finally:

@@ -89,13 +89,15 @@ class EventReader:
                 logprobs.append(logprob)
                 scored_ids.append(token)
             rows += info.output_top_logprobs
+            if rows and len(rows) != len(ids):
+                return None
         fetch, step = self._fetch, Step(ids)
         if not ids or (fetch.logprobs and scored_ids != ids):
             return None
         if fetch.logprobs:
             step.logprobs = logprobs
         if fetch.logprobs and fetch.alternatives:
-            if len(rows) != len(ids) or not all(rows):
+            if not rows or not all(rows):
                 return None
             step.alternatives = list(map(PackedRow, rows))
         self._count, self._last_id = total, ids[-1]
@@ -132,8 +134,7 @@ class EventReader:
         """More of an event that has not ended, or of a reply that is not streamed."""
         if self.unfinished_event is None:
             of_prompt = wire.PROMPT_LISTS if self._first else {}
-            of_output = {} if self._repeats else wire.OUTPUT_LISTS
-            self.unfinished_event = EventBuffer(of_prompt | of_output | self._column_lists)
+            self.unfinished_event = EventBuffer(of_prompt | wire.OUTPUT_LISTS | self._column_lists)
         try:
             self.unfinished_event.add(data)
         except msgspec.DecodeError as error:
@@ -179,7 +180,7 @@ class EventReader:
                 self._note_versions(step, info)
             if self._first or self._fetch.meta_info:
                 step.meta = self._meta(info, payload, lists or {})
-            # Only the last event's versions are the scheduler's. A reply of one event has nothing to wait for.
+            # Only the last event has the true weight versions, so a reply of several events must wait for it.
             if self._versions_come_last and self._first != self.finished:
                 step.meta = (step.meta or {}) | {"versions_pending": not self.finished}
             if finish and (experts := experts_in(self._job, info, lists or {})):
@@ -191,6 +192,7 @@ class EventReader:
 
     def _read_repeating(self, payload: bytes, lists: Lists | None) -> Step | None:
         """A short cut past `read`, for a cumulative engine's event that has nothing new but tokens."""
+        # A large event has `lists`, which were decoded as they came so that its end cannot stall the worker.
         if not self._repeats or lists or self._cumulative_ids is None:
             return None
         step = self._read_plain(self._repeats.cut(payload))
@@ -232,7 +234,7 @@ class EventReader:
         fits_abort = aborted and one_more and ids[-1] == (ids[-2] if grown else self._last_id)
         fits_cumulative = known is not None and grown >= 0 and len(ids) == total and ids[: self._count] == known
         if fits_abort and fits_cumulative and ids[:-1] != ids[self._count :]:
-            # After one token both can fit. Only a cumulative event has exactly one logprob for each of the total.
+            # After one token, both readings can fit. Only a cumulative event has as many logprobs as its total.
             if not info.output_token_logprobs:
                 raise engine_fault("aborted with IDs that can be read in two ways")
             fits_cumulative = len(info.output_token_logprobs) == total

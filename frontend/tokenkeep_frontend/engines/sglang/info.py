@@ -71,6 +71,11 @@ class ServerInfo(Struct, frozen=True):
         """Whether the process that writes `weight_version` into each event may never hear of an update."""
         return self.frontend == "rust" or (self.tokenizer_worker_num or 1) > 1
 
+    @property
+    def is_safe_with_large_events(self) -> bool:
+        """An older one may give tokens that it held through an update the new version, or stall when it speculates."""
+        return not self._is_older_than("0.5.23")
+
     def knows(self, field: str) -> bool:
         """An older `/generate` would ignore the field, or not send it."""
         return not self._is_older_than(_FIRST_WITH[field])

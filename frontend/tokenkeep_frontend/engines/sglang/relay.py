@@ -34,7 +34,7 @@ class Relay:
             raise engine_fault("broke off before the end of the output")
 
     async def stream(self, *, may_gather: bool) -> None:
-        """If it `may_gather`, its tokens wait for one another while the load is high."""
+        """With `may_gather`, the socket is paused after each read while the load is high."""
         connection, sink = self._connection, self._sink
         self._may_gather = may_gather
         while not sink.finished:

@@ -11,10 +11,10 @@ from ..base import NOT_FINITE, ListFormat
 
 TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
 Scored = tuple[float | None, TokenId, Any]
-"""The logprob, null if it is not finite; the ID; and a text that we never ask for."""
+"""A token's logprob, which is null if it is not finite; its ID; and its text, which we never ask for."""
 
 Lists = dict[str, list[Any]]
-"""By SGLang's name: a value for each position or, for experts, arrays of some of their numbers."""
+"""An event's long lists, by SGLang's names. Each has a value for each position, but experts come in blocks."""
 
 _PAIR = struct.Struct("<dI")
 _NULL = Raw(b"null")
@@ -55,7 +55,7 @@ SCORES = ListFormat(b"],", msgspec.json.Decoder(list[Scored]).decode)
 ROWS = ListFormat(b"]],", lambda data: [PackedRow(row or []) for row in _decode_rows(data)])
 OUTPUT_LISTS = {"output_token_logprobs": SCORES, "output_top_logprobs": ROWS}
 PROMPT_LISTS = {"input_token_logprobs": SCORES, "input_top_logprobs": ROWS, "input_token_ids_logprobs": ROWS}
-"""Every event repeats these, and only the first needs reading."""
+"""Every event repeats the prompt's lists, so only those of the first event are read."""
 
 
 class FinishReason(Struct):
@@ -118,7 +118,7 @@ class _RawEvent(Struct):
 
 
 def lists_in(payload: bytes, formats: dict[str, ListFormat]) -> Lists:
-    """Few requests ask for these, so they are no part of `MetaInfo`."""
+    """Decode the lists that `formats` names. Few requests ask for them, so they are no part of `MetaInfo`."""
     info = _decode_raw(payload).meta_info
     return {name: each.decode(info[name]) for name, each in formats.items() if info.get(name, _NULL) != _NULL}
 
