@@ -24,7 +24,7 @@ class Tokens(Protocol):
 
 
 def columns_of(tokens: Tokens) -> Columns:
-    """A copy, so that the caller may use its own lists again."""
+    """Copies the columns, so that the caller may reuse its own lists."""
     ids, logprobs = tokens.ids, tokens.logprobs
     columns: Columns = {"ids": ids[:] if type(ids) is list else _as_list(ids)}
     if len(logprobs):  # an array has no truth value

@@ -73,7 +73,7 @@ class Tally:
         self._finish = delta.finish
 
     def events(self) -> list[Text | CallPart]:
-        """In order, with each unbroken stretch of text, and each call, as one event."""
+        """The events so far, in order. Each unbroken stretch of text, and each call, is merged into one event."""
         events: list[Text | CallPart] = []
         for part, data in self._parts:
             if isinstance(part, Text):

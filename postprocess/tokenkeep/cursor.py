@@ -8,12 +8,12 @@ from .marks import CallEnd, CallStart, Mark, Run
 
 
 class Cursor:
-    """Tracks how far the bytes are settled, and releases the ledger's tokens up to there."""
+    """Tracks how many bytes are settled (their meaning can no longer change), and releases the tokens up to there."""
 
     def __init__(self, ledger: Ledger) -> None:
         self.calls = 0
         self.open_call: str | None = None
-        """The name of the last call, until its end."""
+        """The name of the call that has started and not yet ended."""
         self.warnings: list[Notice] = []
         self._ledger = ledger
         self._marked = 0
@@ -45,7 +45,7 @@ class Cursor:
         return self._ledger.release(self._settled, events)
 
     def pass_text(self, kind: TextKind) -> Delta:
-        """All that is not marked yet is text of this kind."""
+        """Deliver all the bytes that are not marked yet as text of this kind."""
         events: list[Text | CallPart] = []
         if kind == self._kind:
             self._add_text(kind, len(self._ledger.raw), events)
@@ -54,7 +54,7 @@ class Cursor:
         return self._ledger.release(self._settled, events)
 
     def reopen_call(self) -> None:
-        """If more of the last call comes, its first part has an empty name, so that a sum can start there."""
+        """After a resume, give the open call's next part an empty name, so that a `Tally` can start the call there."""
         self._next_name = ""
 
     def unmark_unsettled(self) -> int:
@@ -97,7 +97,7 @@ class Cursor:
             self._marked = self._settled = run.end
 
     def _add_text(self, kind: TextKind, end: int, events: list[Text | CallPart]) -> None:
-        """Only whole characters are settled."""
+        """Deliver the text up to `end`. The bytes of an unfinished character wait for the rest of it."""
         start, self._marked = self._settled, end
         text, used = utf_8_decode(self._ledger.raw[start:end], "replace", False)
         if used:

@@ -1,7 +1,7 @@
-"""The words in which a format is declared. The parsers and the grammars for forced calls both run from these.
+"""The types in which a model's output format is declared. They drive the parsers and the grammars for forced calls.
 
-A layout lists literals in the order that the model writes them. A literal that is white space is written when a
-call is forced, and is optional when one is read.
+A layout lists literals in the order that the model writes them. A literal that is white space is written when a call is
+forced, and is optional when a call is read.
 """
 
 from typing import ClassVar
@@ -28,11 +28,11 @@ class Block(_Declared, frozen=True):
     answer_open: str = ""
     answer_close: str = ""
     turn_close: str = ""
-    """After the answer and any calls, before the EOS."""
+    """The marker that comes after the answer and any calls, before the EOS."""
     lone_close: bool = False
     """A turn that has no reasoning may begin with `close` alone."""
     closed_by_openers: bool = False
-    """The answer's opener and the calls' end the reasoning too. Otherwise the model may only be speaking of them."""
+    """Whether the opener of the answer or of a call also ends the reasoning. If not, it is read as a mere mention."""
 
     def __post_init__(self) -> None:
         if not self.open.strip() or not self.close.strip():
@@ -54,7 +54,7 @@ class _Body(_Declared, frozen=True):
 
     @property
     def markers(self) -> tuple[bytes, ...]:
-        """Its own literals, starting with the one that begins an argument."""
+        """The body's own literals, starting with the one that begins an argument."""
         return ()
 
 
@@ -65,7 +65,7 @@ class Envelope(_Body, frozen=True):
     key: str = "arguments"
     name_key: str = "name"
     id_key: str = ""
-    """Comes first, with a number that the model counts."""
+    """The key of a call ID that the model numbers itself. It comes first in the object."""
     compact: bool = False
     """No space follows a colon or a comma."""
 
@@ -81,7 +81,7 @@ class Tags(_Body, frozen=True):
     before_value: Layout
     after_value: Layout
     pad: str = ""
-    """Framing on each side of a value."""
+    """White space that the format puts on each side of a value, and that is not part of the value."""
     string_flag: str = ""
     """An attribute after the key, whose true or false says whether the value is a string."""
     type_flag: str = ""
@@ -93,9 +93,9 @@ class Tags(_Body, frozen=True):
     json_values: bool = False
     """Every value is JSON, a string too."""
     around_text: Layout = ()
-    """A string may stand between these two, as in XML's CDATA."""
+    """The two literals that may enclose a string, as in XML's CDATA."""
     around_json: Layout = ()
-    """In place of the tags, the arguments may be one JSON object between these two."""
+    """The two literals around a JSON object that the model may write in place of the tags."""
 
     def __post_init__(self) -> None:
         if not all(map(literals, (self.before_key, self.before_value, self.after_value))):
@@ -121,9 +121,9 @@ class Python(_Body, frozen=True):
 
     quote: str = '"'
     json_words: bool = False
-    """It writes `true` for `True`. Either is read, as is either quote."""
+    """The model writes `true` for `True`. The parser accepts both spellings, and both kinds of quote."""
     all_quoted: bool = False
-    """Any value may stand between quotes as it prints, with nothing escaped."""
+    """Any value may be printed between quotes with nothing escaped, as in `ids="[1, 2]"`."""
 
     @property
     def markers(self) -> tuple[bytes, ...]:
@@ -156,19 +156,19 @@ class Calls(_Declared, frozen=True, kw_only=True):
     numbered: str = ""
     """With this prefix, NAME is written `<prefix>NAME:N`. That is also the call's ID, with N counting over turns."""
     id_marker: str = ""
-    """May follow NAME, with an ID of the model's own."""
+    """A marker that may follow NAME, and that introduces an ID of the model's own."""
     name_marker: str = ""
-    """An ID of the model's own follows the head, and this follows the ID."""
+    """The marker before NAME, in formats where the model writes an ID of its own after the head."""
     index_marker: str = ""
-    """Follows NAME, with the call's number in its turn."""
+    """A marker that follows NAME, and that introduces the call's number in its turn."""
     short_ids: bool = False
     """The template wants IDs of nine letters and digits."""
     array: bool = False
     """The head may instead be followed by a JSON array of envelopes."""
     bare: bool = False
-    """The opener is optional before a call to an offered tool: for an envelope, only at the answer's start."""
+    """A call to an offered tool may omit its opener. An envelope may do so only at the start of the answer."""
     other_openers: tuple[str, ...] = ()
-    """Of the section, in the family's other versions. One of these is a slip."""
+    """The section openers of the family's other versions. They are accepted only when repairs are on."""
 
     def __post_init__(self) -> None:
         if not literals(self.section_open or self.head):
@@ -180,7 +180,7 @@ class Calls(_Declared, frozen=True, kw_only=True):
 
     @property
     def is_list(self) -> bool:
-        """Its calls are the items of a section, with no marker of their own, or with a comma between them."""
+        """Whether calls are list items in a section: they have no marker of their own, or commas separate them."""
         has_marker = bool(literals(self.head)) and not self.head[0].startswith("{")
         return bool(self.section_open) and (not has_marker or bool(self.between.strip()))
 
@@ -208,20 +208,23 @@ class Series(_Declared, frozen=True, kw_only=True):
     answer: Layout
     before_name: Layout = ()
     after_name: Layout = ()
-    """With `before_name`, the header of a call."""
+    """A call's header is `before_name`, the tool's name, and then these literals."""
     recipient: str = ""
-    """Stands before the tool's name, anywhere in a header. Without one, the opener of `calls` ends a call's header."""
+    """The text before the tool's name in a header, such as `to=`.
+
+    If it is empty, the opener of `calls` ends a call's header.
+    """
     namespace: str = ""
-    """May stand between the two."""
+    """An optional prefix between `recipient` and the tool's name, such as `functions.`."""
     not_tools: tuple[str, ...] = ()
-    """Recipients of reasoning and of text."""
+    """The recipients that mean reasoning or text rather than a tool, such as `self` and `user`."""
     calls: Calls | None = None
     """The body of a call's message. Without this, it is the arguments in JSON."""
     end: str
     turn_ends: tuple[str, ...] = ()
-    """The last message has one of these for its `end`."""
+    """The markers that replace `end` in a turn's last message."""
     header_markers: tuple[str, ...] = ()
-    """Each begins a header, even where `start` or the last message's end is missing."""
+    """Markers that begin a header even where `start` or the previous message's `end` is missing."""
     between: str = ""
     """White space before `start`."""
     unnamed: bool = False

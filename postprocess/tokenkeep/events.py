@@ -46,11 +46,11 @@ class Step(Struct, omit_defaults=True, gc=False):
     alternatives: Sequence[Alternatives] = ()
     finish: Literal["stop", "length", "abort"] | None = None
     weight_versions: Sequence[tuple[int, str]] = ()
-    """(first token's position, version). These replace what was known from the first of them on."""
+    """Pairs of (first token's position, version). They replace what was known from their first position on."""
     meta: dict[str, Any] | None = None
     """Whatever else the engine reported. A `Keeper` does not read it."""
     columns: Mapping[str, Sequence[Any]] = {}
-    """Anything else that has one value for each token, by a name of the caller's."""
+    """Any other data with one value per token, under names that the caller chooses."""
 
 
 def updated_versions(known: Sequence[tuple[int, str]], new: Sequence[tuple[int, str]]) -> list[tuple[int, str]]:
@@ -111,7 +111,7 @@ class Finish(Struct, frozen=True, kw_only=True):
     tokens: int
     reasoning_tokens: int
     resumed_tokens: int = 0
-    """These came in no delta, but every position and count above includes them."""
+    """How many tokens were passed to `resume`. No delta holds them, but every position and count includes them."""
 
 
 class Delta(Struct, gc=False):

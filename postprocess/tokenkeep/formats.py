@@ -14,7 +14,7 @@ from .options import Options
 
 
 def name_of(declaration: Block | Calls | Series) -> str:
-    """A declaration that has no name goes by its JSON, wherever a parser's name can stand."""
+    """A declaration's JSON, which is accepted wherever a parser's name is."""
     return msgspec.json.encode(declaration).decode()
 
 
@@ -31,7 +31,7 @@ def _spelled_out(name: str) -> Block | Calls | Series:
 class Format:
     """How one model writes a turn: as a `block` and `calls`, either of which it may lack, or as a `series`.
 
-    Names are looked up here and nowhere else. One that only SGLang's parsers know has no declaration.
+    Parser names are looked up here and nowhere else. A name that only SGLang's parsers know has no declaration.
     """
 
     block: Block | None = None
@@ -90,7 +90,7 @@ class Format:
     def call_id(self, name: str, number: int, seed: str) -> str:
         """The ID of a conversation's call with this number, in the form that the template wants back.
 
-        Where the family leaves it open, it is derived from `seed`, so that a replay gives the same.
+        If the family prescribes no ID, it is derived from `seed`, so that a replay gives the same ID.
         """
         if self.calls and self.calls.numbered:
             return f"{self.calls.numbered}{name}:{number}"

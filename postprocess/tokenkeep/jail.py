@@ -9,7 +9,7 @@ class Jail:
         self._arguments = bytearray()
         self._end = 0
         self._framing: RunKind | None = None
-        """What framing is, while no text has come since the last call: it is text beside a call that became text."""
+        """How to mark white space right after a call: as text if that call failed, or else as markup."""
 
     def feed(self, marks: list[Mark]) -> list[Mark]:
         passed: list[Mark] = []

@@ -178,8 +178,7 @@ class Keeper:
 
 
 def plain_run(keeper: Keeper) -> PlainRun | None:
-    """A `PlainRun` that can take plain tokens in the keeper's place, if the keeper is at rest and holds nothing back.
-    """
+    """A `PlainRun` to take plain tokens in the keeper's place, if the keeper is at rest and holds nothing back."""
     ledger = keeper._ledger
     if not keeper._at_rest or keeper._finished or not ledger.all_released:
         return None

@@ -25,7 +25,7 @@ class Ledger:
         """The IDs of added tokens, by the offset at which each starts."""
         self.last_added_end = 0
         self.resumed = 0
-        """How many of the first tokens were delivered elsewhere."""
+        """How many leading tokens an earlier keeper delivered before it was paused."""
         self._released = 0
         self._waiting: Columns | None = None
         self.names: set[str] = set()
@@ -39,13 +39,13 @@ class Ledger:
 
     @property
     def all_released(self) -> bool:
-        """Then every byte is settled, too."""
+        """Whether no token is waiting, which also means that every byte is settled."""
         return self._waiting is None
 
     def append(self, step: Step) -> None:
         columns = columns_of(step)
         ids = columns["ids"]
-        # The usual step, with IDs and logprobs like those before it, is seen to be sound at a glance.
+        # Most steps have only IDs and logprobs, like the steps before them, and need no full check.
         if not (self._only_logprobs and len(columns) == 2 and len(step.logprobs) == len(ids) > 0):
             self._check(columns)
         if step.weight_versions:
@@ -67,7 +67,7 @@ class Ledger:
         self._versions = updated_versions(self._versions, shifted)
 
     def count_as_resumed(self) -> None:
-        """The tokens so far never leave, even if their bytes are not settled, and say nothing of later columns."""
+        """Treat the tokens so far as delivered, even if their bytes are not settled. The next step sets the columns."""
         self.resumed = self._released = len(self)
         self._waiting, self.names = None, set()
 
@@ -97,7 +97,7 @@ class Ledger:
             self._waiting = None
         else:
             count = bisect_right(self.offsets, settled, self._released) - 1 - self._released
-            if count <= 0:  # all through a jailed call; copying what waits would make that quadratic
+            if count <= 0:  # this holds throughout a jailed call, where copying the waiting tokens would be quadratic
                 return Delta(events, [], [], [])
             leaving, self._waiting = cut(leaving, 0, count), cut(leaving, count)
         ids = leaving.pop("ids")

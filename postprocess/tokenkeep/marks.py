@@ -32,18 +32,18 @@ class CallEnd(Struct):
 
 
 Mark = Run | CallStart | CallEnd | Notice | Text
-"""A `Text` is one that a foreign parser made up, and so is not in the ledger."""
+"""A `Text` mark holds text that one of SGLang's parsers made up, and that is therefore not in the ledger."""
 
 
 class Rest(Struct, frozen=True):
-    """A parser has marked every byte, and will pass on the next ones alike unless they match `waking`."""
+    """A parser's promise that it has marked every byte, and will treat the next ones alike until `waking` matches."""
 
     kind: TextKind | Literal["json", "string"]
     """In a call's arguments, `json` is passed on as it is, and a `string` is escaped for JSON."""
     waking: bytes
-    """A regular expression."""
+    """A regular expression for the bytes that the parser must see."""
     framing: int = 0
-    """So many newlines at the end of the bytes wait for the next one, since a marker may follow them."""
+    """Up to this many trailing newlines are held back, because they are markup if a marker follows them."""
 
 
 class Parser(Protocol):

@@ -17,9 +17,9 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     parser_path: ParserPath = "unified"
     markers: MarkerMode = "token"
     repairs: bool = True
-    """Deliver a call that leaves its format, if it has only one reading. The `sglang` path has no repairs of ours."""
+    """Deliver a malformed call if it has only one possible meaning. This does not apply to the `sglang` path."""
     tools: Sequence[dict[str, Any]] = ()
-    """In the shape of OpenAI's chat API. Calls are parsed only if there are any."""
+    """The offered tools, in the shape of OpenAI's chat API. Calls are parsed only if tools are offered."""
     stop: Sequence[str] = ()
     stop_scope: Literal["content", "all"] = "content"
     stop_token_ids: Sequence[int] = ()

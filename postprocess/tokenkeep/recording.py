@@ -31,7 +31,7 @@ class StoredOptions(Struct, frozen=True, kw_only=True, omit_defaults=True, forbi
     parser_path: ParserPath = "unified"
     markers: MarkerMode = "token"
     repairs: bool = False
-    """Unlike `Options`: a file without it was recorded without repairs."""
+    """The default differs from that of `Options`, because a file without this field was recorded without repairs."""
     tools: tuple[dict[str, Any], ...] = ()
     stop: tuple[str, ...] = ()
     stop_scope: Literal["content", "all"] = "content"
@@ -57,7 +57,7 @@ class StoredStep(Struct, frozen=True, omit_defaults=True):
     weight_versions: list[tuple[int, str]] = []
     meta: dict[str, Any] | None = None
     columns: dict[str, list[Any]] = {}
-    """From version 2."""
+    """This field was added in version 2."""
 
     @classmethod
     def of(cls, step: Step) -> Self:
@@ -69,7 +69,7 @@ class StoredStep(Struct, frozen=True, omit_defaults=True):
         return cls(list(step.ids), list(step.logprobs), _plain(step.alternatives), step.finish, versions, meta, columns)
 
     def restore(self) -> Step:
-        # What a file leaves out comes back as a `Step` leaves it out.
+        # Empty fields are omitted, so that they get the defaults of `Step`.
         return Step(**{name: value for name, value in asdict(self).items() if value or name == "ids"})
 
 
@@ -97,7 +97,7 @@ class PromptsLine(Struct, frozen=True, tag="prompts", omit_defaults=True):
     pieces: dict[int, bytes]
     warnings: list[StoredNotice] = []
     experts_shape: tuple[int, int] | None = None
-    """From version 2."""
+    """This field was added in version 2."""
     cut_to_context: bool = False
 
 
@@ -120,7 +120,7 @@ Line = RequestLine | PromptsLine | StepLine | EndLine
 
 
 class _Version(Struct):
-    """Read first, since a line of a later version may have any shape."""
+    """A line's version alone. It is decoded first, since a line of a later version may have any shape."""
 
     tokenkeep_recording: Any = VERSION
 
@@ -141,7 +141,7 @@ class Recording:
     """(choice, step), in the order of arrival."""
     end: EndLine
     warnings: tuple[Notice, ...] = ()
-    """About the request, known before any token."""
+    """The warnings about the request that were known before any token was sampled."""
     experts_shape: tuple[int, int] | None = None
     cut_to_context: bool = False
     """The output had less room than `max_tokens` asked for."""

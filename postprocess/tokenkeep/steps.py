@@ -1,4 +1,4 @@
-"""The same tokens in other steps."""
+"""Merges steps and splits them again, without changing their tokens."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,7 +7,7 @@ from .events import Step, updated_versions
 
 
 def merge(steps: Sequence[Step]) -> Step:
-    """One step that says what these say."""
+    """Combine these steps into one."""
     columns: Columns = {}
     for step in steps:
         extend(columns, columns_of(step))

@@ -1,4 +1,4 @@
-"""Stop strings: in the raw output, ahead of the parser, or in the answer's text, behind it."""
+"""Finds stop strings, either in the raw output before it is parsed or in the answer's text afterwards."""
 
 import re
 from bisect import bisect_left
@@ -57,7 +57,7 @@ class StopSearch:
         return self._prefix_offsets[0] if self.prefix and not self._include else end
 
     def forget(self) -> None:
-        """No match may bridge this point."""
+        """Drop any partial match, so that no stop string matches across this point."""
         self.prefix, self._prefix_offsets = b"", []
 
     def _unfinished(self, window: bytes) -> int:

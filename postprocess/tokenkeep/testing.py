@@ -179,7 +179,7 @@ class Stream:
         """A step that lacks a value of any column must raise, and so must the sound step that follows it."""
         whole = merge(self.steps)
         sound = columns_of(whole)
-        # A lone token without its value only says that there is no such column.
+        # If the only token loses its value, the column is simply absent, which is no error.
         names = [name for name in sound if name != "ids"] if len(whole.ids) > 1 else []
         for name in names:
             keeper = Keeper(self.vocabulary, self.options, self.prompt_ids)

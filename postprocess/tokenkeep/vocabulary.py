@@ -37,7 +37,7 @@ class Vocabulary:
         self.added = self.special.union(added)
         self.eos = frozenset(eos)
         self.tokenizer: Any = None
-        """The one that the table was read from, if any. Some of SGLang's detectors consult it."""
+        """The tokenizer that the table was read from, if any. Some of SGLang's detectors consult it."""
         self._added_by_piece = {self.pieces[token]: token for token in sorted(self.added)}
 
     @classmethod

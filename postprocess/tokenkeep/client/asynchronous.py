@@ -36,7 +36,7 @@ class AsyncRollout(BaseRollout):
         return await self._client._send(self._finishing(reward, rewards, metadata, roles))
 
     async def _leave(self, cause: BaseException | None) -> None:
-        """This has a task of its own, so that a further cancellation does not leave the episode open."""
+        """Finish the episode if it is still open. A separate task does so, which a second cancellation cannot stop."""
 
         async def leave() -> None:
             with self._leaving(cause) as call:
@@ -50,7 +50,7 @@ class AsyncRollout(BaseRollout):
 
 
 class AsyncClient:
-    """It takes the arguments of `Client`."""
+    """The asyncio version of `Client`, with the same arguments."""
 
     def __init__(
         self, url: str = DEFAULT_URL, key: str | None = None, *, timeout: float = 120, retry_for: float = 60
@@ -92,7 +92,10 @@ class AsyncClient:
     async def feed(
         self, cursor: int = 0, *, group: str | None = None, wait: float | None = None
     ) -> AsyncIterator[FinishedEpisode]:
-        """Episodes in the order that they finish. It ends only if `wait` seconds pass without one."""
+        """Yields episodes in the order that they finish.
+
+        The feed ends only if `wait` seconds pass without an episode.
+        """
         for call in polls(cursor, group, wait):
             for episode in await self._send(call):
                 yield episode
@@ -100,7 +103,10 @@ class AsyncClient:
     async def update_weights(
         self, model_path: str | os.PathLike[str], weight_version: str | int | None = None, **fields: Any
     ) -> str:
-        """Pauses, has every engine load `model_path`, and continues. Gives the version. Fields go to the engines."""
+        """Pauses, loads `model_path` on every engine, continues, and returns the version.
+
+        `fields` go to the engines.
+        """
         return await self._send(calls.update_weights(model_path, weight_version, fields))
 
     @asynccontextmanager

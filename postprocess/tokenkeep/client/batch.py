@@ -56,7 +56,7 @@ def _stack(name: str, rows: list[NDArray[Any]], fill: int = 0) -> NDArray[Any]:
 
 
 def _stack_masks(masks: list[NDArray[Any]], sizes: list[NDArray[Any]]) -> NDArray[Any]:
-    """Samples by tokens by the largest mask. It is filled up with -1, since 0 is a token."""
+    """Stack into the shape (samples, tokens, largest mask). The padding is -1, since 0 is a token ID."""
     is_used = _first(_stack("sampling_mask_sizes", sizes))
     stacked = np.full(is_used.shape, -1, masks[0].dtype)
     stacked[is_used] = np.concatenate(masks)
@@ -64,6 +64,6 @@ def _stack_masks(masks: list[NDArray[Any]], sizes: list[NDArray[Any]]) -> NDArra
 
 
 def _first(counts: NDArray[Any]) -> NDArray[np.bool_]:
-    """For each count, a row that is true in so many places from its start."""
+    """A row for each count, true in its first `count` places: [1, 2] gives [[True, False], [True, True]]."""
     mask: NDArray[np.bool_] = np.arange(counts.max()) < counts[..., None]
     return mask

@@ -27,11 +27,11 @@ class Call(Generic[Result]):
     body: bytes | None = None
     query: Mapping[str, Any] = field(default_factory=dict)
     repeat: Literal["always", "if_unavailable", "if_unsent"] = "always"
-    """When it may be sent again after a passing failure. `if_unavailable` is `if_unsent`, or after a 503."""
+    """When to retry after a transient failure. `if_unavailable` adds the statuses 429 and 503 to `if_unsent`."""
     wait: float | None = None
     """How long the server may hold back its answer on purpose. Such a call does not queue behind the others."""
     reads_tensors: bool = True
-    """If not, the client hangs up on a long answer once it has the safetensors header."""
+    """Whether the tensors are needed. If not, the client hangs up on a long answer after the safetensors header."""
     is_hurried: bool = False
     """The caller is being interrupted, and should not be held up by a server that is away."""
 
@@ -46,7 +46,7 @@ class Settings(TypedDict, total=False):
 
 
 def open_episode(settings: Settings) -> Call[tuple[str, str]]:
-    """Gives the ID and the key."""
+    """The call's result is the episode's ID and its API key."""
 
     def read(data: bytearray) -> tuple[str, str]:
         episode = json.loads(data)
@@ -90,12 +90,13 @@ def go_on(weight_version: str | int | None) -> Call[None]:
 def update_weights(
     model_path: str | os.PathLike[str], weight_version: str | int | None, fields: Mapping[str, Any]
 ) -> Call[str]:
-    """Gives the version."""
+    """The call's result is the new weight version."""
 
     def read(data: bytearray) -> str:
         return str(json.loads(data)["weight_version"])
 
-    # Engines have working directories of their own. What is not a path here may be one there, or a name on a hub.
+    # An engine has its own working directory, so a local path is made absolute. Anything else is sent as given, since
+    # it may be a path on the engine's machine or a name on a model hub.
     path = Path(model_path).absolute() if os.path.exists(model_path) else model_path
     body = _body(model_path=os.fspath(path), weight_version=_version(weight_version), **fields)
     return Call("POST", "/update_weights_from_disk", read, body, repeat="if_unsent", wait=math.inf)

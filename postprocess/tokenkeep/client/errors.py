@@ -2,7 +2,7 @@
 
 
 class ClientError(Exception):
-    """The server refused a call, or could not be reached. Then `status` and `code` are None."""
+    """The server refused a call, or could not be reached. In the second case, `status` and `code` are None."""
 
     def __init__(self, message: str, status: int | None = None, code: str | None = None) -> None:
         super().__init__(message, status, code)  # all three, so that it can be pickled

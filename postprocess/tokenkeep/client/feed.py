@@ -10,7 +10,7 @@ from msgspec.json import decode
 
 from .calls import Call
 
-_POLL_SECONDS = 30  # less than proxies let a request be silent
+_POLL_SECONDS = 30  # shorter than the idle time-out of usual proxies
 
 
 class FinishedEpisode(Struct, frozen=True):
@@ -31,7 +31,7 @@ class _Page(Struct):
 
 
 def polls(cursor: int, group: str | None, wait: float | None) -> Iterator[Call[list[FinishedEpisode]]]:
-    """Each call starts where the answer to the last one ended. They end once `wait` seconds have brought nothing."""
+    """Yields long polls, each starting where the last answer ended, until `wait` seconds have brought no episode."""
     page = _Page([], has_more=True, cursor=cursor)
     query = {} if group is None else {"group": group}
 

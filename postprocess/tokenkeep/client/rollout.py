@@ -16,14 +16,14 @@ class BaseRollout:
     def __init__(self, server_url: str, episode_id: str, api_key: str) -> None:
         self.id = episode_id
         self.url = server_url + calls.path_of(episode_id)
-        """For Anthropic's clients."""
+        """The episode's base URL for Anthropic's clients."""
         self.base_url = f"{self.url}/v1"
-        """For OpenAI's clients."""
+        """The episode's base URL for OpenAI's clients."""
         self.api_key = api_key
         self.errors: list[dict[str, Any]] = []
-        """Once it is finished: the harness's calls that failed. They say why an episode has no samples."""
+        """The harness's calls that failed, which explain an episode without samples. `finish` sets this."""
         self.limit: str | None = None
-        """Once it is finished: the limit that stopped the harness."""
+        """The limit that stopped the harness, if any. `finish` sets this."""
         self._is_finished = False
 
     def __repr__(self) -> str:
@@ -46,7 +46,7 @@ class BaseRollout:
 
     @contextmanager
     def _leaving(self, cause: BaseException | None) -> Iterator[Call[list[Sample]]]:
-        """Gives the call that finishes it with a null reward. If that fails, `cause` stays the block's exception."""
+        """Yields the call that finishes the episode with a null reward. A failure of that call never hides `cause`."""
         is_interrupted = cause is not None and not isinstance(cause, Exception)
         try:
             yield replace(self._finishing(None, None, None, ()), is_hurried=is_interrupted)

@@ -21,12 +21,12 @@ class Sample:
     image_tokens: NDArray[np.int64]
     """For each image, the range of its pad tokens."""
     turns: list[dict[str, Any]]
-    """Every sampled turn, with those that another sample trains."""
+    """Every sampled turn in the sequence, including the turns that another sample trains."""
     role: str
     agent: str | None
     branch: dict[str, Any] | None
 
-    # These are the episode's, and the same in all of its samples.
+    # The fields below belong to the episode, and are the same in all of its samples.
     episode_id: str
     group: str | None
     reward: float | None
@@ -47,7 +47,7 @@ class Sample:
         return versions
 
     def split(self) -> dict[str, list[Any]]:
-        """Cuts the sample at its first trained token, into plain lists. All but `prompt_ids` are the completion's."""
+        """Cuts the sample at its first trained token, into plain lists. All but `prompt_ids` cover the completion."""
         cut = len(self.input_ids)
         if self.loss_mask.any():
             cut = int(self.loss_mask.argmax())

@@ -19,12 +19,12 @@ from .tensors import header_end
 DEFAULT_URL = "http://127.0.0.1:8000"
 STILL_PAUSED = "If generation is paused, it stays paused until a `paused()` block or an update succeeds."
 AT_ONCE = 16
-"""So many calls are in flight, and the rest queue. httpx's own queue takes time with the square of its length."""
+"""At most this many calls are in flight. The rest wait in our own queue, because httpx's takes quadratic time."""
 
 _KEY_VARIABLE = "TOKENKEEP_TRAINER_KEY"
 _CONNECT_SECONDS = 10
 _HURRIED_SECONDS = 3
-_CHEAP_BYTES = 1 << 16  # reading these in vain costs less than the new connection that hanging up would
+_CHEAP_BYTES = 1 << 16  # reading this many needless bytes is cheaper than hanging up and reconnecting
 _FIRST_DELAY, _LONGEST_DELAY = 0.05, 2.0
 _PASSING_STATUSES = (408, 429, 502, 503, 504)
 
@@ -118,7 +118,7 @@ class Attempts(Generic[Result]):
         if answer.status != 200:
             error = self._refusal(answer)
             was_deleted = self._call.method == "DELETE" and error.code == "episode_not_found"
-            if not (was_deleted and self._first_failure is not None):  # by the attempt whose answer was lost
+            if not (was_deleted and self._first_failure is not None):  # an earlier attempt may have deleted it
                 raise error
         try:
             return self._call.read(answer.data)
@@ -148,7 +148,7 @@ class Attempts(Generic[Result]):
     def _may_repeat(self, failure: ClientError | httpx.RequestError) -> bool:
         repeat = self._call.repeat
         if _is_unsent(failure):
-            return self._server.has_answered  # or else the URL is probably wrong
+            return self._server.has_answered  # if the server has never answered, the URL is probably wrong
         if not isinstance(failure, ClientError):
             return repeat == "always"
         if repeat == "if_unavailable":
@@ -164,7 +164,10 @@ class Attempts(Generic[Result]):
             return ClientError(f"{self._name} failed: {text[:300] or 'no reason was given'}", answer.status)
 
     def _without_key(self, text: str) -> str:
-        """A proxy may quote the request. A key of a few letters would also be found inside ordinary words."""
+        """Redact the key, which a proxy may quote.
+
+        A short key could occur in words, so it is hidden only after `Bearer`.
+        """
         key = self._server.key
         if len(key) < 8:
             return text.replace(f"Bearer {key}", "Bearer [key]")

@@ -1,4 +1,4 @@
-"""The client for plain code. Threads may share one."""
+"""The blocking client. Threads may share one `Client`."""
 
 import os
 import threading
@@ -43,10 +43,10 @@ class Rollout(BaseRollout):
 
 
 class Client:
-    """`key` is the trainer's, by default `$TOKENKEEP_TRAINER_KEY`.
+    """The trainer's client. `key` is the trainer's key, by default `$TOKENKEEP_TRAINER_KEY`.
 
-    The server may be silent for `timeout` seconds, or for any time in a pause or an update. While it or its store is
-    away, a call that is safe to repeat is tried again for `retry_for` seconds.
+    The server may be silent for `timeout` seconds, or for any time in a pause or an update. While the server or its
+    store is unavailable, a call that is safe to repeat is tried again for `retry_for` seconds.
     """
 
     def __init__(
@@ -85,14 +85,20 @@ class Client:
     def feed(
         self, cursor: int = 0, *, group: str | None = None, wait: float | None = None
     ) -> Iterator[FinishedEpisode]:
-        """Episodes in the order that they finish. It ends only if `wait` seconds pass without one."""
+        """Yields episodes in the order that they finish.
+
+        The feed ends only if `wait` seconds pass without an episode.
+        """
         for call in polls(cursor, group, wait):
             yield from self._send(call)
 
     def update_weights(
         self, model_path: str | os.PathLike[str], weight_version: str | int | None = None, **fields: Any
     ) -> str:
-        """Pauses, has every engine load `model_path`, and continues. Gives the version. Fields go to the engines."""
+        """Pauses, loads `model_path` on every engine, continues, and returns the version.
+
+        `fields` go to the engines.
+        """
         return self._send(calls.update_weights(model_path, weight_version, fields))
 
     @contextmanager

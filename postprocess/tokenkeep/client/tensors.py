@@ -13,7 +13,7 @@ from .sample import Sample
 
 
 def header_end(data: bytearray) -> int:
-    """This lies beyond the end of `data` until the whole header has come."""
+    """The offset at which the header ends. It lies beyond the end of `data` until the whole header has arrived."""
     return 8 + int.from_bytes(data[:8], "little")
 
 
@@ -64,7 +64,7 @@ def _sample(episode: dict[str, Any], described: dict[str, Any], arrays: dict[str
 
 
 def _turns(samples: list[dict[str, Any]], sample: dict[str, Any]) -> list[dict[str, Any]]:
-    """A turn is described only in the sample that trains it, and that sample may share turns with a third."""
+    """Collect a sample's turns along its chain of shared samples, since only the sample that trains a turn lists it."""
     parts = [sample["turns"]]
     while sample["shared"]:
         wanted = sample["shared"]["turns"]

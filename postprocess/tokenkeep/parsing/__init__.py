@@ -30,7 +30,7 @@ def parser_factory(vocabulary: Vocabulary, options: Options, prompt_ids: Sequenc
 
 
 def ends_in_call(vocabulary: Vocabulary, options: Options, prompt_ids: Sequence[int]) -> bool:
-    """Then the rest of the call cannot be read as one, since a parser starts where the prompt ends."""
+    """Whether the prompt ends inside a call. A parser starts where the prompt ends, so it cannot read such a call."""
     format = Format.of(options)
     if series := format.series:
         return bool(options.tools) and is_addressed(series, open_message(vocabulary, series, prompt_ids))

@@ -11,7 +11,7 @@ from .pen import Pen
 from .scanner import Markers, Reading, Scanner
 
 FRAMING = 2
-"""So many newlines on each side of an outer marker are markup."""
+"""Up to this many newlines on each side of an outer marker, such as `</think>`, count as markup."""
 
 _NEWLINE = ord("\n")
 
@@ -49,7 +49,7 @@ class ReadingParser(ABC):
         return marker
 
     def warn_if_unclosed(self) -> None:
-        """For reasoning that has run to the end of the output."""
+        """Warn if the model ended its turn itself. Call this when reasoning has run to the end of the output."""
         if self.scanner.at_eos:
             self.pen.marks.append(Notice("unclosed_reasoning", "the model ended its turn inside its reasoning"))
 
@@ -71,7 +71,7 @@ class ReadingParser(ABC):
             self.pen.mark("markup", scanner.position)
 
     def skip_blank(self) -> Reading[None]:
-        """Move past what shows as nothing but white space, and leave it unmarked."""
+        """Move past white space and hidden special tokens, and leave them unmarked."""
         scanner = self.scanner
         while True:
             yield from scanner.skip()

@@ -14,9 +14,9 @@ class Edges(NamedTuple):
     """The literals around a call's body."""
 
     closers: tuple[bytes, ...]
-    """Of the call, and then of its section."""
+    """The literals that close the call, followed by those that close its section."""
     openers: tuple[bytes, ...]
-    """Of whatever comes next."""
+    """The literals that open the next call or message."""
     fences: tuple[bytes, ...] = ()
     """These end a call even inside a value, whatever follows them."""
 
@@ -39,7 +39,7 @@ class Call:
         self.start = scanner.position
         self._pen = pen
         self._filter: Callable[[str, int], str | None] | None = None
-        """Gets what is added, and returns what to mark now: None to mark nothing."""
+        """An optional filter for added arguments. It returns the text to pass on now, or None to mark nothing yet."""
         self._slips: list[str] = []
         self._refused: str | None = None
         self._warned = False
@@ -57,7 +57,7 @@ class Call:
         self.add("")
 
     def add(self, arguments: str, end: int | None = None) -> None:
-        """The bytes up to `end`, or all that were read, are the call's, and add this much to its arguments."""
+        """Mark the bytes up to `end` (by default, all that were read) as the call's, and append to its arguments."""
         if end is None:
             end = self.scanner.position
         passed = self._filter(arguments, end) if self._filter else arguments
@@ -66,7 +66,7 @@ class Call:
             self._pen.marks.append(Run("tool_call", end, passed))
 
     def rest(self, rest: Rest) -> None:
-        """Just before waiting for more of a string: how its next bytes will be added."""
+        """Before waiting for more of a string, say how its next bytes are passed on, so they can skip the parser."""
         if not self._filter:
             self._pen.rest = rest
 
@@ -87,12 +87,15 @@ class Call:
         return scanner.at_eos or any(map(scanner.stopped_on, edges.closers))
 
     def note(self, slip: str) -> None:
-        """A slip that leaves no doubt about the arguments, so that the call stands even without repairs."""
+        """Record a slip (a format mistake) that leaves the arguments certain. The call stands even without repairs."""
         if self.repairs and slip not in self._slips:
             self._slips.append(slip)
 
     def repair(self, slip: str) -> bool:
-        """A slip that the arguments depend on. Returns whether to read on; if not, they are invalid."""
+        """Record a slip that affects the arguments.
+
+        Returns whether to read on: with repairs off, the call is invalid.
+        """
         if self.repairs:
             self.note(slip)
         else:
@@ -115,7 +118,7 @@ class Call:
         self.warn_of_slips()
 
     def warn_of_slips(self) -> None:
-        """A call has one such warning at most, and none beside a fault."""
+        """Report the call's slips in a single warning, unless the call already has a warning or a fault."""
         if self._slips and not self._warned:
             self._warned = True
             message = f"the call to {self.name!r} was repaired: {'; '.join(self._slips)}"

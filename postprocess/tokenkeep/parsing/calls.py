@@ -27,7 +27,7 @@ class CallReader(FrameReader):
 
     @property
     def _neighbours(self) -> tuple[bytes, ...]:
-        """What ends a call without being part of it."""
+        """The literals that end a call without being part of it."""
         return self._head[0], *self._section_close, *self._outer
 
     def read(self) -> Reading[bool]:
@@ -76,7 +76,7 @@ class CallReader(FrameReader):
             named &= yield from self._headed_call()
         if self._last_call:
             self._pen.mark("markup", scanner.position)
-            self._last_call.warn_of_slips()  # the section's closer may have had one
+            self._last_call.warn_of_slips()  # the section's closer may have been garbled
         else:
             self._mark_failed()
         return named
@@ -99,7 +99,8 @@ class CallReader(FrameReader):
             if calls.body.holds_name:
                 return (yield from self._body(call))
             name = yield from self._heads.read_name()
-        # A plain name between intact literals is what the model meant, offered or not. An ID may be sanitised.
+        # Trust a plain name between intact literals, even if it was not offered. Numbered formats are an exception,
+        # because their name is part of an ID, which a proxy may have sanitised.
         is_meant = name is not None and (name in self._schemas or (is_word(name) and not calls.numbered))
         if self._repairs and not is_meant:
             reached = scanner.position
@@ -114,7 +115,7 @@ class CallReader(FrameReader):
         return (yield from self._body(call))
 
     def _repaired_call(self, call: Call) -> Reading[bool | None]:
-        """Read a call whose head is not as it should be. Returns None, with nothing marked, if there is none."""
+        """Read a call with a malformed head. Returns None, with nothing marked, if no call can be recognised."""
         scanner, calls = self._scanner, self._format
         scanner.position = call.start
         if not calls.body.holds_name and (name := (yield from self._heads.read_garbled())):
@@ -198,7 +199,10 @@ class CallReader(FrameReader):
         return garbled
 
     def _is_other_marker(self, call: Call) -> Reading[bool]:
-        """An opener with nothing after it opens nothing, and so may be a closer without its slash."""
+        """Whether another marker starts here.
+
+        A dangling opener does not count: it may be a closer without its slash.
+        """
         scanner = self._scanner
         marker = yield from scanner.take(*call.ends)
         if marker != self._format.opener:

@@ -15,16 +15,16 @@ from .scanner import Reading, Scanner
 
 
 class Surroundings(NamedTuple):
-    """What calls stand in. No reader goes past its end."""
+    """The markers of the reasoning block or message that encloses the calls. No reader goes past them."""
 
     reasoning_closer: tuple[bytes, ...] = ()
-    """In reasoning, a reader gives up at a broken call."""
+    """Set only inside reasoning, where a reader gives up at a broken call."""
     message_closers: tuple[bytes, ...] = ()
     message_openers: tuple[bytes, ...] = ()
 
 
 class FrameReader(ABC):
-    """What stands before a call stays unmarked until the call has a name, since it is text if the call has none."""
+    """Reads calls. The markup before a call stays unmarked until a name is found, since without a name it is text."""
 
     def __init__(
         self, scanner: Scanner, pen: Pen, calls: Calls, schemas: Mapping[str, Any], within: Surroundings, repairs: bool
@@ -47,7 +47,7 @@ class FrameReader(ABC):
             fences=within.reasoning_closer,
         )
         self.slip = ""
-        """One in what stands before the calls, which each of them is to report."""
+        """A slip found before the calls, such as a missing `</think>`, which each call must report."""
         self._start = 0
         self._wrapped = True
         self._last_call: Call | None = None
@@ -67,7 +67,7 @@ class FrameReader(ABC):
 
     @abstractmethod
     def _after_broken_call(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
-        """The literals that end one as a part of it, and those that end it by following it."""
+        """The literals that end a broken call: first those that belong to it, then those that follow it."""
 
     def _begin(self) -> Reading[None]:
         self._start, self._last_call = self._scanner.position, None
@@ -87,7 +87,7 @@ class FrameReader(ABC):
         return READERS[type(body)](call, body, self._tail)
 
     def _accept(self, call: Call, *, whole: bool) -> Reading[bool]:
-        """Returns whether a call with a name stands. If it is not whole, this reads and closes the rest of it."""
+        """Returns whether a named call is kept. If the call is broken, this also reads the rest of it and closes it."""
         self._last_call = call
         if self._in_reasoning:
             if not whole and not (yield from self._scanner.at_end()):

@@ -61,7 +61,7 @@ class NameFinder:
         self._punctuation = re.compile(rb"[\s%s]{0,32}" % re.escape(punctuation))
 
     def find(self, scanner: Scanner, known: Callable[[str], str | None]) -> Reading[str | None]:
-        """Move past the first word that `known` has a name for. Any word that is foreign to the format ends it."""
+        """Move past the first word that `known` maps to a name. Give up at a word that is not part of the format."""
         for _ in range(_MOST_WORDS):
             punctuation = yield from scanner.ahead(self._punctuation)
             scanner.position += len(punctuation)

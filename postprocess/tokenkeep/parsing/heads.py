@@ -1,4 +1,4 @@
-"""From a call's head through its name, up to its arguments."""
+"""Reads the start of a call: its head, its name, and the separator before its arguments."""
 
 import html
 import re
@@ -33,7 +33,7 @@ class Heads:
         self._name = _FUNCTION_NAME if isinstance(calls.body, Python) else _name_pattern(calls, schemas)
 
     def pass_head(self) -> Reading[bool]:
-        """With any ID that stands before the name."""
+        """Move past the head, and any ID that stands before the name."""
         scanner, calls = self._scanner, self._format
         if not (yield from scanner.expect(*self._head)):
             return False
@@ -45,7 +45,7 @@ class Heads:
         return (yield from scanner.expect(calls.name_marker.strip().encode()))
 
     def read_name(self) -> Reading[str | None]:
-        """After the head: any name, and its separator."""
+        """Read the name after the head, whether it was offered or not, and then its separator."""
         scanner, calls = self._scanner, self._format
         start = scanner.position
         yield from scanner.skip(self._name)
@@ -66,7 +66,10 @@ class Heads:
         return name if known else None
 
     def read_garbled(self) -> Reading[str | None]:
-        """From where the head should be: an offered name, if the rest is the format's own and arguments follow."""
+        """Find an offered name in a garbled head.
+
+        The other words must be the format's own, and arguments must follow.
+        """
         scanner, calls = self._scanner, self._format
         start = scanner.position
         finder = name_finder(literals((*calls.section_open, *calls.head, calls.numbered)))
@@ -114,7 +117,7 @@ class Heads:
         # Before JSON, the first literal of a tail may be a code fence that opens.
         tail = self._tail if body.markers else self._tail[-1:]
         ends = (*tail, *literals(self._format.section_close))
-        # A head that closes itself may have the next one right behind it.
+        # A self-closing head has no body, so the next call's head may follow at once.
         if (yield from scanner.peek(b"{", *self._body_openers, *ends, self._head[0])):
             return True
         if not isinstance(body, Tags):
@@ -126,7 +129,7 @@ class Heads:
         return (yield from take_garbled(scanner, self._tail[0]))
 
     def _name_joined_to_key(self) -> Reading[str | None]:
-        """Where only the first key's opener ends the name, the two run together without it."""
+        """Split a name from its first key, as in `searchquery`, where the model omitted the tag between them."""
         scanner, body = self._scanner, self._format.body
         if self._separator or not isinstance(body, Tags):
             return None
@@ -142,7 +145,10 @@ class Heads:
 
 
 def _name_pattern(calls: Calls, schemas: Mapping[str, Any]) -> re.Pattern[bytes]:
-    """A name also ends at the sign that follows it in this format, unless an offered name has that."""
+    """The pattern of a name.
+
+    It also stops at the sign that follows names here, unless an offered name has that sign.
+    """
     following = "".join((calls.id_marker, calls.index_marker, *calls.separator))
     sign = "(" if isinstance(calls.body, Braces) else following.lstrip()[:1]
     if not sign or sign not in "(:;,|#@=" or any(sign in name for name in schemas):

@@ -83,7 +83,7 @@ class ListReader(FrameReader):
         self._pen.mark("markup", self._scanner.position)
 
     def _own_edges(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
-        """Not its brackets, which values have too."""
+        """Leave out the list's brackets, because values contain brackets too."""
         return tuple(last for last in self._section_close[-1:] if len(last) > 1), (self._format.opener,)
 
     def _after_broken_call(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:

@@ -1,4 +1,4 @@
-"""Slips that any format can have, since they are in a call's name or its arguments, and not in its markup."""
+"""Repairs mistakes in a call's name or arguments. They are not in the markup, so any format can have them."""
 
 import re
 from collections.abc import Mapping
@@ -44,7 +44,10 @@ class MendedCall(Call):
 
 
 def _without_prefix(name: str, offered: Mapping[str, Any]) -> str | None:
-    """The one offered name that this ends in. A prefix that an offered tool has is meant, and names another tool."""
+    """The offered name behind a prefix: `functions.search` gives `search`.
+
+    Returns None if several names fit, or if an offered tool has the same prefix, which is then part of a real name.
+    """
     if name in offered or len(name) > _LONGEST_NAME:
         return None
     cuts = [found.end() for found in _END_OF_PREFIX.finditer(name) if name[found.end() :] in offered]

@@ -16,7 +16,7 @@ class Pen:
         self.marks: list[Mark] = []
         self.marked = 0
         self.rest: Rest | None = None
-        """A reader that has marked all the bytes so far may say here how it will go on."""
+        """A reader that has marked all the bytes so far may say here how it will treat the next ones."""
         self._ledger = ledger
         self._special = ledger.vocabulary.special if options.skip_special_tokens else frozenset()
         self._visible = b"\0".join(visible)
@@ -28,7 +28,7 @@ class Pen:
             self.marks.append(Run(kind, end))
 
     def say(self, kind: RunKind, end: int) -> None:
-        """Mark prose."""
+        """Mark prose up to `end`. Hidden special tokens within it become markup."""
         ledger = self._ledger
         if self.marked < ledger.last_added_end and self.marked < end:
             for start in ledger.offsets[ledger.token_at(self.marked) : ledger.tokens_before(end)]:
@@ -40,7 +40,7 @@ class Pen:
             self.marks.append(Run(kind, end))
 
     def frame(self, end: int) -> None:
-        """Mark what stands beside a call."""
+        """Mark the bytes beside a call: as `framing` if they are all white space, or else as markup."""
         self.mark("framing" if self._ledger.raw[self.marked : end].isspace() else "markup", end)
 
     def hidden_until(self, offset: int) -> int:
@@ -51,7 +51,7 @@ class Pen:
         return offset + len(piece) if hidden else offset
 
     def show_last_token(self) -> None:
-        """A stop token that is left in the text is text, special or not."""
+        """Keep the last token visible even if it is special. This is for a stop token that stays in the text."""
         self._shown_from = self._ledger.offsets[-2]
 
     def draft(self) -> Self:

@@ -32,7 +32,7 @@ class Markers:
         if line_starts:
             beginning += rb"|%s(?<=\n.)" % _any_first_byte(line_starts)
         self.waking = beginning
-        """A pattern for the bytes at which one of them may begin."""
+        """A pattern for the bytes at which one of the markers may begin."""
         self.candidate = re.compile(beginning).search
         texts += line_starts
         self.texts = sorted(texts, key=len, reverse=True)
@@ -83,7 +83,10 @@ class Scanner:
         return b""
 
     def find(self, markers: Markers) -> bytes | None:
-        """Move to the next marker and return it; empty at the output's end; None, as far as is safe, to wait."""
+        """Move to the next marker and return it, or `b""` at the output's end.
+
+        None means that more bytes are needed. The position has then moved as far as is safe.
+        """
         while candidate := markers.candidate(self.data, self.position, self.limit):
             self.position = candidate.start()
             if (marker := self.at(markers)) != b"":
@@ -127,7 +130,10 @@ class Scanner:
         return True
 
     def ahead(self, pattern: re.Pattern[bytes]) -> Reading[bytes]:
-        """What the pattern matches here. Its matches must be short, and each beginning of one must match too."""
+        """What the pattern matches here, without moving.
+
+        Matches must be short, and every prefix of a match must match.
+        """
         while True:
             match = pattern.match(self.data, self.position, self.limit)
             end = match.end() if match else self.position
@@ -136,7 +142,7 @@ class Scanner:
             yield
 
     def look(self, reading: Reading[Result]) -> Reading[Result]:
-        """Run a reader that marks nothing, and come back."""
+        """Run a reader that marks nothing, and then restore the position."""
         start = self.position
         result = yield from reading
         self.position = start
@@ -147,7 +153,7 @@ class Scanner:
         return self.data[max(0, self.position - _INDENTATION) : self.position].rstrip(b" \t").endswith(b"\n")
 
     def has_added_token(self, length: int) -> bool:
-        """Whether one starts in the next bytes, of which only those that have been read may be asked about."""
+        """Whether an added token starts in the next `length` bytes. Those bytes must already have arrived."""
         return any(offset in self.ledger.added for offset in range(self.position, self.position + length))
 
     def text_since(self, start: int) -> str:
@@ -160,12 +166,12 @@ class Scanner:
 
     @property
     def exhausted(self) -> bool:
-        """As `at_end`, for a reader that has just waited for the next byte."""
+        """Like `at_end`, but it does not wait. Use it only after a read that has waited for the next byte."""
         return self.ending is not None and self.position == self.limit
 
     @property
     def at_eos(self) -> bool:
-        """As `exhausted`, if the model itself ended the output."""
+        """Like `exhausted`, but true only if the model itself ended the output."""
         return self.ending == "eos" and self.position == self.limit
 
     def ends_inside(self, literal: bytes) -> bool:

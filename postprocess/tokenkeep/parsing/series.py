@@ -23,7 +23,7 @@ _NAME = re.compile(rb"[\w.:/-]{0,128}")
 
 
 class Headers:
-    """What a header says. It is given with the literal that opens its body, if it has come that far."""
+    """Interprets message headers. A header includes the literal that opens its body, once that has arrived."""
 
     def __init__(self, series: Series) -> None:
         self._series = series
@@ -37,7 +37,7 @@ class Headers:
         self._body_opener = re.compile(b"|".join(map(re.escape, series.body_openers)))
 
     def split(self, message: bytes) -> tuple[bytes, bool]:
-        """Its header, and whether that is whole."""
+        """A message's header, and whether the header is complete."""
         opener = self._body_opener.search(message)
         return (message[: opener.end()], True) if opener else (message, False)
 
@@ -54,7 +54,7 @@ class Headers:
         return self._reasoning.search(header) is not None
 
     def is_bare(self, header: bytes) -> bool:
-        """It has no text that would be lost as markup."""
+        """Whether the header is all markup, so that hiding it loses no text."""
         return self._bare.fullmatch(header) is not None
 
 
@@ -70,7 +70,7 @@ def open_message(vocabulary: Vocabulary, series: Series, prompt_ids: Sequence[in
 
 
 def find_start_in(vocabulary: Vocabulary, series: Series, prompt_ids: Sequence[int]) -> Start:
-    """`fresh`, unless the prompt has opened a message's body."""
+    """Where the output starts. The place is `fresh` unless the prompt has opened a message's body."""
     headers = headers_of(series)
     header, is_whole = headers.split(open_message(vocabulary, series, prompt_ids))
     if not is_whole:
@@ -96,7 +96,7 @@ class SeriesParser(ReadingParser):
         calls = series.calls
         may_repair = series.unnamed and self._repairs and self._schemas
         self._heads = calls.inner_opener if calls and may_repair and not calls.is_list else ()
-        """These begin calls that lack their section's opener."""
+        """The literals that begin a call whose section opener is missing."""
         self._called = False
         self._separate = options.separate_reasoning and options.reasoning_parser is not None
         self._header, self._in_body = self._headers.split(begun)
@@ -167,7 +167,7 @@ class SeriesParser(ReadingParser):
     def _json_call(self, call: MendedCall, name: str) -> Reading[None]:
         scanner = self.scanner
         self._called = True
-        call.open(name, may_have_prefix=False)  # one with a prefix is built in, such as `browser.search`
+        call.open(name, may_have_prefix=False)  # a prefixed name is a built-in tool, such as `browser.search`
         whole = yield from read_arguments(call, self._closers)
         call.valid &= whole
         yield from scanner.skip()
@@ -179,7 +179,7 @@ class SeriesParser(ReadingParser):
             yield from self._junk()
 
     def _declared_calls(self, slip: str = "") -> Reading[None]:
-        """The body names the tool again, and that is the name that counts."""
+        """Read a body in the format `series.calls`. If the header and the body both name a tool, the body wins."""
         scanner, calls = self.scanner, self._series.calls
         assert calls
         self._called = True
@@ -224,5 +224,5 @@ class SeriesParser(ReadingParser):
         self.pen.marks.append(Notice("malformed_call", message))
 
     def _is_call(self, header: bytes) -> bool:
-        """With no tool on offer, a message to one is text like any other."""
+        """Whether the header begins a call. If no tools are offered, a message to a tool is ordinary text."""
         return bool(self._schemas) and self._headers.is_call(header)

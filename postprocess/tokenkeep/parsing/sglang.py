@@ -53,7 +53,7 @@ def _installed_name(name: str) -> str:
 
 
 class SglangParser:
-    """The detectors get one token at a time, whatever the steps, since their results depend on the grouping."""
+    """Feeds SGLang's detectors one token at a time, since their results depend on how tokens are grouped."""
 
     def __init__(self, options: Options, start: Start, markers: tuple[bytes, ...], ledger: Ledger) -> None:
         self.at_rest: Rest | None = None

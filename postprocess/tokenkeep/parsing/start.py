@@ -20,7 +20,7 @@ class Start(NamedTuple):
     place: Literal["fresh", "reasoning", "answer"]
     """In a `fresh` turn, reasoning may still open."""
     newlines: int
-    """How many newlines may yet be framing of a marker in the prompt."""
+    """How many leading newlines of the output still count as markup after the prompt's last marker."""
     after_block: bool = False
     """The prompt closed a block, as templates do to switch thinking off."""
     after_opener: bool = False
@@ -49,7 +49,7 @@ def find_start(vocabulary: Vocabulary, options: Options, format: Format, prompt_
         # Before the first marker, one word may be the role's name, and only a prefill can have put more there.
         after_answer = words > 0 if after_marker else options.continue_final_message and words > 1
         if after_answer and not reasoning:
-            break  # an opener is text there
+            break  # once the answer has begun, a reasoning opener is plain text
         reasoning = not reasoning
         scanner.position = after_marker = scanner.position + len(marker)
     scanner.position = after_marker

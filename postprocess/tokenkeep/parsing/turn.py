@@ -25,7 +25,7 @@ class TurnParser(ReadingParser):
         self._call_openers: tuple[bytes, ...] = ()
         if self._calls:
             self._call_openers = (self._calls.opener, *literals(self._calls.other_openers if self._repairs else ()))
-        # A block that is delivered as content is followed all the same, for what may come in it or after it.
+        # Even when reasoning is delivered as content, the block is tracked if calls or an answer's markers may follow.
         self._separate = options.separate_reasoning
         self._block = block if self._separate or self._calls or (block and block.answer_open) else None
         self._thought: TextKind = "reasoning" if self._separate else "content"
@@ -47,7 +47,7 @@ class TurnParser(ReadingParser):
                 reasoning |= yield from self._pass_openers(opener)
             if place == "fresh" and self._block.lone_close and not reasoning:
                 reasoning = bool((yield from self.scanner.peek(closer)))
-            # A second block before any answer goes on with the first.
+            # A second block before any answer continues the reasoning.
             while reasoning:
                 yield from self._reasoning(closer)
                 reasoning = yield from self._pass_openers(opener)
@@ -77,7 +77,7 @@ class TurnParser(ReadingParser):
         return bool((yield from scanner.peek(*following))) or any(map(scanner.ends_inside, following))
 
     def _pass_openers(self, opener: bytes) -> Reading[bool]:
-        """Returns whether there was one. Some models repeat it."""
+        """Move past the reasoning opener, which some models repeat. Returns whether there was one."""
         opened = False
         while True:
             yield from self.skip_blank()
@@ -94,7 +94,7 @@ class TurnParser(ReadingParser):
             self.pen.say("content", self.scanner.position)
 
     def _reasoning(self, closer: bytes) -> Reading[None]:
-        stump = closer[: max(0, closer.rfind(b"<"))]  # of a closer of several tags
+        stump = closer[: max(0, closer.rfind(b"<"))]  # for a closer of several tags, all but its last tag
         unclosed = {before + opener: before for before in (b"", stump) for opener in self._after_reasoning}
         markers = self.scanner.markers(closer, *unclosed, *self._call_openers)
         while marker := (yield from self.prose(self._thought, markers, framed=True)):
@@ -111,7 +111,7 @@ class TurnParser(ReadingParser):
             self.warn_if_unclosed()
 
     def _calls_in_reasoning(self, calls: Calls, closer: bytes) -> Reading[bool]:
-        """Returns whether they are real: only if the turn ends with them. Otherwise the model was drafting."""
+        """Read calls inside reasoning. Returns whether the turn ends with them: if not, they were only a draft."""
         scanner, draft = self.scanner, self.pen.draft()
         reader = reader_for(scanner, draft, calls, self._schemas, Surroundings((closer,)), repairs=self._repairs)
         draft.mark("markup", scanner.position)

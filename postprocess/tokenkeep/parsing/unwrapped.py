@@ -17,7 +17,10 @@ _LOOK_BACK = 64
 
 
 class Unwrapped:
-    """Such a call begins with the literal that follows the opener or, if there is none, with its name or JSON."""
+    """Detects a call without its opener.
+
+    It begins with the next literal or, if there is none, with its name or JSON.
+    """
 
     def __init__(self, scanner: Scanner, pen: Pen, calls: Calls, schemas: Mapping[str, Any], edges: Edges) -> None:
         self._scanner = scanner
@@ -26,18 +29,18 @@ class Unwrapped:
         self._schemas = schemas
         self._edges = edges
         self._heads = Heads(scanner, calls, schemas)
-        self._stump = calls.opener.decode()[:2].encode()  # of a garbled opener
+        self._stump = calls.opener.decode()[:2].encode()  # how a garbled opener begins
         self._json = (b"{",) if calls.body.holds_name else (b"[",) if calls.array else ()
         self._is_keyed = isinstance(calls.body, Json) and calls.head[:1] == ("{",)
-        """The name is a key in JSON."""
+        """Whether the tool's name is a JSON key, as in `{"search": {...}}`."""
         names = () if calls.inner_opener or calls.body.holds_name else (name.encode() for name in schemas if name)
         self.line_starts = () if calls.is_list else (self._stump, *self._json, *names)
-        """These are common in prose, so they are looked for only where a line starts."""
+        """These beginnings of a call are common in prose, so they count only at the start of a line."""
         self._text_start = self._counted = self._fences = 0
         self._tried = 0
 
     def text_starts(self) -> None:
-        """Text starts here, at the start of the answer or after a call."""
+        """Note that text starts here, at the start of the answer or after a call."""
         self._text_start = self._counted = self._scanner.position
         self._fences = 0
 
@@ -64,7 +67,7 @@ class Unwrapped:
         self._fences += scanner.data.count(_CODE_FENCE, self._counted, start)
         self._counted = start
         if self._fences % 2:
-            return False  # an example
+            return False  # inside a code fence, a call is only an example
         # An opener that ordinary tokens spell is text, and so is what it opens.
         before = scanner.data[max(self._text_start, start - _LOOK_BACK) : start]
         return not before.rstrip().endswith(self._format.opener)
@@ -97,7 +100,8 @@ class Unwrapped:
             return False
         if not self._is_keyed:
             return True
-        # An answer may well have that key too. It is a call only with an object there, and no text after the JSON.
+        # A JSON answer may have a tool's name as its key too. It is a call only if the key's value is an object and no
+        # text follows the JSON.
         if not (yield from scanner.expect(b":", b"{")):
             return False
         scanner.position = start
@@ -110,7 +114,7 @@ class Unwrapped:
         return Call(self._scanner, self._pen.draft(), self._schemas, self._edges, repairs=False)
 
     def _marker_follows(self, name: bytes) -> Reading[bool]:
-        """A name alone is a word like any other."""
+        """Whether one of the format's markers follows the name. A name alone is an ordinary word."""
         scanner, calls = self._scanner, self._format
         scanner.position += len(name)
         yield from scanner.skip()

@@ -47,7 +47,7 @@ class Wrapper:
         return "".join(self._held)
 
     def unwrapped(self) -> str | None:
-        """In place of `rest`, if that has one member, and the tool declares all that is in it."""
+        """The held JSON without its wrapper, or None unless it has one member whose keys the tool all declares."""
         text = self.rest()
         for _ in range(_MOST_LAYERS if self._suspected else 0):
             member = _MEMBER.match(text)
@@ -79,5 +79,5 @@ class Wrapper:
             return name in _USUAL_NAMES
         if self._typed:
             return True
-        # Inside a wrapper, no schema has kept a string from being read as a number.
+        # Values inside the wrapper were typed without a schema, so a string such as "42" may have become a number.
         return all(isinstance(each, str) for key, each in value.items() if types_of(self._schema, key) == STRING)

@@ -56,7 +56,7 @@ class _Braces(Literals):
             return (yield from self.members(schema, b"}"))
         if opener == b"[":
             return (yield from self._list(schema, b"]"))
-        if opener == b"(":  # only the schema can say what they stand for
+        if opener == b"(":  # only the schema can say whether round brackets are a list or an object
             if ("array" in types) == ("object" in types) or not call.repair(_ROUND):
                 return False
             return (yield from self._list(schema, b")") if "array" in types else self.members(schema, b")"))
@@ -123,7 +123,7 @@ class _Braces(Literals):
         return None if '"' in key else key
 
     def _is_whole_key(self, key: str, schema: Any) -> Reading[bool]:
-        """Whether an equals sign is the key's own, and not as in `url=http://a` or `at='12:30'`."""
+        """Whether an equals sign is part of the key, rather than a mistaken colon as in `url=http://a`."""
         scanner, declared = self._scanner, properties_of(schema, self._call.schema)
         if not (yield from scanner.take(b":")):
             return False

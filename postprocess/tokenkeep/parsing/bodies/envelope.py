@@ -12,7 +12,7 @@ _USUAL = Envelope()
 
 
 def envelope_of(calls: Calls) -> Envelope:
-    """Its own, or the one that a model slips into."""
+    """The format's own envelope or, if it has none, the usual one that models write by mistake."""
     return calls.body if isinstance(calls.body, Envelope) else _USUAL
 
 

@@ -104,7 +104,7 @@ def read_value(
                     call.rest(in_string)
             yield
         broken = not marker or marker in call.ends
-        if quote and marker in edges.closers:  # a model that copies a file copies the closers in it
+        if quote and marker in edges.closers:  # a string may contain a closer, as when the model writes a file
             broken = yield from scanner.look(call.is_over())
         if not broken:
             scanner.position += len(marker)

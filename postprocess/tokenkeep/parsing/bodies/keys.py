@@ -33,16 +33,16 @@ class Keys:
 
     def __init__(self, scanner: Scanner, tags: Tags, schema: Any) -> None:
         self.awaited = set(properties_of(schema))
-        """Declared, and not given yet. Only these are evidence for a repair."""
+        """The declared keys that the call has not given yet. Only these can justify a repair."""
         self._scanner = scanner
         self._tags = tags
         self._schema = schema
         self._before_key, self._before_value = literals(tags.before_key), literals(tags.before_value)
         self.tags_after = tuple(filter(has_word, self._before_value))
-        """Those between a key and its value. Some formats have only punctuation there."""
+        """The tags between a key and its value. Some formats have only punctuation there."""
 
     def read(self, ends: tuple[bytes, ...]) -> Reading[Key | None]:
-        """Any key, if its tags are intact."""
+        """Read a key, declared or not, if its tags are intact."""
         if not (yield from self._scanner.expect(*self._before_key)):
             return None
         return (yield from self.read_after_opener(ends))
@@ -58,11 +58,11 @@ class Keys:
         if (attribute := tags.string_flag or tags.type_flag) and attribute in name:
             name, _, flag = name.partition(attribute)
         if name not in self.awaited and re.search('[<>"]', name):
-            return None  # the tag's own end is missing, and this is a later one
+            return None  # the tag's `>` is missing, so the name ran on to a later tag
         return self._key(html.unescape(name) if tags.escaped and name not in self.awaited else name, flag)
 
     def read_garbled(self) -> Reading[Key | None]:
-        """An awaited key, if enough of its tags is left to show where the value begins."""
+        """Read an awaited key from garbled tags, if enough of them is left to show where the value begins."""
         scanner = self._scanner
         opened = yield from scanner.peek(self._before_key[0][:1])
         name = yield from name_finder(self._before_key).find(scanner, self._if_awaited)

@@ -13,7 +13,7 @@ from .schema import PYTHON_WORDS
 Send = Callable[[str, int], None]
 
 MOST_DEPTH = 64
-"""Each token costs a step through every level."""
+"""The deepest nesting allowed. It is bounded because every token passes through one generator per level."""
 
 QUOTES = (b'"""', b"'''", b'"', b"'")
 
@@ -32,7 +32,7 @@ class Literals:
         self._depth = 0
 
     def items(self, brackets: str, closer: bytes, read_item: Callable[[], Reading[bool]]) -> Reading[bool]:
-        """From behind an opening bracket. JSON has `brackets` around the items, and no comma after the last."""
+        """Read the items after an opening bracket, and emit them as JSON between `brackets`, with no trailing comma."""
         scanner, call = self._scanner, self._call
         self._depth += 1
         call.add(brackets[0])
@@ -61,7 +61,10 @@ class Literals:
         return bool(spelled)
 
     def take_word(self) -> Reading[str]:
-        """As JSON, a number or a word for true, false or null. One that the output's end may have cut is none."""
+        """Read a number, boolean or null as JSON.
+
+        Returns "" for anything else, or if the output may have cut it short.
+        """
         scanner = self._scanner
         start = scanner.position
         yield from scanner.skip(_WORD)
@@ -73,7 +76,7 @@ class Literals:
         return spelled
 
     def escaped_string(self, quote: bytes, *foreign: bytes) -> Reading[bool]:
-        """From behind its first quote, with Python's escapes. Any of `foreign` breaks it."""
+        """Read a string with Python's escapes, after its opening quote. Any literal in `foreign` makes it invalid."""
         self._call.add('"')
         while (marker := (yield from self.text_until(quote, b"\\", *foreign, send=self.send_unescaped))) == b"\\":
             yield from self.escape(self.send_unescaped)
@@ -88,7 +91,7 @@ class Literals:
         send(_unescaped(written), self._scanner.position)
 
     def text_until(self, *markers: bytes, send: Send) -> Reading[bytes]:
-        """Within a string: send its text up to one of these, and return that. Empty if the call ends first."""
+        """Send a string's text up to one of `markers`, and return that marker. It is empty if the call ends first."""
         scanner, call = self._scanner, self._call
         edges, sent = call.edges, scanner.position
         sought = scanner.markers(*markers, *edges.closers, *edges.fences)
@@ -104,7 +107,7 @@ class Literals:
                 return marker
             elif marker not in edges.closers or (yield from scanner.look(call.is_over())):
                 return b""
-            else:  # a model that copies a file copies the closers in it
+            else:  # the closer is part of the string, as when the model writes a file that contains one
                 scanner.position += len(marker)
 
     def send_text(self, text: str, end: int) -> None:

@@ -1,4 +1,4 @@
-"""Telling a string that has only its closing quote from the values before one that opens."""
+"""Detects a string that lacks its opening quote. The next quote may close such a string, or open a later one."""
 
 import re
 
@@ -13,7 +13,7 @@ _PLAIN_ITEM = re.compile(rb"""(\"{3}|'{3}|["'])(?:\\.|(?!\1)[^\\])*+\1\s*[,\]})]
 
 
 class LoneQuote:
-    """For one call. It reads each stretch between quotes once, however many values in that ask."""
+    """Serves one call. It scans each stretch between quotes only once, however many values in the stretch ask."""
 
     def __init__(self, call: Call, quote: bytes) -> None:
         self._call = call

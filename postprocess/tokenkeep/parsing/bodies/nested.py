@@ -19,7 +19,7 @@ def read(call: Call, body: NestedTags, tail: tuple[bytes, ...]) -> Reading[bool]
     call.add("{")
     if not (yield from _Nested(call, body).children(call.schema, is_array=False, depth=0)):
         return False
-    # Between arguments only the ending shows that no other was coming: the token limit does not.
+    # Without the tail, the arguments are complete only if the model ended the call, and not if the token limit did.
     if not (yield from scanner.peek(tail[0])) and not scanner.stopped_on(tail[0]):
         is_over = scanner.at_eos or (yield from scanner.peek(*call.ends))
         if not is_over or not call.repair(damaged(tail[0])):
@@ -37,7 +37,7 @@ class _Nested:
         self._opener, self._closer = f"{body.prefix}<".encode(), f"{body.prefix}</".encode()
 
     def children(self, schema: Any, *, is_array: bool, depth: int) -> Reading[bool]:
-        """Up to whatever is not one more."""
+        """Read child elements until something other than an opening tag comes."""
         scanner, call = self._scanner, self._call
         comma = ""
         while True:
@@ -84,7 +84,7 @@ class _Nested:
         return (yield from self._opening_tag())
 
     def _leaf(self, closer: bytes, types: Types, *, is_item: bool) -> Reading[bool]:
-        """It is held only while it may be something other than a string. From then on it streams."""
+        """Read a value with no children. It is held while it may be something other than a string, and then streams."""
         scanner, call = self._scanner, self._call
         markers = scanner.markers(closer, *call.edges.closers, *call.edges.fences)
         start = sent = scanner.position
@@ -110,7 +110,7 @@ class _Nested:
                 break
             if marker != closer and (yield from scanner.look(call.is_over())):
                 return False
-            scanner.position += len(marker)  # a model that copies a file copies the closers in it
+            scanner.position += len(marker)  # the closer is part of the value, as in a file that contains one
         text = scanner.text_since(start)
         scanner.position += len(closer)
         call.add('"' if quoted else to_json(text, types) if text else _empty(types, is_item=is_item))
@@ -125,7 +125,7 @@ class _Nested:
 
 
 def _empty(types: Types, *, is_item: bool) -> str:
-    """A null member is left out, and a null item is empty."""
+    """The JSON for an empty element. Without a type, only an item is null, since templates omit null members."""
     if types == ANY:
         return "null" if is_item else '""'
     for kind, spelled in ("string", '""'), ("array", "[]"), ("object", "{}"):

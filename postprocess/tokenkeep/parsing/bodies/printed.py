@@ -8,7 +8,7 @@ import warnings
 def python_to_json(text: str) -> str | None:
     """The JSON for a Python list or dict, if this is one and JSON can hold it."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # of escapes that Python does not know
+        with warnings.catch_warnings(action="ignore"):  # Python warns of unknown escapes
             value = ast.literal_eval(text.strip())
         spelled = json.dumps(value, ensure_ascii=False, allow_nan=False)
     except (SyntaxError, ValueError, TypeError, OverflowError, MemoryError, RecursionError):

@@ -48,7 +48,7 @@ class _Python(Literals):
         return (yield from self.escaped_string(opener) if opener else self.word())
 
     def _key(self) -> Reading[str]:
-        """With its equals sign."""
+        """Read a key and its equals sign."""
         key = yield from self._scanner.ahead(_KEY)
         self._scanner.position += len(key)
         return key.decode(errors="replace") if (yield from self._scanner.expect(b"=")) else ""
@@ -63,7 +63,7 @@ class _Python(Literals):
         return (yield from self.value())
 
     def _printed(self, types: Types) -> Reading[bool]:
-        """A value between quotes, which is held if it is not meant as a string."""
+        """Read a quoted value. A string streams, and any other type is held until it can be converted."""
         scanner, call = self._scanner, self._call
         scanner.position += 1
         if "string" in types or types == ANY:
@@ -83,7 +83,7 @@ class _Python(Literals):
         return True
 
     def _between_quotes(self, send: Send) -> Reading[bool]:
-        """It is read as Python's until a newline or a quote within it shows that nothing is escaped."""
+        """Read a string with Python's escapes, until a raw newline or quote inside it shows that nothing is escaped."""
         scanner = self._scanner
         is_raw = has_escapes = False
         while marker := (yield from self.text_until(b'"', *() if is_raw else (b"\\", b"\n"), send=send)):

@@ -33,7 +33,7 @@ def types_of(schema: Any, key: str) -> Types:
 
 
 def types_in(schema: Any, root: Any) -> Types:
-    """A value that the schema does not type may have any."""
+    """The types that a schema allows. If it names none, the result is `ANY`."""
     types: set[str] = set()
     for option in _options(schema, root):
         types.update(name for name in _listed(option.get("type")) if isinstance(name, str))
@@ -68,7 +68,7 @@ def properties_of(schema: Any, root: Any = None) -> dict[str, tuple[Any, bool]]:
 
 
 def lists_all_members(schema: Any) -> bool:
-    """Whether it has `properties`, and does not say that there may be others."""
+    """Whether the schema has `properties`, and does not explicitly allow other members."""
     options = list(_options(schema, schema))
     if any(each.get("additionalProperties", False) is not False or "patternProperties" in each for each in options):
         return False

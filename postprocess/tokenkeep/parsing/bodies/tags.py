@@ -47,7 +47,7 @@ def read(call: Call, tags: Tags, tail: tuple[bytes, ...]) -> Reading[bool]:
 
 
 def _is_json(call: Call, keys: Keys) -> Reading[bool]:
-    """An object that is empty, or begins with a declared key, or with a wrapper that does."""
+    """Whether the arguments are JSON: an empty object, or one that begins with a declared key, perhaps in a wrapper."""
     scanner = call.scanner
     if call.name not in call.schemas or not (yield from scanner.take(b"{")):
         return False
@@ -78,20 +78,20 @@ def _key(call: Call, tags: Tags, keys: Keys) -> Reading[Key | None]:
 
 
 def _key_after_calls_opener(call: Call, keys: Keys) -> Reading[Key | None]:
-    """A key whose tag begins as a call does."""
+    """Read a key that the model opened with a call's opener by mistake, as in `<tool_call>path</arg_key>`."""
     opener = yield from call.scanner.take(*call.edges.openers)
     key = (yield from keys.read_after_opener(call.ends)) if opener else None
     if not key:
         return None
     if not keys.tags_after:
         is_key = key.name in keys.awaited and key.name not in call.schemas
-    else:  # the tag after it says that it is a key, though the next call's name may have run into that
+    else:  # the tag after it shows that it is a key, unless it is the next call's name joined to a key
         is_key = key.name in keys.awaited or (is_word(key.name) and not tools_joined_to_key(key.name, call.schemas))
     return key if is_key and call.repair(f"{opener.decode()} stands before the key {key.name!r}") else None
 
 
 def _opens_another_call(call: Call, tags: Tags, keys: Keys) -> Reading[bool]:
-    """An opener does, unless one of this call's keys may follow it."""
+    """Whether the opener here begins a new call. It does not if one of this call's keys may follow it."""
     scanner = call.scanner
     yield from scanner.take(*call.edges.openers)
     yield from scanner.skip()
@@ -105,7 +105,7 @@ def _opens_another_call(call: Call, tags: Tags, keys: Keys) -> Reading[bool]:
 
 
 def _ends_without_tail(call: Call, tags: Tags, keys: Keys, tail: tuple[bytes, ...]) -> Reading[bool]:
-    """Between arguments only the ending shows that no other was coming: the token limit does not."""
+    """Whether the arguments are complete without their tail. A cut by the token limit may have lost an argument."""
     scanner, edges = call.scanner, call.edges
     if scanner.stopped_on(tail[0]) or (len(tail) == 1 and scanner.at_eos):
         return True
@@ -175,7 +175,7 @@ def _json_value(call: Call, tags: Tags) -> Reading[bool]:
 
 
 def _enclosed_text(call: Call, tags: Tags) -> Reading[bool]:
-    """It ends only where the value's closer follows its own."""
+    """Read a string such as CDATA. It ends only where its own closer is followed by the value's closer."""
     text, closer = Literals(call), (tags.around_text[1] + tags.pad + "".join(tags.after_value).rstrip()).encode()
     call.add('"')
     if not (yield from text.text_until(closer, send=text.send_text)):
@@ -186,7 +186,7 @@ def _enclosed_text(call: Call, tags: Tags) -> Reading[bool]:
 
 
 def _trim(data: bytearray, start: int, end: int, framing: bytes) -> int:
-    """Where a value ends, without as much of the framing as it ends in."""
+    """Where a value ends once its trailing white space, which is all or the start of `framing`, is removed."""
     while not data.endswith(framing, start, end):
         framing = framing[:-1]
     return end - len(framing)

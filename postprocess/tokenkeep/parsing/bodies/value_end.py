@@ -1,4 +1,8 @@
-"""Where a tagged value ends. Nothing in it is escaped, so only what follows a tag shows whether that is text."""
+"""Finds where a tagged value ends.
+
+Values are not escaped, so a model that writes a file may write `</parameter>` inside it. Only what follows such a tag
+shows whether it ends the value.
+"""
 
 import re
 from enum import Enum, auto
@@ -21,7 +25,7 @@ class Closer(Enum):
 
 
 class ValueEnd:
-    """Judges the markers in one value. It does so with repairs off too, so that a slip is never taken for text."""
+    """Judges the markers in one value. It does so with repairs off too, so that a mistake is never taken for text."""
 
     def __init__(self, call: Call, tags: Tags, keys: Keys, key: str) -> None:
         self._call = call
@@ -63,7 +67,10 @@ class ValueEnd:
         return None
 
     def has_part_of_closer(self, text: bytearray) -> bool:
-        """A closer of several tags is not read when it is garbled, so what is left of it would stay in the value."""
+        """Whether the text holds a tag of a multi-tag closer.
+
+        Such a closer is not repaired, and would stay in the value.
+        """
         tags = _TAG.findall(self._closer)
         return len(tags) > 1 and any(tag in text for tag in tags)
 
@@ -80,7 +87,7 @@ class ValueEnd:
         tags = (self._key_opener, *self._keys.tags_after, call.edges.closers[0])
         if (yield from scanner.peek(*tags)) or any(map(scanner.ends_inside, tags)):
             return True
-        # What follows may have a slip of its own.
+        # The markup that follows may itself be garbled.
         if (yield from scanner.peek(*call.ends)):
             return (yield from self._call_ends())
         if self._is_in_place_for_key() and (yield from scanner.look(self._keys.read_garbled())):
@@ -88,7 +95,7 @@ class ValueEnd:
         return (yield from take_garbled_tail(call))
 
     def _shows_value_is_over(self) -> Reading[bool]:
-        """Without its closer, only an awaited key or the call's end does, and those must be intact."""
+        """Whether the value ends here without an intact closer. That takes an intact awaited key, or the call's end."""
         scanner = self._scanner
         yield from scanner.skip()
         if (yield from scanner.peek(*self._call.edges.closers)):
@@ -101,7 +108,8 @@ class ValueEnd:
             return False
         if in_place:
             return True
-        # Within a line, the tag may be quoted. It is not if it has a number or the like, and a closer of its own.
+        # In the middle of a line, the value may only be quoting the tag. The tag is real if a scalar, such as a number,
+        # and a closer follow it.
         yield from scanner.skip()
         scalar = yield from scanner.ahead(_SCALAR)
         scanner.position += len(scalar)
@@ -110,7 +118,7 @@ class ValueEnd:
         return (yield from self._may_follow_closer())
 
     def _opens_key(self, calls_opener: bytes) -> Reading[bool]:
-        """Only a key's own closer can show that. Without one, the value may be quoting a call."""
+        """Whether a call's opener stands for a key's opener here. Only a closing tag after the key can show that."""
         if not self._keys.tags_after:
             return False
         self._scanner.position += len(calls_opener)
