@@ -12,8 +12,8 @@ Value = TypeVar("Value")
 OBJECTS_PER_JSON_BYTE = 16
 """About how many bytes a tool's definition holds as objects, for each byte of its JSON."""
 
-_ENTRY_BYTES = 600  # for an entry itself, and the objects that its key and its value are in
-_TURNS_BACK = 4  # another worker may have served the latest ones
+_ENTRY_BYTES = 600  # the overhead of an entry, with the objects that hold its key and its value
+_TURNS_BACK = 4  # how many turns to look back, since another worker may have served the latest ones
 
 
 class Earlier(NamedTuple):
@@ -22,11 +22,11 @@ class Earlier(NamedTuple):
     messages: int
     value: Any
     size: int
-    """Of those messages."""
+    """The bytes that those messages hold."""
 
 
 class Cache:
-    """It forgets what was used least recently, to stay within a number of bytes. Any thread may use it."""
+    """A thread-safe cache that evicts the least recently used entries to stay within a number of bytes."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -35,7 +35,7 @@ class Cache:
         self._lock = threading.Lock()
 
     def get_all(self, keys: Iterable[Hashable]) -> list[Any]:
-        """None for each that is not there."""
+        """The value for each key, or None where the key is missing."""
         entries, values = self._entries, []
         with self._lock:
             for key in keys:
@@ -53,7 +53,7 @@ class Cache:
         return value
 
     def put(self, key: Hashable, value: Any, size: int) -> None:
-        """`size` is that of what both hold."""
+        """Store a value. `size` is the bytes that the key and the value hold together."""
         size += _ENTRY_BYTES
         if size > self.capacity:
             return
@@ -65,12 +65,12 @@ class Cache:
                 self.size -= self._entries.popitem(last=False)[1][1]
 
     def take(self, key: Hashable) -> Any:
-        """Takes it out. None if it is not there."""
+        """Remove the key's value and return it, or None if the key is missing."""
         with self._lock:
             return self._pop(key)
 
     def take_earlier(self, topic: Hashable, messages: tuple[Message, ...]) -> Earlier | None:
-        """Takes out what `put_latest` kept for these messages, or for those before one of their last replies."""
+        """Remove and return what `put_latest` stored for these messages, or for the history before a recent reply."""
         count, tries = len(messages), _TURNS_BACK
         while self._entries and count and tries:
             earlier: Earlier | None = self.take((topic, messages[:count]))
@@ -82,7 +82,7 @@ class Cache:
     def put_latest(
         self, topic: Hashable, messages: tuple[Message, ...], earlier: Earlier | None, value: Any, size: int
     ) -> None:
-        """In place of `earlier`, since a conversation goes on from its latest turn."""
+        """Store a value for these messages in place of `earlier`, since a conversation goes on from its latest turn."""
         if not self.capacity:
             return
         count, held = (earlier.messages, earlier.size) if earlier else (0, 0)
@@ -99,7 +99,7 @@ NO_CACHE = Cache(0)
 
 
 def _start_of_last_reply(messages: tuple[Message, ...], end: int) -> int:
-    """Of those before `end`. It is 0 if there is none."""
+    """The index at which the last reply before `end` starts, or 0 if there is none."""
     while end and not isinstance(messages[end - 1], Assistant):
         end -= 1
     return start_of_reply(messages, end)

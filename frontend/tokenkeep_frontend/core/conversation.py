@@ -14,7 +14,7 @@ from tokenkeep.events import Notice, WarningCode
 from .messages import Image, Message
 
 Tool = dict[str, Any]
-"""In the shape of OpenAI's chat, which templates and parsers read."""
+"""A tool's definition in the shape of OpenAI's chat API, which templates and parsers read."""
 
 _NOT_SHOWN: WarningCode = "image_not_shown"
 
@@ -23,11 +23,11 @@ _NOT_SHOWN: WarningCode = "image_not_shown"
 class Tools:
     definitions: list[Tool] = field(default_factory=list)
     places: list[str] = field(default_factory=list)
-    """Of each in the client's body, for errors."""
+    """Where each definition is in the client's body, for error messages."""
 
     @cached_property
     def json(self) -> bytes:
-        """What caches know them by."""
+        """The definitions as JSON, which is their key in caches."""
         return encode(self.definitions)
 
     def __bool__(self) -> bool:
@@ -42,9 +42,9 @@ class Prefix(Struct, frozen=True):
 
     ids: Sequence[int]
     message: int | None
-    """The index of the assistant's message that they end with. None if they are the whole prompt."""
+    """The index of the assistant's message that the tokens end with. None if they are the whole prompt."""
     where: str = ""
-    """The client's field that has them. Our own, from an episode or an earlier turn, have none."""
+    """The request field that holds the tokens. It is empty if they come from an episode or an earlier turn."""
 
     @property
     def from_client(self) -> bool:
@@ -55,24 +55,24 @@ class Conversation(Struct, frozen=True, kw_only=True):
     messages: tuple[Message, ...]
     tools: Tools = NO_TOOLS
     deferred_tools: Tools = NO_TOOLS
-    """More that the model may call. Only results show them, so they are no part of the prompt's beginning."""
+    """More tools that the model may call. Only tool results show them, so they are not in the prompt's beginning."""
     variables: dict[str, Any] = {}
-    """For the template."""
+    """The variables for the chat template."""
     hints: dict[str, str] = {}
-    """The client's fields that the prompt need not follow, and the variable that each is about."""
+    """The request fields that the prompt need not follow, each with the template variable that it concerns."""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     prefix: Prefix | None = None
     previous_turn: str | None = None
     """The ID of an earlier request, whose messages and reply an episode is to put after the instructions."""
     has_references: bool = False
-    """Some of its messages are a `Reference`."""
+    """Whether any of the messages is a `Reference`."""
     has_instructions: bool = False
-    """Its first message is for this request alone: one that names it as its previous turn does not inherit that."""
+    """Whether the first message holds instructions for this request alone, which a later turn does not inherit."""
     image_tokens: Mapping[str, int] = {}
-    """How many the engine makes of each image, by its identity, once it has been asked."""
+    """How many tokens the engine makes of each image, by `Image.identity`. This is empty until the engine is asked."""
     warnings: list[Notice] = []
-    """About what the client sent and the model is not shown."""
+    """Warnings about what the client sent but the model is not shown."""
 
     @property
     def images(self) -> list[Image]:
@@ -94,7 +94,7 @@ class Conversation(Struct, frozen=True, kw_only=True):
         return tuple([as_text(message) if message.images else message for message in self.messages])
 
     def with_notes_for(self, unshown: list[Image]) -> Self:
-        """With a few words in the place of each of these, and one warning for all that are left out."""
+        """A copy with a short note in place of each unshown image, and one warning that covers them all."""
         notes = {image: f"\n[The {image.kind} here cannot be shown to you.]\n" for image in unshown}
 
         def noted(message: Message) -> Message:
@@ -117,7 +117,7 @@ class Conversation(Struct, frozen=True, kw_only=True):
 class ToolChoice(Struct, frozen=True, kw_only=True):
     mode: Literal["auto", "none", "required"] = "auto"
     names: tuple[str, ...] = ()
-    """If there are any, only these tools may be called. The prompt has all of them still."""
+    """If any names are given, only those tools may be called. The prompt still lists every tool."""
     parallel: bool = True
 
 

@@ -20,6 +20,6 @@ IMAGE_BYTES = 20 << 20
 def is_deeper(value: Any, depth: int) -> bool:
     level = [value]
     for _ in range(depth):
-        if not (level := gc.get_referents(*level)):  # all that lists and dicts hold, with no step of Python for each
+        if not (level := gc.get_referents(*level)):  # this lists the contents of all lists and dicts at C speed
             return False
     return any(isinstance(each, dict | list) for each in level)

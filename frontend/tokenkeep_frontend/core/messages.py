@@ -24,16 +24,16 @@ _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 class Image(Struct, frozen=True):
     json: bytes
-    """Its URL as the engine is given it on every turn: a `data:` URL in our own spelling, or a web URL."""
+    """The image's URL as JSON, the same on every turn: a normalised `data:` URL, or a web URL."""
     digest: str | None
-    """Of its bytes. A web URL has none, since what lies behind it may change."""
+    """The SHA-256 of the image's bytes. A web URL has none, since what lies behind it may change."""
     where: str
     offset: int = 0
-    """In its message's text."""
+    """The image's position in its message's text."""
     kind: str = "image"
-    """A result may also have a document, a sound or a video, which no model is shown."""
+    """A tool result may also hold a document, a sound or a video, which no model is shown."""
     problem: str = ""
-    """Why it could not be read. In a result, that matters only if the model takes images."""
+    """Why the image could not be read. In a tool result, that matters only if the model takes images."""
 
     @classmethod
     def of(cls, media_type: str, data: bytes, where: str) -> Self:
@@ -82,12 +82,12 @@ class Message(Struct, frozen=True, kw_only=True, cache_hash=True, gc=False):
 
     text: str = ""
     images: tuple[Image, ...] = ()
-    """Only a user's message and a result have any."""
+    """Only user messages and tool results have images."""
     name: str | None = None
     extra: str = ""
-    """As JSON, the keys that only a template may know."""
+    """The message's other keys, as JSON. Only a template may know what they mean."""
     where: str = "messages"
-    """Its place in the client's body, for errors."""
+    """The message's place in the client's body, for error messages."""
 
     def parts(self) -> Iterator[str | Image]:
         start = 0
@@ -108,14 +108,14 @@ class Message(Struct, frozen=True, kw_only=True, cache_hash=True, gc=False):
         return replace(self, text="".join(texts), images=tuple(images))
 
     def as_chat(self) -> dict[str, Any]:
-        """In the keys of OpenAI's chat, without its images."""
+        """The message in the shape of OpenAI's chat API, without its images."""
         fields = {"role": self.role, "content": self.text}
         if self.name is not None:
             fields["name"] = self.name
         return fields | _decode_object(self.extra) if self.extra else fields
 
     def size(self) -> int:
-        """The bytes that it holds."""
+        """About how many bytes of memory the message holds."""
         urls = sum(len(image.json) + _OVERHEAD for image in self.images)
         return _OVERHEAD + urls + sum(map(sys.getsizeof, (self.text, self.name, self.extra)))
 
@@ -132,7 +132,7 @@ class User(Message, frozen=True, kw_only=True):
     role = "user"
 
     was_result: bool = False
-    """It stands for a result that the template cannot show as one."""
+    """Whether this message replaces a tool result that the template cannot render."""
 
 
 class Assistant(Message, frozen=True, kw_only=True):
@@ -141,7 +141,10 @@ class Assistant(Message, frozen=True, kw_only=True):
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     ends_prefix: bool = False
-    """The tokens through it are given. What is rendered before its end is thrown away, so nothing may move there."""
+    """Whether a `Prefix` ends with this message.
+
+    The text rendered up to there is discarded, so no later content may be moved into that part.
+    """
 
     def as_chat(self) -> dict[str, Any]:
         fields = super().as_chat()
@@ -169,14 +172,14 @@ class ToolResult(Message, frozen=True, kw_only=True):
 
 
 class Reference(Message, frozen=True, kw_only=True):
-    """Stands for one part of an earlier reply, until an episode puts that in its place."""
+    """A placeholder for one part of an earlier reply, until an episode replaces it with that part."""
 
     role = "assistant"
 
     request_id: str = ""
     """Empty if the client's ID is none of ours."""
     part: tuple[str, int] = ("", 0)
-    """Its kind, which is `reasoning`, `content` or `call`, and its index among the reply's parts."""
+    """The part's kind (`reasoning`, `content` or `call`) and its index among the reply's parts."""
 
 
 BY_ROLE: dict[str, type[Message]] = {kind.role: kind for kind in (System, Developer, User, Assistant, ToolResult)}
@@ -216,7 +219,7 @@ def calls_of(message: Message) -> tuple[ToolCall, ...]:
 
 
 def start_of_reply(messages: Sequence[Message], index: int) -> int:
-    """Neighbouring messages of the assistant's are one reply. This is the first of those that lead up to `index`."""
+    """The index of the first in the run of assistant messages just before `index`. Such a run is one reply."""
     while index and isinstance(messages[index - 1], Assistant):
         index -= 1
     return index
@@ -232,7 +235,7 @@ def as_one_turn(parts: Sequence[Assistant]) -> Assistant:
 
 
 def parse_object(text: str) -> dict[str, Any] | None:
-    """Nothing if the JSON is cut short, is not an object, or is too deep for a template to walk."""
+    """Returns None if the JSON is cut short, is not an object, or is too deep for a template to walk."""
     try:
         parsed = _decode_object(text)
     except (msgspec.DecodeError, RecursionError):

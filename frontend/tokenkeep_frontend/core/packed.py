@@ -20,7 +20,7 @@ def pack(ids: Iterable[int] | bytes) -> Packed:
 
 
 def as_json_items(ids: Packed) -> memoryview:
-    """Without the brackets. Many IDs are looked up in a table of equal widths, so spaces stand between them."""
+    """The IDs as a JSON array without its brackets. A long array is built from a table of space-padded numbers."""
     numbers = np.asarray(ids)
     if len(ids) <= _FEW or (largest := int(numbers.max())) >= _LARGEST_TABLE:
         return memoryview(encode(ids.tolist()))[1:-1]

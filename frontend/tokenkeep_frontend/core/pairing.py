@@ -8,10 +8,10 @@ from .messages import Assistant, Message, ToolResult, calls_of
 
 
 def pair_results(messages: Sequence[Message], may_guess: Callable[[ToolResult], bool] | None = None) -> dict[int, int]:
-    """For the index of each result that has a call, that call's number in the whole conversation.
+    """Maps the index of each tool result to the number of its call, counted over the whole conversation.
 
-    A result answers the call that it names. Some clients use an ID again, so it stands for the latest calls that had
-    it. A result that names none answers the last turn's first call that has no answer, unless `may_guess` says no.
+    A result answers the call whose ID it has. Some clients reuse IDs, so an ID means the latest turn's calls that had
+    it. A result with no known ID answers the last turn's first unanswered call, unless `may_guess` forbids that.
     """
     pairs: dict[int, int] = {}
     by_id: dict[str, deque[int]] = {}

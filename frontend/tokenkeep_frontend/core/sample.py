@@ -19,21 +19,24 @@ Reason = Literal["resampled", "history_changed", "tools_changed", "reasoning_dro
 Role = Literal["subagent", "discarded", "side", "main"]
 
 NO_LABEL = -100
-"""What PyTorch's cross-entropy ignores."""
+"""The label that PyTorch's cross-entropy ignores."""
 
 Integers = NDArray[np.integer[Any]]
 Arrays = dict[str, NDArray[Any]]
-"""A turn's columns in the form, and by the names, that a store has."""
+"""A turn's columns, with the names and the form in which a store keeps them."""
 
 
 class SampleColumn(NamedTuple):
     setting: str
-    """What a user turns on to have it."""
+    """The setting that turns this column on."""
     dtype: type[np.number[Any]]
     depth: int = 0
     """How many levels of lists a token's value has."""
     covers_prompt: bool = False
-    """A turn's rows go on from those of the turn before, up to its last token. If not, only sampled tokens have one."""
+    """Whether prompt tokens have values too.
+
+    If so, a turn's rows continue those of the turn before, up to its last token.
+    """
 
 
 SAMPLE_COLUMNS = {
@@ -47,7 +50,7 @@ SAMPLE_COLUMNS = {
 
 
 def smallest(numbers: Integers) -> Integers:
-    """In the smallest type that fits, of those that PyTorch can compute with."""
+    """The numbers in the smallest type that holds them and that PyTorch can compute with."""
     low, high = (numbers.min(), numbers.max()) if numbers.size else (0, 0)
     for kind in np.uint8, np.int16:
         if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max:
@@ -60,14 +63,14 @@ class Branch(Struct, frozen=True):
     message: int
     """The index of the first message that differs."""
     sample: int | None = None
-    """The number of the sample that it left, if they share a turn."""
+    """The number of the sample that this one branched from, if the two share a turn."""
 
 
 class StoredImage(NamedTuple):
     media_type: str
     data: bytes
     start: int
-    """The position of its first pad token, in any sample that has its turn."""
+    """The position of the image's first pad token, which is the same in every sample that has its turn."""
     end: int
 
 
@@ -80,7 +83,7 @@ class Ragged:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """As if all were as long as the longest."""
+        """The shape that the lists would have if they were padded to the longest."""
         return len(self.sizes), int(self.sizes.max(initial=0))
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -121,7 +124,7 @@ class SampleTurn(Struct, frozen=True, kw_only=True):
     given: NDArray[Any]
     sampled: NDArray[Any]
     columns: Mapping[str, Any] = {}
-    """By the names in `SAMPLE_COLUMNS`. Each is an array, or another iterable with a `shape`."""
+    """The turn's columns, by their names in `SAMPLE_COLUMNS`. Each is an array, or another iterable with a `shape`."""
     images: Sequence[StoredImage] = ()
     finish_reason: str | None = None
     stop: Stop | None = None
@@ -149,7 +152,7 @@ class Sample:
     base: "Sample | None" = None
     """The sample that trains the last turn before this one's own."""
     shared: int = 0
-    """How many turns come before its own. They are trained in other samples."""
+    """How many turns come before `own`. They are trained in other samples."""
     start: int = 0
     """How many tokens those turns have."""
 
@@ -164,7 +167,7 @@ class Sample:
         return list(chain.from_iterable(reversed(parts)))
 
     def trained(self) -> Iterator[tuple[int, SampleTurn]]:
-        """Each of its own turns, after the count of tokens with loss 0 that come just before the sampled ones."""
+        """Yields each turn in `own` as (count of tokens with loss 0 just before its sampled tokens, turn)."""
         untrained = self.start
         for turn in self.own:
             yield untrained + len(turn.given), turn
@@ -190,13 +193,16 @@ class Sample:
         return self._spread((turn.column(name) for turn in self.own), blank)
 
     def parts(self, name: str) -> list[NDArray[Any]]:
-        """Of a column that covers the prompt. The model never read the last token, and its row is zeros."""
+        """Each turn's part of a column that covers the prompt.
+
+        The model never read the last token, so its row is zero.
+        """
         parts = [turn.columns[name] for turn in self.turns()]
         missing = len(self) - sum(map(len, parts))
         return [*parts, np.zeros((missing, *parts[0].shape[1:]), np.uint8)]
 
     def row_shape(self, name: str) -> tuple[int, ...]:
-        """Of a token's value, at its largest."""
+        """The largest shape that one token's value has in this column."""
         return max(tuple(turn.columns[name].shape[1:]) for turn in self.own)
 
     def images(self) -> list[StoredImage]:
