@@ -11,7 +11,7 @@ from ..files import read_text
 class EngineDefaults(Struct, frozen=True, kw_only=True):
     revision: str | None = None
     chat_template: str | None = None
-    """A path on the engine's host, or the name of one of SGLang's own."""
+    """A path on the engine's host, or the name of one of SGLang's built-in templates."""
     template_variables: dict[str, Any] = {}
     uses_generation_config: bool = True
 

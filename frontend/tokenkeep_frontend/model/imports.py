@@ -10,7 +10,10 @@ from ..settings import EngineSettings, ModelSettings
 
 
 def prepare_imports(model: ModelSettings, engine: EngineSettings | None) -> None:
-    """Keeps it small and quiet, if called before it is imported. With no `engine`, nothing will be generated."""
+    """Keeps `transformers` small and quiet. Call this before it is imported.
+
+    `engine` is None for a command that generates nothing.
+    """
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     runs_locally = engine is not None and not engine.backend
     if not (runs_locally or model.trust_remote_code or model.parser_path == "sglang"):
@@ -36,5 +39,5 @@ def _hide_torch() -> None:
 
 
 def import_transformers() -> None:
-    """It takes seconds, which are better spent at start than when an engine that was late comes up."""
+    """The import takes seconds, which are better spent at start-up than when a late engine comes up."""
     import_module("transformers.models.auto.tokenization_auto")

@@ -55,12 +55,12 @@ class Model:
         defaults = generation if engine.uses_generation_config else {}
         self.sampling_defaults = {key: defaults[key] for key in _SAMPLING_DEFAULTS if defaults.get(key) is not None}
         self.cache = Cache(settings.cache_bytes)
-        """Of prompts, and of all else that depends on the model."""
+        """The cache of prompts, and of everything else that depends on the model."""
         template = self._other_template()
         with or_fail(kind=ValueError):
             self.vocabulary = Vocabulary.from_tokenizer(self.tokenizer, eos=[*_eos(config), *_eos(generation)])
             self.lacks_tokens = max(self.vocabulary.pieces) >= self.vocab_size
-            """Its tokenizer can give IDs that it has no embedding for."""
+            """Whether the tokenizer can give IDs for which the model has no embedding."""
             self.encoder = Encoder(self.tokenizer, self.vocabulary, fast=settings.fast_encoder)
             renderer = choose_renderer(self.tokenizer, self.encoder, template, outer_config)
             if isinstance(renderer, Missing):
@@ -85,11 +85,11 @@ class Model:
 
     @property
     def capacity(self) -> int | None:
-        """For a prompt and its output together."""
+        """How many tokens a prompt and its output may have together."""
         return self.context_length - self.reserved_tokens if self.context_length else None
 
     def _other_template(self) -> str | None:
-        """One that replaces the tokenizer's own."""
+        """The template that replaces the tokenizer's own: from our flag, or else from the engine's."""
         if self.settings.chat_template:
             return read_text(Path(self.settings.chat_template))
         theirs = self.engine_defaults.read_template()
@@ -121,7 +121,7 @@ class Model:
         )
 
     def _needs_special_tokens(self) -> bool:
-        """Reasoning that is left in the content could not be told from the answer without its markers."""
+        """Whether special tokens must stay visible, because they mark reasoning that is left in the content."""
         reasoning, own = self.parsers.reasoning, self.parsers.own_reasoning
         if reasoning.name or reasoning.unknown:
             return reasoning.unknown
@@ -135,7 +135,7 @@ def _eos(config: dict[str, Any]) -> list[int]:
 
 
 def _experts_shape(config: dict[str, Any]) -> tuple[int, int] | None:
-    """The layers, dense ones too, and a token's experts in each. SGLang reads each under several names."""
+    """The number of layers, dense ones included, and of experts per token. Configs name both in several ways."""
     layers = config.get("num_hidden_layers") or config.get("num_layers")
     names = "num_experts_per_tok", "num_experts_per_token", "moe_k", "moe_topk", "moe_top_k", "top_k_experts"
     counts = [config[name] for name in names if isinstance(config.get(name), int)]

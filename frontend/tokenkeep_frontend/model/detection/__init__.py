@@ -1,1 +1,1 @@
-"""Which formats a model writes: those that read back the turns that its template renders."""
+"""Detects a model's formats, by finding the parsers that read back the turns that its template renders."""

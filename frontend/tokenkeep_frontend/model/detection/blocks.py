@@ -1,4 +1,4 @@
-"""Learning how reasoning is marked, and weighing the signs of it where a template drops it."""
+"""Learns how reasoning is marked. If a template drops reasoning, this weighs the other evidence for each marker."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from .turns import ANSWER, OF_REASONING, THOUGHT, WORDS, Turns
 
 _TAG = re.compile(r"<[^\s<>]+>|\[/?\w+\]|◁/?\w+▷")
 _MIRRORS = (("/", ""), ("end", "start"), ("end", "begin"), ("END", "START"), ("END", "BEGIN"))
-"""What a closer has, and what its opener has in that place."""
+"""Replacements that turn a closer into its opener, as `</think>` into `<think>`."""
 
 
 class Sign(IntEnum):
@@ -24,7 +24,7 @@ class Sign(IntEnum):
     IN_VOCABULARY = 1
     IN_TEMPLATE = 2
     ACTED_ON = 3
-    """The template opens the block in a prompt, cuts it out of a history, or puts a part in it."""
+    """The template opens the block in a prompt, cuts it out of a history, or wraps a content part in it."""
 
 
 class Blocks:
@@ -34,7 +34,7 @@ class Blocks:
         self._of_parts = [] if turns.shows_reasoning else list(pairs_around_parts(template))
 
     def learn(self) -> Iterator[Block]:
-        """Guesses, for the samples to judge."""
+        """Yields candidate blocks, which the caller tests against the sample turns."""
         pairs = self._shown_pair() if self._turns.shows_reasoning else chain(self._of_parts, self._mirrored_pairs())
         for opener, closer in pairs:
             lone_close = any(
@@ -53,7 +53,7 @@ class Blocks:
         return Sign.IN_VOCABULARY if has_tokens else Sign.NONE
 
     def is_prompted(self, block: Block) -> bool:
-        """A prompt ends in the block, open or empty. What a history's answer begins with is only its header."""
+        """Whether a prompt ends in the block, open or empty. An opener before every past answer is only a header."""
         turns = self._turns
         if turns.answered.partition(ANSWER)[0].rstrip().endswith(block.open):
             return False
@@ -91,7 +91,7 @@ class Blocks:
                 yield opener, closer
 
     def _wrapper(self, opener: str, closer: str) -> tuple[str, str, str]:
-        """What stands before an answer, after it, and after any calls too."""
+        """The markup before an answer, after the answer, and after any calls at the end of the turn."""
         turns = self._turns
         if not turns.answers:
             return "", "", ""

@@ -20,9 +20,9 @@ _PROSE = re.compile(r"(?:[A-Za-z]+ ){4}")
 
 
 def find_boundaries(template: Template, encoder: Encoder, within_turn: Collection[int | None]) -> set[int]:
-    """`within_turn` are the markers of reasoning and calls, which a template may put beside a turn's own."""
+    """Finds the boundary tokens, except `within_turn`: the markers of reasoning and calls, which may adjoin them."""
     on, off = (_boundaries(template, encoder, within_turn, thinking) for thinking in (True, False))
-    return on & off or on | off  # what only switches thinking opens no turn
+    return on & off or on | off  # a token that appears in only one mode switches thinking, and opens no turn
 
 
 def _boundaries(template: Template, encoder: Encoder, within_turn: Collection[int | None], thinking: bool) -> set[int]:
@@ -38,7 +38,7 @@ def _boundaries(template: Template, encoder: Encoder, within_turn: Collection[in
         return Counter(token for token in encoder.encode(text) if token in encoder.vocabulary.added)
 
     def beside_messages(text: str) -> set[int]:
-        """Of the text between two messages. Markers within a template's own instructions are only named there."""
+        """The added tokens at both ends of the text between two messages. Those amid prose are only mentions."""
         parts = _PROSE.split(text)
         return {*count(parts[0]), *count(parts[-1])}
 

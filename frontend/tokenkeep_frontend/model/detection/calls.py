@@ -1,4 +1,4 @@
-"""Learning how calls are written, from two whose words are known: their bodies, and the literals around those."""
+"""Learns how calls are written from two sample calls: their bodies, and the literals around the bodies."""
 
 import json
 import re
@@ -33,14 +33,14 @@ _FLAG = re.compile(r"""(["']? \w+=["']?)(true|string)\b(.*)""", re.DOTALL)
 
 class _Place(NamedTuple):
     bodies: list[Body]
-    """Variants that plain values do not tell apart, the strictest first."""
+    """The kinds of body that fit the sample's plain values equally well, the strictest first."""
     start: int
     end: int
     after_name: str = ""
 
 
 def learn_calls(text: str, calls: Sequence[Call], phrases: Phrases, *, short_ids: bool) -> Iterator[Calls]:
-    """Guesses, for the samples to judge. `text` has one or two plain calls, and nothing else."""
+    """Yields candidate formats for the caller to test. `text` has one or two plain calls, and nothing else."""
     is_numbered = f"{NUMBERED}{calls[0].name}:0" in text
     if is_numbered:
         text = re.sub(rf"{re.escape(NUMBERED)}(\w+):\d", r"\1", text)
@@ -48,7 +48,8 @@ def learn_calls(text: str, calls: Sequence[Call], phrases: Phrases, *, short_ids
     if len(places) < len(calls):
         return
     name_marker, places = _with_leading_ids(text, places)
-    # What stands before both calls is a head, and after both a tail. The rest at either end is the section's.
+    # Text that precedes both calls is the head, and text that follows both is the tail. What remains at either end
+    # belongs to the section.
     first, last = places[0], places[-1]
     before, after = phrases.of(text[: first.start]), phrases.of(text[last.end :])
     head, tail, middle = before, after, ""
@@ -87,7 +88,7 @@ def learn_calls(text: str, calls: Sequence[Call], phrases: Phrases, *, short_ids
 
 
 def _with_leading_ids(text: str, places: list[_Place]) -> tuple[str, list[_Place]]:
-    """Where each call has an ID or a number before its name: what follows that, and the places from there."""
+    """If each call has an ID before its name, returns the marker after the ID, and places that start at the ID."""
     found = [_LEADING_ID.search(text, 0, place.start) for place in places]
     ids = [each for each in found if each]
     if len({each[1] for each in ids}) < len(places) or len({each[2] for each in ids}) > 1:
@@ -115,7 +116,7 @@ def _find(text: str, call: Call, phrases: Phrases) -> _Place | None:
 
 
 def _opening(layout: Layout, phrases: Phrases) -> Layout:
-    """A word alone would open a call in prose, so it counts only together with what follows it."""
+    """Join an opening that begins with a plain word into one literal, or that word would open a call in prose."""
     return ("".join(layout),) if layout and not phrases.is_marker(layout[0]) else layout
 
 
@@ -163,7 +164,7 @@ def _tags(text: str, call: Call, phrases: Phrases) -> _Place | None:
     json_values = after_key.endswith('"') and between_arguments.startswith('"')
     if json_values:
         after_key, between_arguments, end = after_key[:-1], between_arguments[1:], end + 1
-    # What stands before both keys opens an argument, so the rest between the two closes one.
+    # Text that precedes both keys opens an argument. The rest of the text between two arguments closes the first.
     before_key = shared_end(phrases.of(after_name), phrases.of(between_arguments))
     after_value = without_end(phrases.of(between_arguments), before_key)
     closer = "".join(after_value)

@@ -1,4 +1,4 @@
-"""The parsers for a model: a flag's, a named one that reads the samples back, or one that is learnt from them."""
+"""Chooses a model's parsers: from a flag, from the named formats, or by learning one from the sample turns."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -31,9 +31,9 @@ class Parsers(NamedTuple):
     reasoning: Parser
     calls: Parser
     own_reasoning: Parser
-    """The model's, whatever the flags say."""
+    """The reasoning parser that was detected for the model, whatever the flags say."""
     sample_call: str
-    """As the template writes one, if it does."""
+    """A sample call as the template writes it, or empty if the template writes no calls."""
 
 
 def choose_parsers(template: Template, encoder: Encoder, settings: ModelSettings) -> Parsers:
@@ -42,7 +42,7 @@ def choose_parsers(template: Template, encoder: Encoder, settings: ModelSettings
     chooser = _Chooser(template, encoder, settings, turns)
     own = chooser.detect_reasoning()
     reasoning = chooser.check_reasoning(settings.reasoning_parser, own) if settings.reasoning_parser else own
-    # Calls can be read back only where the rest of the turn is.
+    # Calls can be read back only with a reasoning parser that reads the rest of the turn.
     around = reasoning if own.unknown and reasoning.name else own
     if settings.tool_call_parser:
         calls = chooser.check_calls(settings.tool_call_parser, around)
@@ -81,7 +81,7 @@ class _Chooser:
         if Format.named(flag, None).undeclared_reasoning:
             return Parser(flag)
         name = self._best_for_reasoning(_variants(flag, REASONING_FORMATS))
-        # No sample has reasoning that the template drops, but a prompt may open it all the same.
+        # If the template drops reasoning, no sample has any, but a prompt may still open the block.
         block, given = Format.named(own.name, None).block, Format.named(name, None).block
         is_other = block and self._blocks.is_prompted(block) and (not given or given.close != block.close)
         return Parser(name or flag, unknown=not name or bool(is_other))
@@ -112,7 +112,7 @@ class _Chooser:
         return Parser(name or flag, unknown=not name)
 
     def path_takes(self, reasoning: str | None, calls: str | None) -> bool:
-        """The `sglang` path has only SGLang's parsers."""
+        """Whether the parser path supports these parsers. The `sglang` path has only SGLang's own."""
         tools = TOOLS if calls else []
         options = Options(reasoning_parser=reasoning, tool_call_parser=calls, tools=tools, parser_path=self._path)
         try:
@@ -122,7 +122,10 @@ class _Chooser:
         return True
 
     def _or_learnt_series(self, other: str | None) -> str | None:
-        """A named format that reads the reasoning gives way only to one that also reads calls which it does not."""
+        """Choose between `other` and a learnt series.
+
+        A named format loses only to a series that reads calls it cannot.
+        """
         guesses = map(name_of, learn_series(self._turns, short_ids=self._template.needs.wants_short_ids))
         fitting = [name for name in guesses if self._reader.reads_reasoning(name, self._turns.all)]
         if not fitting or (other in REASONING_FORMATS and not self.detect_calls(Parser(other)).unknown):
@@ -156,7 +159,7 @@ class _Chooser:
 
 
 def _combine(reasoning: str | None, calls: str | None) -> bool:
-    """Whether two parsers can read one turn. A series goes only with itself."""
+    """Whether two parsers can read one turn together. A series combines only with itself."""
     one, other = Format.named(reasoning, None), Format.named(None, calls)
     if one.series and other.series:
         return one.series == other.series
@@ -164,12 +167,12 @@ def _combine(reasoning: str | None, calls: str | None) -> bool:
 
 
 def _one_name_each(table: Mapping[str, Block | Calls | Series]) -> list[str]:
-    """Of a declaration's names, the fullest: `glm45` rather than `glm`."""
+    """One name for each distinct declaration, the longest: `glm45` rather than `glm`."""
     return list({table[name]: name for name in sorted(sorted(table, reverse=True), key=len)}.values())
 
 
 def _likeness(format: Format, turns: Iterable[WrittenTurn]) -> int:
-    """How much of a format is written just so. Readers let white space pass, but a forced call needs the model's."""
+    """Scores how exactly the turns match a format. Parsers ignore white space, but a forced call needs the model's."""
     text = "".join(turn.prompt + turn.output for turn in turns)
     parts = [marker.decode() for marker in format.markers]
     if calls := format.calls:
@@ -184,7 +187,7 @@ def _likeness(format: Format, turns: Iterable[WrittenTurn]) -> int:
 
 
 def _alias_for(reasoning: str | None, calls: str | None) -> str | None:
-    """A declaration's names are all one to our parsers, but each is another detector to SGLang's."""
+    """Choose among a format's aliases. Our parsers treat them alike, but SGLang has a different detector for each."""
     if reasoning not in REASONING_FORMATS:
         return reasoning
     alike = [name for name, declared in REASONING_FORMATS.items() if declared == REASONING_FORMATS[reasoning]]

@@ -14,7 +14,7 @@ _FIELD_OF_CONTENT = re.compile(r"""content['"\]]*(?:\.|\[['"])(\w+)""")
 
 
 def pairs_around_parts(template: Template) -> Iterator[tuple[str, str]]:
-    """What stands on either side of such a part. The template's source has the names to try."""
+    """Yields the opener and the closer around a reasoning part. The names to try come from the template's source."""
 
     def render(content: object) -> str:
         text = template.apply([SAMPLE_QUESTION.as_chat(), {"role": "assistant", "content": content}], {})

@@ -12,13 +12,16 @@ _LIST_SIGNS = frozenset("[],;")
 
 class Phrases:
     def __init__(self, tokens: Iterable[str]) -> None:
-        """`tokens` are the added ones, which are never cut."""
+        """`tokens` are the tokenizer's added tokens, which are never split."""
         self._tokens = {token for token in tokens if token.strip()}
         longest_first = sorted(self._tokens, key=len, reverse=True)
         self._atom = re.compile("|".join((*map(re.escape, longest_first), _ATOM)), re.DOTALL)
 
     def of(self, text: str) -> Layout:
-        """As in `</a>`, a newline, `<b name="`. A word between tokens joins them: `<|open|>tools<|sep|>`."""
+        """Split markup into literals: `</a><b name="` gives `</a>` and `<b name="`.
+
+        A word between two tokens joins them, so `<|open|>tools<|sep|>` is one literal.
+        """
         atoms = self._atom.findall(text)
         phrases = atoms[:1]
         for before, atom in pairwise(atoms):
@@ -37,7 +40,7 @@ class Phrases:
         return atom in self._tokens
 
     def is_marker(self, phrase: str) -> bool:
-        """Whether it begins as prose does not."""
+        """Whether the phrase begins with an added token or a bracket, and so is unlikely in prose."""
         first = self._atom.match(phrase)
         return first is not None and (first[0] in self._tokens or (first[0][0] in "<[" and len(phrase) > 2))
 
@@ -48,7 +51,7 @@ class Phrases:
 
 
 def shared_start(one: Sequence[str], other: Sequence[str]) -> Layout:
-    """It does not end in white space."""
+    """The longest common prefix that does not end in white space."""
     length = 0
     for index, (mine, theirs) in enumerate(zip(one, other, strict=False)):
         if mine != theirs:
@@ -59,7 +62,7 @@ def shared_start(one: Sequence[str], other: Sequence[str]) -> Layout:
 
 
 def shared_end(one: Sequence[str], other: Sequence[str]) -> Layout:
-    """It does not begin with white space."""
+    """The longest common suffix that does not begin with white space."""
     return shared_start(one[::-1], other[::-1])[::-1]
 
 

@@ -23,7 +23,7 @@ class Reader:
         """The special tokens that stand around any answer, and so are no part of a call."""
 
     def reads_reasoning(self, name: str | None, turns: Iterable[WrittenTurn]) -> bool:
-        """Calls are left in the content, so only what is beside none is compared."""
+        """Whether this parser reads the reasoning back. The content is compared only in turns without calls."""
         options = Options(reasoning_parser=name, markers=self._markers)
         for turn in turns:
             if turn.calls and not turn.reasoning:
@@ -48,7 +48,7 @@ class Reader:
             read = self._read(options, turn)
             if not read or read.finish.warnings:
                 return False
-            # As JSON, since Python takes 1 for True.
+            # Compare as JSON, since in Python 1 equals True.
             got = json.dumps([(call.name, load(call.arguments)) for call in read.calls], sort_keys=True)
             if got != json.dumps(turn.calls, sort_keys=True):
                 return False

@@ -17,7 +17,7 @@ _RECIPIENT = re.compile(r"(\w+[=:])([\w.]*)\Z")
 
 
 def learn_series(turns: Turns, *, short_ids: bool) -> Iterator[Series]:
-    """Guesses, for the samples to judge. The last reads no calls."""
+    """Yields candidate formats for the caller to test. The last candidate reads no calls."""
     answer = next((turn for turn in turns.answers if turn.reasoning), None)
     series = _of_answer(answer, turns.phrases) if answer else None
     if not series:
@@ -34,7 +34,7 @@ def learn_series(turns: Turns, *, short_ids: bool) -> Iterator[Series]:
 
 
 def _of_answer(turn: WrittenTurn, phrases: Phrases) -> Series | None:
-    """Two tokens follow the reasoning: a message's end, and the start that the reasoning had too."""
+    """Learn a series if the reasoning is followed by an end token, and by the start token that also preceded it."""
     before = (turn.prompt + turn.output).partition(THOUGHT)[0]
     joint = between(turn.output, THOUGHT, ANSWER).lstrip()
     tokens = [atom for atom in phrases.atoms(joint) if atom.strip()][:2]
@@ -82,14 +82,14 @@ def _with_calls(series: Series, turn: WrittenTurn, phrases: Phrases, *, short_id
 
 
 def _messages_of_calls(series: Series, turn: WrittenTurn) -> list[str]:
-    """Each from its role to its end."""
+    """The text of each message that holds a call, from after its role up to its end marker."""
     closer = re.compile("|".join(map(re.escape, (series.end, *series.turn_ends))))
     messages = (turn.prompt + turn.output).split(series.start + series.role)
     return [closer.split(each)[0] for each in messages if any(call.name in each for call in turn.calls)]
 
 
 def _header(text: str, phrases: Phrases) -> Layout:
-    """Its tokens and the text between them. The last literal opens the body, so it has any white space after it."""
+    """Split a header into tokens and other text. The last literal opens the body, and keeps trailing white space."""
     atoms = phrases.atoms(text.rstrip())
     layout: list[str] = []
     for is_token, group in groupby(atoms, phrases.is_token):

@@ -58,24 +58,24 @@ def call_id(index: int) -> str:
 
 
 def has_sample_words(declaration: Calls | Series) -> bool:
-    """Then a sample's ID or name was taken for markup, and no other call would be read."""
+    """Whether a sample's ID or name was mistaken for markup, so that the declaration would read no other call."""
     return re.search("probeid|_probe", name_of(declaration)) is not None
 
 
 class WrittenTurn(NamedTuple):
     prompt: str
-    """From the question's end."""
+    """The prompt, from the end of the sample question on."""
     output: str
-    """Without the EOS."""
+    """What the model writes, without the EOS."""
     reasoning: str
     content: str
     calls: Sequence[Call]
     eos: str
-    """If the template writes one."""
+    """The EOS that the template writes after the turn, or empty if it writes none."""
 
 
 class Turns:
-    """Each list has only the turns that the template can render."""
+    """The sample turns of one template. Each list has only the turns that the template can render."""
 
     def __init__(self, template: Template, encoder: Encoder) -> None:
         self._template, self._encoder = template, encoder
@@ -90,13 +90,13 @@ class Turns:
         prefill = self.prompts[0] + ANSWER
         self._from_history = final.startswith(prefill) and ANSWER in earlier and not earlier.startswith(prefill)
         self.answered = self._closed(_message("", ANSWER), [])
-        """The plainest history, from the question's end."""
+        """A history with one plain answer, rendered from the end of the question on."""
         self.answers = _present(
             self._turn(THOUGHT, ANSWER), *(self._turn("", ANSWER, switch=switch) for switch in _SWITCHES)
         )
         self.plain_calls: list[WrittenTurn] = []
         self.awkward_calls: list[WrittenTurn] = []
-        if template.needs.shows_calls:  # otherwise it would have our own way of writing a call as text
+        if template.needs.shows_calls:  # otherwise the calls would be rendered in our own fallback format
             self._add_calls()
         self.all = [*self.answers, *self.plain_calls, *self.awkward_calls]
         self.phrases = self._phrases(*(turn.prompt + turn.output for turn in self.all))
@@ -104,7 +104,7 @@ class Turns:
 
     @property
     def leaves_quotes_unescaped(self) -> bool:
-        """Then some strings have no spelling that can be read back."""
+        """Whether the template prints strings without escaping quotes, so that some strings cannot be read back."""
         return any(f"{quote}{AWKWARD}{quote}" in turn.output for turn in self.awkward_calls for quote in "\"'")
 
     def _add_calls(self) -> None:
@@ -145,7 +145,8 @@ class Turns:
     def _start(self, prompt: str, closed: str, tools: list[Tool], switch: _Switch) -> int:
         if closed.startswith(prompt):
             return len(prompt)
-        # History is not written as it is prompted, so the model does not write what stands before a plain answer.
+        # The template renders a past turn differently from a prompt. Whatever it puts before a plain answer is then a
+        # header, which the model does not write.
         header = self._closed(_message("", ANSWER), tools, switch).partition(ANSWER)[0]
         phrases = self._phrases(prompt, closed)
         start = 0
@@ -158,7 +159,8 @@ class Turns:
     def _end(self, closed: str, last_words: int) -> int:
         if eos := self._eos.search(closed, last_words):
             return eos.start()
-        # The next message's marker ends the turn, or the template's end is no EOS. It is what ends an answer too.
+        # No EOS follows: either the next message's marker ends the turn, or the template's end marker is not an EOS.
+        # Find the end by comparing with what follows a plain answer.
         after_answer = self.answered.partition(ANSWER)[2]
         phrases = self._phrases(closed, after_answer)
         marker = "".join(phrases.of(after_answer.strip())[:1])
@@ -168,7 +170,7 @@ class Turns:
         return last_words + len("".join(without_end(rest, shared_end(rest, phrases.of(after_answer.rstrip())))))
 
     def _closed(self, message: Message, tools: list[Tool], switch: _Switch = _ON) -> str:
-        """From the question's end through this message."""
+        """The rendered text from the end of the question through this message."""
         if not self._from_history:
             return self._render([message], tools, switch)
         results: list[Message] = [sample_result(_FOLLOW_UP.text, call.id) for call in calls_of(message)]

@@ -16,7 +16,7 @@ from .rules import Rule, Speller, constant, either, json_value, optional, regex,
 _LARGEST = 8 << 20
 _RULE_OVERHEAD = 300  # bytes of the rules around a value
 _LEAF = 100  # bytes
-_DEEPEST = 8  # a schema that refers to itself is written out so far
+_DEEPEST = 8  # a recursive schema is expanded to this depth
 _SCALARS = frozenset({"null", "boolean", "integer", "number"})
 _ANY_SCALAR = {"type": ["null", "boolean", "number"]}
 _PYTHON_WORDS = {"boolean": either(constant("True"), constant("False")), "null": constant("None")}
@@ -129,7 +129,10 @@ class Arguments:
         return self._literal.text_without(*closers) | {"max_chars": schema.get("maxLength")}
 
     def _counted(self, rule: Rule) -> Rule:
-        """Each argument needs its own copy of what it refers to, so a grammar can be far larger than its tools."""
+        """Count a rule towards the size limit.
+
+        Each argument copies what it refers to, so a grammar can grow very large.
+        """
         self._add_size(len(encode(rule)) + _RULE_OVERHEAD)
         return rule
 
@@ -141,7 +144,7 @@ class Arguments:
 
 
 def _json(part: Schema, root: Schema) -> Rule:
-    """A value of this part of a schema, which takes along the root's definitions that it refers to."""
+    """A rule for a JSON value that fits `part`, with copies of the root's definitions that `part` refers to."""
     used: dict[str, Schema] = {}
     waiting: list[Any] = [part]
     while waiting:
@@ -159,7 +162,7 @@ def _json(part: Schema, root: Schema) -> Rule:
 
 
 def _leaves(rule: Rule, known: dict[int, int]) -> int:
-    """As many as it has when it is written out. An item of a list stands in it twice, at every depth."""
+    """How many leaves the rule has once it is serialised. A list's item rule appears twice at every depth."""
     if id(rule) not in known:
         inner = [*rule.get("elements", ()), *filter(None, [rule.get("content")])]
         known[id(rule)] = sum(_leaves(each, known) for each in inner) or 1
@@ -190,7 +193,10 @@ def _each(members: dict[str, tuple[Any, bool]], write: Callable[[str, Any], Rule
 
 
 def _joined(members: dict[str, tuple[Any, bool]], comma: str, write: Callable[[str, Any], Rule]) -> Rule:
-    """A required member has no comma, and the others have theirs on its side. Without one, any may come at any time."""
+    """Members with commas between them: if only `b` is required, the rule is `(a,)? b (,c)?`.
+
+    If no member is required, any members may come in any order.
+    """
     rules = {key: write(key, value) for key, (value, _) in members.items()}
     required = [key for key, (_, is_required) in members.items() if is_required]
     if not required:
@@ -219,5 +225,5 @@ def _single_quoted(schema: Schema) -> Rule:
     if choices := _choices(schema):
         return either(*(constant(repr(each)) for each in choices))
     if isinstance(schema.get("pattern"), str) or "maxLength" in schema:
-        return json_value(schema)  # which is Python too
+        return json_value(schema)  # a JSON string is valid Python too
     return regex(r"'([^'\\\n]|\\.)*'")

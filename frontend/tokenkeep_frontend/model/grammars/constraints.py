@@ -18,7 +18,7 @@ from .writer import Writer
 def chat_grammar(
     model: Model, given: Grammar | None, choice: ToolChoice, options: Options, prompt: Sequence[int], tools_json: bytes
 ) -> Grammar | None:
-    """`tools_json` is what the tools of `options` are known by, if it has any."""
+    """The grammar for a chat request, if it needs one. `tools_json` is the cache key of the tools in `options`."""
     tools, forced = _callable(choice, list(options.tools)), choice.mode == "required"
     strict = any(tool["function"].get("strict") for tool in tools)
     restricted = bool(tools) and (forced or strict or not choice.parallel or len(tools) < len(options.tools))
@@ -67,7 +67,7 @@ def _write(
     closers = [block.answer_close] if block and block.answer_close else []
 
     def wrapped(text: Rule, *, before_calls: bool = False) -> Rule:
-        """In the markers around an answer, if there are any. Beside calls, some families leave an empty one out."""
+        """Wrap text in the answer's markers, if there are any. Before calls, some families omit an empty answer."""
         if opener or closers:
             text = sequence(writer.literal(opener), text, writer.literal(*closers))
         return optional(text) if before_calls and not start.in_wrapper else text
@@ -105,7 +105,7 @@ def _callable(choice: ToolChoice, tools: list[Tool]) -> list[Tool]:
 
 
 def _after_open_reasoning(model: Model, given: Grammar, options: Options, prompt: Sequence[int]) -> Grammar:
-    """A regex or EBNF grammar binds from the first token, unless that would make all that it matches reasoning."""
+    """Let open reasoning finish before a regex or EBNF grammar applies, or the whole match would count as reasoning."""
     block = model.format.block
     if given.kind == "structural_tag" or not block or block.close in given.source:
         return given

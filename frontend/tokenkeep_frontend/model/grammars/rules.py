@@ -59,7 +59,11 @@ class Speller:
         return sequence(*rules) if rules else constant("")
 
     def text_without(self, *markers: str) -> Rule:
-        """A marker is excluded through its first token only. Where a token may be text, XGrammar takes it for text."""
+        """Any text that lacks these markers.
+
+        Each marker is excluded only through its first added token, because XGrammar reads a token as text wherever it
+        may be text.
+        """
         excluded = []
         for pieces in map(self._split, markers):
             end = next((index + 1 for index, piece in enumerate(pieces) if piece in self._ids), len(pieces))

@@ -33,7 +33,10 @@ class Writer:
         return optional(either(whole, self.literal(block.close)) if block.lone_close else whole)
 
     def calls(self, calls: Calls, tools: list[Tool], *, parallel: bool, sample: str = "") -> Rule:
-        """Where a format has several spellings, a `sample` from the model's template shows which is its own."""
+        """A rule for calls.
+
+        Where a format has several spellings, the template's `sample` shows which the model uses.
+        """
         with_id = bool(calls.id_marker) and calls.id_marker in sample
         opening, between, closing = calls.section_open, calls.between, calls.section_close
         if calls.array and f"{calls.opener.decode()}[" in sample:
