@@ -1,4 +1,4 @@
-"""What a turn that was cut short lacks of its markup."""
+"""Finds the markup that is missing from a turn that was cut short."""
 
 import secrets
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _THOUGHT, _ANSWER = (f"{name}{secrets.token_hex(12)}" for name in ("thought", "a
 
 
 def unwritten(template: Template, prefix: Sequence[int], markup: list[int]) -> list[int]:
-    """What the prefix lacks of this markup. By bytes, since a model may spell the words in it with other tokens."""
+    """The part of `markup` that the prefix does not end in. Bytes are compared, since the model's tokens may differ."""
     vocabulary = template.encoder.vocabulary
     whole, but_last = vocabulary.join(markup), vocabulary.join(markup[:-1])
     tail = vocabulary.join(prefix[-len(whole) :])
@@ -28,7 +28,7 @@ def unwritten(template: Template, prefix: Sequence[int], markup: list[int]) -> l
 
 
 def close_of_reasoning(template: Template, conversation: Conversation, prefix: Prefix, end: list[int]) -> list[int]:
-    """If the prefix ends inside reasoning, what leads from there to an empty answer, which `end` then ends."""
+    """If the prefix ends inside reasoning, the tokens that lead from there to an empty answer, before `end`."""
     assert prefix.message is not None
     message = conversation.messages[prefix.message]
     markers = _markers_to_answer(template, prefix.ids, has_text=bool(message.text.strip()))
@@ -50,7 +50,7 @@ def close_of_reasoning(template: Template, conversation: Conversation, prefix: P
 
 
 def _markers_to_answer(template: Template, ids: Sequence[int], *, has_text: bool) -> tuple[str, ...]:
-    """From the closer of the reasoning to where an answer begins. Empty unless these tokens end inside reasoning."""
+    """The markers from the reasoning's closer to the answer's start. Empty unless `ids` end inside reasoning."""
     vocabulary, format = template.encoder.vocabulary, template.format
     if series := format.series:
         headers = headers_of(series)

@@ -1,11 +1,11 @@
-"""The efforts that a template has, and the nearest of them to any other."""
+"""Finds the reasoning efforts that a template supports, and maps any other effort to the nearest of them."""
 
 import re
 from collections.abc import Callable
 from typing import Any
 
 EFFORT = "reasoning_effort"
-"""The variable in which a request says what it wants."""
+"""The variable in which a request gives its reasoning effort."""
 
 _LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _NAME = re.compile(r"\w+_(?:effort|strength|level)\b")
@@ -27,14 +27,14 @@ class Efforts:
                 break
 
     def translate(self, variables: dict[str, Any]) -> dict[str, Any]:
-        """With an effort that the template has, under its own name for that."""
+        """The variables with the nearest effort that the template supports, also under the template's name for it."""
         if self.name is None or variables.get(EFFORT) is None:
             return variables
         nearest = self._nearest(variables[EFFORT])
         return {self.name: nearest} | variables | {EFFORT: nearest}
 
     def _nearest(self, effort: Any) -> Any:
-        """Of two, the higher. What is on no scale of ours is left for the template to judge."""
+        """The nearest supported level, or the higher in a tie. An unknown value is left for the template to judge."""
         if effort == "none":
             rank = 0.0
         elif effort in _LEVELS:
@@ -47,10 +47,10 @@ class Efforts:
 
 
 def _known(prompts: dict[str, str], fallback: str, source: str) -> list[str]:
-    """A template either refuses a word that it lacks, or gives the `fallback`: the prompt of its default level."""
+    """The levels that a template supports. It refuses any other, or renders it as `fallback`, its default level."""
     taken = [level for level in _LEVELS if prompts[level]]
     alike = [level for level in taken if prompts[level] == fallback]
     defaults = [level for level in alike if f'"{level}"' in source.replace("'", '"')]
-    if not defaults:  # it has no name, and may be any of the usual three
+    if not defaults:  # the default level is not named, so it may be any of the usual three
         defaults = ["low", "medium", "high"]
     return [level for level in taken if level in defaults or level not in alike]

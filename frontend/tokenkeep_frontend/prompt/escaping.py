@@ -1,8 +1,9 @@
-"""Text cannot forge a turn: which markers are only text, in which part of a request.
+"""Keeps a request's text from forging a turn, by deciding which markers are only text in each part of the request.
 
-A marker in a text gets a seam. A part of one at a text's edge gets a joint, since the template may write the rest
-beside it, as in `<function=NAME>`, or put the next message there. In the rendered prompt, a joint that stands inside
-a marker becomes a seam, and any other goes.
+A marker in a text gets a seam: a secret word at which the encoder splits the marker, so that it is not one token. Part
+of a marker at a text's edge gets a joint, another secret word, because the template or the next message may supply the
+rest, as in `<function=NAME>`. In the rendered prompt, a joint inside a marker becomes a seam, and any other joint is
+removed.
 """
 
 import json
@@ -32,7 +33,10 @@ _NONE = Markers(())
 
 class Escaper:
     def __init__(self, every: Markers = _NONE, of_turns: Markers = _NONE, *, strict: bool = False) -> None:
-        """`of_turns` open or end a turn. If `strict`, the others are text too, in all but the assistant's words."""
+        """`of_turns` are the markers that open or end a turn. They are escaped everywhere.
+
+        The rest of `every` are escaped in tool results and, if `strict`, in everything but the assistant's words.
+        """
         self._every = every
         self._of_turns = of_turns
         self._in_instructions = every if strict else of_turns
@@ -49,25 +53,28 @@ class Escaper:
         self._escaped_character = re.compile(r"\\u" if every.form else rf"\\u(?i:{any_of(codes)})")
 
     def answer(self, text: str) -> str:
-        """For the assistant's text or reasoning, once its own markup has been read."""
+        """Escape the assistant's text or reasoning, once its own markup has been read."""
         return self._text(text, self._of_turns)
 
     def messages(self, messages: list[Message], *, parses_arguments: bool) -> list[Message]:
-        """For all else in messages from `link`. `parses_arguments` says that the template gets them as objects."""
+        """Escape linked messages, except for what `answer` covers.
+
+        `parses_arguments` says that the template gets a call's arguments as an object.
+        """
         if self._may_have_marker(list(map(_other_fields, messages))):
             messages = [self._fields(message, parses_arguments) for message in messages]
         return [message if isinstance(message, Assistant) else self._content(message) for message in messages]
 
     def instructions(self, value: Any) -> Any:
-        """For tools' definitions and a template's variables."""
+        """Escape tool definitions or template variables."""
         return self._value(value, self._in_instructions) if self._may_have_marker(value) else value
 
     def exempt(self, text: str) -> str:
-        """For markers of our own that go into a message, such as an image's."""
+        """Protect markers that we put into a message ourselves, such as an image's, from being escaped."""
         return self._every.escape(text).replace(SEAM, INVISIBLE)
 
     def settle(self, prompt: str) -> str:
-        """The rendered text without joints."""
+        """Turn the joints that stand inside a marker into seams, and remove the others."""
         if _JOINT not in prompt:
             return prompt
         parts = prompt.split(_JOINT)
@@ -96,7 +103,7 @@ class Escaper:
         markers = self._of_turns
         escape_arguments = self._json if parses_arguments and call.parsed_arguments() else self._text
         return ToolCall(
-            id=self._text(call.id, self._every),  # it must stay equal to its result's
+            id=self._text(call.id, self._every),  # a call's ID is escaped like its result's, so that the two stay equal
             name=self._text(call.name, markers),
             arguments=escape_arguments(call.arguments, markers),
             given=self._json(call.given, markers),
@@ -106,7 +113,10 @@ class Escaper:
         return text and json.dumps(self._value(json.loads(text), markers), ensure_ascii=False)
 
     def _may_have_marker(self, value: Any) -> bool:
-        """One search of its JSON is far quicker than a walk. Arguments are JSON within that, and may have escapes."""
+        """Search the value's JSON, which is far quicker than walking it.
+
+        Arguments are nested JSON, and may have escapes.
+        """
         data = encode(value).decode()
         if "\\" in data:
             if self._escaped_character.search(data):
@@ -123,7 +133,7 @@ class Escaper:
         text = markers.escape(text)
         if start := self._lacks_bracket.match(text):
             text = text[: start.end()] + _JOINT + text[start.end() :]
-        kept = text.rstrip()  # as templates do
+        kept = text.rstrip()  # templates often strip trailing white space
         ends = range(1, self._longest) if kept[-1:] in self._last_of_beginning else ()
         for length in ends:
             if kept[-length:] in self._beginnings:
@@ -136,7 +146,7 @@ def _other_fields(message: Message) -> list[Any]:
 
 
 def hide_tags(text: str) -> str:
-    """From the template alone."""
+    """Hide tags from the template, so that it cannot act on them. The prompt still has them unchanged."""
     return _TAG_START.sub(f"<{INVISIBLE}", text)
 
 

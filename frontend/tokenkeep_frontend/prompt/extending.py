@@ -27,7 +27,7 @@ _NO_END = "cannot find where the template ends this turn, to extend its tokens"
 
 
 class Unextendable(ApiError):
-    """The prefix cannot be gone on from. A client gets this as a 400, and an episode branches."""
+    """The prefix cannot be extended. A client gets this as a 400, and an episode starts a branch."""
 
     def __init__(self, param: str, problem: str) -> None:
         super().__init__(400, "invalid_request", f"{param}: {problem}", param)
@@ -38,7 +38,7 @@ class Extended(NamedTuple):
     rendered: str
     """The conversation, with stand-ins for the assistant's words."""
     lacks_turns: bool = False
-    """Fewer turns end in a client's prefix than in the messages that it stands for."""
+    """Whether a client's prefix has fewer turn ends than the messages that it stands for."""
 
 
 def extend(template: Template, conversation: Conversation, prefix: Prefix, most: int | None) -> Extended:
@@ -58,7 +58,7 @@ def extend(template: Template, conversation: Conversation, prefix: Prefix, most:
     rest = _from_the_end(template, after, has_calls, most)
     end_text = vocabulary.join(rest[:1]).decode(errors="replace")
     alone = template.render_sample(conversation, stand_in).rpartition(_SENTINEL)[2]
-    # A template with no end of its own leaves that to the next role's marker, which no other EOS can stand in for.
+    # Some templates write no end marker, and let the next role's marker end the turn. No EOS can replace that marker.
     own_end = _from_the_end(template, alone, has_calls, most)
     comes_next = after.removeprefix(alone.rstrip()).lstrip().startswith(end_text.strip())
     if not rest or not (own_end or comes_next or (has_calls and _follows_calls(template, after, end_text))):
@@ -72,7 +72,8 @@ def extend(template: Template, conversation: Conversation, prefix: Prefix, most:
 
     length = _length_of_end(rest, own_end, vocabulary.eos)
     end, following = rest[:length], rest[length:]
-    # An end of one token has stand-ins: the template's own for a final turn, and any that the format has.
+    # If the end is one token, the model may have used another: the template's end for a final turn, or one of the
+    # format's turn ends.
     closers = {*own_end[:1], *map(vocabulary.marker_id, template.format.turn_ends)} if length == 1 else set()
     lacks_turns = False
     if prefix.from_client:
@@ -80,7 +81,7 @@ def extend(template: Template, conversation: Conversation, prefix: Prefix, most:
         ends_rendered = before.count(vocabulary.join(end[-1:]).decode(errors="replace"))
         ends_added = sum(len(_calls_set_apart(template, each)) for each in messages[:turn])
         lacks_turns = ends_given < ends_rendered - ends_added
-    # An end that a word follows also opens the next message, which no other token does.
+    # If a word follows the end token, that token also opens the next message, so another EOS cannot replace it.
     opens_next = vocabulary.join(following[:1])[:1].isalnum()
     has_ended = last in closers or (last in vocabulary.eos and own_end and not opens_next)
     if not has_ended and last != end[-1]:
@@ -90,10 +91,10 @@ def extend(template: Template, conversation: Conversation, prefix: Prefix, most:
 
 
 def _render_around(template: Template, conversation: Conversation, prefix: Prefix, ending: Message) -> str:
-    """The conversation, with `ending` for the prefix's last message.
+    """Render the conversation with `ending` in place of the prefix's last message.
 
-    Only a client's tokens are checked against the earlier messages. For our own, the earlier rounds are left out,
-    unless one of them changes what follows, as it does where calls are numbered.
+    Only a client's tokens are checked against the earlier messages. For our own tokens, the earlier rounds are left out
+    to save time, unless they change what follows, as they do where calls are numbered.
     """
     assert prefix.message is not None
     earlier, later = conversation.messages[: prefix.message], conversation.messages[prefix.message + 1 :]
@@ -114,7 +115,7 @@ def _render_around(template: Template, conversation: Conversation, prefix: Prefi
 
 
 def _from_the_end(template: Template, text: str, has_calls: bool, most: int | None) -> list[int]:
-    """`text` follows a turn's last word. What closes its calls is the model's to write, and what ends it is kept."""
+    """Encode `text`, which follows a turn's last word, from the turn's end on. The model writes its calls' closers."""
     ids, block = template.encoder.encode(text, most=most), template.format.block
     start = next((index for index, token in enumerate(ids) if _ends_turn(template, token, has_calls)), len(ids))
     # A block's closers may be plain text, or be built of the same tokens as a call's.
@@ -126,7 +127,10 @@ def _from_the_end(template: Template, text: str, has_calls: bool, most: int | No
 
 
 def _follows_calls(template: Template, after: str, end: str) -> bool:
-    """Whether `end` comes right after their closer. Some templates write calls otherwise once a message follows."""
+    """Whether `end` directly follows the calls' closer.
+
+    Some templates write calls differently once a message follows.
+    """
     calls = template.format.calls
     closer = literals(calls.section_close or calls.tail)[-1:] if calls else ()
     return after.partition(end)[0].rstrip().encode().endswith(closer)
@@ -135,7 +139,7 @@ def _follows_calls(template: Template, after: str, end: str) -> bool:
 def _after_plain_turn(
     template: Template, conversation: Conversation, after: str, alone: str, prefix: Sequence[int]
 ) -> str:
-    """For a template whose turns end in plain text: `after` from that end on, but for what the model wrote of it.
+    """For a template whose turns end in plain text: `after` from that end on, less what the model already wrote.
 
     `alone` is what follows the turn's last word when no message does: a call's closers, and the end.
     """
@@ -162,7 +166,7 @@ def _ends_turn(template: Template, token: int, has_calls: bool) -> bool:
 
 
 def _length_of_end(rest: list[int], own_end: list[int], eos: Collection[int]) -> int:
-    """Some templates close the text with markers, and then the turn with an EOS."""
+    """How many tokens the turn's end has. Some templates close the text with markers, and then the turn with an EOS."""
     length = next((index + 1 for index, token in enumerate(own_end) if token in eos), 1)
     return length if rest[:length] == own_end[:length] else 1
 
@@ -174,7 +178,7 @@ def _stand_in(message: Message, text: str) -> Assistant:
 
 
 def _calls_set_apart(template: Template, message: Message) -> tuple[ToolCall, ...]:
-    """Those that the model wrote in this turn, and that are rendered as later turns."""
+    """The calls after the first, if the template shows one call per turn and so renders them as later turns."""
     return calls_of(message)[1:] if template.needs.shows_calls and not template.needs.shows_several_calls else ()
 
 

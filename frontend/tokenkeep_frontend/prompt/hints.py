@@ -1,4 +1,4 @@
-"""What a request would like of its prompt, and a template may have no way to give. Each hint is a variable."""
+"""Hints are a request's wishes for its prompt, which a template may be unable to follow. Each hint is a variable."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ _BEFORE_ANSWER = SAMPLE_QUESTION, replace(_ANSWER, reasoning=_THOUGHT), SAMPLE_Q
 _BEFORE_CALL = SAMPLE_QUESTION, sample_call(reasoning=_THOUGHT), sample_result("A result."), _ANSWER, SAMPLE_QUESTION
 
 Render = Callable[[Sequence[Message], bool, dict[str, Any]], str]
-"""The prompt for these messages, with tools or without, under the template's own variables; or nothing."""
+"""Renders messages, with or without tools, under the template's own variables. It returns "" on a refusal."""
 
 
 class Hints:
@@ -31,14 +31,14 @@ class Hints:
         self._thinking_on = thinking_on
 
     def translate(self, variables: dict[str, Any]) -> dict[str, Any]:
-        """With what they say of earlier reasoning under the template's own name too."""
+        """The variables, with `KEEPS_REASONING` also set under the template's own name for it."""
         if KEEPS_REASONING not in variables or self._switch is None:
             return variables
         name, keeps = self._switch
         return {name: keeps if variables[KEEPS_REASONING] else not keeps} | variables
 
     def is_followed(self, name: str, variables: dict[str, Any], with_tools: bool) -> bool:
-        """For variables that are translated."""
+        """Whether the template follows this hint. `variables` must have been through `translate`."""
         if name == KEEPS_REASONING:
             samples = [_BEFORE_ANSWER, _BEFORE_CALL] if with_tools else [_BEFORE_ANSWER]
             return all((_THOUGHT in self._render(each, with_tools, variables)) == variables[name] for each in samples)
@@ -47,7 +47,7 @@ class Hints:
 
     @cached_property
     def _switch(self) -> tuple[str, bool] | None:
-        """A variable that keeps or drops earlier reasoning and does no more, and its value that keeps."""
+        """The template's variable that only keeps or drops earlier reasoning, and the value that keeps it."""
         for name in dict.fromkeys(_NAME.findall(self._source)):
             on, off = self._thinking_on | {name: True}, self._thinking_on | {name: False}
             if self._opening(on) != self._opening(off):

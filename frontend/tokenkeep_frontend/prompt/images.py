@@ -37,7 +37,7 @@ class Vision:
 
         pads = tokens(_PAD_KEYS)[:1]
         self.pad = pads[0] if pads else None
-        """The engine is sent one for each image, and repeats it for each of the image's tokens."""
+        """The pad token. The engine is sent one per image, and repeats it for each of the image's tokens."""
         self._pad_texts = [vocabulary.pieces[token].decode() for token in (*pads, *tokens(_OTHER_MEDIA_KEYS))]
         self._has_shown_one = False
 
@@ -48,7 +48,7 @@ class Vision:
             self._has_shown_one = True
 
     def markers(self, images: list[Image], variables: dict[str, Any]) -> list[str]:
-        """The text for each, since a template may number them."""
+        """The template's text for each image. The texts may differ, since a template may number the images."""
         if self.pad is None:
             raise TextOnly(images[0].where, "this model takes no images: its config.json names no token for them")
         word, pad = {"type": "text", "text": _WORD}, self._pad_texts[0]
@@ -74,7 +74,7 @@ class Vision:
     def expand(
         self, conversation: Conversation, images: list[Image], ids: Packed
     ) -> tuple[Packed, tuple[ImageSpan, ...]]:
-        """In `ids`, an image has one pad, or all of them if it is in the prefix."""
+        """Repeat each image's pad to its full length. In `ids`, only an image in the prefix may have all its pads."""
         assert self.pad is not None
         param = conversation.prefix.where if conversation.prefix and conversation.prefix.from_client else "messages"
         edges = np.flatnonzero(np.diff(np.asarray(ids) == self.pad, prepend=False, append=False)).tolist()
@@ -100,16 +100,16 @@ class Vision:
         return expanded, tuple(spans)
 
     def refuse_lost_images(self, ids: Sequence[int], where: str) -> None:
-        """For a request without images. The engine would read an image's tokens as nonsense, and say nothing."""
+        """Refuse image tokens in a request without images. The engine would silently read them as nonsense."""
         if self.pad is not None and self.pad in ids and (self.pad, self.pad) in pairwise(ids):
             raise bad_request(where, "the tokens have an image's, and the messages have no image")
 
     def _in_prompt_order(self, conversation: Conversation, render: Callable[[Conversation], str]) -> list[Image]:
-        """Results are put in the order of their calls, and a template may move more. A word shows where each goes."""
+        """Find the order by rendering a word for each image, since reshaping and the template may move messages."""
         images = conversation.images
         words = {image: f"{_WORD}n{number}n" for number, image in enumerate(images)}
         text = render(replace(conversation, messages=conversation.with_images_as_text(words.__getitem__)))
-        # Escaping would not do: for many models the engine decodes a prompt with images, and finds pads in that.
+        # Escaping cannot help: for many models, the engine decodes a prompt with images and looks for pads in the text.
         if pad := self._pad_in(as_written(text)):
             raise bad_request(_field_with(pad, conversation), _taken_for_media(pad))
         numbers = [int(number) for number in re.findall(rf"{_WORD}n(\d+)n", text)]

@@ -29,7 +29,7 @@ from .rounds import MANY_ROUNDS, rounds_in, without
 from .samples import SAMPLE_NAME, SAMPLE_QUESTION, SAMPLE_TOOLS
 from .template import Template
 
-_KEPT_ROUNDS = 3  # in a new window, which then grows until it has many
+_KEPT_ROUNDS = 3  # a new window starts with this many rounds, and grows until it has `MANY_ROUNDS`
 _LONG_SAMPLE_ROUNDS = 100
 _WORTH_KEEPING = 2048  # bytes of text
 
@@ -40,7 +40,7 @@ class _Window(NamedTuple):
     messages: tuple[Message, ...]
     text: bytes
     last_round: int
-    """How many bytes at the end of the text its last round wrote. The whole text is known to end in the same."""
+    """How many bytes at the end of `text` the last round wrote. The whole prompt is known to end in the same bytes."""
 
 
 class _Prompt(NamedTuple):
@@ -59,7 +59,7 @@ class Incremental:
         self._uses_windows = may_splice and self._is_right_on_samples()
 
     def ids(self, conversation: Conversation, most: int | None) -> Packed:
-        """The caller must not change them."""
+        """The prompt's IDs. They are shared with the cache, so the caller must not change them."""
         ids = self._prompt(conversation, most, with_ids=True).ids
         assert ids is not None
         return ids
@@ -86,7 +86,7 @@ class Incremental:
         grown = None
         if last.window and self._are_plain_rounds(conversation.messages, count):
             grown = replace(conversation, messages=last.window.messages + conversation.messages[count:])
-        # This comes first so that, should the date change meanwhile, the next turn sees it.
+        # Make the new window first, so that if the date changes between the two renderings, the next turn notices.
         smaller = self._new_window(grown or conversation) if self._uses_windows else None
         prompt = self._spliced(grown, last) if grown else None
         if prompt is None:
@@ -111,7 +111,7 @@ class Incremental:
         return _Prompt(last.text[: len(last.text) - taken_back] + window.text[shared:], window)
 
     def _new_window(self, conversation: Conversation) -> _Window | None:
-        """If it has many rounds, and ends in one."""
+        """A window without the older rounds, if the conversation has many rounds and ends in one."""
         messages = conversation.messages
         rounds = rounds_in(messages) if len(messages) > 2 * MANY_ROUNDS else []
         if len(rounds) < MANY_ROUNDS or rounds[-1].stop < len(messages):
@@ -121,7 +121,7 @@ class Incremental:
         return None if before is None else self._window(replace(conversation, messages=kept), before.encode())
 
     def _window(self, conversation: Conversation, before: bytes) -> _Window | None:
-        """`before` is its text without the last round."""
+        """Render a window. `before` is the window's text without its last round."""
         rendered = self._template.render_plainly(conversation)
         if rendered is None:
             return None
@@ -130,7 +130,7 @@ class Incremental:
         return _Window(conversation.messages, text, last_round) if last_round else None
 
     def _are_plain_rounds(self, messages: tuple[Message, ...], count: int) -> bool:
-        """Whether those from `count` on are rounds, and no ID in them could depend on a call that a window lacks."""
+        """Whether the messages from `count` on are all rounds, with no ID that depends on a call outside the window."""
         new, needs, format = messages[count:], self._template.needs, self._template.format
         if not new or sum(map(len, rounds_in(new))) < len(new):
             return False
@@ -153,7 +153,7 @@ class Incremental:
         return encoder.encode_packed(text.decode(), most=most)
 
     def _is_right_on_samples(self) -> bool:
-        """Each kind of round is added after earlier ones of all kinds: within the window, and then beyond it."""
+        """Test splicing on samples: add each kind of round after all kinds, both within the window and beyond it."""
         kinds = list(product((False, True), (False, True), (1, 2)))
         varied = [self._sample_round(number, *kind) for number, kind in enumerate(kinds * 2)]
         plain = [self._sample_round(number, *kinds[0]) for number in range(len(varied), _LONG_SAMPLE_ROUNDS)]
@@ -162,7 +162,8 @@ class Incremental:
         for rounds, (tools, thinking) in product((earlier, earlier + plain[:_KEPT_ROUNDS]), settings):
             if not self._splices(rounds, later, tools, thinking):
                 return False
-        return self._splices(earlier, [sum(plain, ())], SAMPLE_TOOLS, True)  # some change when a conversation is long
+        # Some templates change when a conversation is long.
+        return self._splices(earlier, [sum(plain, ())], SAMPLE_TOOLS, True)
 
     def _splices(self, rounds: list[_Round], additions: list[_Round], tools: Tools, thinking: bool) -> bool:
         messages = sum(rounds, (System(text="Sample instructions."), SAMPLE_QUESTION))

@@ -1,7 +1,7 @@
-"""Whether the tokens that a client gave for a conversation's past are plainly another's.
+"""Checks whether the tokens that a client gave for a conversation's past plainly belong to another conversation.
 
-They replace the messages, so any that they lack would vanish without a word. Rendering again would not give the same
-tokens, so this looks only for what no template or harness changes.
+The tokens replace the messages, so a message that they lack would vanish silently. Rendering again would not give the
+same tokens, so this looks only for text that no template or harness changes.
 """
 
 import re
@@ -21,7 +21,7 @@ from .template import Template
 _WORDS = re.compile(r"[A-Za-z0-9]+(?: [A-Za-z0-9]+){0,30}")
 _SEARCHED = 2000  # characters of a message
 _ANSWERS_END = 40
-_MANY_CHANGED = 20  # texts of one role; each was searched for through the whole prompt
+_MANY_CHANGED = 20  # stop searching for a role's whole texts after this many misses, as each scans the whole prompt
 
 
 def check_prefix(
@@ -45,14 +45,14 @@ def _first_missing(
 
     @cache
     def shown() -> _Search:
-        """An answer was delivered without the special tokens in it. Few have any."""
+        """The prefix without special tokens, which is how an answer was delivered. It is seldom needed."""
         ordinary = (token for token in prefix if token not in vocabulary.special)
         return _Search(vocabulary.join(ordinary).decode(errors="replace"))
 
     changed: Counter[str] = Counter()
 
     def sign_of(text: str, role: str) -> str:
-        """The template shows how much of a text comes through unchanged: all, its words, or nothing."""
+        """What to search for: the whole text, its longest run of words, or nothing, as far as the template keeps it."""
         if changed[role] < _MANY_CHANGED and rendered.finds(text, role):
             return text
         changed[role] += 1
@@ -76,13 +76,13 @@ def _first_missing(
 
 
 class _Search:
-    """Agents repeat themselves, so each search for the same text must find it once more."""
+    """Finds texts in a prompt. Agents repeat themselves, so each search for the same text needs a new occurrence."""
 
     def __init__(self, text: str) -> None:
         self._text = _normal(text)
         self._found: set[tuple[str, int]] = set()
         self._places: Counter[str] = Counter()
-        """Where each role's latest text was. Its next is seldom far."""
+        """Where each role's latest text ended. The role's next text is usually close by."""
 
     def finds(self, wanted: str, role: str) -> bool:
         wanted = _normal(wanted)
@@ -100,7 +100,7 @@ class _Search:
 
 
 def _words_of(call: ToolCall) -> str:
-    """Words from a string among its arguments. Their spelling as JSON is the harness's own."""
+    """The longest run of words in the call's string arguments. A harness may change how their JSON is spelled."""
     values = call.parsed_arguments() or {}
     return max((_longest_words(value) for value in values.values() if isinstance(value, str)), key=len, default="")
 

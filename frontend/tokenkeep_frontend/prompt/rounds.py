@@ -1,15 +1,15 @@
-"""An agent's rounds, each a turn with calls and their results. Most templates render one without the earlier ones."""
+"""A round is an assistant's turn with calls, and their results. Most templates render one without the earlier ones."""
 
 from collections.abc import Sequence
 
 from ..core.messages import Assistant, Message, ToolResult
 
 MANY_ROUNDS = 8
-"""Fewer are not worth leaving out."""
+"""With fewer rounds than this, leaving some out is not worth the cost."""
 
 
 def rounds_in(messages: Sequence[Message]) -> list[range]:
-    """Those that can be left out: each result names one of its calls, and another turn follows, or nothing."""
+    """The rounds that can be left out: each result names one of the round's calls, and a turn or nothing follows."""
     rounds = []
     start: int | None = None
     call_ids: set[str] = set()

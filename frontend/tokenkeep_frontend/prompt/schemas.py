@@ -38,14 +38,14 @@ def words_of(root: Schema) -> set[str]:
 
 
 def simplify(root: Schema, dropped: Collection[str]) -> Schema:
-    """Without the `dropped` ones of the `COMBINING` keywords, and with none of them at the top."""
+    """The schema without the `dropped` keywords of `COMBINING`, and with no such keyword at its top level."""
     simple = _Simplifier(root, dropped).simplify(root, (id(root),), COMBINING)
     still_refers = any("$ref" in each for each in parts_of(simple))
     return {key: value for key, value in simple.items() if still_refers or key not in _DEFINITIONS}
 
 
 def spell_out(schema: Schema) -> Schema:
-    """With all that templates take for granted: one type and a description everywhere, and only text as a default."""
+    """Add what templates take for granted: one type and a description everywhere, and only strings as defaults."""
     plain = _map_parts(schema, spell_out)
     plain["description"] = str(plain.get("description") or "")
     if not isinstance(plain.get("type"), str):
@@ -70,7 +70,7 @@ class _Simplifier:
         """`within` has the definitions that are being written out around this schema."""
 
         def options(keyword: str) -> list[Schema]:
-            # What is merged into the top must be as plain as the top.
+            # An option that is merged into the top level must lose the same keywords as the top level.
             return [self.simplify(_as_schema(each), within, unwanted) for each in _list(schema, keyword)]
 
         kept = {key: value for key, value in schema.items() if key not in COMBINING or key not in unwanted}
@@ -98,7 +98,7 @@ class _Simplifier:
 
 
 def _all_of(schemas: list[Schema]) -> Schema:
-    """Where they differ, the later wins."""
+    """Merge schemas into one. Where they differ, the later schema wins."""
     merged = {key: value for each in schemas for key, value in each.items()}
     if "properties" in merged:
         merged["properties"] = {name: part for each in schemas for name, part in _properties(each).items()}

@@ -13,16 +13,16 @@ AS_PART = "content part"
 @dataclass(frozen=True, kw_only=True)
 class Spelling:
     takes_objects: bool = True
-    """As a call's arguments."""
+    """Whether the template takes a call's arguments as an object."""
     takes_text: bool = True
-    """Any text as a call's arguments, JSON or not."""
+    """Whether the template takes any text as a call's arguments, JSON or not."""
     no_content: TemplateMessage = field(default_factory=lambda: {"content": ""})
-    """For a message that has only calls."""
+    """The content field of a message that has only calls."""
     reasoning_key: str = "reasoning_content"
     no_reasoning: TemplateMessage = field(default_factory=dict)
-    """For an assistant's message that has none."""
+    """The fields to add to an assistant's message that has no reasoning."""
     one_text_beside_calls: bool = False
-    """Reasoning or content, but not both."""
+    """Whether a message with calls may have reasoning or content, but not both."""
     never_empty: frozenset[str] = frozenset()
     """The roles whose messages must have some text."""
 

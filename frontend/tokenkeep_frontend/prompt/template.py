@@ -48,10 +48,10 @@ class Template:
         self.format = Format()
         """How the model writes a turn. It is detected by rendering, and so is set afterwards."""
         self.escaper = Escaper()
-        """Likewise."""
+        """The escaper depends on the format, and so is also set afterwards."""
 
         self._no_tools: list[Tool] | None = None
-        if not self._try([SAMPLE_QUESTION.as_chat()], []):  # some loop over their tools without looking
+        if not self._try([SAMPLE_QUESTION.as_chat()], []):  # some templates loop over `tools` without checking for None
             self._no_tools = []
         self._thinking = Thinking(self._try, renderer.code, self.defaults)
         self.needs = Needs(partial(self._try, **self._thinking.on), renderer.code)
@@ -62,12 +62,12 @@ class Template:
         self.switches_thinking = self._thinking.has_switch
 
     def render(self, conversation: Conversation) -> str:
-        """The prompt's text, whatever its prefix and images. What cannot be in it is a 400."""
+        """The prompt's text, ignoring the prefix and images. Anything that the template cannot show is a 400."""
         text = self.render_plainly(conversation)
         return self.render_defensively(conversation) if text is None else text
 
     def render_plainly(self, conversation: Conversation) -> str | None:
-        """Nothing if the template refuses or drops a message. Samples cannot show what it does about any text."""
+        """Returns None if the template refuses or drops a message. Samples cannot predict that for every text."""
         try:
             text = self._render(conversation, defensive=False)
         except _Refused:
@@ -136,7 +136,7 @@ class Template:
         return self._try(spelled, tools, **variables | {"add_generation_prompt": True})
 
     def _first_missing(self, messages: Sequence[Message], text: str, start: int = 0) -> int | None:
-        """Both sides are compared as they were written. Only a message with an image is not so already."""
+        """The index of the first message that `text` lacks. Image markers hold invisible letters, hence the retry."""
         text = text.replace(SEAM, "")
         if first_missing(messages, text, self.needs, self.format, start) is None:
             return None
@@ -209,7 +209,7 @@ class Template:
 
 
 def _first_refused(length: int, refuses_first: Callable[[int], bool]) -> int:
-    """The index of the item with which a list comes to be refused; the last, if no shorter list is."""
+    """The index of the first item that makes a list refused, or the last index if no shorter list is refused."""
     return bisect_left(range(1, length), True, key=refuses_first)
 
 

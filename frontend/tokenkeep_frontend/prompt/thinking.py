@@ -6,7 +6,7 @@ from .efforts import EFFORT, Efforts
 from .samples import SAMPLE_QUESTION, Attempt
 
 SWITCHES = ("enable_thinking", "thinking")
-"""The variables in which a request says what it wants."""
+"""The variables in which a request switches thinking on or off."""
 
 
 class Switch(NamedTuple):
@@ -38,16 +38,18 @@ class Thinking:
             if switch.name not in source:
                 continue
             on, off = render({switch.name: switch.on}), render({switch.name: switch.off})
-            # A word that the template neither has nor prints has only got us its default.
+            # A word that is neither in the template's source nor in its output was not understood, and gave the
+            # default.
             word = switch.off
             understood = not isinstance(word, str) or f'"{word}"' in source.replace("'", '"') or word in off
             if on and off and on != off and understood:
                 self._switch = switch
-                # Such as an effort, a budget, or leaving it to the model. Switching thinking on does not change it.
+                # The template's default may be a level of thinking, such as an effort or a budget. Switching thinking
+                # on must then leave that level alone.
                 self._has_own_level = not isinstance(switch.on, bool) and render(defaults) != off
                 break
         self.on = self._switched(dict.fromkeys(SWITCHES, True))
-        """The variables that switch it on."""
+        """The variables that switch thinking on."""
         self._efforts = Efforts(lambda variables: render(self.on | variables), source)
 
     @property
@@ -59,7 +61,7 @@ class Thinking:
         return self._switch is not None
 
     def translate(self, variables: dict[str, Any]) -> dict[str, Any]:
-        """A request's variables, with what they say of thinking under the template's own names too."""
+        """A request's variables, with its thinking settings also under the template's own names."""
         switches_off = self._switch and variables.get(EFFORT) == "none" and not _is_wanted(variables)
         return self._switched(variables if switches_off else self._efforts.translate(variables))
 

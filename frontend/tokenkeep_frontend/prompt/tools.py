@@ -22,7 +22,10 @@ class ToolFitter:
         self._dropped = {keyword for keyword in COMBINING if _PROBE not in self._try(_sample_with(keyword))}
 
     def fit(self, tool: Tool, *, defensive: bool) -> Tool:
-        """Only a tool that combines schemas is tried on its own, or any if `defensive`."""
+        """The tool in a form that the template shows.
+
+        It is test-rendered only if it combines schemas, or `defensive`.
+        """
         if self._wants_all_fields:
             tool = tool | {"function": {"description": "", "parameters": _NO_PARAMETERS} | tool["function"]}
         if not self.shows_tools:
@@ -45,7 +48,7 @@ class ToolFitter:
                 if all(word in text or json.dumps(word)[1:-1] in text for word in words):
                     return tool if form is schema else _with(tool, parameters=form)
                 taken.append(form)
-        # No form shows it all, but any template that shows tools shows their descriptions.
+        # No form shows the whole schema, so put it in the description, which any template that shows tools shows.
         written = f"Parameters, as JSON Schema: {json.dumps(schema, ensure_ascii=False)}"
         description = join_texts(tool["function"].get("description", ""), written)
         return _with(tool, description=description, parameters=taken[0] if taken else _NO_PARAMETERS)

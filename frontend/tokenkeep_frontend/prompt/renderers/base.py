@@ -9,9 +9,9 @@ from ..samples import TemplateMessage
 class Renderer(Protocol):
     name: str
     source: str
-    """Jinja. Empty if nothing can be rendered."""
+    """The Jinja source that clients can fetch. It is empty if nothing can be rendered."""
     code: str
-    """Where to look for the names of the variables and roles that it knows."""
+    """The source code to search for the names of the variables and roles that the renderer knows."""
     renders_messages_apart: bool
     """False if one message can change the IDs of the others without changing their text."""
 
@@ -31,12 +31,12 @@ class Missing:
 
     def __init__(self, problem: str) -> None:
         self.problem = problem
-        """Says what is needed."""
+        """A message that says what is needed to make prompts."""
 
     def render(self, messages: list[TemplateMessage], tools: list[Tool] | None, arguments: dict[str, Any]) -> str:
         raise ValueError(self.problem)
 
 
 def source_for(name: str) -> str:
-    """For a renderer that has no Jinja. Clients fetch a template to apply it themselves, so this one tells them."""
+    """A stand-in template for a renderer without Jinja. It tells a client that applies it to use /tokenize."""
     return f'{{{{ raise_exception("Prompts are made by {name}, not by a template: send messages to /tokenize.") }}}}'

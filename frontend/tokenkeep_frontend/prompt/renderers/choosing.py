@@ -27,7 +27,7 @@ def choose_renderer(tokenizer: Any, encoder: Encoder, replacement: str | None, c
 
 
 def _by_architecture(tokenizer: Any, encoder: Encoder, config: dict[str, Any]) -> Renderer:
-    """By SGLang's rules. V4.1 may give V4's architecture, with a type of its own."""
+    """Choose a renderer by SGLang's rules. V4.1 may give V4's architecture, with a `model_type` of its own."""
     architecture = (config.get("architectures") or [""])[0]
     if "DeepseekV41" in architecture or config.get("model_type") == "deepseek_v41":
         return _deepseek("V4.1", tokenizer, encoder)

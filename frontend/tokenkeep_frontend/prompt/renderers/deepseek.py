@@ -35,7 +35,7 @@ class DeepSeek:
         self._plain.normalizer, self._plain.pre_tokenizer = full.normalizer, full.pre_tokenizer
 
     def lacking_marker(self) -> str | None:
-        """One that prompts need, and that is no token."""
+        """A marker that prompts need but that the tokenizer has no token for, if there is one."""
         rendered = self._render(
             [SAMPLE_QUESTION.as_chat(), sample_call().as_chat()], [SAMPLE_TOOL], True, None, continued=False
         )
@@ -56,7 +56,7 @@ class DeepSeek:
     def _render(
         self, messages: list[TemplateMessage], tools: list[Tool], thinking: bool, level: str | None, *, continued: bool
     ) -> recipe.RenderedPrompt:
-        # Its conversion would refuse a call that has no result yet, so that is used for the settings alone.
+        # The recipe's request conversion refuses a call that has no result yet, so it is used for the settings alone.
         body = {
             "model": self._model,
             "messages": [SAMPLE_QUESTION.as_chat()],
@@ -87,11 +87,11 @@ class DeepSeek:
         raise ValueError("expected the name of a level, a fraction up to 1.0, or a whole number from 1 to 100")
 
     def _exact(self, prompt: str, markers: list[tuple[int, int]], budget: int | None) -> str:
-        """Between the markers that the recipe wrote, nothing may become one."""
+        """Keep the text between the recipe's own markers from being encoded as markers, and write in the budget."""
         parts, position = [], 0
         for start, end in [*markers, (len(prompt), len(prompt))]:
             text = prompt[position:start]
-            if budget and text:  # the first text begins with it
+            if budget and text:  # the effort is stated in the prompt's first text
                 text, budget = _BUDGET.sub(str(budget), text, count=1), None
             parts += [self._as_plain(text), prompt[start:end]]
             position = end

@@ -36,7 +36,10 @@ class Jinja:
     renders_messages_apart = True
 
     def __init__(self, tokenizer: Any, *, bypass_class: bool) -> None:
-        """`bypass_class` is for a class that would ignore the template. Others may prepare variables for it."""
+        """Set `bypass_class` if the tokenizer's class would ignore the template.
+
+        Other classes may prepare variables.
+        """
         from transformers import PreTrainedTokenizerBase
 
         kind = PreTrainedTokenizerBase if bypass_class else type(tokenizer)
@@ -46,7 +49,7 @@ class Jinja:
         self.quick: Template | None = None
         is_plain = kind.apply_chat_template is PreTrainedTokenizerBase.apply_chat_template
         if is_plain and isinstance(tokenizer.chat_template, str):
-            # It leans on the inside of transformers. A bad template is reported when it is used.
+            # The quick path relies on internals of transformers. A bad template is reported when it is used.
             with suppress(Exception):
                 self.quick = _compile(self.source)
             if not self._agrees_with_transformers():
@@ -70,7 +73,7 @@ class Jinja:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Allows and refuses just what its base does."""
+    """A faster sandbox that allows and refuses exactly what its base class does."""
 
     def __init__(self, like: ImmutableSandboxedEnvironment) -> None:
         extensions = [type(extension) for extension in like.extensions.values()]
@@ -98,7 +101,8 @@ def _compile(source: str) -> Template:
 
     sandbox = _Sandbox(_compile_jinja_template(source).environment)
     tree = sandbox.parse(source)
-    for loop in tree.find_all(nodes.For):  # some go through all messages for each message, which can take minutes
+    # Make each loop cancellable, since some templates are quadratic in the messages and can take minutes.
+    for loop in tree.find_all(nodes.For):
         loop.iter = nodes.Filter(loop.iter, "if_wanted", [], [], None, None, environment=sandbox)
     return sandbox.from_string(tree)
 
@@ -109,7 +113,7 @@ def _if_wanted(items: Any) -> Any:
 
 
 def _as_given(message: TemplateMessage) -> TemplateMessage:
-    """As `apply_chat_template` gives it to a template."""
+    """The message as `apply_chat_template` would pass it to a template."""
     if None in message.values():
         message = without_nulls(message)
     for key in _REASONING_KEYS:

@@ -21,7 +21,7 @@ _PLACEHOLDER, _SPACED_PLACEHOLDER = "<|kimi_image_placeholder|>", "<| kimi_image
 
 
 def makes_own_prompts(tokenizer: Any) -> bool:
-    """Not a class that only prepares the arguments for a Jinja template, as Kimi K2's does."""
+    """Whether the class makes prompts itself. Kimi K2's does not: it only prepares arguments for a Jinja template."""
     template, tokenizer.chat_template = tokenizer.chat_template, None
     try:
         return SAMPLE_QUESTION.text in tokenizer.apply_chat_template([SAMPLE_QUESTION.as_chat()], tokenize=False)
@@ -57,7 +57,8 @@ class TokenizerClass:
         self, messages: list[TemplateMessage], tools: list[Tool] | None, variables: dict[str, Any], until: str = ""
     ) -> str:
         given = [messages, tools, variables]
-        if self._lets_markers_in and as_written(given) != map_strings(given, visible):  # only text can keep them out
+        # The class would encode escaped markers as tokens, so ask it for text.
+        if self._lets_markers_in and as_written(given) != map_strings(given, visible):
             text: str = self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **variables)
             return text[: text.index(until)] if until else text
         ids = self._ids(messages, tools, variables)

@@ -14,7 +14,7 @@ from .roles import arrange
 
 
 def reshape(given: Conversation, needs: Needs, format: Format, escaper: Escaper, *, defensive: bool) -> list[Message]:
-    """If `defensive`, the template has failed once."""
+    """The messages, fitted to the template. `defensive` is for a second try, after the template has failed."""
     messages = results_at_once(given.messages) if needs.wants_results_at_once else given.messages
     history = link(messages, needs, format)
     for index, message in enumerate(history):
@@ -22,7 +22,7 @@ def reshape(given: Conversation, needs: Needs, format: Format, escaper: Escaper,
             turn = with_shallow_arguments(message) if defensive else message
             goes_on = given.continue_final_message and index == len(history) - 1
             history[index] = read_markup(turn, needs, format, escaper.answer, continued=goes_on, defensive=defensive)
-    # The later steps make user text of a result, and write markers of their own.
+    # Escape now, because the later steps turn results into user text and write markers of their own.
     history = escaper.messages(history, parses_arguments=needs.shows_calls and needs.spelling.takes_objects)
     history = fit_calls(history, needs, format)
     return arrange(history, needs, with_tools=bool(given.tools), defensive=defensive)

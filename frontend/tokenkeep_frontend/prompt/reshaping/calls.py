@@ -1,4 +1,4 @@
-"""Turns with calls, taken apart where the template would show only some of one."""
+"""Splits a turn with calls into several messages where the template would show only part of it."""
 
 import json
 from collections import deque
@@ -17,7 +17,7 @@ _SAFE_DEPTH = 32
 
 
 def fit_calls(messages: list[Message], needs: Needs, format: Format) -> list[Message]:
-    """For messages from `link`."""
+    """Fit the calls to the template. The messages must have been through `link`."""
     if not needs.shows_calls:
         return [
             _calls_as_text(each, format) if isinstance(each, Assistant) and each.calls else each for each in messages
@@ -36,7 +36,7 @@ def with_shallow_arguments(message: Assistant) -> Assistant:
 
 
 def _calls_as_text(message: Assistant, format: Format) -> Assistant:
-    """Such a template expects the content to be what the model wrote."""
+    """Write the calls into the content, for a template that shows no calls and expects the model's own text."""
     calls, envelope = None, Envelope()
     if format.calls and isinstance(format.calls.body, Envelope):
         calls, envelope = format.calls, format.calls.body
@@ -75,14 +75,14 @@ def _text_before_calls(messages: list[Message], needs: Needs) -> list[Message]:
 
 
 def _text_before_results(messages: list[Message]) -> list[Message]:
-    """Such a template takes text beside calls for the answer to their results, and ends the model's turn with it."""
+    """Move text ahead of its calls, for a template that would show it after their results, as the turn's answer."""
     question = max((index for index, each in enumerate(messages) if isinstance(each, User)), default=-1)
     history: list[Message] = []
     for index, (message, following) in enumerate(zip_longest(messages, messages[1:])):
         is_answered = isinstance(following, ToolResult)
         if not (isinstance(message, Assistant) and message.calls and message.text.strip() and is_answered):
             history.append(message)
-        elif index < question:  # if a template keeps any reasoning there, it is that beside calls
+        elif index < question:  # in earlier turns, a template keeps reasoning only beside calls
             history += [Assistant(text=message.text), replace(message, text="")]
         else:
             first = Assistant(reasoning=message.reasoning, text=message.text)
@@ -91,7 +91,7 @@ def _text_before_results(messages: list[Message]) -> list[Message]:
 
 
 def _one_call_per_turn(messages: list[Message]) -> list[Message]:
-    """Each result comes right after its call, since such a template takes it to be the latest call's."""
+    """Give each call a turn, followed by its result. Such a template pairs a result with the latest call."""
     history: list[Message] = []
     waiting: deque[Assistant] = deque()
     latest_id = None
@@ -100,7 +100,7 @@ def _one_call_per_turn(messages: list[Message]) -> list[Message]:
         if isinstance(message, ToolResult):
             shown = turns.get(message.call_id)
             if shown and latest_id != message.call_id and all(turn.calls[0].id != message.call_id for turn in waiting):
-                waiting.appendleft(shown)  # another message came between the results, and this one's call before it
+                waiting.appendleft(shown)  # another message separated this result from its call, so show the call again
             while waiting and latest_id != message.call_id:
                 latest_id = waiting[0].calls[0].id
                 history.append(waiting.popleft())

@@ -9,9 +9,9 @@ from ...core.messages import Assistant, Message, System, ToolResult, User, calls
 
 
 def results_at_once(messages: Sequence[Message]) -> list[Message]:
-    """Instructions still come before the results, and a user's words wait until after them.
+    """Put results directly after their calls. Instructions move before the turn, and user messages after the results.
 
-    Instructions go before the turn. Nothing can go into given tokens, so with those they open the first result.
+    Nothing can be inserted into a prefix's tokens, so with a prefix the instructions open the first result instead.
     """
     has_prefix = any(isinstance(message, Assistant) and message.ends_prefix for message in messages)
     history: list[Message] = []
@@ -34,6 +34,6 @@ def results_at_once(messages: Sequence[Message]) -> list[Message]:
 
 
 def _end_of_results(run: list[Message], calls: int) -> int:
-    """Any result beyond the number of calls answers none of them, and stays where it is."""
+    """The index after the last result that answers a call. Results beyond the number of calls stay where they are."""
     ends = [index + 1 for index, message in enumerate(run) if isinstance(message, ToolResult)]
     return max(ends[:calls], default=0)

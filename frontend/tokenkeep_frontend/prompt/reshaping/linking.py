@@ -17,7 +17,7 @@ _SHORT_ID = 9  # letters and digits
 
 def link(messages: Sequence[Message], needs: Needs, format: Format) -> list[Message]:
     def may_guess(result: ToolResult) -> bool:
-        """Not if the model can see for itself that this is another call's."""
+        """Do not guess if the prompt shows the result's well-formed ID, which tells the model it is another call's."""
         return not (needs.shows_ids and has_own_form(result.call_id, None, needs, format))
 
     pairs = pair_results(messages, may_guess)
@@ -43,7 +43,7 @@ def link(messages: Sequence[Message], needs: Needs, format: Format) -> list[Mess
 
 
 def in_order_of_calls(messages: Sequence[Message], pairs: dict[int, int] | None = None) -> Sequence[int]:
-    """Their indexes, with neighbouring results in the order of their calls, and any that have none last."""
+    """The messages' indexes, with neighbouring results in the order of their calls. Results without a call go last."""
     kinds = list(map(type, messages))
     if (ToolResult, ToolResult) not in pairwise(kinds):
         return range(len(messages))  # as nearly always
@@ -55,7 +55,7 @@ def in_order_of_calls(messages: Sequence[Message], pairs: dict[int, int] | None 
 
 
 def has_own_form(call_id: str, name: str | None, needs: Needs, format: Format) -> bool:
-    """Whether the model's family spells IDs so: for a call of this name, if one is given."""
+    """Whether the ID has the form that the model's family uses, and fits the call's name if one is given."""
     if format.calls and format.calls.numbered:
         head, _, number = call_id.rpartition(":")
         is_named = head == format.calls.numbered + name if name else head.startswith(format.calls.numbered)
@@ -82,5 +82,5 @@ def _result(result: ToolResult, call: ToolCall | None, needs: Needs) -> ToolResu
 
 
 def _short_id(seed: str) -> str:
-    """The same in every request, so that the engine's cache of the prompt holds."""
+    """An ID that is the same in every request, so that the engine's prefix cache still hits."""
     return hashlib.sha256(seed.encode()).hexdigest()[:_SHORT_ID]

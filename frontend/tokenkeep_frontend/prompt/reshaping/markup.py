@@ -26,7 +26,7 @@ def read_markup(
 ) -> Assistant:
     """The message with its reasoning apart, its text escaped, and no marker for the template to cut at.
 
-    If `defensive`, the template has failed once, so nothing is left to it, and any tag is taken for a marker.
+    `defensive` means that the template has failed once. No raw markup is then left to it, and every tag is hidden.
     """
     text, reasoning = message.text, message.reasoning
     markers = format.block.pair if format.block else format.series.body_openers if format.series else ()
@@ -49,7 +49,7 @@ def read_markup(
 
 
 def split(content: str, needs: Needs, format: Format) -> Parts | None:
-    """Nothing, unless `content` begins with reasoning as `separate_reasoning: false` delivers it."""
+    """Split off reasoning that was delivered raw, under `separate_reasoning: false`. Returns None if there is none."""
     if format.block:
         return _split_block(content, format.block, needs)
     return _split_series(content, format.series) if format.series else None

@@ -21,7 +21,10 @@ _FRAMING = 1000  # more than usually lies between two messages
 
 
 def first_missing(messages: Sequence[Message], prompt: str, needs: Needs, format: Format, start: int = 0) -> int | None:
-    """From index `start` on. The template may drop reasoning, and the assistant's words before the last question."""
+    """The index of the first message from `start` on that the prompt lacks.
+
+    The template is allowed to drop reasoning, and the assistant's words before the last question.
+    """
     question = max((index for index, message in enumerate(messages) if isinstance(message, User)), default=-1)
     position = 0
     by_role: dict[str, int] = {}  # a template may gather a role's messages in one place
@@ -45,7 +48,7 @@ def first_missing(messages: Sequence[Message], prompt: str, needs: Needs, format
 
 
 def _find(text: str, prompt: str, positions: tuple[int, int]) -> int | None:
-    """Searching outwards from earlier messages' places keeps the whole check linear, also where some were moved."""
+    """Find the text by searching outwards from earlier messages, which keeps the check linear even if some moved."""
     signs = [sign for end in (text[-_END:], text[:_END]) if (sign := max(_WORDS.findall(end), key=len, default=""))]
     if not signs:
         return positions[0]

@@ -48,27 +48,28 @@ class Needs:
         self.puts_text_after_results = 0 <= with_text.find(_RESULT.text) < with_text.find(_PROBE)
         self.shows_text_beside_later_calls = _PROBE in self._try(_CALL, _RESULT, spoken, _RESULT)
         self.keeps_text_beside_calls = _PROBE in self._try(spoken, _RESULT, _ANSWER)
-        """Also once an answer has followed."""
+        """Whether text beside calls is still shown once an answer has followed."""
 
         self.shows_ids = SAMPLE_ID in self._try(_CALL, _RESULT)
         self.writes_own_ids = SAMPLE_ID not in self._try(_CALL)
-        """In calls, whatever it shows in their results."""
+        """Whether the template omits a call's given ID from the call, whatever it shows in the result."""
         self.wants_short_ids = self.shows_calls and not self._try(sample_call(call_id="call_" + "0" * 24))
         self.wants_result_names = self._wants_result_names()
         self.wants_results_at_once = self._wants_results_at_once()
 
         system = System(text=_PROBE)
-        # Some put the system's text into the final message, and only if that is the user's.
+        # Some templates put the system text into the final message, and only if that message is the user's.
         self.system_needs_final_user = _PROBE in self._try(first=system) and _PROBE not in self._try(
             _ANSWER, first=system
         )
-        # One that prints any role's name would show this one too, to a model that has never seen it.
+        # Check the source too: a template that prints any role's name would show this role to a model that has never
+        # seen it.
         self.knows_developer = "developer" in source and _PROBE in self._try(first=Developer(text=_PROBE))
         twice = self._try(Assistant(text=_PROBE), Assistant(text=_OTHER))
         self.joins_answers = re.search(rf"{_PROBE}\s*{_OTHER}", twice) is not None
         self._describes_tools = SAMPLE_TOOL["function"]["description"] in self._try()
 
-        # Shapes are too many to try at the start, and the format is not known yet. So these wait for their first use.
+        # There are too many shapes to try at the start, and the format is not known yet, so these run on first use.
         self._places = lru_cache(4096)(self._find_places)
         self.reads_markup = lru_cache(self._reads_markup)
         self.opens_block = lru_cache(self._opens_block)
@@ -78,7 +79,7 @@ class Needs:
         return -1 not in self._places(shape, with_tools)
 
     def keeps_last(self, shape: str, with_tools: bool) -> bool:
-        """Whether its last message is shown last. Some templates gather all the system's at the top."""
+        """Whether the last message is rendered last. Some templates gather all system messages at the top."""
         places = self._places(shape, with_tools)
         return places[-1] == max(places)
 
@@ -90,14 +91,14 @@ class Needs:
         tools = [SAMPLE_TOOL] if with_tools else []
         text = self._attempt([self.spelling.of(each) for each in messages], tools, add_generation_prompt=True)
         if with_tools and self._describes_tools and SAMPLE_TOOL["function"]["description"] not in text:
-            return [-1]  # some put the tools into a question
+            return [-1]  # some templates put the tools into a user message, and lose them without one
         places = [text.find(word) for word in words]
         if text and self.system_needs_final_user and shape.startswith("s") and not shape.endswith("u"):
-            places[0] = 0  # `arrange` sees to that one
+            places[0] = 0  # `arrange` moves this system message into a question
         return places
 
     def _reads_markup(self, block: Block) -> bool:
-        """Whether reasoning that stands between its markers in the content comes out as reasoning does."""
+        """Whether reasoning written between its markers in the content renders the same as separate reasoning."""
         apart = Assistant(reasoning=_PROBE, text=_OTHER)
         raw = Assistant(text=f"{block.open}{_PROBE}{block.close}{_OTHER}")
         return self._try(raw) == self._try(apart)
@@ -107,7 +108,7 @@ class Needs:
         return self._try(add_generation_prompt=True).rstrip().endswith(block.open)
 
     def _try(self, *turns: Message, first: Message | None = None, **variables: Any) -> str:
-        """The turns follow a question."""
+        """Render these turns after a sample question. Returns "" if the template refuses."""
         messages = [*([first] if first else []), SAMPLE_QUESTION, *turns]
         return self._attempt([self.spelling.of(each) for each in messages], [SAMPLE_TOOL], **variables)
 
@@ -129,16 +130,16 @@ class Needs:
         return min(spellings, key=lambda each: len(self._try_spelled(each, _CALL)) or 1e9)
 
     def _no_reasoning(self) -> TemplateMessage:
-        """Some templates refuse an answer that lacks the key."""
+        """The fields for an answer without reasoning. Some templates refuse an answer that lacks the reasoning key."""
         absences: list[TemplateMessage] = [{}, *({key: ""} for key in _REASONING_KEYS)]
         return next((each for each in absences if self._try_spelled(Spelling(no_reasoning=each), _ANSWER)), {})
 
     def _learn_reasoning(self) -> bool:
-        """Puts it into `spelling`, and says whether the template shows any."""
+        """Store the template's reasoning key in `spelling`. Returns whether the template shows reasoning at all."""
         for key in _REASONING_KEYS:
             spelling = dataclasses.replace(self.spelling, reasoning_key=key)
             text = "".join(self._try_spelled(spelling, replace(each, reasoning=_PROBE)) for each in (_CALL, _ANSWER))
-            # In quotes, it is only the template printing a structure that it does not know.
+            # A probe in quotes means only that the template printed a structure that it does not know.
             if re.search(f"(?<!['\"]){_PROBE}", text):
                 both = self._try_spelled(spelling, sample_call(text=_OTHER, reasoning=_PROBE))
                 self.spelling = dataclasses.replace(spelling, one_text_beside_calls=not both)
@@ -169,12 +170,12 @@ class Needs:
             return self._try(_CALL, *between, result, add_generation_prompt=True).partition(result.text)[1:]
 
         usual, after_system = ending(), ending(System(text=_PROBE))
-        # A system message that is not taken there becomes a user's.
+        # If the template refuses a system message there, it becomes a user message, so that refusal does not count.
         is_wrong = ending(User(text=_PROBE)) != usual or (any(after_system) and after_system != usual)
         return self.shows_calls and any(usual) and is_wrong
 
     def _wants_result_names(self) -> bool:
-        """Not if the template has something better to show in a name's place, such as the role."""
+        """Whether results need a name. They do not if the template has a good substitute, such as the role."""
         named, nameless = self._try(_CALL, replace(_RESULT, name=_PROBE)), self._try(_CALL, _RESULT)
         if _RESULT.text not in nameless:
             return _RESULT.text in named

@@ -13,7 +13,10 @@ from .shapes import letter_of, shorten
 
 
 def arrange(messages: list[Message], needs: Needs, *, with_tools: bool, defensive: bool) -> list[Message]:
-    """For messages from `link`. If `defensive`, a result is kept as one only right after its call, and only once."""
+    """Order linked messages for the template.
+
+    If `defensive`, a result stays a result only right after its call, and only once. Any other becomes user text.
+    """
     order = _Order(messages, needs, with_tools, defensive)
     for message in messages:
         stop_if_abandoned()
@@ -33,7 +36,7 @@ class _Order:
         self._has_prefix = any(map(_ends_prefix, messages))
         self._is_past_prefix = False
         self._groups: list[list[Message]] = []
-        """Each becomes one message."""
+        """Each group is joined into one message."""
         self._shape = ""
         self._call_ids: set[str] = set()
         self._awaited_ids: set[str] = set()
@@ -66,7 +69,8 @@ class _Order:
     def _takes_instructions(self, letter: str) -> bool:
         if not self._has_prefix or _only_instructions(self._shape):
             return self._takes(letter)
-        # Given tokens cannot be changed later, so nothing may have to come between this and the assistant's turn.
+        # A prefix's tokens cannot be changed later, so an assistant's turn must be able to follow this message
+        # directly.
         if not self._takes(letter) or not self._takes(letter + "a"):
             return False
         return not self._is_past_prefix or self._needs.keeps_last(self._shape + letter, self._with_tools)
@@ -82,7 +86,7 @@ class _Order:
             return False
         last = self._groups[-1][-1] if self._groups else None
         if isinstance(last, User) and last.was_result:
-            return False  # the one before it became the user's text
+            return False  # the previous result became user text, so this one must too
         letter = letter_of(message, self._call_ids)
         one_of_several = letter == "t" and self._shape.endswith("t")
         return one_of_several or self._takes(letter)
@@ -103,7 +107,8 @@ class _Order:
 
     def _takes(self, letters: str) -> bool:
         shape = self._shape + letters
-        # Some refuse a conversation that has no question yet. To mere instructions, `finish` adds one.
+        # Some templates refuse a conversation without a user message, so add one if it will come. `finish` adds one to
+        # a conversation that has only instructions.
         if "u" not in shape and (self._has_user or _only_instructions(shape)):
             shape += "u"
         return self._needs.takes(shape, self._with_tools)
@@ -139,7 +144,7 @@ def _ends_prefix(message: Message) -> bool:
 
 
 def _system_in_last_question(history: list[Message]) -> list[Message]:
-    """There it stood while that question was the final message."""
+    """Move the system text into the last question, where the template put it while that was the final message."""
     as_user, rest = _as(User, history[0]), history[1:]
     questions = [index for index, message in enumerate(rest) if isinstance(message, User)]
     if not questions:

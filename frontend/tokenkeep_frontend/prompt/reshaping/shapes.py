@@ -24,7 +24,7 @@ def letter_of(message: Message, call_ids: set[str]) -> str:
 
 @lru_cache(4096)
 def shorten(shape: str) -> str:
-    """A shape that may be followed by the same things: templates look back no further than a question or two."""
+    """A shorter shape that accepts the same continuations, since templates look back only a question or two."""
     shape = _REPEAT.sub(r"\1", shape)
     while len(shape) > _USUAL_LENGTH and (start := shape.find("u", 2)) > 0:
         shape = ("s" if "s" in shape[:start] else "") + shape[start:]
