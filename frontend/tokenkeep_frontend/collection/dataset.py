@@ -44,7 +44,7 @@ class Dataset:
         )
 
     def resume(self, model: Model, say: Callable[[str], None]) -> None:
-        """Count what earlier runs left, and cut off a line that one of them tore."""
+        """Count what earlier runs left, and cut off a last line that a killed run left unfinished."""
         self.folder.mkdir(exist_ok=True)
         if self._earlier and self._earlier.format == 1:
             migration = Migration(self.source, self._task, model)
@@ -67,7 +67,8 @@ class Dataset:
         keys = np.fromiter((chance.random() for _ in self._chosen), float, len(self._chosen))
         order = keys.argsort(kind="stable") * self._chosen.step + self._chosen.start
         del keys
-        # Samples in flight at a kill are mostly long ones. Leaving them out at the cap would skew the dataset.
+        # Samples that were in flight when a run was killed are mostly long ones. They are made even beyond the cap,
+        # because leaving them out would skew the dataset.
         ahead = self.rows + self.refused
         owed = len(self._settled) if self.state.in_flight is None else self.state.in_flight
         self.state.started, self.state.tokens_before = time.time(), self.tokens
@@ -99,7 +100,7 @@ class Dataset:
         self._refusals.sync()
 
     def finish(self) -> None:
-        """The run has left nothing in flight."""
+        """Record that the run has left nothing in flight."""
         self.state.in_flight = 0
         self._save_state()
 
@@ -139,7 +140,7 @@ class Dataset:
         return displaced
 
     def _move(self, moves: Moves, change: Change, say: Callable[[str], None]) -> None:
-        """A refusal leaves the file as it was."""
+        """Rewrite the rows for these moves. If the moves look like a mistake, raise and leave the file as it was."""
         outdated, rows = list(moves.values()).count(None), self.rows + len(moves)
         is_elsewhere = self._earlier and self._earlier.input != self.state.input
         if outdated > rows / 2 and (outdated > 1 or is_elsewhere):
@@ -168,7 +169,7 @@ class Dataset:
         if as_json:
             say(f"{self.name}: these kept columns have several types, and are written as JSON: {', '.join(as_json)}")
         if self._earlier and self._earlier.kept_as_json != as_json:
-            # They are taken from the input again, so it does no harm to do this twice.
+            # The values are taken from the input again, so repeating this after a kill does no harm.
             places: Moves = {line: origin.sample for line, _, origin in stored_rows(self.folder)}
             rewrite(self.folder, places, lambda row, sample: row | self.source.kept_of(sample))
         if self._task.keep:
@@ -177,7 +178,7 @@ class Dataset:
             (self.folder / files.CARD).unlink(missing_ok=True)
 
     def _count_refusals(self) -> None:
-        """Those that stand: the sample was at fault, and has not changed."""
+        """Keep and count the refusals that still stand: the sample was at fault, and has not changed since."""
         final = []
         for _, refusal in whole_lines(self.folder / files.REFUSED, Refusal):
             sample, choice = refusal.sample, refusal.choice
@@ -191,7 +192,7 @@ class Dataset:
             replace_file(self.folder / files.REFUSED, map(msgspec.json.encode, final))
 
     def _check_unchanged(self, earlier: DatasetState | None, now: dict[str, Any]) -> bool:
-        """Without rows nothing can be mixed, so a change is allowed. Returns whether there was none."""
+        """Returns whether the settings are unchanged. A change is an error only if the dataset already has rows."""
         if not earlier:
             if has_rows(self.folder):
                 problem = f"{self.folder} has rows but no {files.STATE}"

@@ -1,4 +1,4 @@
-"""One sample's conversation, made afresh turn by turn. It does no I/O: `plan` is run, and its turn given to `add`."""
+"""Regenerates one sample's conversation turn by turn. It does no I/O: the caller runs `plan`, and then calls `add`."""
 
 import hashlib
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ class Dialogue:
         self._model = model
         self._key, self._choice = f"{task.request['seed']} {key}", choice
         self._own_seed: int | None = sample.fields.get("seed")
-        # All of it is checked now, and not after some of its turns have been paid for.
+        # Check the whole conversation now, before any of its turns has been paid for.
         self._ask = fitting(CHAT.read(_body(task.request, sample)).ask)
         self._given = self._ask.conversation
         if self._given.images:
@@ -49,9 +49,9 @@ class Dialogue:
         self.tools = self._given.tools.definitions
         self._exchanges = _exchanges(_with_call_ids(self._given.messages), task.turns)
         self.messages = self._exchanges[0].asked
-        """So far, with the new turns."""
+        """The conversation so far, with the new turns."""
         self.plan = self._plan(self.messages, None)
-        """For the next turn, or at the end that of the last."""
+        """The plan for the next turn or, once the dialogue has ended, for the last turn."""
 
     def add(self, turn: Turn) -> None:
         old_answer = self._exchanges[len(self.turns)].old_answer
@@ -87,7 +87,8 @@ class Dialogue:
         seed = int(plan_id[:7], 16) if self._own_seed is None else self._own_seed + self._choice
         source = replace(self._given, messages=tuple(messages), prefix=prefix)
         ask = replace(self._ask, source=source, sampling=replace(self._ask.sampling, seed=seed))
-        if prefix and ask.fetch.experts_start is not None:  # the earlier turns brought all but their last token's
+        # Earlier turns already fetched the experts of all but the prefix's last token.
+        if prefix and ask.fetch.experts_start is not None:
             ask = replace(ask, fetch=replace(ask.fetch, experts_start=len(prefix.ids) - 1))
         return make_plan(self._model, ask, plan_id)
 
@@ -97,9 +98,10 @@ def fitting(ask: Ask) -> Ask:
 
 
 def _body(request: dict[str, Any], sample: Example) -> dict[str, Any]:
-    """The sample's own fields come before the run's."""
+    """The chat request for a sample. The sample's own fields override the run's."""
     messages = list(sample.messages)
-    while messages[-1]["role"] == "assistant":  # never shown, so it cannot be at fault
+    # A final old answer is never shown, so it must not get the sample refused.
+    while messages[-1]["role"] == "assistant":
         messages.pop()
     body = request | sample.fields | {"messages": messages}
     if isinstance(variables := sample.fields.get("chat_template_kwargs"), dict):
@@ -108,7 +110,7 @@ def _body(request: dict[str, Any], sample: Example) -> dict[str, Any]:
 
 
 def _exchanges(messages: list[Message], turns: Turns) -> list[_Exchange]:
-    """One for each turn to make. What the assistant says before it is asked anything stays in the prompt."""
+    """One exchange for each turn to generate. What the assistant says before any question stays in the prompt."""
     exchanges: list[_Exchange] = []
     asked: list[Message] = []
     for is_answer, group in groupby(messages, lambda message: isinstance(message, Assistant)):
@@ -132,7 +134,7 @@ def _asks(messages: list[Message]) -> bool:
 
 
 def _with_call_ids(messages: Sequence[Message]) -> list[Message]:
-    """Each call has an ID, and each result cites that of its call."""
+    """The messages with an ID on every call, and with that ID on the call's result."""
     linked, ids = list(messages), []
     for index, message in enumerate(messages):
         if isinstance(message, Assistant) and message.calls:
@@ -147,7 +149,7 @@ def _with_call_ids(messages: Sequence[Message]) -> list[Message]:
 
 
 def _redirected(following: list[Message], old_turn: list[Message], new_turn: Assistant) -> list[Message] | None:
-    """What followed the old turn, citing the new turn's calls. None unless the two made the same, in any order."""
+    """The messages after the old turn, with the new turn's call IDs. None unless both turns made the same calls."""
     unmatched = list(new_turn.calls)
     new_ids: dict[str, list[str]] = {}
     for old in (call for message in old_turn for call in calls_of(message)):

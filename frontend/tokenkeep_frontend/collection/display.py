@@ -31,7 +31,7 @@ class Display:
         self._last_row_at[dataset.name] = time.time()
 
     def log_progress(self) -> None:
-        """A terminal has it all the time."""
+        """Print the progress if there is no terminal. A terminal shows it all the time."""
         if not self._console.is_terminal:
             self._console.print(self._progress())
 

@@ -22,11 +22,11 @@ STATE = ".collect.state"
 CARD = ".huggingface.yaml"
 
 ENGINE_FLAGS = "engine's flags"
-"""The setting that is null, or absent, for rows that were made without following any."""
+"""The name of a setting that is null or absent if the rows were made without following the engine's flags."""
 REPAIRS = "repairs"
-"""The setting that is absent for rows that were made before there were any."""
+"""The name of a setting that is absent if the rows were made before repairs existed."""
 ESCAPING = "escape_special_tokens"
-"""The setting that was true or false before there was a default between the two."""
+"""The name of a setting that older datasets store as true or false, for today's `all` or `default`."""
 
 Line = TypeVar("Line")
 
@@ -40,23 +40,23 @@ class Refusal(Struct, omit_defaults=True):
     message: str
     choice: int = 0
     digest: str = ""
-    """Of the sample. Format 1 has none."""
+    """The sample's digest. Format 1 has none."""
 
 
 class DatasetState(Struct, kw_only=True):
     format: int = FORMAT
     settings: dict[str, Any]
-    """What a resumed run must have the same."""
+    """The settings that must be the same in a resumed run."""
     samples: int
-    """The rows to make."""
+    """How many rows there are to make in all."""
     cap: int | None
     started: float | None = None
-    """When the latest run reached this dataset, and how many tokens that had by then."""
+    """When the latest run reached this dataset. `tokens_before` is how many tokens the dataset had by then."""
     tokens_before: int = 0
     input: str | None = None
-    """Where it was last read from."""
+    """The input that the dataset was last read from."""
     read: int | None = None
-    """How many of the input's samples that run read."""
+    """How many of the input's samples the latest run read."""
     in_flight: int | None = None
     """The most samples that the latest run can have left unfinished."""
     kept_as_json: list[str] = []
@@ -110,7 +110,7 @@ class Appender:
 
 
 def whole_lines(path: Path, kind: type[Line]) -> Iterator[tuple[int, Line]]:
-    """With their numbers. A torn last line is cut off the file."""
+    """Yields each decoded line with its number. An unfinished last line is cut off the file."""
     decode, whole = msgspec.json.Decoder(kind).decode, 0
     with suppress(FileNotFoundError), path.open("r+b") as file:
         for number, line in enumerate(file, 1):

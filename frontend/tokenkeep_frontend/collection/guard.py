@@ -21,13 +21,16 @@ FIRST_SAMPLES = 20
 
 @dataclass
 class Verdict:
-    """On one sample. They count in the order of beginning: in that of finishing, the cut off come in runs."""
+    """The outcome of one sample.
+
+    Verdicts are counted in the order that their samples began. In finishing order, truncated samples would cluster.
+    """
 
     dataset: str
     is_open: bool = True
     rows: int = 0
     lacks_reasoning: str | None = None
-    """Why it should have had some."""
+    """If the sample has no reasoning but should have had some, the reason to expect it."""
     is_truncated: bool = False
 
 
@@ -36,13 +39,16 @@ class Guard:
         self._task = task
         self._model = model
         self._parser = model.options.reasoning_parser or model.parsers.own_reasoning.name
-        """The model's own, even if it is switched off."""
+        """The reasoning parser in use or, if that is switched off, the model's own."""
         self._verdicts: deque[Verdict] = deque()
         self._resumed: set[str] = set()
         self._rows = self._without_reasoning = self._truncated = 0
 
     def begin(self, dataset: Dataset, plan: Plan) -> Verdict:
-        """Earlier runs' rows count if all have the same fault, so that running again is no way around."""
+        """Open a sample's verdict.
+
+        Earlier rows count too if all have one fault, so that a rerun cannot evade the guard.
+        """
         if dataset.name not in self._resumed:
             self._resumed.add(dataset.name)
             earlier = Verdict(dataset.name, is_open=False, rows=dataset.rows)
@@ -109,12 +115,15 @@ class Refusals:
         self._first = min(FIRST_SAMPLES, dataset.state.samples - dataset.rows - dataset.refused)
         self._is_holding = may_stop and not dataset.rows and self._first > 1
         self._held: list[tuple[int, int, ApiError]] = []
-        """Until it is known whose fault they are. The next run tries those that were never released."""
+        """Refusals wait here until it is clear that the samples are at fault. The next run retries any left here."""
         self._failed_of_first = 0
         self._last_said = ""
 
     def add(self, position: int, sample: int, choice: int, error: ApiError) -> None:
-        """`position` is in the order of beginning, since a refusal comes back sooner than any answer."""
+        """Add a refusal.
+
+        `position` is the sample's place in starting order, since refusals return sooner than answers.
+        """
         self._held.append((sample, choice, error))
         if not self._is_holding or _kind(error) != _kind(self._held[0][2]):
             self.release()

@@ -12,7 +12,7 @@ from ..errors import CommandError
 from .files import OUTDATED, ROWS, Appender, replace_file, whole_lines
 
 Moves = dict[int, int | None]
-"""For a row's line, the sample that it is of, if the input has that."""
+"""Maps a row's line number to its sample, or to None if the input no longer has that sample."""
 Change = Callable[[dict[str, Any], int], dict[str, Any]]
 """Fits a row, whose values are `Raw`, to its sample."""
 
@@ -34,7 +34,7 @@ class StoredRow(Struct):
 
 
 class Displaced(NamedTuple):
-    """A row whose sample is not where it was, or not as it was."""
+    """A row whose sample has moved or changed in the input."""
 
     line: int
     digest: str
@@ -64,7 +64,7 @@ def find_again(rows: list[Displaced], digests: Iterable[str], is_free: Callable[
 
 
 def rewrite(folder: Path, moves: Moves, change: Change) -> None:
-    """A row that has no sample is set aside, and not destroyed."""
+    """Apply `change` to the moved rows. A row whose sample is gone is set aside in `OUTDATED`, and not destroyed."""
 
     def kept() -> Iterator[bytes]:
         with closing(Appender(folder / OUTDATED)) as outdated:

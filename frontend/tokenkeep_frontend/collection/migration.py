@@ -27,7 +27,7 @@ from .schema import MESSAGE_KEYS
 from .task import Task
 
 INPUT_DIGEST = "input"
-"""The setting in which format 1 has a digest of its whole input. In format 2, each row has its own sample's."""
+"""The setting in which format 1 stores a digest of the whole input. Format 2 stores a sample's digest in each row."""
 
 
 class Migration:
@@ -37,7 +37,7 @@ class Migration:
         self._model = model
 
     def moves(self, folder: Path, state: DatasetState) -> Moves:
-        """The sample of each row in format 1. If the input was edited, a row has only its prompt to be known by."""
+        """Find the sample of each format-1 row. If the input was edited, only a row's prompt can identify it."""
         only_grew = self._input_digest(state.read or state.samples) == state.settings.get(INPUT_DIGEST)
         moves: Moves = {}
         displaced = []
@@ -56,7 +56,7 @@ class Migration:
         return moves
 
     def upgraded(self, row: dict[str, Any], sample: int) -> dict[str, Any]:
-        """The row's values come as `Raw`, and all that it has is kept as it is."""
+        """The row in format 2. Its values arrive as `Raw`, and its tokens and texts are kept as they are."""
         row = dict(row)
         ours = decode(decode(row.pop("tokenkeep")))
         names = "input_ids", "prompt_tokens", "finish_reason", "content", "reasoning", "tool_calls"
@@ -84,14 +84,14 @@ class Migration:
         return digest.hexdigest()
 
     def _prompt_digest(self, sample: int) -> str:
-        """Empty for a sample that is missing or bad."""
+        """The digest of a sample's prompt IDs, or "" if the sample is missing or bad."""
         if 0 <= sample < len(self._source):
             with suppress(ApiError):
                 return _digest(self._dialogue(sample).plan.prompts[0].ids)
         return ""
 
     def _dialogue(self, sample: int) -> Dialogue:
-        """From the few columns that format 1 read, so that it is the conversation that the row's tokens spell."""
+        """The dialogue from only the columns that format 1 read, so that it matches the row's tokens."""
         row = self._source.row(sample)
         name = next((name for name in ("messages", "conversations", "prompt") if row.get(name)), None)
         if name is None:

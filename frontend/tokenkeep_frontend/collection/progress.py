@@ -9,7 +9,7 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
 
 
 def parse_count(text: str) -> int:
-    """10M, 2.5k or 1_000."""
+    """Parse a count such as 10M, 2.5k or 1_000."""
     found = re.fullmatch(r"(\d+(?:\.\d+)?)([kmbg]?)", text.strip().lower().replace("_", ""))
     count = Decimal(found[1]) * _UNITS[found[2]] if found else Decimal(0)
     if count < 1 or count % 1:

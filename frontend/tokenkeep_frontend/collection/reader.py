@@ -1,4 +1,4 @@
-"""Opens a run's inputs, names each alike in every run, and reads their samples as conversations to make."""
+"""Opens a run's inputs, gives each the same name in every run, and reads their samples as dialogues."""
 
 import os
 from collections import Counter
@@ -57,7 +57,7 @@ def open_readers(task: Task, out: Path | None, say: Callable[[str], None]) -> It
 
 
 def _most_to_read(task: Task, input: Input, folder: Path) -> int | None:
-    """Rows beyond a lowered limit must still find their samples."""
+    """How many samples to read. If the limit was lowered, the rows beyond it must still find their samples."""
     if input.path and input.path.resolve() == folder.resolve():
         raise CommandError(f"the rows would be written into the input {input.given}: use another --out")
     if task.limit and (state := read_state(folder)):
@@ -74,7 +74,7 @@ def names_of(inputs: list[Input], out: Path | None, shard: Shard) -> list[str]:
     for each in inputs:
         namesakes = [other for other in inputs if other.name == each.name]
         name = earlier.get(each.identity, "")
-        # A shard's folder is no place for the whole dataset.
+        # Reuse an earlier name only if it is one of this input's own. A shard's folder must not get the whole dataset.
         if name not in (each.name, *_longer_names(each)):
             name = each.name if len(namesakes) == 1 else _distinct_name(each, namesakes)
         names.append(name)
@@ -94,7 +94,7 @@ def _earlier_names(out: Path, shard: Shard) -> dict[str, str]:
 
 
 def _longer_names(input: Input) -> list[str]:
-    """The ends of its path, from the shortest."""
+    """Names made of the last parts of the input's path, shortest first: `q-csv`, `data-q-csv`, and so on."""
     parts = input.identity.replace(":", os.sep).replace(".", "-").strip(os.sep).split(os.sep)
     return ["-".join(parts[-count:]) for count in range(1, len(parts) + 1)]
 

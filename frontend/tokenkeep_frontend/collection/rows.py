@@ -34,7 +34,7 @@ def row_of(dialogue: Dialogue, source: DatasetSource, number: int, choice: int) 
     for name in sample.own[0].columns:
         if SAMPLE_COLUMNS[name].covers_prompt:
             row[name] = np.concatenate(sample.parts(name)).tolist()
-        else:  # in this format they cover `output_ids` alone
+        else:  # in a dataset, the other columns cover only `output_ids`
             row[name] = [value for turn in sample.own for value in turn.column(name)]
     row["tool_calls"] = as_text(tool_calls(last))
     turns = [

@@ -99,7 +99,7 @@ class _Run:
 
     def _resume(self, model: Model) -> None:
         task, settings = self._task, settings_of(self._task, model)
-        # All are checked before any is written to.
+        # Check every dataset before writing to any of them.
         pairs = zip(self._readers, self._folders, strict=True)
         datasets = [Dataset(reader.source, folder, task, settings) for reader, folder in pairs]
         for reader, dataset in zip(self._readers, datasets, strict=True):
@@ -170,7 +170,7 @@ class _Run:
 
 
 def _began_without(setting: str, folder: Path) -> bool:
-    """Such a dataset goes on as it began, whatever the engine has now and whether or not a flag could say so."""
+    """Whether the dataset began with this setting off. It must then go on so, whatever the engine and the flags say."""
     state = read_state(folder)
     return state is not None and (folder / ROWS).exists() and not state.settings.get(setting)
 

@@ -27,7 +27,7 @@ class Sampler:
         self._waiting = False
 
     async def generate(self, plan: Plan) -> Turn:
-        """After a break, the sample goes on from the tokens that it has."""
+        """Generate one turn. If the engine fails midway, the turn continues from the tokens that it has."""
         try:
             await self._check_engine(None)
             (turn,) = await Generation(plan, lambda: partial(self._retry, count(1))).run(self._service.engine)
@@ -38,7 +38,7 @@ class Sampler:
         return turn
 
     async def check_adapter(self, name: str) -> None:
-        """Before a dataset is bound to a name that the engine does not know. Only a generation shows that."""
+        """Check that the engine knows the adapter, before a dataset is bound to it. Only a generation shows that."""
         body = {"input_ids": [0], "max_tokens": 1, "lora_path": name}
         with or_fail("--lora-path could not be tried", ApiError):
             await self.generate(make_plan(self.model, CHAT.read(body).ask))
@@ -46,7 +46,8 @@ class Sampler:
     async def _retry(self, attempts: Iterator[int], error: ApiError) -> None:
         """An engine that is down is waited for, and that uses up no attempt."""
         was_down = await self._check_engine(error)
-        # Breaking off counts even so, or a sample that kills the engine would do so for ever.
+        # A failure mid-generation counts even if the engine was down, or a sample that kills the engine would be
+        # retried for ever.
         if not was_down or error.code == FAULT:
             failed = next(attempts)
             if failed == ATTEMPTS:
@@ -55,7 +56,7 @@ class Sampler:
             await self._check_engine(None)
 
     async def _check_engine(self, error: ApiError | None) -> bool:
-        """Wait until it can take a sample, after this failure if any. Returns whether it was down."""
+        """Wait until the engine can take a sample, after `error` if one is given. Returns whether it was down."""
         failed_checks = 0
         if error:
             self._service.note(error)

@@ -18,7 +18,7 @@ from ..core.sample import SAMPLE_COLUMNS, SampleColumn
 from ..errors import CommandError
 
 ColumnType: TypeAlias = str | list["ColumnType"] | dict[str, "ColumnType"]
-"""One of Arrow's by name, a list of one type, or an object."""
+"""The name of an Arrow type, a list that holds one type, or a dict of types by field."""
 
 MESSAGE_KEYS = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name")
 
@@ -63,7 +63,7 @@ _WIDER = {
 
 
 def dataset_card(request: dict[str, Any], kept: dict[str, ColumnType]) -> bytes:
-    """YAML, of the kind that is also JSON."""
+    """The dataset card that declares the columns' types. It is written as JSON, which is valid YAML."""
     settings = {field.removeprefix("return_") for field, value in request.items() if value}
     absent = {name for name, column in SAMPLE_COLUMNS.items() if column.setting not in settings}
     ours = {name: each for name, each in COLUMNS.items() if name not in absent}
@@ -83,11 +83,11 @@ def _feature(given: ColumnType) -> dict[str, Any]:
 
 
 class KeptColumns:
-    """The types of these columns are those of all the rows that were shown to `add`."""
+    """The input columns that `--keep` copies. Their types widen to fit every row that is passed to `add`."""
 
     def __init__(self, names: list[str]) -> None:
         self.keys = {name: f"source_{name}" if name in COLUMNS else name for name in names}
-        """What each is called in a row."""
+        """Each kept column's name in an output row."""
         self._types: dict[str, ColumnType] = dict.fromkeys(names, "null")
         for name, key in self.keys.items():
             if key != name and key in names:

@@ -1,4 +1,4 @@
-"""All that decides what a row holds, but for the input. A resumed run must have the same."""
+"""The settings that decide what a row holds, apart from the input. A resumed run must have the same settings."""
 
 import hashlib
 from pathlib import Path
@@ -21,7 +21,7 @@ def settings_of(task: Task, model: Model) -> dict[str, Any]:
     with or_fail("no sample could be generated with these options", ApiError):
         trial = make_plan(model, fitting(CHAT.read({**task.request, "messages": [SAMPLE_QUESTION.as_chat()]}).ask))
     source, options = Path(model.source), model.options
-    # These are left out at their defaults, as in a dataset that is older than they are.
+    # These flags are omitted at their defaults, so that datasets from before the flags existed still resume.
     flags = {
         "--turns": task.turns if task.turns != "last" else None,
         "--n": task.n if task.n != 1 else None,
@@ -44,7 +44,7 @@ def settings_of(task: Task, model: Model) -> dict[str, Any]:
 
 
 def _engine_flags(model: Model) -> dict[str, Any] | None:
-    """Its template and sampling defaults show in other settings."""
+    """The engine's flags that affect rows. Its template and sampling defaults are covered by other settings."""
     if model.engine_defaults == EngineDefaults():
         return None
     return {"revision": model.engine_defaults.revision, "template variables": model.template.defaults}

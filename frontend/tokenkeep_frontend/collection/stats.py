@@ -35,7 +35,7 @@ class _RowUsage(Struct):
 
 
 class _Text(Struct):
-    # Left as they are in the file: only whether they are empty matters.
+    # These stay undecoded, since only whether they are empty matters.
     reasoning: Raw = Raw()
     reasoning_content: Raw = Raw()
     content: Any = None
@@ -82,7 +82,7 @@ class Lengths(Struct):
 
 
 class Figures(Struct, kw_only=True):
-    """None stands for what the files do not tell."""
+    """A dataset's statistics. None stands for what the files do not tell."""
 
     dataset: str
     path: str
@@ -101,9 +101,9 @@ class Figures(Struct, kw_only=True):
     empty_reasoning_share: float | None
     prompt_tokens: Lengths | None
     warnings: dict[str, int] | None
-    """Rows, by the parser's warnings in them."""
+    """How many rows have each warning code."""
     markers_in_content: dict[str, int] | None
-    """Rows, by marker."""
+    """How many rows have each marker in their content."""
     tokens_per_second: float | None
     seconds_left: float | None
     last_row_age_seconds: float | None
@@ -112,7 +112,7 @@ class Figures(Struct, kw_only=True):
 
 
 def find_datasets(path: Path) -> list[Path]:
-    """The files of rows: all JSON Lines, and those that `collect` has yet to begin."""
+    """The files of rows under this path: every .jsonl file, and those that `collect` has not yet created."""
     ours = {state.with_name(ROWS) for state in path.rglob(STATE)}
     files = [path] if path.is_file() else sorted(ours.union(path.rglob("*.jsonl")))
     if not files:
@@ -194,7 +194,7 @@ class Watcher:
         return status.st_mtime
 
     def _add(self, line: bytes, *, ended: bool) -> bool:
-        """False for a last line that is not whole yet."""
+        """Count one line. Returns False for a last line that is not whole yet."""
         try:
             row = _read_row(line)
         except msgspec.ValidationError as error:
@@ -246,7 +246,7 @@ class Watcher:
 
 
 def _read_row(line: bytes) -> _AnyRow:
-    """Few rows have a NaN, and searching for one costs as much as decoding."""
+    """Decode a row. NaN is handled only after a failure, since it is rare and searching for it is slow."""
     try:
         return _decode_row(line)
     except msgspec.DecodeError:
@@ -265,7 +265,7 @@ def _summary(lengths: Counter[int]) -> Lengths | None:
 
 
 def _warning_codes(ours: Any) -> set[str] | None:
-    """From a row's `tokenkeep`, which is an object in a reply, and a JSON string in a dataset."""
+    """The warning codes in a row's `tokenkeep` field, which is an object in a reply and a JSON string in a dataset."""
     if ours is None:
         return None
     convert: Any = msgspec.json.decode if isinstance(ours, str) else msgspec.convert

@@ -16,7 +16,7 @@ class Shard(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        """For its folders and its lock."""
+        """The suffix of the shard's folders and of its lock file."""
         return f"-{self.number}-of-{self.of}" if self.of > 1 else ""
 
     def folder(self, out: Path, name: str) -> Path:
@@ -40,5 +40,5 @@ class Task(Struct, frozen=True, kw_only=True):
     allow_truncated: bool = False
 
     def chosen(self, samples: int) -> range:
-        """Of an input that has so many."""
+        """The samples that this run takes from an input of this size."""
         return range(self.shard.number, min(samples, self.limit or samples), self.shard.of)

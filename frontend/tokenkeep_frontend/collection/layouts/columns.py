@@ -20,7 +20,7 @@ class RowColumns:
         self._used: set[str] = set()
 
     def among(self, *names: str) -> list[str]:
-        """Those that have a value."""
+        """Those of `names` that have a value in this row."""
         return [name for name in names if name in self._names]
 
     def get(self, name: str) -> Any:
@@ -31,7 +31,7 @@ class RowColumns:
         return self.get(name)
 
     def take_path(self, path: str) -> Any:
-        """For a name that the user gives: a column, or with dots a place inside one."""
+        """Take the value at a path that the user gave: a column's name, or a dotted path such as `meta.question`."""
         column, *keys = [path] if path in self.row else path.split(".")
         try:
             value = self.row[column]
@@ -59,7 +59,7 @@ def from_json(value: Any, where: str) -> Any:
 
 
 def maybe_json(value: Any) -> Any:
-    """For a place where plain text is right too."""
+    """Decode a string that holds a JSON list or object. Any other value, such as plain text, is returned as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(msgspec.DecodeError, RecursionError):
             return msgspec.json.decode(value)

@@ -28,9 +28,9 @@ _QUOTED_ARGUMENTS = re.compile(r"""("arguments":\s*)'(.*)'(\s*\})$""", re.DOTALL
 
 
 def is_conversation(value: Any) -> bool:
-    """For a column that may as well hold a question."""
+    """Whether a value holds a list of turns, in a column that could also hold a plain question."""
     if isinstance(value, str) and _PYTHON_TURNS.match(value):
-        return True  # and is refused as not JSON, rather than asked
+        return True  # a Python repr of turns must be refused as bad JSON, and not sent as a question
     value = maybe_json(value)
     first = maybe_json(value[0]) if isinstance(value, list) and value else value
     return isinstance(first, dict) and all(first.keys() & keys for keys in (_SPEAKER_KEYS, _TEXT_KEYS))
@@ -57,7 +57,7 @@ def messages_of(value: Any, column: str) -> list[ChatMessage]:
 
 
 def assistant_calls(functions: list[Any], index: int, content: str = "") -> ChatMessage:
-    """The IDs have the nine characters that Mistral's templates want."""
+    """An assistant's message with these calls. The IDs have the nine characters that Mistral's templates want."""
     calls = [{"id": f"c{index:04}{n:04}", "type": "function", "function": each} for n, each in enumerate(functions)]
     return {"role": "assistant", "content": content, "tool_calls": calls}
 
@@ -86,7 +86,7 @@ def _read_turn(turn: dict[str, Any], index: int, where: str) -> list[ChatMessage
 
 
 def with_function(given: Any) -> Any:
-    """A tool or a call as chat has it, from one that may be the bare function. A malformed one is refused later."""
+    """Wrap a bare function as a chat tool or call. A malformed value is passed on, to be refused later."""
     given = maybe_json(given)
     if not isinstance(given, dict) or "name" not in given or "function" in given:
         return given

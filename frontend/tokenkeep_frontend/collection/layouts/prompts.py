@@ -15,9 +15,9 @@ _QUESTIONS = ("prompt", "instruction", "question", "problem", "problem_statement
 _LAST_RESORTS = ("input", "inputs", "turns", "context", "chosen", "text")
 PROMPT_COLUMNS = (*_FIRST_CHOICES, *_CONVERSATIONS, *_QUESTIONS, *_LAST_RESORTS)
 _USER_TURNS = ("turns", "prompt", "prompts", "questions")
-"""In these, a list of texts is the user's alone. In any other, the two take turns."""
+"""In these columns, a list of texts holds only user turns. In any other, user and assistant alternate."""
 _MATERIAL = ("input", "context", "passage")
-"""What a question is about."""
+"""The columns that hold the material that a question is about."""
 _OPTIONS = ("choices", "options")
 
 NO_ANSWER: ChatMessage = {"role": "assistant", "content": "", "is_missing": True}
@@ -28,7 +28,7 @@ def find_conversation(columns: RowColumns) -> list[ChatMessage]:
     for name in columns.among(*_FIRST_CHOICES):
         return messages_of(columns.take(name), name)
     questions = columns.among(*_QUESTIONS)
-    # A `dialogue` in plain text is something to ask about, and a `prompt` has always been taken first.
+    # A `dialogue` in plain text is material to ask about, not a conversation. A `prompt` column takes precedence.
     talks = [name for name in columns.among(*_CONVERSATIONS) if _has_turns(columns.get(name))]
     if len(talks) > 1:
         raise _unclear(columns, f"{' or '.join(talks)} could be the conversation")
@@ -85,7 +85,7 @@ def _has_turns(value: Any) -> bool:
 
 
 def _fullest(columns: RowColumns, names: list[str]) -> str:
-    """Datasets often have both the bare question and the prompt that was made from it."""
+    """Choose the fullest of several question columns. Datasets often have both a question and a prompt made from it."""
     texts = {name: as_text(columns.get(name)) for name in names}
     chosen = "prompt" if "prompt" in names else max(names, key=lambda name: len(texts[name]))
     for name in names:

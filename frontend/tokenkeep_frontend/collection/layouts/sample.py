@@ -23,10 +23,10 @@ _FIELDS = (
     *("stop_token_ids", "tool_choice", "parallel_tool_calls", "response_format", "chat_template_kwargs"),
     *("reasoning_effort", "enable_thinking"),
 )
-"""Names that mean the same in any dataset. A column `regex` or `reasoning`, say, is more likely the answer."""
+"""The columns that are read as request fields. Others, such as `regex` or `reasoning`, more likely hold the answer."""
 
 _FIELDS_OF_THE_RUN = {"model", "lora_path", "stream", "stream_options", "logprobs", "top_logprobs", "n", "seed"}
-"""A batch request does not decide these, or not by itself: all rows have one model and the same columns."""
+"""The fields that are not copied from a batch request, because all rows must have one model and the same columns."""
 
 _NOT_A_NEW_TURN = ("continue_final_message", "resume_token_ids", "required_prefix_token_ids", "allow_partial")
 
@@ -38,7 +38,7 @@ class Layout(Struct, frozen=True, kw_only=True):
     template: PromptTemplate | None = None
 
     def prompt_columns(self) -> set[str]:
-        """The names of those that may hold a prompt, in lower case."""
+        """The names of the columns that may hold a prompt, in lower case."""
         if self.template:
             paths = self.template.fields
         elif self.field:
@@ -48,7 +48,7 @@ class Layout(Struct, frozen=True, kw_only=True):
         return {name.lower() for path in paths for name in (path, re.split(r"[.\[]", path)[0])}
 
     def own_id(self, row: dict[str, Any]) -> str | None:
-        """Always a string, so that a column has one type."""
+        """The row's own ID, if it has one. It is always a string, so that the ID column has one type."""
         row = {name.lower(): value for name, value in row.items()} | row
         return next((as_text(row[key]) for key in _IDS if row.get(key) not in (None, "")), None)
 
@@ -62,13 +62,13 @@ class Layout(Struct, frozen=True, kw_only=True):
 
 class Example(NamedTuple):
     messages: list[ChatMessage]
-    """All of them, the old answers too."""
+    """The whole conversation, including the dataset's old answers."""
     fields: dict[str, Any]
     """The rest of a chat request."""
     unused: list[str]
     """Columns that have a value, and had no effect."""
     notes: list[str]
-    """What else the user should know of how it was read."""
+    """Notes for the user on how the row was read."""
 
 
 def read_example(row: dict[str, Any], layout: Layout) -> Example:
@@ -87,7 +87,7 @@ def read_example(row: dict[str, Any], layout: Layout) -> Example:
     add_system(messages, columns)
     tools: Any = next((tools_of(columns.take(name)) for name in columns.among(*_TOOLS)), [])
     system = messages[0]["content"] if messages[0]["role"] == "system" else None
-    if isinstance(system, str) and is_transcript(columns.get("chat")):  # Glaive's tools are in this text alone
+    if isinstance(system, str) and is_transcript(columns.get("chat")):  # Glaive lists its tools only in the system text
         system = messages[0]["content"] = system.removeprefix("SYSTEM: ")
         tools = tools or tools_in(system)
     notes = []
@@ -112,11 +112,11 @@ def _batch_body(row: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _request_fields(columns: RowColumns, *, is_request: bool) -> dict[str, Any]:
-    """Call this last: whatever is left of a real request is one of its fields."""
+    """The row's own request fields. Call this last, because every unused key of a batch request counts as a field."""
     for name in columns.among(*_NOT_A_NEW_TURN):
         if columns.take(name):
             raise bad_request(name, "this is not supported by collect")
-    left = {name.lower() for name in columns.unused()}  # a template may ask about a `temperature`
+    left = {name.lower() for name in columns.unused()}  # a prompt template may have used a `temperature` column as text
     fields = {name: maybe_json(columns.take(name)) for name in _FIELDS if name in left}
     for name, value in fields.items():
         if name.endswith("_tokens") and isinstance(value, str) and re.fullmatch(r"\d+\.000", value.strip()):

@@ -18,7 +18,10 @@ _RESULT = re.compile(r"<tool_response>\s*(.*?)\s*</tool_response>", re.DOTALL)
 
 
 def tools_of(value: Any) -> Any:
-    """What is no list is refused, by name, with the rest of the request."""
+    """A row's tools in the chat API's shape.
+
+    A value that is not a list is passed on, for the request check to refuse.
+    """
     tools = from_json(value or [], "tools")
     return [with_function(tool) for tool in tools] if isinstance(tools, list) else tools
 

@@ -18,7 +18,7 @@ import msgspec
 from .records import Record, ending, open_text
 
 _NO_DELIMITER = "\ud800"
-"""For a file of one column. No UTF-8 text has this character."""
+"""The delimiter for a file of one column. No UTF-8 text has this character."""
 
 _FIRST_LINES = 30
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)
@@ -35,7 +35,7 @@ class _Header(NamedTuple):
     names: list[str]
     delimiter: str
     prompt: int | None
-    """The first column that may hold one."""
+    """The index of the first column that may hold a prompt."""
     is_quoted: bool
     has_tabs: bool
     """The file is TSV, even if it has one column."""
@@ -45,7 +45,7 @@ class _Row(NamedTuple):
     line: int
     cells: list[str]
     lines: list[str]
-    """As the file has them."""
+    """The row's lines, exactly as the file has them."""
 
 
 class _Author(Enum):
@@ -79,7 +79,7 @@ def csv_records(path: Path, prompt_columns: set[str]) -> Iterator[Record]:
 
 
 def _named(cells: list[str], names: list[str]) -> dict[str, str]:
-    """A file that was saved on Windows has its line ends inside the cells too. One typed by hand may have `a, b`."""
+    """The cells by column name. This undoes Windows line ends inside cells, and the space in a hand-typed `a, b`."""
     row = {}
     for name, cell in zip(names, cells, strict=False):
         if name or cell:
@@ -116,7 +116,7 @@ def _find_header(path: Path, prompt_columns: set[str]) -> _Header | None:
 
 
 def _readings(number: int, text: str, delimiters: str, prompt_columns: set[str], *, is_tsv: bool) -> list[_Header]:
-    """With each delimiter that splits the line, the likeliest first."""
+    """The line read as a header with each delimiter that splits it, the likeliest first."""
     headers: list[_Header] = []
     for delimiter in delimiters + _NO_DELIMITER:
         names = next(csv.reader([text], delimiter=delimiter))
@@ -129,14 +129,17 @@ def _readings(number: int, text: str, delimiters: str, prompt_columns: set[str],
 
 
 def _count_names(header: _Header) -> int:
-    """A sentence with commas has none, and nor has a row that begins with its number."""
+    """How many column names the line has.
+
+    A sentence with commas has none, and nor has a row that starts with a number.
+    """
     names = [name for name in header.names if name]
     is_sentence = any(name.startswith(" ") for name in names) and any(" " in name.strip() for name in names)
     return 0 if is_sentence or names[0].isdecimal() else len(names)
 
 
 def _is_title(text: str, header: _Header) -> bool:
-    """A line that is as wide as the header may be the real one, or a row."""
+    """Whether a line could be a title. A line as wide as the header may be the real header, or a row."""
     cells = _count_cells(re.sub(r'"[^"]*"', "", text).strip(header.delimiter), header.delimiter)
     return cells == 1 or cells < len(header.names)
 
@@ -158,7 +161,7 @@ def _rows(path: Path, header: _Header) -> Iterator[_Row]:
         yield from _quoted_rows(path, header)
         return
     author = _Author.PROGRAM if header.is_quoted else _author_of(path, header)
-    # Between commas, text needs quotes too often for a file to do without them.
+    # With commas between several columns, text so often needs quoting that quotes are always read as CSV quotes.
     may_be_typed = not header.is_quoted and (header.has_tabs or len(header.names) == 1)
     if may_be_typed and author is _Author.PERSON:
         for number, line in enumerate(_lines(path, header.line), header.line + 1):
@@ -193,7 +196,10 @@ def _quoted_rows(path: Path, header: _Header) -> Iterator[_Row]:
 
 
 def _quotes_every_prompt(path: Path, header: _Header) -> bool:
-    """Then no quote is a stray one. R writes so, with NA for no value. People may leave a lone name bare."""
+    """Whether every prompt is quoted, so that no quote is a stray one.
+
+    R writes such files, with a bare NA for no value. The header of a single column may be unquoted.
+    """
     if not header.is_quoted and (header.has_tabs or len(header.names) > 1):
         return False
     is_shown = header.is_quoted
@@ -209,9 +215,9 @@ def _quotes_every_prompt(path: Path, header: _Header) -> bool:
 
 
 def _author_of(path: Path, header: _Header) -> _Author:
-    """Reads on until the file shows it."""
+    """Guess whether a program or a person wrote the file, reading rows until one settles it."""
     is_typed, hints = False, 0
-    commas = _commas(header)  # those that every quoted cell has had, and no bare one
+    commas = _commas(header)  # the separators that every quoted cell has had, and that no bare cell has
     try:
         for row in _quoted_rows(path, header):
             if _is_by_program(row, header):
@@ -224,7 +230,7 @@ def _author_of(path: Path, header: _Header) -> _Author:
                     hints += '"' in cell
                 elif not _commas(header).intersection(cell):
                     is_typed = True
-                # Of the programs, Excel alone quotes a comma in TSV, and it has these line ends.
+                # Excel is the only program that quotes a comma in TSV, and it ends rows with CR LF.
                 elif not header.has_tabs or row.lines[0].endswith("\r\n"):
                     hints += 1
                     commas = commas.intersection(cell)
@@ -242,7 +248,7 @@ def _is_by_program(row: _Row, header: _Header) -> bool:
         return True
     if len(row.lines) >= _MANY_LINES or len(row.cells) != len(header.names):
         return False
-    # Stray quotes are not doubled beside a word, and within one line they enclose no tab.
+    # Only a program doubles a quote beside a word, or quotes a tab within one line.
     sign = r'["\t]' if len(row.lines) == 1 else r'"\w|\w"'
     return any(is_quoted and re.search(sign, cell) for cell, is_quoted in _with_quoting(row))
 
@@ -259,7 +265,8 @@ def _may_be_rows(row: _Row, header: _Header, author: _Author, *, may_end_empty: 
     wide = [line for line in lines if line.count(delimiter) >= width - 1]
     exact = [line for line in wide if line.count(delimiter) == width - 1]
     if author is _Author.PROGRAM:
-        # Its rows are all as wide as the header. Lines of verse and of JSON end in commas, which they may never do.
+        # A program's rows are exactly as wide as the header. Lines of verse or JSON often end in a comma, so such a
+        # line counts only if real rows can end in an empty cell.
         wide = exact = [line for line in exact if may_end_empty or not line.endswith(delimiter)]
     if len(lines) >= _MANY_LINES and len(exact) >= 0.9 * len(lines):
         return True
@@ -297,7 +304,7 @@ def _must_be_quoted(cell: str) -> bool:
 
 
 def _commas(header: _Header) -> set[str]:
-    """What else a program may quote a cell for. A file of one column does not show its writer's delimiter."""
+    """The other separators for which a program may quote a cell. A one-column file does not show its delimiter."""
     return {","} if header.has_tabs else {",", ";", "|"}
 
 

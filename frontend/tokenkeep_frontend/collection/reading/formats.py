@@ -16,7 +16,7 @@ from ...model.imports import torch_unlisted
 from .records import Record, decode_row, ending, from_extra, open_bytes, open_text, open_utf8
 
 _LIST_THEN_ROW = re.compile(rb"\s*\[[^\n]*\][ \t\r]*\n\s*[^\s,\]}]")
-"""JSON Lines whose first line happens to be a list. No array goes on like this."""
+"""Matches JSON Lines whose first line happens to be a list. A single JSON array cannot continue like this."""
 _ARRAY_OF_OBJECTS = re.compile(r"\[\s*(\{|\{.*[\]},])?")
 
 _BATCH_ROWS = 256
@@ -41,7 +41,7 @@ def json_records(path: Path) -> Iterator[Record]:
 
 
 def _array_records(data: bytes, path: Path) -> Iterator[Record]:
-    """They are numbered by their place, since all may be on one line."""
+    """The items of a JSON array. They are numbered by position, since they may all be on one line."""
     try:
         items = msgspec.json.decode(data, type=list[msgspec.Raw])
     except (msgspec.DecodeError, RecursionError) as error:
@@ -57,7 +57,7 @@ def _array_records(data: bytes, path: Path) -> Iterator[Record]:
 
 
 def text_records(path: Path, prompt_columns: set[str]) -> Iterator[Record]:
-    """Rows of JSON or of a table are often saved as `.txt`, and must not be asked as they stand."""
+    """One prompt per line. JSON or a table is often saved as `.txt`, and its lines must not be sent as prompts."""
     with open_text(path) as file:
         lines = ((number, line.rstrip("\r\n")) for number, line in enumerate(file, 1) if line.strip())
         number, first = next(lines, (0, ""))

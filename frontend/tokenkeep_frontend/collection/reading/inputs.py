@@ -23,7 +23,7 @@ _KINDS = {
     ".csv": "CSV",
     ".tsv": "CSV",
 }
-"""Of the files that are read from a folder. A `.txt` there is more likely a note or a licence."""
+"""The kinds of file that are read from a folder. A `.txt` there is more likely a note or a licence."""
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _SPLIT = re.compile("(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
 
@@ -51,10 +51,13 @@ class Input:
         else:
             raise CommandError(f"cannot read {given}: No such file or directory. A dataset on the hub is {HUB_USAGE}.")
         self.identity = os.path.abspath(self.path) if self.path else given
-        """The same from any working directory. A link is not followed: in the hub's cache, it leads to a hash."""
+        """A name that is the same from any working directory.
+
+        Links are not followed: the hub's cache links to hashes.
+        """
 
     def parts(self, prompt_columns: set[str], *, only_the_start: bool) -> list[Part]:
-        """The names of the columns that may hold a prompt, in lower case, tell a header from a title or a prompt."""
+        """The input's files. `prompt_columns`, in lower case, are used to tell a header from a title or a prompt."""
         if self.path is None:
             return [Part(f"{self.given}, row", "", hub_records(self.given, streaming=only_the_start))]
         if self.path.is_dir():
@@ -87,7 +90,7 @@ def _records(path: Path, prompt_columns: set[str]) -> Iterator[Record]:
 
 
 def _shards(folder: Path) -> list[Path]:
-    """Files that may be the same rows twice, or a test set, are not mixed in."""
+    """A folder's data files. Mixed formats or splits are refused, since they may be duplicates or a test set."""
     shards = sorted(path for path in folder.rglob("*") if _is_shard(path, folder))
     if not shards:
         raise CommandError(f"{folder} holds no file that ends in {', '.join(_KINDS)}")

@@ -20,9 +20,9 @@ class Record(NamedTuple):
     data: bytes
     """A row as JSON, unless its line is bad."""
     number: int
-    """Its default ID, from 1."""
+    """The record's default ID, counting from 1."""
     line: int
-    """In Parquet or Arrow, the number again."""
+    """The record's line in its file. Parquet and Arrow have no lines, so there it equals `number`."""
 
 
 def decode_row(data: bytes) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def open_utf8(path: Path) -> BufferedReader:
 
 
 def open_text(path: Path) -> TextIOWrapper:
-    """Each line keeps the end that it has."""
+    """Open a text file without translating its line ends."""
     if not path.is_file():
         raise ValueError("CSV and text are read more than once, so they cannot come from a pipe")
     return TextIOWrapper(open_utf8(path), encoding="utf-8-sig", newline="")

@@ -31,9 +31,9 @@ class DatasetSource:
         self.kept = KeptColumns(keep)
         self.columns: set[str] = set()
         self.digests = array("Q")
-        """Of each sample's values, however its line is spelled."""
+        """A hash of each sample's values, which does not depend on how its line is spelled."""
         self.row_starts = array("Q", [0])
-        """The rows to make are numbered too. Those of sample i are from `row_starts[i]` to `row_starts[i + 1]`."""
+        """Output rows are numbered too. Sample i has those from `row_starts[i]` up to `row_starts[i + 1]`."""
         self._copy = copy
         self._offsets, self._numbers, self._lines, self._id_hashes = array("Q", [0]), array("I"), array("I"), array("q")
         self._parts = input.parts(layout.prompt_columns(), only_the_start=most is not None)
@@ -99,7 +99,7 @@ class DatasetSource:
     def _add(self, record: Record, n: int) -> None:
         try:
             row = decode_row(record.data)
-        except ApiError:  # it is reported when its turn comes
+        except ApiError:  # a bad line is reported when the run reaches it
             row = {}
         values = msgspec.json.encode(row, order="sorted") if row else record.data
         self.columns.update(row)
