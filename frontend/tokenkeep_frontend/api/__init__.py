@@ -1,1 +1,1 @@
-"""The dialects. Each reads a body as an `Ask`, and encodes deltas and turns as its own replies."""
+"""The dialects, one for each API. A dialect reads a request's body as an `Ask`, and encodes the replies."""

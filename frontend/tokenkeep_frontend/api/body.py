@@ -27,7 +27,10 @@ _split_object = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 def decode_request(data: bytes, reads: Collection[str], lists: Collection[str] = ()) -> Fields:
-    """For a route that `reads` these fields. Those in `lists` may stay `Raw`, and are left to `history.py`."""
+    """Decode the body for a route that reads the fields in `reads`.
+
+    An array under a name in `lists` may stay undecoded, as `Raw`, so that `history.py` can skip items that it knows.
+    """
     data = data.removeprefix(_BOM)
     if len(data) > 2 * limits.JSON_CONTAINERS and most_values(data) > limits.JSON_CONTAINERS:
         return decode_body(_within_limit(data, reads), unchecked=lists)
@@ -36,13 +39,13 @@ def decode_request(data: bytes, reads: Collection[str], lists: Collection[str] =
     try:
         fields = _split_object(data)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return decode_body(data)  # which says what is wrong
+        return decode_body(data)  # This raises the error that says what is wrong.
     raw = {name: fields.pop(name) for name in lists if name in fields and memoryview(fields[name])[0] == ord("[")}
     return decode_body(msgspec.json.encode(fields)) | raw
 
 
 def decode_body(data: bytes, what: str = "body", unchecked: Collection[str] = ()) -> Fields:
-    """Fields that are `unchecked` may be nested to any depth."""
+    """Decode a JSON object and limit its nesting. The fields in `unchecked` may be nested to any depth."""
     body = decode(data.removeprefix(_BOM), what)
     if not isinstance(body, dict):
         raise bad_request(None, f"the {what} must be a JSON object")
@@ -77,19 +80,19 @@ def convert(fields: Fields, kind: type[Struct], name_of: Callable[[str], str] = 
 
 
 def check_depth(name: str, value: Any, within: int = 0) -> None:
-    """For a value that lies `within` so many arrays and objects."""
+    """Refuse a value that is nested too deep. `within` is how many arrays and objects already enclose it."""
     if is_deeper(value, limits.JSON_DEPTH - within):
         raise bad_request(name, _TOO_DEEP)
 
 
 def check_depth_of_text(name: str, text: str) -> None:
-    """For JSON inside a string, which the body's own check does not see."""
+    """Limit the nesting of JSON that is given as a string, which the check of the body does not look into."""
     try:
         check_depth(name, msgspec.json.decode(text))
     except RecursionError:
         raise bad_request(name, _TOO_DEEP) from None
     except msgspec.DecodeError:
-        return  # whoever reads it says so
+        return  # Invalid JSON is reported by the code that uses the text.
 
 
 def string_in(fields: Fields, name: str, where: str = "", default: str | None = None) -> str:
@@ -99,14 +102,14 @@ def string_in(fields: Fields, name: str, where: str = "", default: str | None = 
 
 
 def object_in(fields: Fields, name: str, where: str = "") -> Fields:
-    """Empty if it is absent."""
+    """The object under `name`, without its nulls. An absent field gives an empty object."""
     if not isinstance(value := fields.get(name, {}), dict):
         raise bad_request(_path(where, name), "expected an object")
     return without_nulls(value)
 
 
 def list_in(fields: Fields, name: str, where: str = "") -> list[Any]:
-    """Empty if it is absent."""
+    """The list under `name`. An absent field gives an empty list."""
     if not isinstance(value := fields.get(name, []), list):
         raise bad_request(_path(where, name), "expected a list")
     return value
@@ -126,7 +129,7 @@ def _path(where: str, name: str) -> str:
 
 
 def most_values(data: bytes) -> int:
-    """A quick upper bound, which counts what stands in strings too."""
+    """A quick upper bound on the number of JSON values: it counts every `[`, `{` and `,`, even inside strings."""
     characters, count = np.frombuffer(data, np.uint8), 0
     for start in range(0, len(data), _BULK_BYTES):  # in pieces that stay in the processor's cache
         piece = characters[start : start + _BULK_BYTES]
@@ -135,13 +138,17 @@ def most_values(data: bytes) -> int:
 
 
 def _within_limit(data: bytes, reads: Collection[str]) -> bytes:
-    """An array or object costs some 100 bytes. If there are too many, large fields that nothing reads are left out."""
+    """Keep a body within the limit on arrays and objects, since each costs about 100 bytes once decoded.
+
+    If there are too many, large fields that the route does not read are left out. If that is not enough, it is a 400.
+    """
     if _count_containers(data) <= limits.JSON_CONTAINERS:
         return data
     with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
         fields = _split_object(data)
         bulky = [name for name, value in fields.items() if name not in reads and len(value) > _BULK_BYTES]
-        data = msgspec.json.encode(fields | dict.fromkeys(bulky, "(left out)"))  # one that is to be refused still is
+        # The placeholder keeps the field set, so an unsupported field is still refused.
+        data = msgspec.json.encode(fields | dict.fromkeys(bulky, "(left out)"))
     if _count_containers(data) > limits.JSON_CONTAINERS:
         raise bad_request(None, f"the body has more than {limits.JSON_CONTAINERS:,} arrays and objects")
     return data

@@ -34,7 +34,7 @@ class ChoicesReply(Reply):
         self._has_meta = bool(self._fetch.columns) or self._fetch.prompt_scores
         self._has_extras = view.usage_throughout or bool(view.nvext_fields) or self._has_meta
         self._totals: dict[int, int] = {}
-        """How many tokens each choice has had, if that is to be shown."""
+        """The running total of output tokens for each choice, which `meta_info` reports."""
 
     def whole(self, turns: list[Turn]) -> Encoded:
         return encode_document(self._whole(turns))
@@ -80,7 +80,7 @@ class ChoicesReply(Reply):
         return self._event([{"index": choice, **fields, **ids, **finish}], **extras)
 
     def _meta_info(self, choice: int, tokens: Delta | Completion) -> dict[str, Any]:
-        """What SGLang has there and was asked for: of these tokens, and of the prompt if they are the first."""
+        """SGLang's `meta_info` keys that the client asked for. A choice's first tokens also bring the prompt's keys."""
         report, fetch = self._progress.report(choice), self._fetch
         meta = {}
         if choice not in self._totals:
@@ -100,7 +100,7 @@ class ChoicesReply(Reply):
         return encode_document({**self._head(self.chunk_object), "choices": choices, **fields}, b"data: ", b"\n\n")
 
     def _chunk_start(self, choice: int) -> bytes:
-        """An event up to its choice's text and logprobs."""
+        """The bytes that begin each of a choice's chunks, up to where its text and logprobs go."""
         return b'data: %s,"choices":[{"index":%d,' % (encode(self._head(self.chunk_object))[:-1], choice)
 
     def _head(self, kind: str) -> dict[str, Any]:

@@ -24,7 +24,10 @@ from .fields import AlternativeCount, Count, GenerationFields, View
 from .history import Body
 
 Shown = bytes | None
-"""What a token adds to a text. None is for a hidden one, on whose two sides the text is decoded separately."""
+"""The bytes that a token adds to the text, or None if it is hidden, as a skipped special token is.
+
+The bytes before a hidden token and those after it are decoded separately.
+"""
 
 
 class CompletionFields(GenerationFields, kw_only=True):
@@ -61,11 +64,11 @@ def parse_completion(body: Body) -> Request:
 
 
 class TextOffsets:
-    """Follows a text, from the character `start` on, token by token."""
+    """Works out each token's `text_offset`: the character at which it starts, counting from `start`."""
 
     def __init__(self, start: int = 0) -> None:
         self.text_length = start
-        """Of the text that was sent. Tokens beyond a cut have none of it."""
+        """The length of the text sent so far. It caps the offsets, since a stop string may cut off a token's text."""
         self._decoder = getincrementaldecoder("utf-8")("replace")
         self._characters = start
 
@@ -73,7 +76,7 @@ class TextOffsets:
         decoder = self._decoder
         for shown in tokens:
             piece = shown or b""
-            # The first byte decides which character the token starts in: the one it has completed, or an open one.
+            # The token starts in the character that its first byte belongs to, whether or not that byte completes it.
             self._characters += len(decoder.decode(piece[:1], final=shown is None))
             completed = bool(piece) and not decoder.getstate()[0]
             offset = self._characters - 1 if completed else self._characters
@@ -94,7 +97,7 @@ class CompletionsReply(ChoicesReply):
         super().__init__(progress, view)
         self._echo = echo
         self._offsets: dict[int, TextOffsets] = {}
-        """For each choice that has begun."""
+        """Each choice gets an entry with its first chunk."""
 
     def opening(self) -> Encoded:
         return b""
@@ -112,7 +115,7 @@ class CompletionsReply(ChoicesReply):
         return self._fields(turn.choice, turn.output.content, turn.output)
 
     def _fields(self, choice: int, text: str, tokens: Delta | Completion) -> dict[str, Any]:
-        """A choice's first chunk, or its whole, also has what there is to say of the prompt."""
+        """A choice's text and logprobs. Its first chunk, or an unstreamed reply, also has the prompt's fields."""
         is_first = choice not in self._offsets
         has_echo = is_first and bool(self._echo) and not self._plan.resumed
         echo = self._echo_text(choice) if has_echo else ""
@@ -130,7 +133,7 @@ class CompletionsReply(ChoicesReply):
         return fields
 
     def _offsets_at_start(self, choice: int) -> TextOffsets:
-        """They count the echo, and any text that the client has from an earlier reply."""
+        """Offsets start after the echoed prompt, and after any resumed text that the client already has."""
         offsets = TextOffsets(start=len(self._echo_text(choice)) if self._echo else 0)
         if resumed := self._plan.resumed:
             offsets.text_length += len(resumed.content)
@@ -162,7 +165,10 @@ class CompletionsReply(ChoicesReply):
         }
 
     def _best(self, token: int, logprob: float | None, row: Alternatives) -> dict[str, float] | None:
-        """As at OpenAI, the token itself is always listed. Of two with one name, the likelier stays."""
+        """One position's `top_logprobs`. As at OpenAI, the sampled token is always listed.
+
+        If two tokens have the same name, the likelier one is kept.
+        """
         if logprob is None:
             return None
         best: dict[str, float] = {}
@@ -198,7 +204,7 @@ class CompletionsReply(ChoicesReply):
         return (pieces[token][max(0, start - a) : max(0, end - a)] for token, (a, _) in zip(ids, bounds, strict=True))
 
     def _given_range(self, choice: int) -> tuple[int, int] | None:
-        """Where the prompt's bytes have the text that was given, which comes back without a BOS or an added space."""
+        """The range of the prompt's bytes that holds the client's text, so that the echo has no BOS or added space."""
         given = self._echo[choice // self._plan.ask.n]
         if not isinstance(given, str):
             return None

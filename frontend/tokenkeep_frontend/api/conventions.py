@@ -19,15 +19,15 @@ class Conventions:
 
     error_body: Callable[[ApiError], bytes]
     keys_in: Callable[[Mapping[bytes, bytes]], list[bytes]]
-    """The keys that these headers send. One of them must be right."""
+    """Finds the API keys in a request's headers. The request is allowed if any of them is right."""
     key_header: str
-    """For telling a client how to send it."""
+    """An example of the header, for the error that tells a client how to send its key."""
     id_headers: tuple[bytes, ...] = (b"x-request-id",)
-    """Where a response has its request's ID."""
+    """The response headers that carry the request's ID."""
 
 
 def error_fields(error: ApiError) -> dict[str, Any]:
-    """OpenAI's."""
+    """The error's fields, in OpenAI's format."""
     kind = _OPENAI_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
     return {"message": error.message, "type": kind, "param": error.param, "code": error.code}
 
@@ -37,7 +37,8 @@ def _anthropic_error(error: ApiError) -> bytes:
     fields: dict[str, Any] = {"type": kind, "message": error.message}
     if error.code == TOO_LONG:
         fields["message"] = _full_context(error)
-    if error.param == "thread":  # the SDK's tool runner asks for one, and on this code goes on without
+    # The SDK's tool runner asks for a thread, and goes on without one if it gets this code.
+    if error.param == "thread":
         fields["details"] = {"error_code": "thread_unsupported_request"}
     return encode({"type": "error", "error": fields})
 

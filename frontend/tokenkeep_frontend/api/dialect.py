@@ -52,15 +52,15 @@ class Reply(ABC):
     def chunks(self, choice: int, delta: Delta) -> Encoded: ...
 
     def plain_chunk(self, choice: int, run: PlainRun, token: int, logprob: float | None) -> Encoded:
-        """For the token that the run has just taken. A dialect may override this with a cheaper way to the same."""
+        """The chunk for the token that `run` has just taken. A dialect may override this to make it more cheaply."""
         return self.chunks(choice, run.last_delta())
 
     @abstractmethod
     def ping(self, choice: int) -> Encoded:
-        """An event that says nothing new, even before `opening`. `choice` is one that has not finished."""
+        """A keep-alive event, which may come even before `opening`. `choice` is any choice that has not finished."""
 
     def take_over(self, early: "Reply") -> None:  # noqa: B027
-        """Goes on from a reply that could only ping. That matters to a dialect that numbers its events."""
+        """Continue from `early`, the reply that sent pings before there was a plan, so that event numbers carry on."""
 
     @abstractmethod
     def closing(self, turns: list[Turn]) -> Encoded: ...
@@ -76,7 +76,7 @@ class Request(NamedTuple):
     check: Callable[[], None]
     """Refuses fields that cannot be honoured together."""
     echo: Callable[[str, str], str] = lambda name, arguments: arguments
-    """From a call's name and arguments, those that are read when the client sends the call back."""
+    """Maps a call's name and arguments to the arguments that we will read when the client sends that call back."""
 
 
 class Counting(NamedTuple):
@@ -84,23 +84,23 @@ class Counting(NamedTuple):
 
     route: str
     fields: dict[str, Any]
-    """What its reply has beside `input_tokens`."""
+    """The fields that the route's reply has beside `input_tokens`."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Dialect:
     route: str
     parse: Callable[[Body], Request]
-    """A replay uses this in place of `read`, so that a recording outlives a stricter rule."""
+    """Reads a body without the checks of `read`. A replay uses it, so that a stricter rule breaks no recording."""
     fields: frozenset[str]
-    """Those that it honours."""
+    """The names of the request fields that this dialect supports."""
     history: str | None = None
-    """The field that has its messages."""
+    """The name of the request field that holds the messages."""
     conventions: Conventions
     counting: Counting | None = None
 
     def decode(self, data: bytes, *, whole: bool = False) -> Fields:
-        """Unless it is wanted `whole`, the history and the tools may stay as bytes."""
+        """Decode a body. Unless `whole` is set, the history and the tools may stay undecoded, as `Raw`."""
         lists = (self.history, "tools") if self.history else ()
         fields = decode_request(data, self.fields, lists)
         if whole:
@@ -117,7 +117,7 @@ class Dialect:
         return self.read(defaults | fields, Body({}, headers, cache, resent))
 
     def read(self, fields: Fields, around: Body = _ALONE) -> Request:
-        """`around` has all that a body has beside its fields."""
+        """Parse and check a request's fields. `around` supplies the rest of the `Body`, such as its headers."""
         refuse_unsupported(fields, self.fields)
         request = self.parse(around._replace(fields=without_nulls(fields)))
         try:
@@ -129,5 +129,5 @@ class Dialect:
         return request
 
     def read_for_counting(self, data: bytes, cache: Cache) -> Ask:
-        """Nothing is generated, so no dialect may require a limit."""
+        """Read a request whose tokens are only counted. `max_tokens` gets a default, since Messages requires it."""
         return self.read_bytes(data, {}, cache, max_tokens=0).ask

@@ -18,7 +18,7 @@ _BETWEEN = _NO_ALTERNATIVES + b","
 
 
 class Entries(dict[int, bytes]):
-    """For each token, its entry up to the logprob's value, worked out once for all requests."""
+    """Maps a token to the JSON of its entry, up to the logprob's value. All requests share this cache."""
 
     def __init__(self, vocabulary: Vocabulary, *, by_id: bool) -> None:
         self._pieces = vocabulary.pieces
@@ -44,7 +44,7 @@ class Entries(dict[int, bytes]):
         return _BETWEEN.join(map(add, map(self.__getitem__, ids), scores)) + _NO_ALTERNATIVES
 
     def array(self, tokens: Delta | Completion) -> LongValue:
-        """The entries of the tokens that there are now, to stand in a document."""
+        """The entries as a JSON array for `encode_document`. Tokens that are added after this call are left out."""
         ids, logprobs, alternatives = tokens.ids, tokens.logprobs, tokens.alternatives
         count, size = len(ids), tokens_per_slice(len(alternatives[0]) if alternatives else 0)
         slices = (slice(start, min(start + size, count)) for start in range(0, count, size))

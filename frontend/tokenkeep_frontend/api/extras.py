@@ -27,7 +27,7 @@ def sglext_field(turns: list[Turn]) -> dict[str, Any]:
 
 
 def token_meta(fetch: Fetch, tokens: Delta | Completion, total: int) -> dict[str, Any]:
-    """The keys of `meta_info` for these tokens, which bring their choice to `total`."""
+    """The `meta_info` keys for these tokens. `total` is the choice's count of output tokens, these included."""
     columns = fetch.columns if tokens.ids and tokens.columns else ()
     return {key: value for column in columns for key, value in column.meta_info(tokens.columns, total).items()}
 
@@ -50,14 +50,18 @@ def prompt_meta(plan: Plan, choice: int, report: Report, *, with_logprobs: bool)
 
 
 def prompt_logprobs_field(plan: Plan, choice: int, report: Report, count: int | None) -> dict[str, Any]:
-    """vLLM's: for each token of the prompt, itself and the likeliest `count`, or null where it has no score."""
+    """vLLM's `prompt_logprobs` field.
+
+    Each prompt token is listed with the `count` likeliest tokens at its position, or is null if it was not scored.
+    """
     if count is None or not plan.ask.fetch.prompt_scores:
         return {}
     ids, pieces = plan.prompt(choice).ids, plan.vocabulary.pieces
     unscored = len(ids) - len(report.prompt_logprobs)
 
     def entry(token: int, logprob: float, row: Alternatives) -> dict[int, Any]:
-        ranks = {other: rank for rank, (_, other) in enumerate(row, 1)}  # the engine does not tell a lower one
+        # The engine gives no rank for a token outside the top ones.
+        ranks = {other: rank for rank, (_, other) in enumerate(row, 1)}
         return {
             each: {"logprob": score, "rank": ranks.get(each), "decoded_token": pieces[each].decode(errors="replace")}
             for score, each in [(logprob, token), *row[:count]]
@@ -75,7 +79,7 @@ def tokenkeep_object(finish: Finish) -> dict[str, Any]:
 
 
 def tokenkeep_field(finish: Finish, report: Report, *, asked: bool) -> dict[str, Any]:
-    """Warnings come even unasked, and so does the shape without which experts cannot be read."""
+    """The reply's `tokenkeep` field. Even if it was not asked for, it has any warnings and the experts' shape."""
     fields = tokenkeep_object(finish) if asked else {}
     if finish.warnings:
         fields["warnings"] = finish.warnings
@@ -85,7 +89,7 @@ def tokenkeep_field(finish: Finish, report: Report, *, asked: bool) -> dict[str,
 
 
 def token_fields(plan: Plan, turn: Turn, view: View, *, with_logprobs: bool) -> dict[str, Any]:
-    """For the top level of a reply that has no `choices`."""
+    """The token fields for the top level of a reply that has no `choices`, as in Responses and Messages."""
     fields = tokenkeep_field(turn.output.finish, turn.report, asked=view.token_ids)
     fields |= prompt_logprobs_field(plan, 0, turn.report, view.prompt_logprobs) | sglext_field([turn])
     meta = prompt_meta(plan, 0, turn.report, with_logprobs=view.input_logprobs)

@@ -34,7 +34,7 @@ Room = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class RoutingFields(Struct, kw_only=True):
-    """A list has one value for each prompt."""
+    """The fields that fill a `Routing`. A field that is given as a list has one value for each prompt."""
 
     rid: Name | list[Name] | None = None
     cache_salt: Name | list[Name] | None = None
@@ -49,7 +49,7 @@ class RoutingFields(Struct, kw_only=True):
     bootstrap_room: Room | list[Room] | None = None
 
     def routing(self, prompts: int, n: int, headers: Mapping[bytes, bytes]) -> list[Routing]:
-        """One for each prompt."""
+        """A `Routing` for each prompt. A header wins over the field that says the same."""
         fields = {name: getattr(self, name) for name in RoutingFields.__struct_fields__}
         fields["routing_key"] = headers.get(b"x-smg-routing-key", b"").decode("latin-1") or self.routing_key
         if fields["routing_key"] and not (fields["routing_key"].isascii() and fields["routing_key"].isprintable()):
@@ -172,7 +172,7 @@ class GenerationFields(ExtraFields, kw_only=True):
             skip_special_tokens=self.skip_special_tokens,
         )
         fetch = self.with_extras(fetch)
-        if self.resume_token_ids:  # the client has what there is to say of the prompt
+        if self.resume_token_ids:  # The client got the prompt's scores with the reply that it is resuming.
             fetch = replace(fetch, prompt_scores=False)
         return Ask(
             source=source,
@@ -226,7 +226,7 @@ class GenerationFields(ExtraFields, kw_only=True):
 
 
 class TurnFields(GenerationFields, kw_only=True):
-    """For the assistant's next turn. The history and the tools are each dialect's own to read."""
+    """The fields of a request for the assistant's next turn. Each dialect reads the history and tools itself."""
 
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Effort | None = None
@@ -286,21 +286,21 @@ class TurnFields(GenerationFields, kw_only=True):
         return with_thinking(variables, variables["reasoning_effort"] != "none")
 
     def check_single_choice(self) -> None:
-        """For a reply that has no `choices`."""
+        """Refuse the fields that need a list of `choices`, for a dialect whose reply has none."""
         for name, only in ("n", 1), ("nvext", None), ("return_meta_info", False):
             if getattr(self, name) != only:
                 raise bad_request(name, "this is not supported on this route")
 
 
 class View(Struct, frozen=True, kw_only=True):
-    """What a reply is to show. That is each dialect's own affair, and no part of an `Ask`."""
+    """What a reply is to show. This does not affect generation, so it is no part of an `Ask`."""
 
     token_ids: bool = False
     prompt_ids: bool = False
     prompt_logprobs: int | None = None
-    """In vLLM's shape, with so many alternatives."""
+    """Show the prompt's logprobs in vLLM's format, with this many alternatives."""
     input_logprobs: bool = False
-    """The same in SGLang's shape, if no other shows them."""
+    """Show the prompt's logprobs in SGLang's format. This is off if `prompt_logprobs` or `echo` shows them."""
     names_by_id: bool = False
     usage_at_end: bool = False
     usage_throughout: bool = False

@@ -1,4 +1,4 @@
-"""Fields that say what a client would like. Unlike a limit or a format, a reply that ignores one is still right."""
+"""Hints are fields such as `verbosity` that state a preference. A reply that ignores one is still right."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,12 +12,12 @@ class Hint(NamedTuple):
     where: str
     variable: str
     value: Any
-    """None if we have no word for what it asks."""
+    """The template variable's value, or None if we have none for what the client asked."""
 
 
 _VERBOSITIES = {"low": "low", "high": "high"}
 _FIELDS: dict[str, tuple[str, dict[Any, Any], Any]] = {
-    # Its variable, that variable's value for each of its own, and the one that asks for nothing.
+    # field: (the template variable, the variable's value for each of the field's values, the field's neutral value)
     "verbosity": (VERBOSITY, _VERBOSITIES, "medium"),
     "text.verbosity": (VERBOSITY, _VERBOSITIES, "medium"),
     "reasoning.context": (KEEPS_REASONING, {"all_turns": True, "current_turn": False}, "auto"),

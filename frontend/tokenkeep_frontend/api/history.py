@@ -19,45 +19,48 @@ from .resent import SEED, Resent
 from .toolset import Toolset
 
 TOKEN_KEYS = ("prompt_token_ids", "generation_token_ids")
-"""Under these, an assistant's message may have the exact tokens of its turn."""
+"""The keys under which an assistant's message may carry the exact tokens of its turn."""
 
 _split_array = msgspec.json.Decoder(list[Raw]).decode
 
 
 class Body(NamedTuple):
     fields: Fields
-    """Without nulls. Its lists may be `Raw`."""
+    """The request's fields, without nulls. The history and the tools may still be `Raw`."""
     headers: Mapping[bytes, bytes] = {}
     cache: Cache = NO_CACHE
     resent: Resent | None = None
 
 
 class Item(msgspec.Struct, frozen=True, gc=False):
-    """What one item of a history comes to."""
+    """The result of reading one item of a request's history."""
 
     messages: tuple[Message, ...] = ()
     tokens: Fields = {}
-    """Its `TOKEN_KEYS`."""
+    """The item's fields that are among `TOKEN_KEYS`."""
     tools: list[tuple[Fields, str]] = []
-    """That it offers, each with its place."""
+    """The tools that the item offers, each with its path in the body."""
     tool_references: dict[int, list[str]] = {}
     """The names of the tools that its results refer to, by the index of their message."""
     effort: Hint | None = None
-    """That it sets for the turns after it."""
+    """The reasoning effort that the item sets for the turns after it."""
     size: int = 0
-    """The bytes that it holds, if it is cached."""
+    """The item's size in memory, in bytes. It is set only for an item that is cached."""
 
 
 class History(NamedTuple):
     messages: tuple[Message, ...]
     tokens: dict[int, Fields]
-    """By the index of their message."""
+    """The `TOKEN_KEYS` fields of the messages that have them, by message index."""
     tools: list[tuple[Fields, str]]
     tool_references: dict[int, list[str]] = {}
     effort: Hint | None = None
 
     def prefix(self, given: list[int], *, continued: bool) -> Prefix | None:
-        """Through the assistant's last turn whose tokens the client has: in a field, or else in that message."""
+        """The exact tokens through the last assistant's turn for which the client sent any.
+
+        They are `given`, from `required_prefix_token_ids`, or else come from that message's `TOKEN_KEYS`.
+        """
         whole = self.messages[:-1] if continued else self.messages
         if given:
             turns = [index for index, message in enumerate(whole) if isinstance(message, Assistant)]
@@ -82,7 +85,10 @@ def tokens_in(fields: Fields) -> Fields:
 def read_history(
     body: Body, name: str, read: Callable[[Fields, str], Item], first: Item | None = None, *, joins_turns: bool = False
 ) -> History:
-    """`read` takes an item and its place. If it `joins_turns`, neighbouring messages of the assistant's are one."""
+    """Read the list under `name`. `read` takes each item and its path in the body.
+
+    With `joins_turns`, consecutive messages from the assistant are merged into one.
+    """
     items = _read_items(body, name, read)
     if first:
         items.insert(0, first)
@@ -103,7 +109,10 @@ def read_history(
 def read_tools(
     body: Body, add: Callable[[Toolset, Fields, str], None], more: list[tuple[Fields, str]], *, defers: bool = True
 ) -> Toolset:
-    """`add` takes each tool and its place. `more` stand in the history. A dialect that `defers` has references."""
+    """Read the request's tools, and then `more`, the tools that items of the history offer.
+
+    `add` takes each tool and its path. `defers` is for a dialect whose tool results can refer to deferred tools.
+    """
     given = body.fields.get("tools", [])
 
     def read() -> Toolset:

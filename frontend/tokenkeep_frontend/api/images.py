@@ -1,4 +1,7 @@
-"""Each dialect's image parts, read as `Image`s. The engine opens whatever it is given, so nothing else gets past."""
+"""Reads each dialect's image parts as `Image`s.
+
+The engine would open any path that it is given, so only web URLs and the data of known image formats get past.
+"""
 
 import base64
 import re
@@ -25,7 +28,10 @@ _OTHER_MEDIA = {
 
 
 def in_result(part: Fields, where: str, image_type: str, read: Callable[[Fields, str], Image]) -> Image | None:
-    """Nothing if the part is no medium. What a tool returns is not the client's choice, so none is refused here."""
+    """Read a media part of a tool's result, or return None if the part is of another type.
+
+    The client does not choose what a tool returns, so a bad image is not refused here. Its `problem` is set instead.
+    """
     kind = part.get("type")
     if isinstance(kind, str) and kind in _OTHER_MEDIA:
         return Image(b'""', None, where, kind=_OTHER_MEDIA[kind])
@@ -69,7 +75,7 @@ def _check_detail(fields: Fields, where: str) -> None:
 
 
 def _from_url(url: str, where: str, field: str) -> Image:
-    if url.startswith(("http://", "https://")):  # in any other case, the engine would not take it for a web URL
+    if url.startswith(("http://", "https://")):  # The engine takes only a lower-case scheme for a web URL.
         return Image(encode(url), None, where)
     head, _, encoded = url.partition(",")
     if not head.lower().startswith("data:") or not head.lower().endswith(";base64"):
@@ -80,7 +86,10 @@ def _from_url(url: str, where: str, field: str) -> Image:
 
 
 def _from_base64(encoded: str, where: str, field: str) -> Image:
-    """The URL is written anew from the bytes. So it has no dot, and can end in no file's extension."""
+    """Check the image's bytes, and write a new `data:` URL from them.
+
+    That URL has no dot, so the engine cannot take its end for a file extension.
+    """
     try:
         data = base64.b64decode(encoded.replace("\n", "").replace("\r", ""), validate=True)
     except ValueError:

@@ -1,4 +1,4 @@
-"""A reply that shows only what its client asked for, though more was fetched."""
+"""Hides from a reply what its client did not ask for, such as logprobs that were fetched only for an episode."""
 
 import dataclasses
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""A trainer's fields, which take the place of a harness's."""
+"""The sampling fields that a trainer sets for an episode, which override those in the harness's requests."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ _NEUTRAL: dict[str, Any] = {
     "repetition_penalty": 1.0,
     "logit_bias": {},
 }
-"""What shapes the distribution, and the values that leave it as the model made it."""
+"""The fields that shape the distribution, each with the value that leaves the model's distribution unchanged."""
 
 _UNSET: dict[str, Any] = {"seed": None, "min_tokens": 0, "ignore_eos": False}
 _NAMES = (
@@ -35,12 +35,15 @@ _NAMES = (
 
 
 def sets_all_sampling(overrides: dict[str, Any]) -> bool:
-    """A trainer that shapes the distribution at all does so alone, or its forward pass would give other logprobs."""
+    """Whether the trainer sets any field that shapes the distribution.
+
+    If so, all such fields of the harness's are ignored, or the trainer's forward pass would give other logprobs.
+    """
     return not overrides.keys().isdisjoint(_NEUTRAL)
 
 
 def read_overrides(given: dict[str, Any], model: Model | None) -> dict[str, Any]:
-    """Checked as a request's would be, so that a mistake is the trainer's 400 and not the harness's."""
+    """Check the trainer's fields like a request's, so that a mistake is a 400 for the trainer, not the harness."""
     given = without_nulls(given)
     for name in given.keys() - _NAMES:
         raise bad_request(f"sampling.{name}", f"expected one of {', '.join(_NAMES)}")
@@ -62,7 +65,8 @@ def overridden(ask: Ask, overrides: dict[str, Any]) -> Ask:
         return ask
     if sets_all_sampling(overrides):
         grammar = ask.sampling.grammar
-        if grammar and grammar.kind != "json_schema":  # a harness cannot work without a format for the answer
+        # A JSON schema is allowed, since a harness that asks for one cannot work without it.
+        if grammar and grammar.kind != "json_schema":
             problem = "this episode's trainer sets the sampling, which such a grammar would change"
             raise bad_request(grammar.where, problem)
         ask, overrides = replace(ask, constrains_free_calls=False), _NEUTRAL | _UNSET | overrides
@@ -73,7 +77,7 @@ def overridden(ask: Ask, overrides: dict[str, Any]) -> Ask:
     )
     if "max_tokens" in sampling and ask.sampling.max_tokens is not None:
         sampling["max_tokens"] = min(sampling["max_tokens"], ask.sampling.max_tokens)
-    if "lora_path" in overrides:  # an adapter in the harness's `model` would win over it
+    if "lora_path" in overrides:  # `model` is cleared, since an adapter that it names would win over `lora_path`.
         names = ask.names | {"lora_path": "sampling.lora_path"}
         ask = replace(ask, model=None, lora_path=trainers.lora_path, names=names)
     variables = _variables(ask.conversation.variables, trainers.conversation.variables)
@@ -86,7 +90,10 @@ def _ask_of(fields: TurnFields) -> Ask:
 
 
 def _variables(harness: dict[str, Any], trainers: dict[str, Any]) -> dict[str, Any]:
-    """Thinking has several switches, and one that the harness set would win over another of the trainer's."""
+    """Merge the harness's template variables with the trainer's.
+
+    Several variables switch thinking. If the trainer sets any, the harness's are dropped, or one of them might win.
+    """
     switches = [trainers[name] for name in SWITCHES if name in trainers]
     if not switches:
         return harness | trainers

@@ -18,8 +18,8 @@ from .body import most_values
 SEED = secrets.randbits(64)
 
 _BLOCK = 1 << 14
-_CHANGING = 4  # harnesses move their cache marks along the last items
-_HEAD = 1024  # bytes by which a history is found, since a search for all of it is slow
+_CHANGING = 4  # The last items are not remembered, since harnesses move their cache marks along them.
+_HEAD = 1024  # A history is located in its body by this many first bytes, since a search for all of it is slow.
 _STAND_IN = b'"%s"' % secrets.token_hex(16).encode()
 
 
@@ -29,7 +29,7 @@ class _Known(NamedTuple):
     key: bytes = b""
     start: int = 0
     end: int = 0
-    """Their bytes in the body."""
+    """`start` and `end` are the offsets of these items in the body."""
     items: tuple[Any, ...] = ()
     size: int = 0
     values: int = 0
@@ -49,7 +49,7 @@ class Resent:
             self.rest = data  # the limit is on the whole body
 
     def take_known(self, raws: list[Raw]) -> list[Any]:
-        """The items that were cut out of this history, whose stand-in is taken out of `raws`."""
+        """The items that were cut out of this history. Their stand-in is removed from `raws`."""
         if raws[:1] == [Raw(_STAND_IN)]:
             del raws[0]
         else:  # nothing was cut, or the body has the field twice
@@ -57,7 +57,10 @@ class Resent:
         return list(self._known.items)
 
     def remember(self, history: Raw, raws: list[Raw], items: list[Any]) -> None:
-        """`items` are what was read from `raws`, which are objects. Each has a `size`."""
+        """Cache the start of this history for the next request.
+
+        `raws` are its JSON objects, and `items` are what was read from them. Each item has a `size`.
+        """
         data, known = self._data, self._known
         if not self._keys or len(raws) <= _CHANGING:
             return
@@ -65,7 +68,7 @@ class Resent:
         if not known.items:
             head = memoryview(history)[:_HEAD]
             place = data.find(head)
-            if data.find(head, place + 1) >= 0:  # which of the two is it?
+            if data.find(head, place + 1) >= 0:  # The same bytes occur twice, so the history's place is not certain.
                 return
             start = data.index(b"{", place)
         ends = [known.end or start]

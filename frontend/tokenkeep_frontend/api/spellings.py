@@ -1,4 +1,4 @@
-"""Other servers' ways of asking for, and of sending, what we have under names of our own."""
+"""Other servers' names and formats for our request and reply fields, such as `max_new_tokens` for `max_tokens`."""
 
 from typing import Any
 
@@ -41,14 +41,14 @@ def respell(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_thinking(variables: dict[str, Any], on: bool) -> dict[str, Any]:
-    """The template's variables with thinking switched, unless they switch it themselves under either name."""
+    """The template's variables with thinking switched on or off, unless they already set one of the `SWITCHES`."""
     if any(variables.get(name) is not None for name in SWITCHES):
         return variables
     return variables | dict.fromkeys(SWITCHES, on)
 
 
 def thinking_switches(fields: dict[str, Any]) -> dict[str, Any]:
-    """The values that are to switch thinking on or off, by where they stand, in order of precedence."""
+    """The request's values that switch thinking on or off, by field path, in order of precedence."""
     thinking, reasoning = fields.get("thinking"), fields.get("reasoning")
     if isinstance(thinking, dict):
         kind = str(thinking.get("type", "adaptive"))
@@ -88,7 +88,7 @@ def stop_fields(finish: Finish) -> dict[str, Any]:
 def dynamo_fields(
     asked: tuple[str, ...], prompt: Prompt, ids: list[int] | None, finish: Finish | None
 ) -> dict[str, Any]:
-    """The top-level fields for a chunk or a whole reply."""
+    """Dynamo's top-level `nvext` field, for a chunk or a whole reply."""
     available: dict[str, Any] = {} if ids is None else {"completion_token_ids": ids}
     if finish and asked:
         available |= {"prompt_token_ids": prompt.ids, "stop_reason": stop_fields(finish)["stop_reason"]}
@@ -97,7 +97,7 @@ def dynamo_fields(
 
 
 def meta_info(turn: Turn) -> dict[str, Any]:
-    """SGLang's own report, with what depends on where the output was cut or resumed put right."""
+    """SGLang's own `meta_info`, corrected for an output that we cut at a stop string or resumed."""
     output, report = turn.output, turn.report.meta_info
     finish, count = output.finish, len(output.ids)
     reason: dict[str, Any] = {"type": finish.reason, "length": count}

@@ -25,7 +25,10 @@ class Output(Protocol):
 
 
 class EventStream:
-    """A generation's listener. Only a ping is written before the first delta, so an early failure has its status."""
+    """Listens to a generation, and writes its events.
+
+    Only pings are written before the first delta, so an early failure can usually still have its own HTTP status.
+    """
 
     def __init__(self, reply: Reply, choices: int, output: Output, on_first: Callable[[], None] = lambda: None) -> None:
         """`on_first` is called at the first delta."""
@@ -38,7 +41,7 @@ class EventStream:
         self._last: tuple[int, Delta] | None = None
 
     def take_over(self, early: "EventStream") -> None:
-        """Goes on from the pings of an `unplanned_reply`."""
+        """Continue the stream that `early` began with the pings of an `unplanned_reply`."""
         self.has_begun = early.has_begun
         self.reply.take_over(early.reply)
 
@@ -65,13 +68,16 @@ class EventStream:
         await self._output.drain()
 
     def ending(self, turns: list[Turn]) -> Encoded:
-        """The last finish is held back for this, so that what must be stored is, before a client takes it as done."""
+        """The last chunk and the closing events.
+
+        The last chunk is held back until now, so that a turn is stored before its client sees the reply as done.
+        """
         assert self._last
         return joined([self.reply.chunks(*self._last), self.reply.closing(turns)])
 
 
 def unplanned_reply(request: Request, plan_id: str, created: int) -> Reply:
-    """For a request that has no plan yet. It has no prompt and no choice, and can only ping or fail."""
+    """A reply for a request that has no plan yet. It has no prompt and no choices, so it can only ping or fail."""
     ask = replace(request.ask, resume_ids=[])
     plan = Plan(
         ask=ask,

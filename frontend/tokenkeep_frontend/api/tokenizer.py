@@ -19,7 +19,7 @@ from .fields import TurnFields
 from .history import Body
 from .unsupported import refuse_image_options, refuse_unsupported
 
-_MOST_COUNTED = 1 << 20  # people count the tokens of texts that do not fit
+_MOST_COUNTED = 1 << 20  # The limit is above most contexts, since people count the tokens of texts that do not fit.
 
 
 class TokenizeFields(TurnFields, kw_only=True):

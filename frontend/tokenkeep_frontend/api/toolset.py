@@ -1,4 +1,4 @@
-"""A client's tools of every kind, as the functions that a model is offered; and its calls, as the client's again."""
+"""Turns a client's tools, of every kind, into functions for the model, and maps the model's calls back to them."""
 
 import json
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ class ClientTool(NamedTuple):
 
 
 class Toolset:
-    """Once it is read, it does not change: later requests may share it."""
+    """A request's tools. A toolset must not change once it is read, since it is cached and later requests share it."""
 
     def __init__(self, given: bytes = b"[]") -> None:
         self.given = given
@@ -67,7 +67,7 @@ class Toolset:
             group.places.append(place)
 
     def with_definitions(self, messages: tuple[Message, ...], references: dict[int, list[str]]) -> tuple[Message, ...]:
-        """Each result ends with the tools that it refers to. One that the request lacks is only named."""
+        """Append to each tool result the definitions of the tools that it refers to. An unknown tool is only named."""
         if not references:
             return messages
         shown, length = list(messages), 0
@@ -82,7 +82,7 @@ class Toolset:
         return tuple(shown)
 
     def check_resumed(self, resumed: Completion | None) -> None:
-        """A custom call's input is decoded from its whole arguments, so it cannot come in two replies."""
+        """Refuse to resume inside a custom tool's call: its input can be decoded only from the whole arguments."""
         if not resumed or not resumed.calls or not self.called(resumed.calls[-1].name).is_custom:
             return
         try:
@@ -106,7 +106,7 @@ class Toolset:
             raise bad_request(f"{where}.type", f"expected function or custom, not {kind!r:.40}")
 
     def add_function(self, function: Fields, where: str, namespace: str | None = None, outer: Fields = _BARE) -> None:
-        """`outer` has the keys that chat has around a function, which some templates print."""
+        """`outer` is the object around the function in a chat request. Its keys are kept: some templates print them."""
         string_in(function, "description", where, default="")
         object_in(function, "parameters", where)
         self._offer(function, ClientTool(_name(function, where), namespace), where, outer)
@@ -140,7 +140,10 @@ class Toolset:
         raise bad_request("tool_choice", "expected auto, none, required, a tool by name, or allowed_tools with a mode")
 
     def chosen(self, entry: Fields, where: str) -> tuple[str, ...]:
-        """A bare name also finds a tool inside a namespace, since `tool_choice` has no field for that."""
+        """The model's names for the tool that `entry` chooses.
+
+        A bare name also finds a tool inside a namespace, since `tool_choice` has no field for the namespace.
+        """
         wanted = _name(entry, where)
         exact = flat_name(wanted, string_in(entry, "namespace", where, default=""))
         if wanted in self._hosted and exact not in self._by_name:
@@ -155,7 +158,8 @@ class Toolset:
         for member, path in objects_in(tool, "tools", where):
             self.add(member, path, namespace)
         about = string_in(tool, "description", where, default="")
-        if about and functions[first:]:  # once only: it may be a server's whole manual
+        # Only the first tool gets the description, which may be a server's whole manual.
+        if about and functions[first:]:
             function = functions[first]["function"]
             function["description"] = f"About {namespace}: {about}\n\n{function.get('description', '')}".strip()
 
@@ -204,7 +208,10 @@ def custom_arguments(text: str) -> str:
 
 
 def custom_input(arguments: str) -> str:
-    """The one string. Any other arguments stay as they are, so that a call which was cut does not look whole."""
+    """A custom tool's input: `{"input": "ls"}` gives `ls`.
+
+    Any other arguments are returned unchanged, so that a call which was cut off does not look whole.
+    """
     value: Any = load(arguments)
     if isinstance(value, dict) and list(value) == [_INPUT] and isinstance(value[_INPUT], str):
         return encodable(value[_INPUT])

@@ -34,7 +34,7 @@ _FOR_IMAGES = {
     *("images_config", "mm_processor_kwargs", "mm_hashes", "mm_content_hashes", "media_io_kwargs"),
     *("max_dynamic_patch", "min_dynamic_patch", "image_max_dynamic_patch"),
 }
-"""These ask for nothing in a request that has no image."""
+"""Options for images. They are refused only in a request that has an image."""
 
 _FIELDS_INSIDE = {
     "thinking": ("budget_tokens",),
@@ -61,9 +61,12 @@ _NEUTRAL: dict[str, list[Any]] = {
     "tool_choice": ["none", "auto"],
     "mode": ["standard"],
 }
-"""Beside null, false and what is empty, these values ask for nothing. Elsewhere 0 is a setting."""
+"""The values at which a field has no effect, and so is accepted.
 
-_ONLY_A_FORMAT = "return_flat_raw_top_logprobs_b64"  # true by default in SGLang, and idle without another field
+Null, false and empty values are accepted for every field, but 0 only where it is listed here.
+"""
+
+_ONLY_A_FORMAT = "return_flat_raw_top_logprobs_b64"  # SGLang's default for this is true, and alone it has no effect.
 
 _ADVICE = dict.fromkeys(["conversation", "background"], "this is not supported: send the whole conversation as input")
 
@@ -86,7 +89,7 @@ def refuse_unsupported(body: dict[str, Any], honoured: Collection[str]) -> None:
 
 
 def refuse_image_options(body: dict[str, Any]) -> None:
-    """For a request that has images."""
+    """Refuse the fields in `_FOR_IMAGES`. Call this only for a request that has images."""
     for name in sorted(_FOR_IMAGES & body.keys()):
         if _is_set(name, body[name]):
             raise bad_request(name, "this is not supported: the engine's own settings apply to every image")

@@ -33,7 +33,10 @@ _MOST_CACHED = 1 << 15  # about 12 MB
 
 @lru_cache(maxsize=4)
 def _halves_for(vocabulary: Vocabulary, names_by_id: bool, with_logprobs: bool, with_ids: bool) -> dict[str, _Halves]:
-    """A cache for each kind of text. The arguments are all that a chunk depends on, and only choose the caches."""
+    """A cache of chunk halves for each kind of text.
+
+    The arguments are unused here. They are all that a chunk depends on, so they serve as the key for `lru_cache`.
+    """
     return {"content": {}, "reasoning": {}}
 
 
@@ -46,13 +49,16 @@ class ChatReply(ChoicesReply):
         self._toolset = toolset
         self._is_open = False
         self._custom_arguments: dict[int, dict[int, list[str]]] = {}
-        """By choice and call. A custom call's input is known only once its arguments are whole."""
+        """The arguments so far of each custom tool call, by choice and call index. They are decoded once whole."""
         self._chunk_starts = [self._chunk_start(choice) for choice in self._plan.choices]
         self._slice = tokens_per_slice(self._fetch.alternatives)
         self._halves = _halves_for(self._plan.vocabulary, view.names_by_id, self._fetch.logprobs, self._ids_in_chunks)
 
     def opening(self) -> Encoded:
-        """OpenAI's SDK needs the choices in order, and keeps unknown fields from a choice's first chunk alone."""
+        """The first chunk of every choice.
+
+        OpenAI's SDK needs the choices to begin in order, and keeps unknown fields only from a choice's first chunk.
+        """
         if self._is_open:
             return b""
         self._is_open = True
@@ -61,13 +67,13 @@ class ChatReply(ChoicesReply):
         return joined([first, *(self._event([{"index": index, **role}]) for index in self._plan.choices[1:])])
 
     def ping(self, choice: int) -> Encoded:
-        """The opening stays the first chunk, unless it has to wait for the prompt or its scores."""
+        """An empty chunk. The opening chunks go before it, unless they have to wait for the prompt or its logprobs."""
         can_open = bool(self._plan.prompts) and not self._fetch.prompt_scores
         empty = {"index": choice, "delta": {}, "logprobs": None, "finish_reason": None}
         return joined([self.opening() if can_open else b"", self._event([empty])])
 
     def chunks(self, choice: int, delta: Delta) -> Encoded:
-        """The usual chunks are the same as `_any_chunk` gives, but filled in from a template at a third of the cost."""
+        """Common chunks are filled in from a template, which gives the bytes of `_any_chunk` at a third of the cost."""
         ids, events = delta.ids, delta.events
         if delta.finish or self._has_extras or len(ids) > self._slice:
             return self._any_chunk(choice, delta)
@@ -89,7 +95,10 @@ class ChatReply(ChoicesReply):
         return _BARE_CHUNK % (self._chunk_starts[choice], message)
 
     def plain_chunk(self, choice: int, run: PlainRun, token: int, logprob: float | None) -> Encoded:
-        """But for its start and its logprob, such a chunk is the same in every reply, so its two halves are cached."""
+        """A plain token's chunk is the same in every reply, apart from its start and its logprob.
+
+        So the two halves of the chunk, before and after the logprob, are cached by token.
+        """
         cache = self._halves.get(run.kind)
         if cache is None or self._has_extras:
             return self.chunks(choice, run.last_delta())
@@ -101,7 +110,7 @@ class ChatReply(ChoicesReply):
     def _cache_halves(self, choice: int, run: PlainRun, cache: _Halves) -> tuple[bytes, bytes]:
         delta = run.last_delta()
         chunk = b"".join(pieces_of(self.chunks(choice, delta))).removeprefix(self._chunk_starts[choice])
-        # Without a logprob, the null for all of `logprobs` takes its place.
+        # A chunk with no logprob is split at the null of `"logprobs":null` instead.
         key = b',"logprob":' if delta.logprobs else b',"logprobs":'
         before, _, after = chunk.rpartition(key + encode(delta.logprobs[0] if delta.logprobs else None))
         if len(cache) == _MOST_CACHED:
@@ -126,7 +135,7 @@ class ChatReply(ChoicesReply):
             message["tool_calls"] = tool_calls(turn, self._toolset)
         logprobs = {"content": self._entries.array(output)} if self._fetch.logprobs else None
         fields = {"message": message, "logprobs": logprobs, **self._prompt_field()}
-        # These are where SGLang's own chat route has them.
+        # SGLang's own chat route has these two fields in the same place.
         if self._view.token_ids:
             fields["response_token_ids"] = long_array(output.ids)
         if self._fetch.meta_info:
@@ -138,7 +147,7 @@ class ChatReply(ChoicesReply):
         return {"prompt_token_ids": long_array(prompt.ids)} if self._view.prompt_ids and prompt.length else {}
 
     def _scores_field(self) -> dict[str, Any]:
-        """Every choice has the prompt's scores, but a stream begins when any one does."""
+        """The prompt's logprobs, from any choice that has them: a stream begins as soon as one choice does."""
         reports = map(self._progress.report, self._plan.choices)
         report = max(reports, key=lambda each: len(each.prompt_logprobs))
         return prompt_logprobs_field(self._plan, 0, report, self._view.prompt_logprobs)

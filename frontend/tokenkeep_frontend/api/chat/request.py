@@ -51,7 +51,7 @@ def _add_tool(toolset: Toolset, tool: Fields, where: str) -> None:
 
 
 def _read_message(message: Fields, where: str) -> Item:
-    """Keys that we do not know are kept, for the template."""
+    """Read one message. Keys that we do not know are kept, since the chat template may use them."""
     check_depth(where, message, within=2)
     role = message.get("role")
     if not isinstance(role, str) or role not in BY_ROLE:
@@ -81,7 +81,7 @@ def _read_message(message: Fields, where: str) -> Item:
 def _read_result(message: Fields, where: str) -> Item:
     parts, names = [], []
     for part, path in objects_in(message, "content", where):
-        if part.get("type") == "tool_reference":  # SGLang has a key of its own, and proxies keep Anthropic's
+        if part.get("type") == "tool_reference":  # SGLang's key is `name`; proxies keep Anthropic's `tool_name`.
             names.append(string_in(part, "tool_name" if "tool_name" in part else "name", path))
         else:
             parts.append(in_result(part, path, "image_url", chat_image) or _part(part, path, has_images=False))
@@ -97,12 +97,12 @@ def _gather_texts(message: Fields, where: str) -> None:
     message["content"] = join_texts(_text(content, f"{where}.content"), message.pop("refusal", ""))
     spellings = [message.pop(key, None) for key in ("reasoning_content", "reasoning", "thinking")]
     reasoning = next((each for each in spellings if each and isinstance(each, str)), "")
-    # Proxies send the same reasoning in both ways.
+    # Proxies may send the same reasoning both in a field and in a thinking part.
     message["reasoning_content"] = reasoning if thought in reasoning else join_texts(reasoning, thought)
 
 
 def _assistants_part(part: Any, where: str) -> tuple[str, str]:
-    """Its text and its reasoning."""
+    """The text and the reasoning in one part of an assistant's content."""
     kind = part.get("type") if isinstance(part, dict) else None
     if kind == "thinking":  # Anthropic's holds a string, and Mistral's a list of text parts
         return "", _text(part.get("thinking"), f"{where}.thinking")

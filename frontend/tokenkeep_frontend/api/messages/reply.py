@@ -1,4 +1,4 @@
-"""A message, whole or as events. Text and calls open blocks; tokens alone never do."""
+"""A Messages reply, whole or as events. Only text or a call opens a content block; a token with no text does not."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..extras import token_fields
 from ..fields import View
 
 INVALID_JSON = "INVALID_JSON"
-"""A call's `input` is always an object, so arguments that are not one stand under this key, as text."""
+"""A call's `input` must be an object. Arguments that are not a JSON object are sent as text under this key."""
 
 _STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens", "abort": "pause_turn"}
 _DELTA = b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":{%b:%b}}\n\n'
@@ -104,7 +104,7 @@ class MessagesReply(Reply):
 
     def _close_block(self) -> list[bytes]:
         events = []
-        if self._open_kind == "reasoning":  # it proves nothing, but clients drop thinking that has none
+        if self._open_kind == "reasoning":  # The signature proves nothing, but clients drop thinking that has none.
             events.append(self._delta("signature", self._plan.id))
         if self._open_kind:
             events += pieces_of(named_event("content_block_stop", index=self._index))
@@ -118,7 +118,7 @@ class MessagesReply(Reply):
         return {**head, "content": content, "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
 
     def _usage(self) -> dict[str, Any]:
-        """In this API, `input_tokens` leaves out those that were cached."""
+        """In this API, `input_tokens` leaves out the cached tokens."""
         usage = self._progress.usage()
         return {
             "input_tokens": usage.prompt_tokens - usage.cached_tokens,
@@ -133,7 +133,7 @@ class MessagesReply(Reply):
 
 
 def _with_neighbours_joined(events: list[Text | CallPart]) -> list[Text | CallPart]:
-    """A hidden token splits a stretch of text, but not a block."""
+    """Merge neighbouring texts of one kind. A hidden token splits a text in two, but it should stay one block."""
     merged: list[Text | CallPart] = []
     for event in events:
         last = merged[-1] if merged else None
@@ -145,13 +145,13 @@ def _with_neighbours_joined(events: list[Text | CallPart]) -> list[Text | CallPa
 
 
 def _input(arguments: str) -> Raw | dict[str, str]:
-    """The model's own bytes, if they are an object."""
+    """A call's `input`: the arguments exactly as the model wrote them, if they are a JSON object."""
     return {INVALID_JSON: arguments} if parse_object(arguments) is None else Raw(arguments)
 
 
 def _stop_fields(plan: Plan, turn: Turn) -> dict[str, Any]:
     finish = turn.output.finish
-    # The SDKs read unfinished arguments as far as they go. Only `max_tokens` tells a client not to run those.
+    # The SDKs parse unfinished arguments as far as they go. Only `max_tokens` tells a client not to run the call.
     if any(warning.code == "truncated_call" for warning in finish.warnings) and finish.reason != "abort":
         return {"stop_reason": "max_tokens", "stop_sequence": None}
     if finish.reason == "length" and plan.is_cut_to_context:

@@ -59,7 +59,7 @@ def parse_messages(body: Body) -> Request:
         raise bad_request("messages", "at least one message is needed")
 
     def take(ours: str, theirs: str, value: Any) -> None:
-        """One of this API's fields, for which a client may also use ours."""
+        """Set our field `ours` from Anthropic's field `theirs`. A client may send both only if they agree."""
         if body.fields.get(ours, value) != value:
             raise bad_request(ours, f"this cannot be combined with {theirs}")
         setattr(fields, ours, value)
@@ -84,13 +84,13 @@ def parse_messages(body: Body) -> Request:
 
 
 def _system(fields: Fields) -> tuple[Message, ...]:
-    # Claude Code's bookkeeping changes from one request to the next, and no two prompts would share a prefix.
+    # Claude Code's billing line is dropped. It changes with each request, so no two prompts would share a prefix.
     texts = [text for text in _texts(fields, "system", "") if not text.startswith(_BILLING) or "\n" in text]
     return (System(text="\n".join(texts), where="system"),) if any(texts) else ()
 
 
 def _read_message(message: Fields, where: str) -> Item:
-    """It may be nested to any depth, since a model's arguments must come back."""
+    """Read one message. Its nesting is not limited, since a client must be able to send back any call's arguments."""
     role = message.get("role")
     if role not in ("user", "assistant", "system"):
         raise bad_request(f"{where}.role", "expected one of user, assistant, system")
@@ -123,7 +123,7 @@ def _read_message(message: Fields, where: str) -> Item:
 
 def _effort(message: Fields, where: str) -> Hint | None:
     config, path = object_in(message, "output_config", where), f"{where}.output_config"
-    if others := config.keys() - {"effort"}:  # a limit or a format is no hint
+    if others := config.keys() - {"effort"}:  # Unlike a hint, a limit or a format must not be ignored.
         raise bad_request(f"{path}.{min(others)}", "this is not supported in a message")
     if not config:
         return None
@@ -144,7 +144,7 @@ def _assistant(message: Fields, where: str) -> Assistant:
 
 def _call(block: Fields, where: str) -> ToolCall:
     object_in(block, "input", where)
-    given = block.get("input", {})  # with its nulls, which are arguments like any other
+    given = block.get("input", {})  # `object_in` drops nulls, but a null is an argument like any other.
     is_wrapped = list(given) == [INVALID_JSON] and isinstance(given[INVALID_JSON], str)
     try:
         arguments = given[INVALID_JSON] if is_wrapped else json.dumps(given, ensure_ascii=False)
@@ -156,7 +156,7 @@ def _call(block: Fields, where: str) -> ToolCall:
 
 
 def _result(block: Fields, where: str) -> tuple[ToolResult, list[str]]:
-    """And the names of the tools that it refers to."""
+    """The tool result, and the names of the tools that it refers to."""
     parts, names = [], []
     for part, path in _blocks(block, "content", where):
         if part.get("type") == "tool_reference":
@@ -172,7 +172,7 @@ def _result(block: Fields, where: str) -> tuple[ToolResult, list[str]]:
 
 
 def _text_document(block: Fields, where: str) -> list[str | Image]:
-    """Its title, its context and its parts. Nothing if the block is no document, or is a file such as a PDF."""
+    """A text document's title, context and parts. The list is empty for any other block, a PDF included."""
     match block:
         case {"type": "document", "source": {"type": "text"} as source}:
             parts: list[str | Image] = [string_in(source, "data", f"{where}.source")]
@@ -193,7 +193,7 @@ def _part(block: Fields, where: str) -> str | Image:
 
 
 def _in_lines(parts: list[str | Image]) -> list[str | Image]:
-    """A line break stands between two texts, and nothing beside an image."""
+    """Put a line break between neighbouring texts, but none beside an image."""
     lines: list[str | Image] = []
     for part in parts:
         if lines and isinstance(lines[-1], str) and isinstance(part, str):

@@ -1,4 +1,4 @@
-"""A response's output items, and the events that tell of them. Text and calls open items; tokens alone never do."""
+"""A response's output items, and their events. Only text or a call opens an item; a token with no text does not."""
 
 from bisect import bisect_left, bisect_right
 from collections import deque
@@ -43,7 +43,7 @@ class _Item:
     call: dict[str, str]
     """A call's `call_id`, `name` and `namespace`. Empty for text."""
     delta_event: bytes = b""
-    """The event for more of its text without logprobs, with places for the sequence number and the text."""
+    """A template for the item's delta event without logprobs. The sequence number and the text are filled in."""
     status: str = "in_progress"
     text: StringIO = field(default_factory=StringIO)
     scores: Delta = field(default_factory=_no_scores)
@@ -78,7 +78,7 @@ class Items:
             self._close("incomplete" if self._is_last_cut(tokens.finish) else "completed")
 
     def go_on(self, delta: Delta, sequence: int) -> bytes | None:
-        """A cheaper `add` for a delta that is only more of the open item. Returns its event, or else None."""
+        """A cheaper `add` for a delta that only extends the open item. Returns its event, or None for other deltas."""
         if self._has_logprobs or delta.finish or len(delta.events) != 1 or not self._items:
             return None
         event, item = delta.events[0], self._items[-1]
@@ -95,7 +95,7 @@ class Items:
         return [self._fields(item) for item in self._items]
 
     def so_far(self) -> list[dict[str, Any]]:
-        """What the events so far add up to."""
+        """The output items as a client would have built them from the events so far."""
         items = self.fields()
         if not items:
             return items
@@ -113,7 +113,7 @@ class Items:
             if tool.namespace:
                 call["namespace"] = tool.namespace
             self._open("custom" if tool.is_custom else "call", call)
-        if self._items[-1].kind == "custom":  # its input is known only once the arguments are whole
+        if self._items[-1].kind == "custom":  # A custom tool's input can be decoded only from whole arguments.
             self._items[-1].text.write(part.arguments)
         elif part.arguments:
             self._write(part.arguments, [])
@@ -140,7 +140,7 @@ class Items:
         return claimed
 
     def _catch_up(self) -> None:
-        """A token that ends in held bytes comes after its text."""
+        """Send the logprobs of tokens whose text has already been sent. A token is late if its last bytes were held."""
         if late := self._claim():
             self._write("", late)
 

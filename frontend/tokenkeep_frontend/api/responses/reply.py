@@ -40,7 +40,7 @@ class ResponsesReply(Reply):
         return self.ping(0)
 
     def ping(self, choice: int) -> Encoded:
-        """It has the output so far, since a client may take it in place of what it has added up."""
+        """The event repeats the output so far, since a client may replace what it has gathered with this response."""
         if not self._sequence:
             self._emit("response.created", response=self._response("in_progress", []))
         self._emit("response.in_progress", response=self._response("in_progress", self._items.so_far()))
@@ -78,7 +78,8 @@ class ResponsesReply(Reply):
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.total_tokens,
         }
-        with_logprobs = self._view.token_ids and self._plan.ask.fetch.logprobs  # else only the answer has them
+        # Otherwise only the message item has logprobs.
+        with_logprobs = self._view.token_ids and self._plan.ask.fetch.logprobs
         return response | token_fields(self._plan, turn, self._view, with_logprobs=with_logprobs)
 
     def _response(self, status: str, output: list[dict[str, Any]]) -> dict[str, Any]:

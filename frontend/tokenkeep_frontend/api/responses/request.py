@@ -123,7 +123,7 @@ def _reference(item_id: str, where: str) -> Reference:
 
 
 def _part_of_turn(item: Fields, kind: Any, where: str) -> Assistant:
-    """One turn of the assistant's comes as several items."""
+    """Read an item that is part of an assistant's turn: its reasoning, its text or one of its calls."""
     if kind == "message":
         return Assistant(text=_text(item, "content", where), where=where)
     if kind == "reasoning":
@@ -158,7 +158,7 @@ def _content(item: Fields, name: str, where: str, role: str) -> list[str | Image
         elif kind == "refusal":
             parts.append(string_in(part, "refusal", path))
         elif kind == "encrypted_content" and role == "agent":
-            # Only OpenAI encrypts it: here it is what our model wrote.
+            # Only OpenAI encrypts this field. Here it holds the plain text that our model wrote.
             parts.append(string_in(part, "encrypted_content", path))
         elif kind == "input_image" and role in ("user", "agent"):
             parts.append(responses_image(part, path))
