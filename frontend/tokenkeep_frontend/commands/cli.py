@@ -14,7 +14,7 @@ from typer.core import TyperCommand, TyperGroup
 from ..errors import CommandError
 from ..terminal import printable
 
-# Each is a function in the file of the same name.
+# Each command is a function in the file of the same name.
 _COMMANDS = {
     "serve": "Serve OpenAI's and Anthropic's APIs, with every token kept.",
     "collect": "Generate training rows, or resume an earlier run.",
@@ -24,11 +24,12 @@ _COMMANDS = {
     "inspect": "Show a reply, a row or an episode, token by token.",
 }
 _NAME_WIDTH = 26
-_PASSWORD = re.compile(r"(postgres(?:ql)?:/+(?!USER:)[^\s:/]*:)\S*@")  # of a store's URL, given where a file belongs
+# Finds the password in a store's URL. An error may quote a URL that was given where a file belongs.
+_PASSWORD = re.compile(r"(postgres(?:ql)?:/+(?!USER:)[^\s:/]*:)\S*@")
 
 
 class _PlainHelp(TyperCommand):
-    """Typer's tables cut the flags' names short at 80 columns."""
+    """Prints help as plain lists, since Typer's tables cut the flags' names short at 80 columns."""
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
         self.format_usage(ctx, formatter)
@@ -59,7 +60,7 @@ class _Commands(TyperGroup):
 
 
 def _import_command(name: str) -> Any:
-    """Modules live as long as the process, so the garbage collector is spared the search through them."""
+    """Import a command with the garbage collector off. Modules live as long as the process, so a search is wasted."""
     gc.disable()
     module = import_module(f"{__package__}.{name}")
     gc.freeze()

@@ -52,7 +52,7 @@ def json_object(name: str, text: str | None) -> dict[str, Any]:
 
 
 Backend = Annotated[
-    list[str] | None,  # so that a second one is seen, and refused
+    list[str] | None,  # A list, so that a second --backend is seen and refused.
     flag("--backend", "Engine", "URL of SGLang or its router. Without it the model runs here.", metavar="URL"),
 ]
 BackendApiKey = Annotated[str | None, flag("--backend-api-key", "Engine", "The key that the engine wants.")]

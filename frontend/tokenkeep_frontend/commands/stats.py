@@ -46,7 +46,7 @@ def stats(
 
 
 def _read(paths: list[Path], watchers: dict[Path, Watcher]) -> tuple[list[Figures], list[str]]:
-    """One that cannot be read does not hide the others."""
+    """The figures and the errors. A dataset that cannot be read does not hide the others."""
     files: dict[Path, Path] = {}
     datasets, errors = [], []
     for path in paths:
