@@ -17,13 +17,15 @@ from ..errors import TooLong
 from .fast import FastEncoder, Unfit
 from .markers import SEAM, Markers
 
-# Text with the IDs that it is to have. All that reads a prompt can still search the text, and cut it elsewhere.
+# A pin is text that carries the IDs it must encode to: `PIN<text PIN=1,2,3>`. Code that handles a prompt can still
+# search a pin's text, and can cut the prompt anywhere outside a pin.
 _PIN = f"pin{secrets.token_hex(12)}"
 _PINNED = re.compile(rf"{_PIN}<.*?{_PIN}=([\d,]+)>", re.DOTALL)
 
-_USUAL_BYTES = 6  # few prompts have more for each token, so few that fit are encoded twice
-_LEADS = 20  # markers to try
-_NEVER_CUT, _LONGEST_TRIED = 20_000, 2_000_000  # characters
+_USUAL_BYTES = 6  # Few texts have more bytes per token, so few that fit are encoded twice by `refuse_if_longer`.
+_LEADS = 20  # How many markers `_lead` tries.
+# These are in characters. No text up to the first length is cut, and `_first_cut` probes up to the second.
+_NEVER_CUT, _LONGEST_TRIED = 20_000, 2_000_000
 _PIECE = 1 << 15
 _CUT_ERROR = 64  # more tokens than cutting a word or a marker in two can add
 
@@ -47,7 +49,7 @@ class Encoder:
         return self.encode_packed(text, add_special_tokens=add_special_tokens, most=most).tolist()
 
     def encode_packed(self, text: str, *, add_special_tokens: bool = False, most: int | None = None) -> Packed:
-        """Text that is plainly more than `most` tokens is refused, at a cost that depends on `most` alone."""
+        """Raises `TooLong` for a text that is plainly over `most` tokens, without encoding all of it."""
         parts = _PINNED.split(text) if _PIN in text else [text]
         free, pinned = parts[::2], parts[1::2]
         if most is not None:
@@ -60,22 +62,22 @@ class Encoder:
         return ids
 
     def encode_more(self, text: str, *, most: int | None = None) -> list[int]:
-        """For text that follows other tokens."""
+        """Encode text that follows other tokens, without the space that some tokenizers put before a new text."""
         return self.encode(SEAM + text, most=most)
 
     def escape(self, text: str) -> str:
-        """Text in which `encode` finds no added token."""
+        """The text with a seam inside each marker, so that `encode` treats the marker as ordinary text."""
         return self.markers.escape(text)
 
     @cached_property
     def markers(self) -> Markers:
-        """Not the added tokens that are only white space, or words that a fine-tune gave the vocabulary."""
+        """The vocabulary's added tokens, except those that are only white space or are words added by a fine-tune."""
         vocabulary = self.vocabulary
         words = {token for token in vocabulary.added if self._decode([token]).strip().isalnum()}
         return self.markers_of(vocabulary.added - (words - vocabulary.special))
 
     def markers_of(self, tokens: Collection[int]) -> Markers:
-        """In every spelling that the tokenizer takes for these."""
+        """The markers for these tokens, in every spelling that the tokenizer's normalizer would turn into them."""
         texts = {text for token in tokens if len(text := self._decode([token]).strip()) > 1}
         normalizer = getattr(getattr(self._tokenizer, "backend_tokenizer", None), "normalizer", None)
         entries = self._tokenizer.added_tokens_decoder
@@ -89,7 +91,7 @@ class Encoder:
         return Markers(texts, "NFD" if "K" in normal else None)
 
     def last_marker(self, text: bytes, end: int) -> int:
-        """Where the last one before `end` starts, or -1."""
+        """Where the last marker before `end` starts, or -1 if there is none."""
         reach = 256
         while True:
             ending = text[max(0, end - reach) : end].decode(errors="ignore")
@@ -101,7 +103,7 @@ class Encoder:
             reach *= 16
 
     def cuts_text_of(self, length: int) -> bool:
-        """Whether the tokenizer may cut so long a text at a fixed place, whatever stands there, as Kimi K2's does."""
+        """Whether the tokenizer may split a text this long at a fixed offset, even in a marker, as Kimi K2's does."""
         return length > _NEVER_CUT and length > self._first_cut
 
     def pin(self, ids: list[int]) -> str:
@@ -109,7 +111,7 @@ class Encoder:
         return f"{_PIN}<{self.escape(self._decode(ids))}{_PIN}={','.join(map(str, ids))}>"
 
     def text_of(self, ids: list[int]) -> str:
-        """Text that encodes to exactly these IDs. It is pinned only where it would get others."""
+        """Text that encodes to exactly these IDs. A stretch is pinned only if its plain text would get other IDs."""
         text = self._decode(ids)
         if self._encode(text).tolist() == ids:
             return text
@@ -122,7 +124,10 @@ class Encoder:
         return "".join(parts)
 
     def refuse_if_longer(self, text: str, most: int) -> None:
-        """`tokenizers` takes 300 bytes of memory for each byte, so the text is counted piece by piece."""
+        """Raise `TooLong` if a long text has more than `most` tokens.
+
+        `tokenizers` needs 300 bytes of memory for each byte of text, so the text is counted piece by piece.
+        """
         if len(text if self._fast else text.encode(errors="replace")) <= most * _USUAL_BYTES:
             return
         count = 0
@@ -155,7 +160,7 @@ class Encoder:
             return math.inf
         unit = max(self.markers.texts, key=len) + " "
         ids, count = self._encode(unit), _LONGEST_TRIED // len(unit)
-        for lead in "", "\n\n":  # only a cut within the marker shows
+        for lead in "", "\n\n":  # A cut shows only if it falls inside a marker, so two alignments are tried.
             whole = self._encode(lead + unit * count)[len(self._encode(lead)) :]
             changed = (n for n in range(count) if whole[n * len(ids) : (n + 1) * len(ids)] != ids)
             count = next(changed, count)
@@ -163,9 +168,10 @@ class Encoder:
 
     @cached_property
     def _lead(self) -> tuple[str, int]:
-        """Text after which a part is encoded as it stands, and how many tokens that has.
+        """A text to put before a part so that the part is encoded unchanged, and that text's count of tokens.
 
-        SentencePiece puts a space before a new text, and some of its kind after a marker too. A marker may swallow one.
+        SentencePiece adds a space before a new text, and some tokenizers of its kind add one after a marker too. A
+        marker may also swallow the space that follows it. So several markers are tried.
         """
         for lead in *sorted(self.markers.texts, key=len)[:_LEADS], "\n":
             count = len(self._encode_part(lead, add_special_tokens=False))

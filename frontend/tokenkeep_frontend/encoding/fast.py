@@ -15,13 +15,16 @@ from tokenkeep import Vocabulary
 from ..core.packed import Packed, pack
 
 CACHE_BYTES = 32 << 20
-"""For the text between markers and its IDs, which a conversation repeats even where its earlier text has changed."""
+"""The size of fastokens' cache of the texts between markers and their IDs.
 
-# fastokens keeps up to 100 MB of words for each thread that it runs in. So it has one, and starts no others.
+A conversation repeats those texts even when an earlier part of it has changed.
+"""
+
+# fastokens keeps up to 100 MB of words for each thread that it runs in, so it gets one thread and starts no others.
 _THREAD = ThreadPoolExecutor(1, "tokenkeep-encoder")
 os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
 _IN_USE = threading.Lock()
-_FEW, _SHORT = 200, 4096  # characters; so few are not worth handing to that thread
+_FEW, _SHORT = 200, 4096  # Texts of up to this many characters skip that thread when it is idle, and when it is busy.
 
 _AWKWARD = (
     *("word", " word", "  Two  spaces  ", "\n", "\n\n \n", "\r\n\t", " " * 70, "/a//b;\n/", "▁Ġ<0x41>"),
@@ -54,7 +57,7 @@ class FastEncoder:
             raise Unfit("fastokens lacks a part of this tokenizer") from None
 
     def is_quicker_for(self, text: str) -> bool:
-        """A short text may be on the event loop, which must not queue behind a long one."""
+        """Whether to use fastokens. A short text may be on the event loop, which must not wait behind a long one."""
         return len(text) > (_SHORT if _IN_USE.locked() else _FEW)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> Packed:
@@ -65,7 +68,10 @@ class FastEncoder:
 
 
 def _samples(vocabulary: Vocabulary) -> Iterator[tuple[str, bool]]:
-    """Each with whether to add special tokens. Text is treated apart at the start and beside a marker."""
+    """Test texts, each with whether to add special tokens.
+
+    Tokenizers treat the start of a text and the text beside a marker specially, so both are covered.
+    """
     chance = random.Random(0)
     markers = [vocabulary.pieces[token].decode() for token in sorted(vocabulary.added)]
     yield from product((text + "".join(markers[:1]) + text for text in _AWKWARD), (False, True))

@@ -1,4 +1,7 @@
-"""Finding a vocabulary's markers in text, and parting each with a seam, across which no token reaches."""
+"""Finds markers, such as `<|im_end|>`, in text, and escapes each by putting a seam inside it.
+
+A seam is a secret word. The encoder splits the text there and drops the word, so no token reaches across a seam.
+"""
 
 import re
 import secrets
@@ -11,11 +14,17 @@ from typing import Literal
 from ..core.cancellation import stop_if_abandoned
 
 Form = Literal["NFD", "NFKD"]
-"""Texts that NFC or NFKC makes alike are alike in these, which work on each character alone."""
+"""The Unicode forms in which markers are searched for.
+
+Texts that are equal under NFC or NFKC are equal under these too, and these can be applied character by character.
+"""
 
 
 def secret_word() -> str:
-    """Digits come through `tojson` and `upper` unchanged. With only one 9, no digits beside it can shift it."""
+    """A random word of digits, since digits come through a template's `tojson` and `upper` unchanged.
+
+    Its only 9 is its first digit, so digits next to it cannot make a search match at the wrong offset.
+    """
     return "9" + "".join(secrets.choice("012345678") for _ in range(24))
 
 
@@ -29,7 +38,7 @@ class Markers:
         """`form` is for a tokenizer that looks for markers in normalized text."""
         self.form = form
         self.texts = sorted(set(texts))
-        # A pattern that begins with one character is searched for several times as fast as one with a choice.
+        # There is a pattern for each first character, since a fixed start makes a search several times as fast.
         groups = groupby(sorted(map(self._normal, self.texts)), lambda text: text[0])
         self._patterns = [(first, re.compile(any_of(group))) for first, group in groups]
 
@@ -42,7 +51,7 @@ class Markers:
         return False
 
     def escape(self, text: str) -> str:
-        """Text in which the tokenizer finds none of them."""
+        """The text with a seam inside each marker, so that the tokenizer finds no marker in it."""
         if not self.are_in(text):
             return text
         seams = set()
@@ -56,7 +65,7 @@ class Markers:
         return with_seams(text, seams)
 
     def find_all(self, text: str) -> Iterator[re.Match[str]]:
-        """Those that overlap too, in no order."""
+        """Every marker in the text, overlapping ones included, in no particular order."""
         for _, pattern in self._patterns:
             position = 0
             while marker := pattern.search(text, position):
@@ -74,7 +83,7 @@ def with_seams(text: str, places: Iterable[int]) -> str:
 
 
 def any_of(texts: Iterable[str]) -> str:
-    """A pattern for the shortest of them that fits. It is a tree, so thousands cost no more to search than a few."""
+    """A pattern that matches the shortest of these texts. It is a trie, so thousands cost no more than a few."""
     texts = sorted(texts)
     if not texts:
         return "(?!)"

@@ -20,7 +20,7 @@ _CLASSES_WITH_BOS_SETTING = {
 
 
 class _Parts(msgspec.Struct):
-    """Of `tokenizer.json`."""
+    """The parts of `tokenizer.json` that are put back."""
 
     pre_tokenizer: Any = None
     decoder: Any = None
