@@ -11,12 +11,12 @@ from typing import TypeVar
 
 from .base import Engine, Job
 
-_SECONDS_BETWEEN_ABORTS = 2  # one may be lost, or overtake its job
+_SECONDS_BETWEEN_ABORTS = 2  # An abort is repeated, since it may be lost or reach the engine before its job.
 _SECONDS_AFTER_STOP = 10  # a busy engine may read long prompts before its next step
 _SECONDS_AFTER_REFUSAL = 0.5  # the output may be about to end by itself
 _SECONDS_FOR_CLIENT = 2
-_SECONDS_FOR_TRAINER = 10  # it aborts thousands at once
-_SECONDS_FOR_CLIENTS_EXPERTS = 30  # they may have hundreds of megabytes
+_SECONDS_FOR_TRAINER = 10  # A trainer aborts thousands of jobs at once.
+_SECONDS_FOR_CLIENTS_EXPERTS = 30  # Routed experts may take hundreds of megabytes.
 
 
 Result = TypeVar("Result")
@@ -28,14 +28,17 @@ async def abort_at_stop(engine: Engine, job: Job, stopped: asyncio.Event) -> Non
 
 
 async def abort_for_last_step(engine: Engine, job: Job) -> None:
-    """Returns when it is time to hang up. That is never so if experts or tokens would be lost by it."""
+    """Ask the engine to abort, and return when it is time to hang up.
+
+    If hanging up would lose routed experts or an unstreamed reply's tokens, this keeps asking until it is cancelled.
+    """
     if job.fetch.experts_start is not None or not job.stream:
         await _abort_until_cancelled(engine, job)
     await abort_and_hang_up(engine, job)
 
 
 async def abort_and_hang_up(engine: Engine, job: Job) -> None:
-    """Returns when it is time to, whatever is lost."""
+    """Ask the engine to abort, and return when it is time to hang up, even if that loses the last step."""
     with suppress(TimeoutError):
         async with asyncio.timeout(_SECONDS_AFTER_STOP):
             await _abort_until_refused(engine, job)
@@ -43,7 +46,7 @@ async def abort_and_hang_up(engine: Engine, job: Job) -> None:
 
 
 async def abort_when_asked(engine: Engine, job: Job, asked: asyncio.Event) -> None:
-    """Returns when it is time to hang up."""
+    """Once `asked` is set, ask the engine to abort, and return when it is time to hang up."""
     await asked.wait()
     seconds = _SECONDS_FOR_CLIENT if job.routing.rid else _SECONDS_FOR_TRAINER
     if job.fetch.experts_start is not None:
@@ -77,7 +80,10 @@ async def _abort_until_cancelled(engine: Engine, job: Job) -> None:
 
 @asynccontextmanager
 async def racing(work: Awaitable[Result], *interruptions: Awaitable[object]) -> AsyncIterator[asyncio.Future[Result]]:
-    """Gives the work's future once any is done. On leaving, all are cancelled, and the work has wound up."""
+    """Yields the future of `work` as soon as the work or any interruption is done.
+
+    On exit, whatever still runs is cancelled, and the work's cancellation is awaited.
+    """
     working = asyncio.ensure_future(work)
     interrupting = [asyncio.ensure_future(each) for each in interruptions]
     try:

@@ -31,10 +31,10 @@ DEFAULT_VERSION = "default"
 """What SGLang calls the weights that it starts with."""
 
 GRAMMAR_FIELDS = "response_format, regex, ebnf, a forced tool_choice, strict tools or parallel_tool_calls"
-"""For errors: what brings a grammar."""
+"""The request fields that bring a grammar, worded for error messages."""
 
 PENALTIES = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
-"""With the value at which each does nothing."""
+"""Each penalty, with the value at which it has no effect."""
 DISTRIBUTION = ("temperature", "top_p", "top_k", "min_p", *PENALTIES)
 """The numbers that shape the distribution. Every client and engine has the same names for them."""
 
@@ -43,7 +43,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     """None leaves a value to the model's defaults, and then to the engine's."""
 
     max_tokens: int | None = None
-    """None is all that fits."""
+    """None means as many tokens as fit in the context."""
     min_tokens: int = 0
     temperature: float | None = None
     top_p: float | None = None
@@ -59,7 +59,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     grammar: Grammar | None = None
 
     def distribution(self) -> dict[str, float]:
-        """Those of `DISTRIBUTION` that are set."""
+        """The fields of `DISTRIBUTION` that are set."""
         return {name: getattr(self, name) for name in DISTRIBUTION if getattr(self, name) is not None}
 
     def at_most(self, tokens: int) -> "Sampling":
@@ -67,7 +67,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
         return replace(self, max_tokens=max_tokens, min_tokens=min(self.min_tokens, max_tokens))
 
     def given(self) -> dict[str, Any]:
-        """Those, and the ones that are off unless they are set."""
+        """The fields of `distribution()`, and the options such as `logit_bias` that are in use."""
         others = "logit_bias", "min_tokens", "ignore_eos", "stop_token_ids"
         return self.distribution() | {name: getattr(self, name) for name in others if getattr(self, name)}
 
@@ -84,26 +84,26 @@ class Column(Struct, frozen=True):
     """A value for each sampled token, as a request asks for it. `columns/` has a file for each kind."""
 
     lists: ClassVar[dict[str, ListFormat]]
-    """Where SGLang's `meta_info` has it."""
+    """The lists in SGLang's `meta_info` that hold this column, by key."""
 
     def request_fields(self) -> dict[str, Any]:
-        """For SGLang's `/generate`."""
+        """The fields that ask SGLang's `/generate` for this column."""
         raise NotImplementedError
 
     def read(self, ids: list[int], *lists: list[Any]) -> Columns:
-        """For an event's new tokens, from their part of each of its `lists`."""
+        """The values for an event's new tokens. `lists` has those tokens' items from each of the class's `lists`."""
         raise NotImplementedError
 
     def meta_info(self, columns: Columns, total: int) -> dict[str, Any]:
-        """For a reply. These tokens, of which there is at least one, bring their choice to `total`."""
+        """The `meta_info` keys that show one or more tokens' values in a reply. `total` counts the output so far."""
         raise NotImplementedError
 
     def to_arrays(self, output: Completion) -> Arrays:
-        """For a store. This and the next are for a kind that samples can have."""
+        """The values as arrays to store. Only a column that samples can have overrides this and `from_arrays`."""
         return {}
 
     def from_arrays(self, arrays: Arrays, tokens: int) -> dict[str, Any]:
-        """For a `SampleTurn` that sampled so many tokens. Raises `KeyError` if some have no value."""
+        """The `SampleTurn` fields for a turn of this many tokens. Raises `KeyError` if some tokens have no value."""
         return {}
 
 
@@ -134,10 +134,10 @@ class Fetch(Struct, frozen=True, kw_only=True):
 
 
 class Routing(Struct, frozen=True, kw_only=True):
-    """How to cache, queue and route a prompt's choices. An engine without a cache, queue or peers has no use for it."""
+    """How to cache, queue and route a prompt's choices. An engine ignores the fields that it has no use for."""
 
     rid: str | None = None
-    """The client's own name for them, by which it can abort them. It never reaches an engine."""
+    """The client's own ID for the request, by which it can abort it. This ID never reaches an engine."""
     cache_salt: str | None = None
     extra_key: str | None = None
     priority: int | None = None
@@ -149,11 +149,11 @@ class Routing(Struct, frozen=True, kw_only=True):
     bootstrap_port: int | None = None
     bootstrap_room: int | None = None
     headers: dict[bytes, bytes] = {}
-    """All of the client's. An engine's client picks out the few that it passes on."""
+    """All of the client's headers. Only a few of them are passed on to the engine."""
 
     @property
     def affinity(self) -> str | None:
-        """Requests with the same one share a prefix, so they should reach the same cache."""
+        """A key for routing. Requests with the same key share a prefix, so they should reach the same cache."""
         return self.routing_key or self.session_id
 
 
@@ -191,7 +191,7 @@ class Prompt:
 
     @cached_property
     def ids(self) -> list[int]:
-        """A plain request does without this."""
+        """The IDs as a list. It is built on demand, since a plain request never needs it."""
         return self.packed.tolist()
 
     @cached_property
@@ -200,11 +200,11 @@ class Prompt:
         return [as_json_items(self._with_single_pads() if self.images else self.packed)]
 
     def has_pad_in(self, ids: Iterable[int]) -> bool:
-        """After this prompt, the engine would take such a token for one more image."""
+        """Whether `ids` hold the image pad token. After this prompt, the engine would take it for one more image."""
         return bool(self.images) and self.packed[self.images[0].start] in ids
 
     def _with_single_pads(self) -> Packed:
-        """The engine repeats each image's pad itself."""
+        """The IDs with only one pad token for each image, since the engine repeats the pad itself."""
         ids, position = pack([]), 0
         for span in self.images:
             ids += self.packed[position : span.start + 1]
@@ -213,7 +213,10 @@ class Prompt:
 
 
 class ExtendedPrompt(Prompt):
-    """A prompt and some of its output. It shares the prompt's memory, since one break resumes every choice at once."""
+    """A prompt followed by some of its output, for resuming a choice.
+
+    It shares the prompt's memory, since an engine's failure makes every choice resume at once.
+    """
 
     def __init__(self, prompt: Prompt, output: Sequence[int]) -> None:
         self._prompt = prompt
@@ -241,32 +244,32 @@ class Job(Struct, frozen=True, kw_only=True):
     sampling: Sampling = Sampling()
     fetch: Fetch = Fetch()
     experts_shape: tuple[int, int] | None = None
-    """The model's layers, and its experts for a token in each."""
+    """The model's number of layers, and how many experts a token is routed to in each."""
     routing: Routing = Routing()
     adapter: Adapter | None = None
     room: int | None = None
     """How many tokens fit after the prompt, if that is known."""
     stream: bool = False
     has_stops: bool = False
-    """It will be aborted if a stop string comes."""
+    """Whether the request has stop strings, at which the job will be aborted."""
 
 
 class EngineFacts(Struct, frozen=True):
-    """As much as the engine says of itself."""
+    """What the engine reports about itself. A field keeps its default if the engine does not tell."""
 
     tokenizer: str | None = None
     name: str | None = None
     context_length: int | None = None
     reserved_tokens: int = 0
-    """Of the context, for its own use."""
+    """How many tokens of the context the engine keeps for its own use."""
     longest_prompt: int | None = None
     defaults: EngineDefaults | None = None
     warnings: tuple[str, ...] = ()
-    """For whoever starts the server."""
+    """Warnings to show to whoever starts the server."""
 
 
 class Weights(Struct, frozen=True):
-    """New ones, for engines to load."""
+    """New weights for the engines to load."""
 
     model_path: str
     weight_version: str
@@ -275,11 +278,11 @@ class Weights(Struct, frozen=True):
 
 
 class Load(Struct, frozen=True):
-    """How one engine took new weights."""
+    """The result of asking one engine to load new weights."""
 
     engine: str
     outcome: Literal["loaded", "refused", "unreachable", "unknown"]
-    """One that refused, or was unreachable, still has its old weights, whole."""
+    """After `refused` or `unreachable`, the engine still has its old weights intact."""
     problem: str = ""
 
 
@@ -288,7 +291,7 @@ class Sink(Protocol):
 
     @property
     def finished(self) -> bool:
-        """No more are wanted. A stop string brings this about before the engine's own finish."""
+        """Whether no more steps are wanted. After a stop string, this is true before the engine has finished."""
 
     def push(self, step: Step) -> bool:
         """Returns whether the next step may follow at once. If not, and it is not finished, await `drain`."""
@@ -299,17 +302,17 @@ class Sink(Protocol):
     async def drain(self) -> None: ...
 
     def interrupt(self) -> bool:
-        """A pause begins. Returns whether the job may be aborted, since another can go on from there."""
+        """Called when a pause begins. Returns whether the job may be aborted, because a later job can resume it."""
 
 
 class Engine:
-    """Its failures are `ApiError`s, which say whether to try again. `str` describes it.
+    """An engine's failures are `ApiError`s, which say whether to try again. `str(engine)` describes it to a user.
 
-    The defaults are for an engine in this process.
+    The default methods suit an engine that runs in this process.
     """
 
     is_shared = False
-    """Whether all workers reach the same one."""
+    """Whether all workers reach the same engine. If not, each worker has its own."""
 
     async def generate(self, job: Job, sink: Sink) -> None:
         """Push steps until the sink is finished. However this ends, cancelled too, the engine stops generating."""
@@ -323,7 +326,7 @@ class Engine:
         return EngineFacts()
 
     async def tokenize(self, body: dict[str, Any]) -> list[int] | None:
-        """The engine's own IDs for a `prompt` or for `messages`, if it has a tokenizer of its own and tells."""
+        """The engine's own IDs for a `prompt` or for `messages`, or None if it offers no tokenizing."""
         return None
 
     async def adapters(self) -> list[str]:
@@ -331,15 +334,15 @@ class Engine:
         return []
 
     async def adapters_seen(self, wanted: str) -> list[str]:
-        """The names that it lists, or ever did. It is asked again unless `wanted` is among them."""
+        """The names of all adapters that the engine has ever listed. It is asked again unless `wanted` is one."""
         return []
 
     async def weight_versions(self) -> set[str]:
-        """What the engines call the weights that they have now. Empty if none tells."""
+        """The versions that the engines report for their present weights. The set is empty if none reports one."""
         return set()
 
     async def load_weights(self, weights: Weights) -> list[Load]:
-        """Have every engine load them, and report their version from then on. No job is running."""
+        """Have every engine load the weights, and report their version from then on. No job may be running."""
         raise NotImplementedError
 
     async def health(self) -> None:
@@ -350,7 +353,7 @@ class Engine:
 
 
 async def meta_of(engine: Engine, job: Job) -> dict[str, Any]:
-    """For a job of at most one token, which is thrown away."""
+    """Run a job only for its steps' `meta`. The job samples at most one token, which is thrown away."""
     sink = _MetaSink()
     await engine.generate(job, sink)
     return sink.meta

@@ -1,4 +1,4 @@
-"""The one way from a server to its engine. A trainer can shut it, and can name the weights behind it."""
+"""The gate through which a server's jobs reach the engine. A trainer can shut it to pause, and label the weights."""
 
 import asyncio
 import math
@@ -15,9 +15,9 @@ class Gate(Engine):
     def __init__(self, engine: Engine) -> None:
         self.versions = Versions()
         self.trusted_until = -math.inf
-        """After this, a pause may have begun without this worker, and each job awaits `catch_up` first."""
+        """After this time, this worker may have missed a trainer's pause, so each job awaits `catch_up` first."""
         self.catch_up: Callable[[], Awaitable[None]] | None = None
-        """None on a server that has no trainer."""
+        """Reads the trainer's latest commands from the store. It is None on a server that has no trainer."""
         self._engine = engine
         self._is_open = True
         self._is_closing = False
@@ -25,7 +25,7 @@ class Gate(Engine):
         self._running: set[Passage] = set()
 
     async def generate(self, job: Job, sink: Sink) -> None:
-        """If the sink has let a pause interrupt it, this may return before it is finished."""
+        """This may return before the sink is finished, if the sink has let a pause interrupt the job."""
         if not self.catch_up:
             await self._engine.generate(job, sink)
             return
@@ -54,7 +54,7 @@ class Gate(Engine):
                 return
 
     def shut(self) -> None:
-        """New jobs wait, and those that can go on later leave the engine."""
+        """Make new jobs wait, and abort the running jobs that can be resumed later."""
         self._is_open = False
         for passage in self._running:
             passage.interrupt()
@@ -69,12 +69,12 @@ class Gate(Engine):
         self._wake()
 
     def keep_none_waiting(self) -> None:
-        """The server no longer listens, so nobody may be able to end a pause."""
+        """Fail the jobs that wait at a shut gate. The server is shutting down, so the pause may never be ended."""
         self._is_closing = True
         self._wake()
 
     def running(self) -> list[asyncio.Task[None]]:
-        """Each is done once a job that is on the engine now has left it."""
+        """A task for each job that is on the engine now. A task is done when its job has left the engine."""
         return [passage.task for passage in self._running]
 
     async def close(self) -> None:

@@ -26,7 +26,7 @@ class ImageMeter:
         self._counts = Cache(_REMEMBERED_BYTES)
 
     async def measure(self, model: Model, images: list[Image]) -> dict[str, int]:
-        """By their identities."""
+        """The number of tokens in each image, by `Image.identity`."""
         counts: dict[str, int] = {}
         unknown: dict[str, Image] = {}
         for image, count in zip(images, self._counts.get_all(image.digest for image in images), strict=True):
@@ -36,7 +36,8 @@ class ImageMeter:
                 unknown.setdefault(image.identity, image)
         if not unknown:
             return counts
-        # A word letter by letter comes back as fewer tokens from an engine that encodes the prompt's text again.
+        # The probe has a word encoded letter by letter. An engine that encodes the prompt's text again would return
+        # fewer tokens for it, and so is found out.
         texts = [*_WORD, *model.vision.markers(images[:1], {})]
         ids = [token for text in texts for token in model.encoder.encode_more(text)]
         at, slots = ids.index(model.vision.pad or 0), asyncio.Semaphore(_ASKED_AT_ONCE)

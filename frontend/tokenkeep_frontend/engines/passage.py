@@ -1,4 +1,4 @@
-"""A job that has passed the gate, until it is known to have left the engine."""
+"""Follows a job from when it passes the gate until it is known to have left the engine."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -13,7 +13,7 @@ from .versions import Versions
 
 
 class Passage:
-    """It is the engine's sink, and passes the steps on with their label."""
+    """Stands between the engine and a job's sink, and puts the trainer's label on the steps' weight versions."""
 
     def __init__(self, engine: Engine, job: Job, sink: Sink, versions: Versions) -> None:
         label = versions.label
@@ -23,7 +23,7 @@ class Passage:
         self._versions = versions
         self._label = label
         self._first_version = label.version if label and label.replaces else None
-        """For an engine that reports none."""
+        """The version to give the first step if the engine reports none."""
         self._is_hurried = False
         self._hang_up: asyncio.Timeout | None = None
         self._draining: asyncio.Timeout | None = None
@@ -56,7 +56,7 @@ class Passage:
             self._draining = None
 
     def hurry(self) -> None:
-        """A trainer must not wait for a slow client, so the rest of the output waits in memory."""
+        """Stop waiting for a slow client, which would hold up the trainer. The rest of the output is kept in memory."""
         if self._draining and not self._is_hurried:
             self._draining.reschedule(0)
         self._is_hurried = True
@@ -68,7 +68,10 @@ class Passage:
         return self._aborting is not None
 
     def abandon(self) -> None:
-        """Nobody wants the rest. An engine is slow to notice a hang-up, and only its last step says when it has."""
+        """Discard the rest of the output, and abort the job.
+
+        We do not just hang up: an engine is slow to notice that, and only its last step shows that the job has left it.
+        """
         self._sink = _Nowhere(self._sink.finished)
         self.hurry()
         self.task.add_done_callback(lambda task: task.cancelled() or task.exception())  # nobody awaits it now
@@ -82,7 +85,8 @@ class Passage:
         except TimeoutError:
             if not (self._hang_up and self._hang_up.expired()):
                 raise
-            if self._label and self._label.replaces and not self.finished:  # so its versions are known all the same
+            # The label gives the tokens' version even without the engine's last step.
+            if self._label and self._label.replaces and not self.finished:
                 self._sink.push(Step([], finish="abort"))
         finally:
             if self._aborting:

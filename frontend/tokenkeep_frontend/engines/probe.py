@@ -11,21 +11,21 @@ BRIEFLY = 0.4
 
 
 class Probe:
-    """All who ask while a question is out share it."""
+    """Callers that arrive while a question is under way share its answer."""
 
     def __init__(self, ask: Callable[[], Awaitable[None]]) -> None:
         self.failure: ApiError | None = None
-        """From the last question that ended."""
+        """The error from the last question that ended, or None if it succeeded."""
         self._ask = ask
         self._task: asyncio.Task[None] | None = None
         self._started = 0.0
 
     async def wait(self) -> None:
-        """For the answer, however long it takes."""
+        """Ask, and wait for the answer however long it takes."""
         await asyncio.shield(self._start())
 
     async def wait_briefly(self) -> None:
-        """Counted from the question's start, so that one which hangs delays only the first who ask."""
+        """Ask, and wait until `BRIEFLY` after the question began. So one that hangs delays only the first callers."""
         task = self._start()
         left = self._started + BRIEFLY - monotonic()
         if left > 0:

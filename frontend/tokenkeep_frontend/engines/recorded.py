@@ -25,7 +25,7 @@ class StepsEngine(Engine):
     """Gives each choice steps that are known already."""
 
     def __init__(self, steps_of: Callable[[int], list[Step]], failure: ApiError | None = None) -> None:
-        """`failure` is for a choice whose steps do not finish it."""
+        """`failure` is raised if a choice's steps run out before the choice is finished."""
         self._steps_of = steps_of
         self._failure = failure or engine_fault("ended before the output did")
 

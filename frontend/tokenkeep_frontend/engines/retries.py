@@ -10,7 +10,10 @@ from ..errors import ABORTED, FAULT, ApiError
 _FIRST_WAIT, _LONGEST_WAIT = 0.05, 2.0
 
 Retries = Callable[[ApiError], Awaitable[None]]
-"""For one break, which lasts until the output grows again. It returns when the job may be sent again, or raises."""
+"""Waits until a failed job may be sent again, or raises to give up.
+
+One `Retries` serves one break in generation, which lasts until the output grows again.
+"""
 
 
 class TimedRetries:
@@ -22,11 +25,11 @@ class TimedRetries:
         self._deadline = self._sent_at + timeout
         self._delay = _FIRST_WAIT
         self._had_last_try = False
-        """The clock cannot tell this: a timer may wake early, and each try moves the deadline."""
+        """A flag is needed beside the deadline, since a timer may wake early and each try may move the deadline."""
 
     async def __call__(self, error: ApiError) -> None:
         if error.code in (ABORTED, FAULT):
-            # The engine had the job until now: paused, in its queue, or generating a reply that was not streamed.
+            # The job was on the engine until now (paused, queued or generating), so that time does not count.
             self._deadline += monotonic() - self._sent_at
         while not self._had_last_try and (left := self._deadline - monotonic()) > 0:
             # One weight update breaks thousands of jobs, and they should not all come back at once.

@@ -42,9 +42,9 @@ class Service:
         self.facts: EngineFacts | None = None
         """None while the engine is not known to have our tokenizer. Nothing is generated then."""
         self.warnings: list[str] = []
-        """About the engine as it was last met. Those that arise after `start` are also logged."""
+        """Warnings from the last check of the engine. Those that arise after `start` are also logged."""
         self.base_names: set[str] = set()
-        """All that the base model has been called. A weight update renames it, and clients keep the earlier name."""
+        """Every name that the base model has had. A weight update renames it, and clients keep the earlier name."""
         self.new_retries: Callable[[], Retries] | None = None
         """None if a job that breaks is not to be sent again."""
         if resume_timeout:
@@ -68,7 +68,7 @@ class Service:
         return Service(_local_engine(model), model_settings, model)
 
     async def start(self) -> ApiError | None:
-        """Meet the engine if it is up, or return why it is not. Raises `CommandError` if it cannot be served."""
+        """Check the engine if it is up, or return why it is not. Raises `CommandError` for a wrong key or tokenizer."""
         await self._identity.wait()
         failure = self._identity.failure
         if failure and failure.code in ("engine_key", "engine_mismatch"):
@@ -90,13 +90,16 @@ class Service:
         return self.model or await self.ready()
 
     async def wait_until_ready(self) -> Model:
-        """As `ready`, but a new request waits for an absent engine as long as one that broke would."""
+        """Like `ready`, but waits for a pause to end, and waits up to `--resume-timeout` for an absent engine."""
         if not self.facts:  # a trainer may have stopped the engine for a pause
             await self.gate.wait_until_open()
         return await self._through_breaks(self.ready)
 
     async def measured(self, conversation: Conversation) -> Conversation:
-        """With the tokens that the engine makes of its images. A text model gets notes for those in results."""
+        """The conversation with each image's count of tokens.
+
+        A text-only model gets a note in place of an image in a tool result. Any other image is an error for it.
+        """
         images = conversation.images
         if not images:
             return conversation
@@ -130,7 +133,7 @@ class Service:
         return await self._through_breaks(partial(self.engine.adapters_seen, wanted))
 
     async def _through_breaks(self, ask: Callable[[], Awaitable[Result]]) -> Result:
-        """A question waits for an absent engine as long as a job would."""
+        """Await `ask`, and retry it while the engine is absent, for as long as a job would be retried."""
         retries = None
         while True:
             try:
@@ -142,7 +145,7 @@ class Service:
                 await retries(error)
 
     async def check_health(self, *, briefly: bool) -> None:
-        """If `briefly`, an answer that is slow to come is left for the next who asks, and the last one stands."""
+        """Raise if the engine is unwell. With `briefly`, a slow answer is not awaited, and the last answer is used."""
         probes = self._identity, self._health
         await asyncio.gather(*(probe.wait_briefly() if briefly else probe.wait() for probe in probes))
         self._raise_unless_met()
@@ -153,9 +156,9 @@ class Service:
         """Learn from a request's failure."""
         if isinstance(error, EngineDown):
             self._health.failure = error
-        if error.code in (FAULT, UNREACHABLE):  # it may have been started again with other limits for images
+        if error.code in (FAULT, UNREACHABLE):  # The engine may have restarted with other limits for images.
             self._meter.forget()
-        if error.code == UNREACHABLE:  # it may come back with another model, so it has to be met anew
+        if error.code == UNREACHABLE:  # The engine may come back with another model, so it must be checked again.
             self.facts = None
 
     async def close(self) -> None:
@@ -167,7 +170,7 @@ class Service:
         await self.engine.close()
 
     async def _check_after(self, error: ApiError) -> None:
-        """Tokens go to no engine that may have come back with another vocabulary."""
+        """Check the engine before a retry, since it may have come back with another vocabulary."""
         self.note(error)
         await self.ready()
 
@@ -182,7 +185,10 @@ class Service:
             await self._identity.wait_briefly()
 
     async def _check_identity(self) -> None:
-        """Short of an outage, a failure to answer changes nothing: a router that has lost an engine may still serve."""
+        """Read the engine's facts and, if they have changed, compare its tokenizer with ours.
+
+        A failed read clears the facts only if the engine is unreachable: a router that lost an engine may still serve.
+        """
         try:
             facts = await self.engine.facts()
         except ApiError as error:

@@ -48,7 +48,7 @@ def _encode_with_folder(model: Model, source: str, text: str) -> Any:
 
 
 async def _compare_chats(model: Model, engine: Engine) -> list[str]:
-    if model.settings.chat_template:  # the difference is meant
+    if model.settings.chat_template:  # With --chat-template, the prompts are meant to differ.
         return []
     try:
         ours = model.prompts.build(Conversation(messages=_CHAT)).ids

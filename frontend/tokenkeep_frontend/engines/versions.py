@@ -10,10 +10,10 @@ from .base import DEFAULT_VERSION, UNKNOWN_VERSION, Job
 class Label(Struct, frozen=True):
     version: str
     replaces: frozenset[str] = frozenset()
-    """What the engines called the weights when it was given. Without any, it is only a salt."""
+    """The engines' own versions at the time, which this label replaces. If empty, it only salts the cache."""
 
     def salted(self, job: Job) -> Job:
-        """So that the weights use nothing that earlier ones cached."""
+        """The job with this version in its cache salt, so that it reuses nothing that earlier weights cached."""
         own = job.routing.cache_salt
         salt = encode([self.version, own]).decode() if own else self.version
         return replace(job, routing=replace(job.routing, cache_salt=salt))
@@ -24,10 +24,10 @@ class Versions:
         self.label: Label | None = None
         self.last_reported = DEFAULT_VERSION
         self.superseded: tuple[Label, str] | None = None
-        """A label under which an engine has reported a new version of its own, and that version."""
+        """Set when an engine reports a version that a label does not replace: that label, and the new version."""
 
     def name(self, reported: str, label: Label | None) -> str:
-        """For tokens of a job that was sent under this label."""
+        """The version to show for tokens that the engine reported as `reported`, in a job sent under `label`."""
         if reported != UNKNOWN_VERSION:
             self.last_reported = reported
         if not label or not label.replaces:

@@ -17,7 +17,7 @@ from ..base import Job
 from ..sglang.wire import MetaInfo
 
 EXPERTS = "routed_experts"
-"""Their name in SGLang's `meta_info`, in a step's `meta`, and in a sample."""
+"""The key of the routed experts in SGLang's `meta_info`, in a step's `meta`, and in a sample."""
 
 _NUMBERS_AT_ONCE = 3 << 13
 
@@ -28,7 +28,7 @@ class Experts(Struct, frozen=True):
     start: int
     """The position of the first row's token, counted from the start of the prompt."""
     rows: Integers
-    """Of the shape (tokens, layers, experts for each)."""
+    """An array of the shape (tokens, layers, experts per token)."""
 
     @classmethod
     def empty(cls, start: int, shape: Sequence[int]) -> Self:
@@ -48,7 +48,7 @@ class Experts(Struct, frozen=True):
         return Experts(self.start, np.concatenate([self.before(later.start).rows, later.rows]))
 
     def for_reply(self) -> LongValue:
-        """SGLang's spelling is int32 in base64."""
+        """The rows in SGLang's format, which is int32 in base64."""
         numbers = self.rows.reshape(-1)
         slices = (numbers[start : start + _NUMBERS_AT_ONCE] for start in range(0, len(numbers), _NUMBERS_AT_ONCE))
         return as_base64(each.astype("<i4").tobytes() for each in slices)
@@ -62,7 +62,7 @@ def decode_experts(text: bytes) -> Integers:
 
 
 def experts_in(job: Job, info: MetaInfo, lists: dict[str, list[Any]]) -> Experts | None:
-    """Only the last event has them, and not even that if the job was aborted in the queue."""
+    """The routed experts in an event. Only the last event has them, unless the job was aborted in the queue."""
     start, shape = job.fetch.experts_start, job.experts_shape
     parts = lists.get(EXPERTS) or (info.routed_experts and [decode_experts(info.routed_experts.encode())])
     if start is None or shape is None or not parts:
@@ -84,7 +84,7 @@ def to_record(step: Step) -> Step:
 
 def from_record(step: Step) -> Step:
     if not step.meta or EXPERTS not in step.meta or isinstance(step.meta[EXPERTS], Experts):
-        return step  # those of a capture were never stored
+        return step  # A capture's steps were never stored, so their experts are already decoded.
     try:
         start, stored = step.meta[EXPERTS]["start"], step.meta[EXPERTS]["rows"]
         numbers = np.frombuffer(convert(stored["data"], bytes), convert(stored["dtype"], str))

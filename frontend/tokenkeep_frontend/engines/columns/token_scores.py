@@ -34,11 +34,11 @@ class TokenScores(Column, frozen=True):
 
 
 def scored_ids(fetch: Fetch) -> tuple[int, ...]:
-    """Empty if none are asked for. A prompt that is scored has their scores too."""
+    """The IDs in `token_ids_logprob`, if any. If the prompt is scored, they are scored at its positions too."""
     column = fetch.column(TokenScores)
     return column.token_ids if column else ()
 
 
 def triples(row: Alternatives) -> list[tuple[float, int, None]]:
-    """As SGLang spells them."""
+    """A row in SGLang's format: (logprob, token ID, text), with no text."""
     return [(logprob, token, None) for logprob, token in row]

@@ -1,4 +1,4 @@
-"""Takes jobs, aborts and new weights."""
+"""The local engine's interface: it takes jobs, aborts and new weights."""
 
 import asyncio
 import sys
@@ -35,7 +35,7 @@ class LocalEngine(Engine):
         self._scheduler = Scheduler(network, self._thread)
         self._version = DEFAULT_VERSION
         self._deadlines: dict[str, asyncio.Timeout] = {}
-        """By job. None is set until the job is aborted."""
+        """A timeout for each running job, by its ID. It has no deadline until `abort` makes it expire."""
 
     def __str__(self) -> str:
         return "transformers, in this process, on the CPU"

@@ -1,4 +1,4 @@
-"""Reads a checkpoint whole, or not at all."""
+"""Loads a checkpoint, and refuses one that has missing or misshapen tensors."""
 
 from itertools import chain
 from pathlib import Path
@@ -12,7 +12,7 @@ from .network import Network
 
 
 class NotLoaded(Exception):
-    """Its text is the cause."""
+    """The weights could not be loaded. The message says why."""
 
 
 def load_network(model: Model, path: str | None = None, like: Network | None = None) -> Network:
@@ -34,7 +34,7 @@ def _load(path: str, trust_remote_code: bool, like: Network | None) -> Network:
     module, report = AutoModelForCausalLM.from_pretrained(
         path, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
-    # transformers fills both kinds with random numbers.
+    # transformers fills missing and mismatched tensors with random numbers, so both are refused here.
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"the checkpoint lacks {len(missing)} of the model's tensors, such as {missing[0]}")
     if mismatched := sorted(report["mismatched_keys"]):

@@ -11,7 +11,7 @@ BATCHED = {
     *("gemma2", "gemma3_text", "gpt2", "gpt_neox", "gpt_oss", "granite", "granitemoehybrid", "llama", "mistral"),
     *("mixtral", "olmo2", "olmo3", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
 }
-"""The model types for which a test shows that padding changes nothing. Some others count it as positions."""
+"""The model types for which a test shows that padding changes no logits. Some others count padding as positions."""
 
 _CACHE_NAMES = "cache", "past_key_values", "cache_params", "state"
 
@@ -27,12 +27,12 @@ class Network:
         if logits.isnan().any():
             raise ValueError("the weights give logits that are not numbers")
         self.reads_in_chunks = _has_only_keys_and_values(cache) and not _rope_depends_on_length(module)
-        """Otherwise a prompt takes one pass, as it does in `generate` of transformers."""
+        """If false, a prompt is read in one pass, as `generate` of transformers does."""
         is_known = type(module).__module__.startswith("transformers.") and module.config.model_type in BATCHED
         self.batches = self.reads_in_chunks and is_known
 
     def read(self, ids: list[int], cache: Any, rows: int) -> tuple[Any, Any]:
-        """The logits after each of the last `rows` tokens, and the cache. That is None if the model keeps none."""
+        """The logits after each of the last `rows` tokens, and the new cache, which is None if the model keeps none."""
         options = {self._cache_name: cache}
         if self._can_skip_logits:
             options["logits_to_keep"] = rows
@@ -86,7 +86,7 @@ class _PaddedLayer(DynamicLayer):  # type: ignore[misc]
 
 
 def _padded(rows: list[Any]) -> Any:
-    """Each has the shape (1, heads, tokens, size)."""
+    """Stack rows of the shape (1, heads, tokens, size) into one batch, padded on the left."""
     _, heads, _, size = rows[0].shape
     batch = rows[0].new_zeros(len(rows), heads, max(row.shape[2] for row in rows), size)
     for at, row in enumerate(rows):
@@ -100,6 +100,6 @@ def _has_only_keys_and_values(cache: Any) -> bool:
 
 
 def _rope_depends_on_length(module: Any) -> bool:
-    """These kinds choose their frequencies by the last position in a pass."""
+    """Dynamic RoPE and LongRoPE choose their frequencies by a pass's last position, so chunks would change logits."""
     kinds = str([getattr(part, "rope_type", "") for part in module.modules()])  # each is a name, or a dict of names
     return "dynamic" in kinds or "longrope" in kinds

@@ -59,7 +59,7 @@ class Sampler:
         return logits
 
     def _draw(self, weights: Any, position: int) -> int:
-        """Each token waits for a random time at its own rate, and the first wins.
+        """Draw by an exponential race: each token waits a random time, at the rate of its weight, and the first wins.
 
         Unlike a walk along the cumulative sum, this seldom lets a batch's rounding change a seeded output.
         """

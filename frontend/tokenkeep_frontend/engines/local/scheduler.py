@@ -20,7 +20,7 @@ from ..base import Sink
 from .network import Network
 from .sequence import Sequence
 
-RUNNING_AT_ONCE = 16  # no more than these hold an attention cache
+RUNNING_AT_ONCE = 16  # At most this many sequences hold an attention cache.
 _PREFILL_CHUNK = 256  # bounds the logits held at once, and how long other sequences wait
 _MOST_PADDING = 1024  # more would cost about as much as a pass of its own
 
@@ -37,9 +37,9 @@ class Scheduler:
         self.network = network
         self._thread = thread
         self._queue: dict[Sequence, _Reader] = {}
-        """Those whose sinks have room, in the order that they came. The first ones run."""
+        """The sequences whose sinks have room, in order of arrival. The first `RUNNING_AT_ONCE` of them run."""
         self._cached: list[Sequence] = []
-        """Those that run, and then those that keep their cache while their sink drains."""
+        """The sequences that may hold a cache: first the running ones, then those that wait for their sink to drain."""
         self._rounds: asyncio.Task[None] | None = None
         self._passes: dict[Sequence, asyncio.Future[Outcomes]] = {}
         """The pass that is running now, for each sequence in it."""
@@ -55,7 +55,7 @@ class Scheduler:
             self._queue.pop(sequence, None)
 
     async def remove(self, sequence: Sequence) -> None:
-        """Returns once nothing of it runs."""
+        """Forget a sequence, and wait for any forward pass that it is part of."""
         if sequence in self._cached:
             self._cached.remove(sequence)
         if sequence in self._passes:
@@ -73,7 +73,7 @@ class Scheduler:
                 await self._pass(batch)
 
     def _admit(self) -> list[Sequence]:
-        """The sequences that run now. A slow reader's loses its cache if one of them needs the place."""
+        """The sequences that run now. One that waits for a slow client loses its cache if a running one needs room."""
         running = list(self._queue)[:RUNNING_AT_ONCE]
         cached = running + [sequence for sequence in self._cached if sequence not in running]
         for sequence in cached[RUNNING_AT_ONCE:]:
@@ -112,10 +112,10 @@ class Scheduler:
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def _advance(self, sequences: list[Sequence], cached: list[Sequence]) -> Outcomes:
-        """This and all below it run on the model's thread."""
+        """Run one forward pass. This method and those below it run on the model's thread."""
         rows: Any = [None] * len(sequences)
         if len(sequences) > 1:
-            with suppress(Exception):  # then each tries alone, and only the one at fault fails
+            with suppress(Exception):  # If the batch fails, each sequence tries alone, and only the one at fault fails.
                 rows = self.network.read_together([s.ids[-1] for s in sequences], [s.cache for s in sequences])
         outcomes: Outcomes = {}
         for sequence, logits in zip(sequences, rows, strict=True):
@@ -142,7 +142,7 @@ class Scheduler:
         return sequence.advance(len(ids), logits)
 
     def _borrow_prefix(self, sequence: Sequence, cached: list[Sequence]) -> None:
-        """The rollouts of a group have one prompt, which only the first of them has to read."""
+        """Copy a shared prefix from another sequence's cache, so that a group of rollouts reads its prompt once."""
         lender = max(cached, key=sequence.shared_with)
         length = sequence.shared_with(lender)
         if length > sequence.read and (prefix := self.network.prefix_of(lender.cache, length)) is not None:

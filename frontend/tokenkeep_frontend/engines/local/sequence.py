@@ -27,7 +27,7 @@ class Sequence:
         if self._limit is None:
             self._limit = job.room or 2**31
         self._scores: dict[str, list[Any]] = {}
-        """Of the prompt, for the first step."""
+        """The prompt's scores so far, which go into the first step's `meta`."""
 
     @property
     def unread(self) -> int:
@@ -37,11 +37,11 @@ class Sequence:
         self.cache, self.read = None, 0
 
     def rows_wanted(self, count: int) -> int:
-        """Of the next `count` tokens, how many of the last need logits."""
+        """How many of the next `count` tokens need logits, counted from the last."""
         return min(count, max(1, self.read + count - self._first_row))
 
     def shared_with(self, other: "Sequence") -> int:
-        """How many tokens it could take from the other's cache."""
+        """How many leading tokens this sequence could take from the other's cache."""
         ours, theirs = self._job.routing, other._job.routing
         if (ours.cache_salt, ours.extra_key) != (theirs.cache_salt, theirs.extra_key):
             return 0

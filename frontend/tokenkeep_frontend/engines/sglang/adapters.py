@@ -19,19 +19,19 @@ _ASKING_TIMEOUT = 5
 class AdapterLists:
     def __init__(self) -> None:
         self.seen: set[str] = set()
-        """A name stays an adapter's when it is no longer listed, or it would come to mean the base model."""
+        """Every adapter name ever listed. A name that was forgotten would be taken to mean the base model."""
         self._lock = asyncio.Lock()
         self._asked_at = -math.inf
         self._failure: ApiError | None = None
 
     async def read(self, engines: list[Server]) -> list[str]:
-        """The names as of now. Engines without LoRA are not asked. Raises if none of the others answers."""
+        """The adapters' names as of now. Only engines with LoRA are asked, and this raises if none of them answers."""
         engines = [engine for engine in engines if engine.may_have_adapters]
         if not engines:
             return []
         wanted_at = monotonic()
         async with self._lock:
-            # All who wait share the next reading. One that was under way may have missed an adapter.
+            # Waiting callers share the next reading, since a reading already under way may have missed a new adapter.
             if self._asked_at <= wanted_at:
                 asked_at = monotonic()
                 self._failure = await _ask_all([engine for engine in engines if not engine.is_suspect] or engines)

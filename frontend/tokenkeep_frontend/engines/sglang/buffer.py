@@ -18,7 +18,11 @@ _WHOLE_NUMBERS = 16  # characters of base64 that hold three int32
 
 
 class EventBuffer:
-    """The prompt's lists are skipped unless `wanted`. Raises `msgspec.DecodeError` for one that is not of numbers."""
+    """Gathers an event's bytes, and decodes its long lists as they arrive.
+
+    The prompt's lists are skipped unless they are in `wanted`. A list of more than numbers raises
+    `msgspec.DecodeError`.
+    """
 
     def __init__(self, wanted: dict[str, ListFormat]) -> None:
         self.is_large = False
@@ -42,11 +46,11 @@ class EventBuffer:
                 goes_on = self._read_list(self._open_list) if self._open_list else self._find_list()
 
     def take(self) -> tuple[bytes, Lists]:
-        """The event, in which each list that was taken out is empty, and those lists."""
+        """The event's JSON with the extracted lists left empty, and those lists by name."""
         return bytes(self._rest) + self._unsorted, self._lists
 
     def _find_list(self) -> bool:
-        """Returns whether one has begun."""
+        """Scan for the start of a list to extract. Returns whether one was found."""
         start = self._start.search(self._unsorted)
         end = start.end() if start else max(0, len(self._unsorted) - _LONGEST_START)
         self._rest += self._unsorted[:end]
@@ -55,7 +59,10 @@ class EventBuffer:
         return start is not None
 
     def _read_list(self, name: str) -> bool:
-        """Returns whether it has ended. It holds only numbers and nulls, so a quote or a brace comes after its end."""
+        """Decode the items so far, and return whether the list has ended.
+
+        The list holds only numbers and nulls, so a quote or a brace must lie beyond its end.
+        """
         data = self._unsorted
         beyond = [at for at in (data.find(b'"'), data.find(b"}")) if at >= 0]
         if beyond:
@@ -75,7 +82,7 @@ class EventBuffer:
         return False
 
     def _read_experts(self) -> bool:
-        """Returns whether their string has ended."""
+        """Decode the experts' base64 so far. Returns whether the string has ended."""
         text, quote, rest = self._unsorted.partition(b'"')
         text = text.replace(b"\\", b"")  # JSON may escape a slash
         end = len(text) if quote else len(text) - len(text) % _WHOLE_NUMBERS

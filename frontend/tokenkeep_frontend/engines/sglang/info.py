@@ -9,13 +9,16 @@ from msgspec import Struct
 from ...model.defaults import EngineDefaults
 
 OLDEST = "0.5.13"
-"""Before it, speculative decoding can send tokens after EOS, and 0.5.9's XGrammar refuses our grammars."""
+"""The oldest SGLang that works. Earlier ones can send tokens after EOS under speculative decoding.
+
+The XGrammar of 0.5.9 also refuses our grammars.
+"""
 
 _FIRST_WITH = {"session_id": "0.5.15", "cache_salt": "0.5.18", "weight_versions": "0.5.19"}
 
 
 class ServerInfo(Struct, frozen=True):
-    """All is None for an engine that does not tell."""
+    """A field is None if the engine does not report it."""
 
     version: str | None = None
     incremental_streaming_output: bool | None = None
@@ -23,7 +26,7 @@ class ServerInfo(Struct, frozen=True):
     enable_return_routed_experts: bool | None = None
     enable_lora: bool | None = None
     max_req_len: int | None = None
-    """The lesser of the context and the KV pool. An engine that tells it refuses a longer request."""
+    """The lesser of the context and the KV pool. An engine that reports this refuses a longer request."""
     max_req_input_len: int | None = None
     max_total_num_tokens: int | None = None
     page_size: int | None = None
@@ -46,7 +49,10 @@ class ServerInfo(Struct, frozen=True):
 
     @property
     def reserved_tokens(self) -> int:
-        """Drafts are kept in the context. EAGLE refuses a limit that leaves them no room, and NGRAM dies of it."""
+        """The room in the context that speculative decoding needs for its draft tokens.
+
+        EAGLE refuses a token limit that leaves no such room, and NGRAM crashes on it.
+        """
         if not self.speculative_algorithm:
             return 0
         tree = (self.speculative_eagle_topk or 0) * (self.speculative_num_steps or 0)
@@ -54,7 +60,10 @@ class ServerInfo(Struct, frozen=True):
 
     @property
     def longest_admitted(self) -> int | None:
-        """1.0.1 takes a request that fills its KV pool, but never starts it, nor any that comes after it."""
+        """The longest request that is safe to send.
+
+        SGLang 1.0.1 accepts a request that fills its KV pool, but never starts it, nor any request that comes after it.
+        """
         if not self.max_req_len or not self.max_total_num_tokens:
             return None
         return max(self.max_req_len, self.max_total_num_tokens) - 2 * (self.page_size or 1) - 1
@@ -73,11 +82,11 @@ class ServerInfo(Struct, frozen=True):
 
     @property
     def is_safe_with_large_events(self) -> bool:
-        """An older one may give tokens that it held through an update the new version, or stall when it speculates."""
+        """An older SGLang may label tokens held through an update with the new version, or stall when speculating."""
         return not self._is_older_than("0.5.23")
 
     def knows(self, field: str) -> bool:
-        """An older `/generate` would ignore the field, or not send it."""
+        """Whether this version of SGLang has the field. An older `/generate` would ignore it, or not send it."""
         return not self._is_older_than(_FIRST_WITH[field])
 
     @property

@@ -62,7 +62,8 @@ class Pool:
             try:
                 return await self._send(connection, request)
             except ConnectionResetError:
-                # A stream's status comes before its first token. Other replies' comes after their last.
+                # An unstreamed reply's status comes only after its last token. So a late reset may mean that the engine
+                # has already generated, and such a request is not sent again.
                 if not answers_at_once and monotonic() - sent > _ROUND_TRIP:
                     raise
         return await self._send(await self._connect(), request)
@@ -93,7 +94,7 @@ class Pool:
         return connection
 
     def _take_idle(self) -> Connection | None:
-        """The newest, which is the least likely to have been closed by the engine."""
+        """The newest idle connection, which the engine is the least likely to have closed."""
         while self._idle:
             connection = self._idle.pop()
             if connection.state is State.IDLE:

@@ -10,7 +10,7 @@ from ...errors import TOO_LONG, ApiError, EngineDown, TooLong, engine_fault, eng
 from ..base import Load
 
 ABORTED_STATUS = 499
-"""How the Rust server ends a request at a pause, in place of a last event."""
+"""The status with which SGLang's Rust server ends a request at a pause, in place of a last event."""
 
 _OVERFLOWS = (
     re.compile(
@@ -53,7 +53,7 @@ def refusal_in_body(status: int, body: bytes) -> ApiError:
 
 
 def load_of(engine: str, status: int, body: bytes) -> Load:
-    """From its answer to `/update_weights_from_disk`."""
+    """The `Load` that an engine's answer to `/update_weights_from_disk` stands for."""
     said: dict[str, Any] = {}
     with suppress(msgspec.DecodeError, UnicodeError):
         said = msgspec.json.decode(body, type=dict[str, Any])

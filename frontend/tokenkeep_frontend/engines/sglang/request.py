@@ -18,7 +18,8 @@ _PASSED_FIELDS = (
     *("cache_salt", "extra_key", "priority", "session_id", "routing_key", "routed_dp_rank"),
     *("disagg_prefill_dp_rank", "bootstrap_host", "bootstrap_port", "bootstrap_room"),
 )
-# An engine obeys the overrides only if it was started so. That of the ID is left out: the ID must stay ours.
+# An engine obeys `x-override-*` headers only if it was started to. The header that overrides the request's ID is not
+# passed on, since the ID must stay ours.
 _PASSED_HEADERS = {
     *(b"traceparent", b"tracestate", b"x-override-priority", b"x-override-conversation-id"),
     *(b"x-override-routed-dp-rank", b"x-override-disagg-prefill-dp-rank"),
@@ -37,7 +38,7 @@ class GenerateRequest(Struct):
         return bool(self.fields["stream"])
 
     def body(self, rank: int | None = None) -> RequestParts:
-        """In parts, so that choices share one copy of their prompt."""
+        """The request's body, in parts, so that choices share one copy of their prompt."""
         fields = {**self.fields, "sampling_params": self.sampling}
         if rank is not None:
             fields["routed_dp_rank"] = rank
@@ -47,7 +48,7 @@ class GenerateRequest(Struct):
         return [*parts, b"]," + encode(fields)[1:]]
 
     def lower_limit(self, tokens: int) -> None:
-        """Have at most so many generated."""
+        """Lower `max_new_tokens`, and with it `min_new_tokens`, to at most `tokens`."""
         limit = self.sampling["max_new_tokens"]
         self.sampling["max_new_tokens"] = tokens if limit is None else min(limit, tokens)
         if self.sampling.get("min_new_tokens", 0) > tokens:
@@ -109,7 +110,7 @@ def _fetch_fields(fetch: Fetch, info: ServerInfo) -> dict[str, Any]:
 
 
 def _sampling_params(sampling: Sampling) -> dict[str, Any]:
-    # Left out, `max_new_tokens` would be 128.
+    # `max_new_tokens` is sent even if it is null, since SGLang's default is 128.
     params = sampling.given() | {"max_new_tokens": sampling.max_tokens}
     if sampling.min_tokens:
         params["min_new_tokens"] = params.pop("min_tokens")

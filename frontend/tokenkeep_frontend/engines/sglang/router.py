@@ -1,4 +1,4 @@
-"""The engines behind a router, SGLang's or miles', and which way a request must take to reach one whole."""
+"""The engines behind a router, SGLang's or miles'. A request that the router would damage goes straight to one."""
 
 import asyncio
 import hashlib
@@ -50,7 +50,7 @@ class SglangRouter:
 
     def __init__(self, front: Server) -> None:
         self.engines: list[Server] = []
-        """The healthy ones that speak HTTP."""
+        """The healthy engines that speak HTTP."""
         self.is_disaggregated = False
         self.has_several_models = False
         self._is_dp_aware = False
@@ -58,7 +58,7 @@ class SglangRouter:
         self._known: dict[str, Server] = {}
         self._unhealthy: list[str] = []
         self._lists_others = False
-        """Engines that do not speak HTTP."""
+        """Whether the router also lists engines that do not speak HTTP."""
         self._refreshes = 0
         self._refused_at = -math.inf
 
@@ -68,7 +68,7 @@ class SglangRouter:
         return [engine for engine in self.engines if engine.card]
 
     async def refresh(self) -> None:
-        """Read the list, and ask the engines whose limits are not known. Of the others one is asked again, in turn."""
+        """Read the router's list, and query the engines whose limits are unknown. The others take turns, one a call."""
         listed = await self._list()
         self.is_disaggregated = any(each.get("worker_type", "regular") != "regular" for each in listed)
         self.has_several_models = len({each.get("model_id") for each in listed}) > 1
@@ -88,7 +88,7 @@ class SglangRouter:
         self.engines = engines
 
     async def model_info(self) -> dict[str, Any]:
-        """From an engine if we can: the router asks only one, even if that is dead, and takes URL@RANK for a URL."""
+        """Ask an engine directly if we can. The router asks only one, even a dead one, and takes URL@RANK for a URL."""
         for engine in [engine for engine in self.engines if engine.info][:_ASKED_FOR_MODEL]:
             with suppress(ApiError):
                 if model := await engine.ask("model_info"):
@@ -96,7 +96,7 @@ class SglangRouter:
         return {} if self._is_dp_aware else await self._front.ask("get_model_info")
 
     async def health(self) -> None:
-        """The router's own word is not enough: it is minutes late to see an engine die."""
+        """Ask an engine as well as the router, since the router takes minutes to notice that an engine has died."""
         await self._check_readiness()
         failure = None
         for engine in sorted(self.reachable, key=lambda engine: engine.failed_at):
@@ -109,7 +109,7 @@ class SglangRouter:
             raise engine_unavailable(f"none of the router's engines answers: {failure.message}")
 
     async def load_weights(self, weights: Weights) -> list[Load]:
-        """An engine that the router calls unhealthy may only be busy, so it is left out only if it is gone."""
+        """Load the weights on every engine. An unhealthy one may only be busy, so it is ignored only if unreachable."""
         if self._lists_others or not self._known:
             return [Load(self._front.address.url, "refused", "the router does not list its engines by HTTP addresses")]
         engines = list(self._known.values())
@@ -120,14 +120,15 @@ class SglangRouter:
         return [load for load in loads if load.outcome != "unreachable" or load.engine not in self._unhealthy]
 
     def note_refusal(self) -> None:
-        """It had no engine for a request. It calls itself ready while its circuits are open, so only this shows it."""
+        """Note that the router had no engine for a request. `/readiness` does not show its open circuit breakers."""
         self._refused_at = monotonic()
 
     def choose(self, job: Job, request: GenerateRequest) -> list[Server]:
         """The servers to try, in order. The request is put in the form that they need."""
-        request.fold_salt()  # on both ways, so that they share the cache
+        # This is done even for a request that bypasses the router, so that both ways share a cache.
+        request.fold_salt()
         if self.is_disaggregated:
-            request.sampling.pop("stream_interval", None)  # the start has warned of this
+            request.sampling.pop("stream_interval", None)  # The server warned of this when it started.
             if job.fetch.prompt_scores and job.fetch.prompt_alternatives:
                 problem = "with prefill and decode apart, the prompt's alternatives do not come back"
                 raise bad_request("logprobs", problem)
@@ -138,8 +139,9 @@ class SglangRouter:
             request.fields["stream"] = True  # an engine may have lost the adapter; see below
             return self._ways_to_adapter(job.adapter.name, job)
         if not lost:
-            # Ten refusals in a row open the router's circuit for all. Only the engine can judge a grammar, images,
-            # or a length if we do not know its context; and in a stream its refusal has the status 200.
+            # Ten refusals in a row open the router's circuit breaker for everyone. A refusal in a stream has the status
+            # 200, so we stream any request that only the engine can judge: one with a grammar or images, or whose
+            # length we cannot check because the engine's context is not known.
             if job.sampling.grammar or job.prompt.images or not self.reachable:
                 request.fields["stream"] = True
             return [self._front]
@@ -167,7 +169,8 @@ class SglangRouter:
         # The router does not say which engine it chose, so the abort at a stop string would go to them all.
         if job.has_stops and len(self.reachable) > _MOST_ASKED_TO_ABORT:
             return True
-        return any(pinned_rank(job.routing, engine.info) is not None for engine in self.engines)  # it drops the rank
+        # The router would drop a pinned rank.
+        return any(pinned_rank(job.routing, engine.info) is not None for engine in self.engines)
 
     def _reachable_for(self, job: Job) -> list[Server]:
         return [engine for engine in self._engines_for(job) if engine.card]
@@ -188,7 +191,7 @@ class SglangRouter:
         return [self._front, *engines] if all(name in engine.adapters for engine in engines) else engines
 
     def _engines_for(self, job: Job) -> list[Server]:
-        """The best first."""
+        """The engines in order of preference for this job."""
         key, adapter = job.routing.affinity, job.adapter
 
         def rank(engine: Server) -> tuple[object, ...]:
@@ -202,7 +205,7 @@ class SglangRouter:
 
 
 async def _ask_all(engines: list[Server]) -> None:
-    """One that does not answer in time is left unknown, and its turn comes again."""
+    """Read each engine's model card and info. An engine that is too slow stays unknown until a later refresh."""
     slots = asyncio.Semaphore(_ASKED_AT_ONCE)
 
     async def ask(engine: Server) -> None:
@@ -248,7 +251,7 @@ class MilesRouter(SglangRouter):
         await super().refresh()
         if not self.engines:
             raise engine_unavailable("the router has no engine yet")
-        if not self.reachable:  # it has to stand in for them
+        if not self.reachable:  # No engine can be reached directly, so the router stands in for them.
             await _ask_all([self._front])
             self.engines = [self._front]
 

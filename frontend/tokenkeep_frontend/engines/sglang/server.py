@@ -29,14 +29,14 @@ _SUSPECT_SECONDS = 30
 
 
 def new_client(address: Address, settings: EngineSettings) -> httpx.AsyncClient:
-    """For all that is asked of engines and routers, but for generating and aborting."""
+    """The client for all requests to engines and routers, except those that generate or abort."""
     return httpx.AsyncClient(
         headers={name.encode(): value.encode() for name, value in address.headers.items()},
         # These must reach what `/generate` reaches: by no proxy, and with the same certificates.
         trust_env=False,
         verify=default_tls(),
         timeout=httpx.Timeout(_TIMEOUT, connect=settings.connect_timeout),
-        limits=httpx.Limits(max_keepalive_connections=0),  # they are rare, and a kept connection may be dead
+        limits=httpx.Limits(max_keepalive_connections=0),  # These requests are rare, and a kept connection may be dead.
     )
 
 
@@ -53,21 +53,21 @@ class Server:
         self.in_flight = 0
         self.failed_at = -math.inf
         self.card: dict[str, Any] = {}
-        """From `/v1/models`."""
+        """The first model that `/v1/models` lists. It is empty until the server has answered."""
         self.adapters: set[str] = set()
-        """From there too."""
+        """The names of the LoRA adapters that `/v1/models` lists."""
         self.info: ServerInfo | None = None
-        """None until it has told."""
+        """None until the server has answered `/server_info`."""
         self._client = client
         self._settings = settings
 
     def at(self, url: str) -> "Server":
-        """Another, which is reached in the same way."""
+        """A `Server` for another URL, with the same key, settings and client."""
         return Server(Address(url, self._settings.backend_api_key), self._settings, self._client)
 
     @property
     def wants_admin_key(self) -> bool:
-        """It has one, and we were given none."""
+        """Whether the engine has an admin key, and we were given none."""
         return bool(self.info and self.info.admin_api_key) and not self._settings.backend_admin_key
 
     @property
@@ -76,7 +76,7 @@ class Server:
 
     @property
     def is_suspect(self) -> bool:
-        """It has never answered, or lately took no connection."""
+        """Whether the server has never answered, or has failed lately."""
         return not self.card or monotonic() - self.failed_at < _SUSPECT_SECONDS
 
     @property
@@ -86,7 +86,7 @@ class Server:
         return bool(self.info.enable_lora or self.adapters)
 
     async def ask(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-        """The answer of a route that an engine may not have; empty if it has not."""
+        """The JSON answer of an optional route. It is empty if the engine lacks the route."""
         response = await self._request(path, body)
         if response.status_code in (401, 403) or response.status_code >= 500:
             raise refusal_in_body(response.status_code, response.content)
@@ -104,7 +104,7 @@ class Server:
         self.adapters = {card["id"] for card in cards or () if card.get("parent")}
 
     async def read_info(self) -> None:
-        """This goes through the scheduler, and may hang while the engine is well. What was known then stands."""
+        """Read `/server_info`. It goes through SGLang's scheduler and may hang, so a failure keeps the old info."""
         with suppress(ApiError, TimeoutError, msgspec.ValidationError):
             async with asyncio.timeout(_SERVER_INFO_TIMEOUT):
                 told = await self.ask("server_info")
@@ -112,7 +112,7 @@ class Server:
                 self.info = msgspec.convert(told, ServerInfo)
 
     async def abort(self, rid: str) -> bool:
-        """Returns whether the engine took it. It also takes an ID that it does not know."""
+        """Returns whether the engine accepted the abort. It also accepts an ID that it does not know."""
         try:
             async with asyncio.timeout(_ABORT_TIMEOUT), self._abort_slots:
                 connection = await self._aborts.post([encode({"rid": rid})], {}, answers_at_once=True)
