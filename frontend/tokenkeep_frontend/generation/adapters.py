@@ -8,7 +8,7 @@ from .ask import Ask, LoraPath, RawPrompts
 
 
 def adapters_of(model: Model, ask: Ask) -> list[Adapter | None]:
-    """One for each prompt, or none. As in SGLang, `model` wins over `lora_path`."""
+    """An adapter or None for each prompt, or an empty list. As in SGLang, `model` wins over `lora_path`."""
     prompts = len(ask.source.prompts) if isinstance(ask.source, RawPrompts) else 1
     if ask.model and (name := _after_colon(model, ask.model)):
         return [Adapter(name, "model")] * prompts
@@ -29,8 +29,8 @@ def name_in_reply(model: Model, adapters: list[Adapter | None]) -> str:
 async def full_name(service: Service, model: Model, name: str | None, lora_path: LoraPath) -> str | None:
     """A request's `model`, with an adapter's bare name spelled as `base:adapter`.
 
-    `/v1/models` lists bare names. SGLang takes one for the base model, which is not what its client chose. Nor is a
-    misspelled one, so beside adapters the base model answers only to its own names.
+    `/v1/models` lists adapters by their bare names, but SGLang would answer such a name with the base model. It would
+    do the same for a misspelled name. So on an engine that has adapters, an unknown name is a 404.
     """
     if not name or name in (model.name, model.source) or name.startswith(f"{model.name}:"):
         return name
@@ -48,7 +48,7 @@ async def full_name(service: Service, model: Model, name: str | None, lora_path:
 
 
 def _after_colon(model: Model, name: str) -> str:
-    """The model's own name may have colons, as in `s3://bucket/model:adapter`."""
+    """The adapter's name in `base:adapter`. The base may have colons of its own, as in `s3://bucket/model:adapter`."""
     if name in (model.name, model.source):
         return ""
     for base in model.name, model.source:

@@ -1,4 +1,4 @@
-"""What a client asks for, in no dialect. What to show of the result is the dialect's own affair."""
+"""What a client asks for, independent of its dialect. Each dialect decides what to show of the result."""
 
 from typing import Any
 
@@ -27,30 +27,30 @@ class Ask(Struct, frozen=True, kw_only=True):
     model: str | None = None
     lora_path: LoraPath = None
     sampling: Sampling = Sampling()
-    """As the client gave it. The plan adds the model's defaults, and the grammar that `tool_choice` needs."""
+    """The client's own values. The plan adds the model's defaults, and the grammar that `tool_choice` needs."""
     tool_choice: ToolChoice = ToolChoice()
     reading: Options = Options()
     """Stops, and what to leave in the text. The plan adds the model's parsers and the tools."""
     fetch: Fetch = Fetch()
     routing: list[Routing] = []
-    """One for each prompt, or none."""
+    """A `Routing` for each prompt, or an empty list."""
     reasoning_budget: int | None = None
-    """Reasoning cannot be cut at a count without putting tokens in the model's mouth, so more is only warned of."""
+    """Exceeding the budget only brings a warning: to cut reasoning short, we would have to insert unsampled tokens."""
     lowers_max_tokens: bool = False
-    """To what fits the context, where more would be an error."""
+    """Whether a `max_tokens` that does not fit the context is lowered. Otherwise it is an error."""
     context_limit: int | None = None
-    """An episode's, for a prompt and its output together. `max_tokens` is lowered to fit it."""
+    """An episode's limit on the tokens of a prompt and its output together. `max_tokens` is lowered to fit it."""
     constrains_free_calls: bool = True
     """Whether `strict` tools, `allowed_tools` and a limit of one call bring a grammar. A forced call always does."""
     stream: bool = False
     allow_partial: bool = False
     resume_ids: list[int] = []
-    """The start of the output, which the client has."""
+    """The start of the output, which the client has from an earlier reply. Generation goes on after it."""
     names: dict[str, str] = {}
     """For errors: what the client calls a field, where that is not our name for it."""
 
     @property
     def conversation(self) -> Conversation:
-        """For an ask that is known to have one."""
+        """The source, for callers that know it to be a conversation."""
         assert isinstance(self.source, Conversation)
         return self.source

@@ -24,7 +24,7 @@ class Choice:
     def __init__(self, plan: Plan, index: int) -> None:
         self.index = index
         self.resumes = 0
-        """How many breaks it was sent again after."""
+        """How many times the choice was sent again after a break in generation."""
         self.plan = plan
         self._job = plan.job(index)
         self.start_again()
@@ -35,7 +35,7 @@ class Choice:
         self.turn: Turn | None = None
         """Set by the step that finishes the choice."""
         self.plain: PlainRun | None = None
-        """May take the next tokens in place of the keeper. It and the sums see them when the run ends."""
+        """A short cut that may take the next tokens for the keeper. The keeper and the tally get them when it ends."""
         self._keeper = self.plan.keeper(self.index)
         self._has_failed = False
         self._received = array("I")
@@ -46,12 +46,12 @@ class Choice:
 
     @property
     def kept_tokens(self) -> int:
-        """How many the deltas have had so far."""
+        """How many tokens the deltas have carried so far."""
         return len(self._tally.ids) + (self.plain.released if self.plain else 0)
 
     @property
     def received_tokens(self) -> int:
-        """From the engine, those that still wait included."""
+        """How many tokens the engine has sent, including those that no delta has carried yet."""
         return len(self._received) + (len(self.plain.ids) if self.plain else 0)
 
     @property
@@ -70,7 +70,7 @@ class Choice:
         return any(limit is not None and count >= limit for limit in limits)
 
     def obstacle(self) -> str | None:
-        """Why no job can go on from the tokens so far, if that is so."""
+        """Why the choice cannot be resumed from its tokens so far, or None if it can."""
         if self._has_failed:
             return "a token may be missing"
         if not self.received_tokens:
@@ -89,7 +89,10 @@ class Choice:
         return None
 
     def through_its_end(self, aborted: Step) -> Step:
-        """SGLang checks the tokens that it samples during an abort neither for EOS nor against the limit."""
+        """Cut an aborted step at its first stop token, or at `max_tokens`.
+
+        SGLang checks for neither in the tokens that it samples during an abort.
+        """
         count, limit = len(aborted.ids), self._job.sampling.max_tokens
         if limit is not None:
             count = min(count, limit - len(self.plan.ask.resume_ids) - self.received_tokens)
@@ -134,14 +137,14 @@ class Choice:
             max_tokens=None if max_tokens is None else max_tokens - count,
             min_tokens=max(0, job.sampling.min_tokens - count),
         )
-        fetch = replace(job.fetch, prompt_scores=False)  # they came with the first token
+        fetch = replace(job.fetch, prompt_scores=False)  # The prompt's scores came with the first token.
         if experts := self.report.routed_experts:
             fetch = replace(fetch, experts_start=experts.before(job.prompt.length + count - 1).end)
         prompt, room = ExtendedPrompt(job.prompt, so_far), job.room and job.room - count
         return replace(job, prompt=prompt, sampling=sampling, fetch=fetch, room=room)
 
     def job_for_experts(self) -> Job | None:
-        """If the output has ended and a break took experts with it, the job that reads its tokens again."""
+        """A job that reads a finished output again for the routed experts that a break lost, if any were lost."""
         job, experts = self._job, self.report.routed_experts
         if job.fetch.experts_start is None or not (self.held or self.is_at_limit):
             return None
@@ -159,12 +162,13 @@ class Choice:
 
     def _note(self, meta: dict[str, Any]) -> None:
         known = {key: meta[key] for key in meta.keys() & Report.__struct_fields__}
-        if self.plan.ask.resume_ids and "cached_tokens" in known:  # the engine took them for part of the prompt
+        # The engine counts the resumed tokens as part of the prompt.
+        if self.plan.ask.resume_ids and "cached_tokens" in known:
             known["cached_tokens"] = min(known["cached_tokens"], self._job.prompt.length)
         self.report = replace(self.report, **known)
 
     def _pause(self, step: Step) -> Delta:
-        """An abort, such that the reply to `resume_token_ids` adds up with this one."""
+        """End the choice at an abort, so that this reply and a later one to `resume_token_ids` add up to one output."""
         first = self._keep(replace(step, finish=None))
         if first.finish:
             return first
@@ -191,7 +195,8 @@ class Choice:
         self._check_abort(last.finish)
         self.held, self.plain = last, None
         self.awaits_experts = self._job.fetch.experts_start is not None and not self._keep_experts(last.finish)
-        if self.awaits_experts and step.finish == "abort":  # in the engine's queue, in a break, or with no answer
+        # The job was aborted in the engine's queue or during a break, or the engine never answered the abort.
+        if self.awaits_experts and step.finish == "abort":
             raise ApiError(503, ABORTED, "the request was aborted, and its tokens' routed experts are lost")
         if self.awaits_experts and step.finish:
             raise ApiError(502, FAULT, "the engine omitted routed experts: has it --enable-return-routed-experts?")
@@ -202,7 +207,7 @@ class Choice:
         return last
 
     def _keep_experts(self, finish: Finish) -> bool:
-        """Cut them to the kept tokens. Returns whether they are all there."""
+        """Cut the routed experts to the tokens that are kept. Returns whether every such token's row is there."""
         start, experts = self._job.fetch.experts_start or 0, self.report.routed_experts
         end = self._job.prompt.length + finish.tokens - 1
         if experts is None and (end <= start or not self._tally.ids) and self.plan.experts_shape:
@@ -222,7 +227,7 @@ class Choice:
         if ask.fetch.prompt_scores and len(self.report.prompt_logprobs) < scored:
             raise ApiError(503, ABORTED, "the request was aborted before its prompt was scored")
         finish.warnings[:0] = self.plan.warnings
-        if self.report.forgotten_penalties and not ask.resume_ids:  # else the plan has warned
+        if self.report.forgotten_penalties and not ask.resume_ids:  # With `resume_ids`, the plan has this warning.
             finish.warnings.append(forgotten(self.report.forgotten_penalties))
         if self.report.recomputed_experts:
             message = "a break lost the experts of the tokens before it, so they are those of a later forward pass"

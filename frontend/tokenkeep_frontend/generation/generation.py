@@ -19,17 +19,17 @@ class Generation:
     def __init__(
         self, plan: Plan, new_retries: Callable[[], Retries] | None = None, *, has_trainer: bool = False
     ) -> None:
-        """With `new_retries`, a choice is resumed after a break. A trainer can pause it, and abort it."""
+        """With `new_retries`, a choice is resumed after a break. With `has_trainer`, it can be paused and aborted."""
         self.plan = plan
         self.choices = [Choice(plan, index) for index in plan.choices]
         self.aborts = {routing.rid: asyncio.Event() for routing in plan.ask.routing if routing.rid}
-        """By the client's own IDs. Setting one ends its choices with the tokens so far."""
+        """An event for each `rid` that the client gave. Setting one ends its choices with their tokens so far."""
         self._new_retries = new_retries
         self._trainers_abort = asyncio.Event() if has_trainer else None
 
     @property
     def turns(self) -> list[Turn]:
-        """Of the choices that have finished."""
+        """The turns of the choices that have finished."""
         return [choice.turn for choice in self.choices if choice.turn]
 
     @property
@@ -37,7 +37,7 @@ class Generation:
         return sum(choice.resumes for choice in self.choices)
 
     def abort(self) -> None:
-        """For the trainer. Every choice ends with its tokens so far."""
+        """End every choice with its tokens so far. This serves a trainer's `abort_all`."""
         for event in filter(None, (self._trainers_abort, *self.aborts.values())):
             event.set()
 
@@ -45,7 +45,7 @@ class Generation:
         return self.choices[choice].report
 
     def usage(self) -> Usage:
-        """So far. A prompt counts once, however many choices continue it."""
+        """The usage so far. A prompt counts once, however many choices continue it."""
         reports = [choice.report for choice in self.choices[:: self.plan.ask.n]]
         prompts = zip(self.plan.prompts, reports, strict=True)
         return Usage(

@@ -30,19 +30,19 @@ class Plan:
     model: str
     sampling: Sampling = field(default_factory=Sampling)
     adapters: list[Adapter | None] = field(default_factory=list)
-    """One for each prompt, or none."""
+    """An adapter or None for each prompt, or an empty list."""
     capacity: int | None = None
-    """For a prompt and its output together."""
+    """The most tokens that a prompt and its output may have together."""
     longest_prompt: int | None = None
     is_cut_to_context: bool = False
     """The output has less room than `max_tokens` asked for."""
     experts_shape: tuple[int, int] | None = None
     warnings: tuple[Notice, ...] = ()
-    """About the request. Each choice's finish has them."""
+    """Warnings about the request. They are added to each choice's finish."""
     id: str = field(default_factory=new_id)
     created: int = field(default_factory=lambda: int(time.time()))
     assumed_prompt: list[int] = field(default_factory=list)
-    """Says where the output starts if the prompt is not known, as in a capture. It is never reported."""
+    """Stands in for a capture's unknown prompt, to tell the parser where the output starts. No reply shows it."""
 
     @cached_property
     def format(self) -> Format:
@@ -75,14 +75,14 @@ class Plan:
         return Completion.of([delta] if delta.finish else [delta, keeper.pause()])
 
     def unparsed_call(self, ids: Sequence[int], finish: Finish) -> str | None:
-        """For an output that was read without tools, the name in the first call that it has."""
+        """The name of the first tool call in an output that was read without tools, or None if it has no call."""
         if not self.options.tool_call_parser:
             return None
         ended = finish.stop is not None and finish.stop.kind != "string"
         step = Step([*self.ask.resume_ids, *ids], finish="stop" if ended else "length")
         try:
             calls = Completion.of([self._keeper_of_calls.sibling().feed(step)]).calls
-        except ValueError:  # the prompt ends where no call can be read from
+        except ValueError:  # The prompt ends at a point from which no call can be parsed.
             return None
         return calls[0].name if calls else None
 
@@ -107,21 +107,21 @@ class Plan:
         )
 
     def call_id(self, choice: int, index: int, name: str) -> str:
-        """Empty for the rest of a call that the client has the start of, and so the ID."""
+        """A call's ID. It is empty for a resumed call, since the client got the ID with the call's start."""
         if self.resumed and index < len(self.resumed.calls):
             return ""
         return self.format.call_id(name, self._earlier_calls + index, seed=f"{self.id} {choice} {index}")
 
     @cached_property
     def _earlier_calls(self) -> int:
-        """Some families number calls over the whole conversation."""
+        """The number of calls in the history. Some model families number their calls over the whole conversation."""
         source = self.ask.source
         messages = source.messages if isinstance(source, Conversation) else ()
         return sum([len(message.calls) for message in messages if isinstance(message, Assistant)])
 
     @cached_property
     def _keepers(self) -> list[Keeper]:
-        """A prompt is read once: it may have a million tokens and a hundred choices."""
+        """A keeper for each prompt, which its choices copy: there may be a million tokens and a hundred choices."""
         return [Keeper(self.vocabulary, self.options, prompt.packed or self.assumed_prompt) for prompt in self.prompts]
 
     @cached_property
@@ -131,7 +131,7 @@ class Plan:
         return Keeper(self.vocabulary, options, self.prompts[0].packed or self.assumed_prompt)
 
     def _fetch(self, choice: int) -> Fetch:
-        """A client that resumes has the experts of all its tokens but the last."""
+        """What to fetch for a choice. A client that resumes already has the experts of all its tokens but the last."""
         fetch, resumed = self.ask.fetch, len(self.ask.resume_ids)
         if fetch.experts_start is None or not resumed:
             return fetch
@@ -142,15 +142,15 @@ class Plan:
         return list(map(self._seed, self.choices))
 
     def _seed(self, choice: int) -> int | None:
-        """Each choice has its own, or an engine in deterministic mode would give them all the same tokens."""
+        """Each choice has its own seed, or an engine in deterministic mode would give them all the same tokens."""
         if self.sampling.seed is None:
             return secrets.randbits(31) if self.ask.n > 1 else None
         seed = self.sampling.seed + choice % self.ask.n
-        return seed - 2**64 if seed >= 2**63 else seed  # the engine's are signed 64-bit numbers
+        return seed - 2**64 if seed >= 2**63 else seed  # The engine's seeds are signed 64-bit numbers.
 
 
 def penalties_in(sampling: Sampling) -> list[str]:
-    """An engine's penalties count only the tokens that it sampled in the same job, so they forget at a seam."""
+    """The penalties in use. An engine counts only the tokens of the present job for them, so a resume resets them."""
     return [name for name, neutral in PENALTIES.items() if getattr(sampling, name) not in (None, neutral)]
 
 

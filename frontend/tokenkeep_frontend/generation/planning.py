@@ -125,7 +125,8 @@ def _chat_options(model: Model, ask: Ask, conversation: Conversation) -> Options
     tools = [] if ask.tool_choice.mode == "none" else conversation.callable_tools
     calls = model.parsers.calls
     if tools and not calls.name:
-        # Calls that the template shows come back as text, with a warning. But none can be forced.
+        # If the template shows calls in a format that we cannot parse, they come back as text with a warning. Such a
+        # call cannot be forced.
         if not calls.unknown or ask.tool_choice.mode != "auto":
             raise bad_request("tools", "this model's tool-call format is not known: start with --tool-call-parser NAME")
         tools = []
@@ -189,7 +190,7 @@ def _check_prompt(model: Model, sampling: Sampling, prompt: Sequence[int], param
     if model.lacks_tokens and max(prompt) >= model.vocab_size:
         model.prompts.check_ids(param, prompt)
     wanted = max(sampling.min_tokens, 1 if sampling.max_tokens is None else sampling.max_tokens)
-    # Behind a router, the engine's own refusals would open the circuit for everyone.
+    # We refuse these ourselves, since refusals by the engine would open a router's circuit breaker for everyone.
     if model.longest_prompt and len(prompt) > model.longest_prompt:
         raise TooLong(len(prompt), model.longest_prompt)
     if model.capacity and len(prompt) + wanted > model.capacity:

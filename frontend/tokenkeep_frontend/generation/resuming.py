@@ -16,7 +16,11 @@ from .sink import ChoiceSink, Listener, Watch
 
 
 class ResumingSink(ChoiceSink):
-    """A plain token takes the same way as without this, since it is the same on either side of a seam."""
+    """A sink that sends a new job for the rest of a choice when its job breaks off.
+
+    The seam is the point in the output where the new job starts. `push_token` needs no override, since a plain token is
+    the same on either side of the seam.
+    """
 
     def __init__(
         self,
@@ -30,12 +34,12 @@ class ResumingSink(ChoiceSink):
         super().__init__(choice, listener, self._hold if watch else None, abort)
         self._late_watch = watch
         self._held: list[Step] = []
-        """A watch cannot be told to forget, so it sees no step while the choice may yet start again."""
+        """Steps withheld from the watch. It cannot forget a step, so it sees none while the choice may start again."""
         self._new_retries = new_retries
         self._seam = 0
         """How many tokens earlier jobs generated."""
         self._is_interrupted = False
-        """A pause is ending the present job."""
+        """Whether a pause is aborting the present job."""
         self._has_started_again = False
 
     async def fill(self, engine: Engine) -> None:
@@ -84,7 +88,7 @@ class ResumingSink(ChoiceSink):
         if not self._may_resume():
             return self._pass_on(step)
         if step.finish == "abort" and self._choice.awaits_experts and not (_has_experts(step) or self._is_asked()):
-            raise engine_aborted()  # it was back in the engine's queue, which keeps none
+            raise engine_aborted()  # The job was back in the engine's queue, where its routed experts are not kept.
         if step.finish == "abort" and not self._ends_at_abort():
             self._take_aborted(step)
             return False
@@ -106,7 +110,7 @@ class ResumingSink(ChoiceSink):
                 self._late_watch(self._choice.index, step)
 
     async def _try(self, engine: Engine) -> ApiError | None:
-        """Returns the failure, if trying again may help."""
+        """Run one job. Returns its error if another try may help, and None if the choice has finished."""
         self._is_interrupted = False
         try:
             if job := self._choice.job_for_experts():
@@ -129,11 +133,11 @@ class ResumingSink(ChoiceSink):
             self.push(Step([], finish="abort"))
 
     def _take_aborted(self, step: Step) -> None:
-        """Raises, unless its tokens finish the choice."""
+        """Keep an aborted step's tokens. Unless they finish the choice, raise so that it is resumed."""
         step = self._choice.through_its_end(step)
         if step.finish == "abort":
             step.finish = None
-        # Under a grammar, tokens that a stream delivered now would be all that kept the choice from starting again.
+        # A choice under a grammar can only start again, and delivering these first tokens would rule that out.
         in_the_way = self._plan.sampling.grammar and self._listener and not self._has_delivered()
         has_versions = step.weight_versions and self._choice.received_tokens > self._seam
         if step.finish or ((len(step.ids) or _has_experts(step) or has_versions) and not in_the_way):
@@ -153,7 +157,7 @@ class ResumingSink(ChoiceSink):
         self._held.clear()
 
     def _join(self, step: Step) -> None:
-        """A later job counts its tokens from the seam, and has those before it in its prompt."""
+        """Rewrite a later job's step as the first job's. A later job counts from the seam, and has a longer prompt."""
         step.weight_versions = [(self._seam + start, version) for start, version in step.weight_versions]
         report = self._choice.report
         meta = _of_the_output(step.meta or {})
@@ -176,12 +180,15 @@ class ResumingSink(ChoiceSink):
         return self._is_interrupted or self._new_retries is not None
 
     def _will_start_again(self) -> bool:
-        """After a pause, a stream under a grammar has to. So it must deliver nothing that it samples meanwhile."""
+        """Whether a pause has hit a stream under a grammar, which cannot resume in mid-output.
+
+        Such a stream starts again from the prompt, so it must deliver nothing that is sampled meanwhile.
+        """
         is_bound = self._plan.sampling.grammar is not None and self._listener is not None
         return self._is_interrupted and is_bound
 
     def _ends_at_abort(self) -> bool:
-        """`allow_partial` is for an engine's aborts, and not for those of a pause."""
+        """Whether an abort ends the choice. `allow_partial` covers the engine's own aborts, but not a pause's."""
         if self._is_interrupted:
             return self._is_asked() or self._choice.held is not None
         return super()._ends_at_abort()
@@ -195,5 +202,5 @@ def _has_experts(step: Step) -> bool:
 
 
 def _of_the_output(meta: dict[str, Any]) -> dict[str, Any]:
-    """Only the first job's prompt is the choice's, so what later ones say of theirs is left out."""
+    """A later job's `meta` without the keys about its prompt, since only the first job has the choice's own prompt."""
     return {key: value for key, value in meta.items() if not key.startswith(("prompt_", "cached_tokens", "input_"))}

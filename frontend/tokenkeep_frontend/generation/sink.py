@@ -13,7 +13,7 @@ from ..errors import ApiError
 from .choice import Choice
 
 Watch = Callable[[int, Step], None]
-"""Sees each choice's steps: as they come from the engine, or as they would have without a break."""
+"""Is called with a choice's index and each of its steps, as a recorder is. A resumed choice looks like one job."""
 
 
 class Listener(Protocol):
@@ -23,7 +23,7 @@ class Listener(Protocol):
         """Returns whether the next delta may follow at once. If not, `drain` is awaited first."""
 
     def deliver_plain(self, choice: int, run: PlainRun, token: int, logprob: float | None) -> bool:
-        """The same for the token that the run has just taken. It is never a choice's first, nor its last."""
+        """Like `deliver`, for the token that `run` has just taken, which is never a choice's first or last."""
 
     async def drain(self) -> None: ...
 
@@ -51,7 +51,7 @@ class ChoiceSink:
             await self._generate(engine, job)
         except ApiError:
             if not self._choice.held or self._choice.awaits_experts:
-                raise  # otherwise the output is whole, and lacks only its versions
+                raise  # Otherwise the output is whole and lacks only its weight versions, so the error is ignored.
         if not self.finished:
             self._do_without_last_step()
 

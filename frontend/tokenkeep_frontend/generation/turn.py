@@ -1,4 +1,4 @@
-"""What a choice came to."""
+"""The result of one choice."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,18 +18,18 @@ class Report(Struct, frozen=True, kw_only=True):
     prompt_tokens: int | None = None
     cached_tokens: int = 0
     prompt_logprobs: Sequence[float] = ()
-    """For the tokens after `scores_start`, like the next two."""
+    """The logprobs of the prompt's tokens after `scores_start`. The next two fields cover the same tokens."""
     prompt_alternatives: Sequence[Alternatives] = ()
     prompt_token_scores: Sequence[Alternatives] = ()
     routed_experts: Experts | None = None
     recomputed_experts: bool = False
-    """A break took some rows with it, and those are of the engine that went on."""
+    """Whether a break lost some rows of experts, so that they come from a later forward pass."""
     meta_info: dict[str, Any] = {}
     versions_pending: bool = False
     """The weight versions so far may be stale. The engine's last step will have the true ones."""
     aborted_by_client: bool = False
     forgotten_penalties: Sequence[str] = ()
-    """Those that started afresh when the choice was resumed."""
+    """The penalties whose counts were reset when the choice was resumed."""
 
 
 class Usage(Struct, frozen=True, kw_only=True):
@@ -47,10 +47,10 @@ class Turn(Struct, frozen=True, kw_only=True):
     choice: int
     prompt: Prompt
     output: Completion
-    """After the client's `resume_ids`, if it gave any."""
+    """The output, without the client's `resume_ids`."""
     events: list[Text | CallPart]
     """The output's stretches of text and its calls, in the order that the model wrote them."""
     call_ids: list[str]
     reasoning_tokens: int
-    """As the finish has them, less those that the reply which is resumed has counted."""
+    """The finish's count of reasoning tokens, less those already counted in the reply that this one resumes."""
     report: Report
