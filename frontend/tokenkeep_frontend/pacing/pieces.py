@@ -11,7 +11,7 @@ from msgspec.json import encode
 from .slices import tokens_per_slice
 
 Encoded = bytes | Iterator[bytes]
-"""Bytes or, if they are many, pieces that are each encoded when they are taken."""
+"""Encoded JSON: bytes or, if it is long, an iterator that encodes each piece when it is taken."""
 LongValue = Iterator[bytes]
 """Stands in a document for a value that is encoded as it is written."""
 
@@ -21,7 +21,7 @@ _PLACE = b"\0"  # JSON always escapes this byte, so it can only be ours
 
 
 def array_of(parts: Iterable[Encoded]) -> LongValue:
-    """Each part is one or more items, with commas between."""
+    """A JSON array made of parts. Each part is one or more encoded items, with commas between them."""
     yield b"["
     for number, part in enumerate(parts):
         if number:
@@ -31,7 +31,10 @@ def array_of(parts: Iterable[Encoded]) -> LongValue:
 
 
 def as_base64(parts: Iterable[bytes], prefix: str = "") -> LongValue:
-    """Of these parts together. Each but the last has a multiple of three bytes, which needs no padding."""
+    """A JSON string of `prefix` and the parts in base64.
+
+    Each part but the last must be a multiple of three bytes long, so that it needs no padding.
+    """
     yield encode(prefix)[:-1]
     for part in parts:
         for start in range(0, len(part), _BASE64_SLICE):
@@ -40,14 +43,17 @@ def as_base64(parts: Iterable[bytes], prefix: str = "") -> LongValue:
 
 
 def long_array(items: Iterable[Any], alternatives: int = 0) -> LongValue:
-    """`items` is read only when the array is written. Each is about one token, with so many alternatives."""
+    """A JSON array whose `items` are read only when it is written.
+
+    Each item describes one token with this many `alternatives`, which sets how many items are encoded at once.
+    """
     remaining, size = iter(items), tokens_per_slice(alternatives)
     slices = iter(lambda: list(islice(remaining, size)), [])
     return array_of(encode(each)[1:-1] for each in slices)
 
 
 def encode_document(document: Any, before: bytes = b"", after: bytes = b"") -> Encoded:
-    """All but its long arrays is encoded now, so the document may change afterwards."""
+    """Encode a document now, so that it may change afterwards. Only its `LongValue`s wait until they are written."""
     arrays: list[LongValue] = []
 
     def postpone(array: LongValue) -> Raw:
@@ -70,7 +76,7 @@ def named_event(kind: str, /, **fields: Any) -> Encoded:
 
 
 def joined(parts: Iterable[Encoded]) -> Encoded:
-    """One after the other: as bytes if that turns out to be short, which it nearly always does."""
+    """The parts, one after the other. A short result, which is nearly every one, is returned as bytes."""
     pieces = chain.from_iterable(map(pieces_of, parts))
     head, size = [], 0
     for piece in pieces:
