@@ -47,7 +47,7 @@ def read_capture(saved: Saved, model: Model, given: dict[str, Any], *, stream: b
 
 
 def _showing_all(saved: Saved) -> dict[str, Any]:
-    """The chat fields that ask for all that the capture has."""
+    """The chat request's fields that make a reply show everything in the capture."""
     infos = [event["meta_info"] for event in saved.documents if isinstance(event.get("meta_info"), dict)]
     scored = any(info.get("output_token_logprobs") for info in infos)
     ranked = next((len(rows[0] or ()) for info in infos if (rows := info.get("output_top_logprobs"))), 0)
@@ -74,7 +74,7 @@ def _chat_fields(model: Model, given: dict[str, Any]) -> dict[str, Any]:
     if given.get("image_data"):  # the engine's prompt is longer than this one, so no position would be right
         return fields
     names = ["return_routed_experts", "routed_experts_start_len"]
-    if given.get("return_logprob") and not given.get("return_flat_raw_top_logprobs"):  # that form is not read
+    if given.get("return_logprob") and not given.get("return_flat_raw_top_logprobs"):  # We cannot read the flat format.
         names += ["logprob_start_len", "token_ids_logprob"]
     return fields | {name: given[name] for name in names if name in given}
 
@@ -92,7 +92,7 @@ def _steps(saved: Saved, job: Job) -> tuple[list[Step], EndLine]:
 
 
 def _tools_called(plan: Plan, steps: list[Step]) -> list[str]:
-    """A capture does not say which tools were offered, so take it that those which the model called were."""
+    """The names of the tools that the model called. A capture does not say which were offered, so these stand in."""
     events = _offering(plan, [SAMPLE_NAME]).keeper(0).feed(merge(steps)).events
     return [event.name for event in events if isinstance(event, CallPart) and event.name] or [SAMPLE_NAME]
 

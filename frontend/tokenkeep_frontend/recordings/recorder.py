@@ -25,7 +25,7 @@ from ..generation.plan import Plan
 log = logging.getLogger("tokenkeep")
 
 CREDENTIALS = ("api_key", "headers", "extra_headers", "authorization")
-"""Some proxies leave these in a request's body."""
+"""Keys that are left out of a recording, since some proxies put credentials in a request's body."""
 
 
 def end_line(error: ApiError | None) -> EndLine:
@@ -35,7 +35,7 @@ def end_line(error: ApiError | None) -> EndLine:
 class Recorder:
     def __init__(self, folder: Path, route: str, request_id: str, created: int) -> None:
         self.body: dict[str, Any] | None = None
-        """A body that is not a JSON object is left out, since no key in it could be found and removed."""
+        """The request's body. One that is not a JSON object is left out, since we could not remove its credentials."""
         self._path = folder / f"{created}-{request_id}.jsonl"
         self._request = RequestLine(recording.VERSION, route, request_id, created, "", None)
         self._file: BinaryIO | None = None
@@ -100,7 +100,8 @@ class Recorder:
 def _marker_tokens(
     vocabulary: Vocabulary, reasoning_parser: str | None, tool_call_parser: str | None
 ) -> frozenset[int]:
-    """A replay with other parsers must know which of their markers are tokens, even those that never came."""
+    """The marker tokens of all known formats. A replay with other parsers needs them, even those never sampled."""
     markers = markers_of(*REASONING_FORMATS.values(), *TOOL_FORMATS.values())
-    markers += Format.named(reasoning_parser, tool_call_parser).markers  # these may be in no table
+    # A declared or learnt format is in neither table.
+    markers += Format.named(reasoning_parser, tool_call_parser).markers
     return frozenset(token for marker in markers if (token := vocabulary.marker_id(marker)) is not None)

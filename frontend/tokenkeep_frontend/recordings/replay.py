@@ -66,13 +66,13 @@ def load_recording(path: Path) -> Recording:
 
 
 def recorded_plan(recording: Recording, body: dict[str, Any]) -> tuple[Request, Plan]:
-    """The plan that `body`, the recorded request but for its delivery, had."""
+    """Rebuild the plan of a recorded request. `body` is that request, though fields such as `stream` may differ."""
     head = recording.request
     if not recording.prompts:
         raise recorded_failure(recording)
-    # Routing changes nothing here, and a release that ignored a field may have recorded any value.
+    # Routing fields are dropped. They do not affect a replay, and an older release may have recorded invalid values.
     routing = {*RoutingFields.__struct_fields__, "data_parallel_rank", "request_id"}
-    routing.add("lora_path")  # nor does the adapter, whose tokens are recorded
+    routing.add("lora_path")  # The adapter does not matter either, since its tokens are recorded.
     ignored = routing | EXTRA_FIELDS if head.tokenkeep_recording == 1 else routing
     fields = {name: value for name, value in body.items() if name not in ignored and value is not None}
     request = DIALECTS[head.route].parse(Body(fields))
@@ -100,7 +100,7 @@ def play(
     stream = EventStream(reply, len(plan.choices), output) if plan.ask.stream else None
 
     async def generate() -> None:
-        """It returns no turns, since `asyncio.run` would spend long on their `repr`."""
+        """The reply is written here. If the turns were returned, `asyncio.run` would spend long on their `repr`."""
         turns = await generation.run(engine, stream)
         output.write(stream.ending(turns) if stream else reply.whole(turns))
 
