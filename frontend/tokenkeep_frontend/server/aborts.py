@@ -1,7 +1,7 @@
-"""Requests by their clients' own IDs, so that any worker can abort one, and all of this worker's for a trainer.
+"""Aborting requests: one by its client's `rid`, from any worker, or all of this worker's for a trainer.
 
-Among several workers, each such request also listens on a Unix socket that is named after its ID, in a folder that they
-share. The kernel then keeps the IDs apart, and forgets those of a worker that died.
+With several workers, each request that has a `rid` also listens on a Unix socket that is named after it, in a shared
+folder. The kernel then keeps the IDs unique, and closes the sockets of a worker that dies.
 """
 
 import asyncio
@@ -86,12 +86,12 @@ def _listening_at(path: Path, abort: Callable[[], None]) -> Iterator[None]:
 
 
 def _reach(path: Path, message: bytes) -> bool:
-    """Returns whether anyone listens there."""
+    """Send `message`, if there is one, to the socket at `path`. Returns whether anyone listens there."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
         sender.setblocking(False)
         try:
             sender.connect(str(path))
-            with suppress(BlockingIOError):  # it has been told already
+            with suppress(BlockingIOError):  # A full queue means that the listener has been told already.
                 if message:
                     sender.send(message)
         except (FileNotFoundError, ConnectionError):

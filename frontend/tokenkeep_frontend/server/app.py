@@ -44,7 +44,7 @@ _PROBES = ("/health", "/metrics")
 """These answer however busy the server is, and are logged only when they fail."""
 
 _EITHER_KEY = replace(OPENAI, keys_in=ANTHROPIC.keys_in)
-"""Both APIs list their models at the same path."""
+"""Both APIs list their models at the same path, so that route accepts a key in either API's header."""
 
 
 class App:
@@ -112,7 +112,7 @@ class App:
             if self._service:
                 self._service.note(error)
             outcome = error.code
-            if exchange.status is None:  # else the stream has told of it, or uvicorn breaks the body off
+            if exchange.status is None:  # Otherwise the stream has reported the error, or uvicorn breaks the body off.
                 await exchange.fail(error, conventions.error_body(error))
         finally:
             self._in_flight -= 1
@@ -144,7 +144,7 @@ class App:
         yield from Trainer(episodes, self._service, self._settings).routes()
 
     def _weight_routes(self) -> Iterator[Route]:
-        """Without a store there is no trainer's key, so each is a 401."""
+        """The routes that pause and update. A server without a store has no trainer's key, so they all answer 401."""
         handlers = {
             "/pause_generation": WeightRoutes.pause,
             "/continue_generation": WeightRoutes.go_on,
@@ -159,7 +159,7 @@ class App:
         if any(route.is_trainers for route, _ in matches):
             keys.check_trainer(exchange, conventions, self._settings)
         elif exchange.path == "/abort_request" and keys.is_trainer(exchange, conventions, self._settings):
-            return  # for `abort_all`
+            return  # The trainer's key is accepted here too, since `abort_all` needs it.
         elif exchange.path != "/health":
             episode_id = matches[0][1].get("episode", "") if matches else ""
             keys.check_client(exchange, conventions, self._settings, episode_id)
@@ -242,7 +242,7 @@ class App:
         return {name: {"id": name, **common, **card} for name, card in models.items()}
 
     async def _health(self, exchange: Exchange) -> None:
-        """In a pause an engine may be away, and a balancer must still let the trainer's requests through."""
+        """A paused engine is not checked: it may be stopped, and a load balancer must still let the trainer in."""
         follower = self._follower
         paused = follower is not None and follower.control.paused
         try:
@@ -257,6 +257,6 @@ class App:
     async def _render_metrics(self, exchange: Exchange) -> None:
         open_episodes = None
         if self._episodes:
-            with suppress(ApiError):  # the other figures are wanted most just then
+            with suppress(ApiError):  # The other metrics are needed most when the store is failing.
                 open_episodes = await asyncio.to_thread(self._episodes.store.count_open)
         await exchange.respond(200, self._metrics.render(open_episodes), CONTENT_TYPE)

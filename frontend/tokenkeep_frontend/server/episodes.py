@@ -30,11 +30,12 @@ Result = TypeVar("Result")
 POLL_SECONDS = 0.1
 
 _ID = re.compile(rf"[A-Za-z0-9._-]{{1,128}}|{ISSUED}[0-9a-f]{{32}}")
-_SECONDS_FOR_A_PLACE = 0.03  # in a queue of calls, only the first ones need to ask often
+# A waiting call sleeps this long for each call ahead of it, so only the first ones ask often.
+_SECONDS_FOR_A_PLACE = 0.03
 _SWEEP_SECONDS = 60
 _MESSAGE_LENGTH = 1000
 _MOST_WAITING_ERRORS = 10_000
-_ERRORS_AT_ONCE = 100  # their episodes are locked meanwhile
+_ERRORS_AT_ONCE = 100  # A batch is small, since its episodes are locked while it is stored.
 
 
 def episode_id(exchange: Exchange) -> str:
@@ -49,9 +50,9 @@ class _Begun:
     """A call that the store has been told of."""
 
     endings: int
-    """The store's count of them, when its episode was last known to be open."""
+    """The store's count of episodes that ended during a call, when this call's was last known to be open."""
     over: asyncio.Future[None]
-    """Done once its episode has ended."""
+    """This future is done once the call's episode has ended."""
     is_stored: bool = False
 
 
@@ -64,19 +65,19 @@ class Episodes:
         self._ended: set[str] = set()
         """The calls whose end the store is still to be told of."""
         self._failed: list[FailedCall] = []
-        """Those whose errors are still to be stored."""
+        """The failed calls whose errors are still to be stored."""
         self._storing_errors = asyncio.Lock()
         self._tasks = [asyncio.create_task(self._keep_reporting())]
         if ttl:
             self._tasks.append(asyncio.create_task(self._sweep(ttl)))
 
     async def write(self, work: Callable[[], Result]) -> Result:
-        """Writes wait their turn, however many there are, and behind no other work."""
+        """Run a write on the store's own threads, so that it queues only behind other writes."""
         return await in_thread(work, self._writer)
 
     @contextmanager
     def following(self, exchange: Exchange) -> Iterator[None]:
-        """Around a harness's request to generate, so that the store learns of it however it ends."""
+        """Wraps a harness's request to generate, so that the store learns how the request ends, even if it fails."""
         wanted = episode_id(exchange)
         exchange.on_error = partial(self._note_error, exchange.id, wanted, exchange.arrived)
         try:
@@ -88,18 +89,18 @@ class Episodes:
             raise
         finally:
             begun = self._begun.pop(exchange.id, None)
-            if not (begun and begun.is_stored):  # the store may have even one that did not begin
+            if not (begun and begun.is_stored):  # The store may hold a place even for a call that never began.
                 self._ended.add(exchange.id)
 
     async def begin(self, call: Call, *, opens: bool) -> Begun | None:
-        """None if there is no such episode, unless the call `opens` it."""
+        """Tell the store of a call, and wait for its turn. Returns None for an absent episode, unless `opens`."""
         loop = asyncio.get_running_loop()
 
         def begin() -> Begun | None:
             try:
                 return self.store.begin(call, opens=opens)
             finally:
-                if is_abandoned():  # its end may have been stored before this
+                if is_abandoned():  # The request was cancelled, and its end may have been stored before its beginning.
                     loop.call_soon_threadsafe(lambda: self._ended.add(call.id))
 
         while True:
@@ -120,7 +121,10 @@ class Episodes:
             raise ended()
 
     async def end_calls_of_ended(self, endings: int, reader: ThreadPoolExecutor) -> None:
-        """Any worker may end an episode. The store is asked about each call only when its count of `endings` grows."""
+        """Cancel this worker's calls whose episodes have ended, which any worker may have caused.
+
+        `endings` counts the episodes that ended during a call. The store is asked only when that count changes.
+        """
         self._endings = endings
         unsure = {call_id: begun for call_id, begun in self._begun.items() if begun.endings != endings}
         if not unsure:
@@ -139,7 +143,7 @@ class Episodes:
         return added
 
     async def store_errors(self) -> None:
-        """A burst of them takes few transactions. If the store fails, they wait for the next."""
+        """Store the waiting errors in batches. If the store fails, they wait for the next try."""
         async with self._storing_errors:
             with suppress(ApiError):
                 for _ in range(0, len(self._failed), _ERRORS_AT_ONCE):
@@ -156,14 +160,14 @@ class Episodes:
         self.store.close()
 
     async def _note_error(self, call_id: str, episode: str, arrived: float, error: ApiError) -> None:
-        """A trainer may finish the episode as soon as its harness has the error, so the store has it first."""
+        """Store a call's error before the harness gets it, since a trainer may finish the episode right afterwards."""
         limit = error.limit if isinstance(error, LimitReached) else None
         if (error.status == 410 and not limit) or len(self._failed) >= _MOST_WAITING_ERRORS:
             return
         kept = Error(error.status, error.code, error.message[:_MESSAGE_LENGTH], time.time())
         opens = error.status not in (404, 429) and not is_issued(episode)
         self._failed.append(FailedCall(call_id, episode, arrived, kept, opens, limit))
-        if error.status != 429:  # a server that has no room must not hold requests for the store
+        if error.status != 429:  # A server that is full must not keep requests waiting for the store.
             await self.store_errors()
 
     async def _keep_reporting(self) -> None:
@@ -177,7 +181,7 @@ class Episodes:
         try:
             if call_ids:
                 await self.write(partial(self.store.end, call_ids))
-        except ApiError:  # the news waits, and the calls themselves tell of the failure
+        except ApiError:  # These calls are reported next time. Requests show the store's failure by themselves.
             self._ended |= call_ids
 
     async def _sweep(self, ttl: float) -> None:

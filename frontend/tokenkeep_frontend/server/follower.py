@@ -1,7 +1,7 @@
-"""One worker, following what a trainer has told them all.
+"""Makes one worker follow the trainer's commands: pause, continue, abort, or load weights.
 
-It reads the control ten times a second. Its heartbeat says which revision it has followed, and a trainer's request is
-answered once every worker that is alive has followed its change.
+The commands are in the store's `Control`, which the worker reads ten times a second. Its heartbeat says which revision
+it has followed, and a trainer's request is answered once every live worker has followed the change.
 """
 
 import asyncio
@@ -27,12 +27,12 @@ from .http import in_thread
 log = logging.getLogger("tokenkeep")
 
 _HEARTBEAT_SECONDS = LEASE_SECONDS / 5
-_TRUSTED_SECONDS = SILENT_SECONDS - 5  # a job that passes the gate just in time is still to be sent
+_TRUSTED_SECONDS = SILENT_SECONDS - 5  # The margin lets a job that passes the gate at the last moment be sent in time.
 
 
 class Follower:
     def __init__(self, episodes: Episodes, service: Service, abort_all: Callable[[], None], revision: int) -> None:
-        """A local engine loads no update from before `revision`, at which its server started."""
+        """`revision` is the control's when the server started. A local engine loads only the updates after it."""
         self.control = Control()
         self.failure: ApiError | None = None
         """Why the control could not be read the last time."""
@@ -49,7 +49,7 @@ class Follower:
         self._seen_revision: int | None = None
         self._tried_revision = revision
         self._aborted: list[asyncio.Task[None]] = []
-        """The jobs that the last abort of all calls found on the engine."""
+        """The jobs that were on the engine at the last `abort_all`."""
         self._reading, self._telling = asyncio.Lock(), asyncio.Lock()
         self._gate.catch_up = self._catch_up
         self._tasks = {asyncio.create_task(self._keep_telling()), asyncio.create_task(self._keep_reading())}
@@ -62,13 +62,13 @@ class Follower:
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks)
-        with suppress(ApiError):  # it then counts as silent
+        with suppress(ApiError):  # If this fails, the other workers stop waiting for this one once it is silent.
             await self._episodes.write(self._store.leave)
         self._reader.shutdown()
 
     async def _keep_telling(self) -> None:
         while True:
-            with suppress(ApiError):  # the calls themselves tell of the failure
+            with suppress(ApiError):  # Requests show the store's failure by themselves.
                 await self._tell()
             await asyncio.sleep(POLL_SECONDS)
 
@@ -79,7 +79,7 @@ class Follower:
                     await self._read()
                 await self._retire_label()
             except ApiError:
-                pass  # `/health` and the calls themselves tell of it
+                pass  # `/health` and the requests show the store's failure.
             except Exception:  # without this loop, every pause would hang
                 log.exception("This worker cannot follow its trainer")
             await asyncio.sleep(POLL_SECONDS)
@@ -98,7 +98,11 @@ class Follower:
                 self._told, self._told_at = state, now
 
     async def _read(self) -> None:
-        """A pause that this read misses comes after the last heartbeat, and so waits for this worker."""
+        """Read the control and follow it.
+
+        A pause that this read misses began after our last heartbeat, so it waits for this worker. That is why the gate
+        can be trusted for a while after that heartbeat.
+        """
         told_at = self._told_at
         try:
             control, endings = await in_thread(self._store.control, self._reader)
@@ -135,11 +139,11 @@ class Follower:
         await _until_done(jobs)
         if control.revision == self.control.revision:
             self._state = replace(self._state, followed=control.revision)
-            with suppress(ApiError):  # the next heartbeat has it
+            with suppress(ApiError):  # If this fails, the next heartbeat carries the state.
                 await self._tell()
 
     async def _load(self, update: Update) -> None:
-        """Only a worker that has just started, or was silent, is not paused by now."""
+        """Load an update into the local engine. The gate is already shut, unless this worker is new or was silent."""
         self._gate.shut()
         await _until_done(self._gate.running())
         (load,) = await self._engine.load_weights(update.weights)
@@ -148,7 +152,7 @@ class Follower:
             log.error("This worker keeps its old weights: %s", printable(load.problem))
 
     async def _retire_label(self) -> None:
-        """An engine has reported a new version of its own, which is the salt from now on."""
+        """Once an engine reports a new version of its own, that replaces the trainer's label, as a cache salt only."""
         if not self._versions.superseded:
             return
         label, version = self._versions.superseded

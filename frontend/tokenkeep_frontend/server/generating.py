@@ -110,7 +110,10 @@ class GenerationHandler:
             self._planning = None
 
     def _abort(self) -> None:
-        """A call that gets its plan soon has an empty reply. One that waits, as for an engine, gets an error."""
+        """Abort for the trainer. A request that is planned within `_PLANNING_SECONDS` gets an empty reply.
+
+        One that waits longer, as for an absent engine, gets an error.
+        """
         if self._planning and not self._is_aborted:
             self._planning.reschedule(asyncio.get_running_loop().time() + _PLANNING_SECONDS)
         self._is_aborted = True
@@ -119,7 +122,8 @@ class GenerationHandler:
 
     def _ping(self) -> None:
         request = self._exchange.request
-        if not self._stream and request and request.ask.stream:  # it still waits, as for an engine or the store
+        # The request has no plan yet: it may be waiting for the engine or the store.
+        if not self._stream and request and request.ask.stream:
             self._stream = EventStream(unplanned_reply(request, self._exchange.id, self._created), 1, self._output)
         if self._stream:
             self._stream.ping()

@@ -100,7 +100,7 @@ class Harness:
         request = read_request(exchange, dialect, self._service)
         refuse_given_tokens(request.ask)
         key, count = exchange.headers.get(b"idempotency-key"), exchange.headers.get(b"x-stainless-retry-count", b"")
-        # An SDK's retry has the same bytes. A key may come again from a program that has encoded its body anew.
+        # An SDK's retry has the same bytes. A retry with an idempotency key may have encoded its JSON differently.
         body = dialect.decode(exchange.data, whole=True) if key else digest_of_bytes(exchange.data)
         model, most = self._service.model, request.ask.sampling
         if model and model.capacity:
@@ -117,7 +117,11 @@ class Harness:
         return request, call
 
     async def _begin(self, ask: Ask, call: Call) -> tuple[Episode, str | None]:
-        """A 404 for `model` opens no episode. One that is open may name an adapter, whatever its harness asks for."""
+        """Begin the call, and open its episode if need be. Also returns the ID of the request that it repeats, if any.
+
+        A request for an unknown `model` is a 404 and opens no episode. In an open episode, `model` is not checked here,
+        since the trainer's adapter may override it.
+        """
         service, may_open = self._service, not is_issued(call.episode_id)
         begun = await self._episodes.begin(call, opens=may_open and (not ask.model or ask.model in service.base_names))
         if begun is None and may_open:
@@ -128,7 +132,10 @@ class Harness:
         return begun.episode, begun.repeats
 
     async def _completed(self, exchange: Exchange, ask: Ask, episode: Episode | None) -> tuple[Ask, int | None]:
-        """With the messages that it only names, its images' tokens and the trainer's fields; and a named turn's key."""
+        """Add to an ask the stored messages that it refers to, its images' token counts and the trainer's fields.
+
+        Also returns the store's key for the turn that `previous_response_id` names, if there is one.
+        """
         conversation, named = ask.conversation, None
         if conversation.has_references:
             cache = (await self._service.loaded()).cache
@@ -138,7 +145,7 @@ class Harness:
         with_images = [message for message in conversation.messages if message.images]
         refuse_web_images(message for message in with_images if isinstance(message, User))
         ask = replace(ask, source=await self._service.measured(conversation))
-        if with_images:  # a result's may have become a note
+        if with_images:  # Tool results are checked only now, since an image in one may have been replaced by a note.
             refuse_web_images(ask.conversation.messages)
         if episode:
             ask = overridden(ask, episode.settings.sampling)

@@ -43,7 +43,7 @@ def _as_api_error(failure: BaseException) -> ApiError:
         return failure
     if isinstance(failure, asyncio.CancelledError):
         return ApiError(503, "shutting_down", "the server shut down before the reply was complete")
-    # An exception's own message may quote a prompt.
+    # Only the traceback is logged, since an exception's message may quote a prompt.
     log.error("Unexpected %s:\n%s", type(failure).__name__, "".join(traceback.format_tb(failure.__traceback__)))
     return ApiError(500, "internal_error", f"tokenkeep failed unexpectedly: {type(failure).__name__}")
 
@@ -67,21 +67,21 @@ class Exchange:
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.head_size = len(scope["raw_path"]) + len(scope["query_string"]) + sum(map(len, chain(*scope["headers"])))
         self.parameters: dict[str, str] = {}
-        """From the route's template."""
+        """The values of the `{name}` parts of the route's path."""
         self.data = b""
         """The body, once it is read."""
         self.id_headers: Sequence[bytes] = ()
-        """The response has `id` in these."""
+        """The names of the response headers that carry `id`."""
         self.status: int | None = None
         """None until the response has begun."""
         self.names: Mapping[str, str] = {}
         """For errors: what the client calls our fields, once its request is read."""
         self.request: Request | None = None
-        """For a route that generates, once it is read."""
+        """The parsed request, on a route that generates. It is None until the body is read."""
         self.summary = ""
-        """More for the log."""
+        """Text to append to the request's line in the log."""
         self.on_error: Callable[[ApiError], Awaitable[None]] | None = None
-        """It is told of the request's error once, before the client is."""
+        """Is called once with the request's error, before the client gets it."""
         self._size = 0
         self._query: bytes = scope["query_string"]
         self._socket = scope["extensions"][SOCKET]
@@ -122,7 +122,7 @@ class Exchange:
         return dict(parse_qsl(self._query.decode("latin-1")))
 
     async def offload(self, work: Callable[[], Result], *, reads_store: bool = False) -> Result:
-        """Run work on this request's body off the event loop. Huge bodies queue apart, and keep no other waiting."""
+        """Run work on this request's body off the event loop. Huge bodies queue apart, so they delay no others."""
         if self._size <= _TINY_BODY and not reads_store:  # the work costs less than handing it to a thread
             return work()
         return await in_thread(work, _FOR_HUGE if self._size > _HUGE_BODY else None)
@@ -140,7 +140,7 @@ class Exchange:
             return
         await self._begin(status, content_type, [(b"content-length", b"%d" % len(body))])
         await self._send({"type": "http.response.body", "body": body, "more_body": True})
-        # So that the log tells if the body is never written.
+        # Wait for the write, so that the log shows a client that hung up before it had the body.
         await wait_until_written(self._socket["transport"], self._socket["flow"])
         await self._send({"type": "http.response.body", "body": b""})
 

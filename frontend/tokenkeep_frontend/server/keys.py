@@ -14,11 +14,11 @@ from ..settings import ServerSettings
 from .http import Exchange
 
 ISSUED = "ep~"
-"""How such an ID begins. No ID that a trainer chooses has a `~`."""
+"""The prefix of an episode ID that the server issued. No ID that a trainer chooses has a `~`."""
 
 
 def new_episode() -> tuple[str, str]:
-    """Its ID and its key."""
+    """A new episode's ID and its key."""
     key = f"tk-{secrets.token_hex(24)}"
     return _id_for(key.encode()), key
 

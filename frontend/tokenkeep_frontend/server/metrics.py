@@ -51,7 +51,7 @@ class Metrics:
 
     def render(self, open_episodes: int | None) -> bytes:
         families = {family.name: family for family in self._of_all_workers().collect()}
-        # A run has a new version at each step, and every one would be a series for ever.
+        # Training makes a new weight version at each step, so only the latest are shown, or the series would pile up.
         if times := families.pop("tokenkeep_sampled_at", None):
             latest = sorted(times.samples, key=lambda sample: sample.value)[-_RECENT_VERSIONS:]
             recent, sampled = [sample.labels for sample in latest], families["tokenkeep_sampled_tokens"]

@@ -18,7 +18,7 @@ class HungUp(Exception):
 
 
 async def wait_until_written(transport: asyncio.Transport, flow: FlowControl) -> None:
-    """All but the last few kilobytes, that is."""
+    """Wait until all but the last few kilobytes are written. Raises `HungUp` if the client goes meanwhile."""
     if flow.write_paused:
         await flow.drain()
         if transport.is_closing():
@@ -34,7 +34,7 @@ class ChunkedOutput:
 
     def __init__(self, transport: asyncio.Transport, flow: FlowControl, begin: Callable[[], Awaitable[None]]) -> None:
         self.has_written = False
-        """Since this was last reset."""
+        """Whether anything was written since `Pings` last cleared this flag."""
         self._transport = transport
         self._flow = flow
         self._begin: Callable[[], Awaitable[None]] | None = begin

@@ -11,10 +11,10 @@ _SILENT_TICKS = 15
 
 
 class Pings:
-    """It looks at the output once a second, so that no write has to set a timer."""
+    """Checks the output for silence once a second, so that no write has to set a timer."""
 
     def __init__(self, output: ChunkedOutput, ping: Callable[[], None]) -> None:
-        """`ping` writes one to the output, if it can yet."""
+        """`ping` writes a ping to the output, or does nothing if the request cannot send one yet."""
         self._output = output
         self._ping = ping
         self._loop = asyncio.get_running_loop()

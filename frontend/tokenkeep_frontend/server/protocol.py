@@ -41,7 +41,7 @@ def protocol_with_timeout(timeout: float) -> type[asyncio.Protocol]:
             self._time_headers()
 
         def data_received(self, data: bytes) -> None:
-            """The parser collects a header or a trailer of any length, in quadratic time."""
+            """Limit the bytes outside the body: the parser would collect a header of any length, in quadratic time."""
             self._bytes_outside_body += len(data)
             super().data_received(data)
             if self._bytes_outside_body > limits.HEADER_BYTES and not self.transport.is_closing():
@@ -82,7 +82,7 @@ def protocol_with_timeout(timeout: float) -> type[asyncio.Protocol]:
             self._header_timer = self.loop.call_later(timeout, self.transport.abort)
 
         def _time_reading(self, unsent_before: int | None) -> None:
-            """A large reply may take a slow client long. Only one that takes nothing at all has stalled."""
+            """Hang up on a client that has read nothing since the last check. One that is only slow may go on."""
             unsent = self.transport.get_write_buffer_size() + _unsent_in_kernel(self.transport)
             if unsent == unsent_before:
                 self.transport.abort()
@@ -93,7 +93,11 @@ def protocol_with_timeout(timeout: float) -> type[asyncio.Protocol]:
 
 
 def _unsent_in_kernel(transport: asyncio.Transport) -> int:
-    """The kernel holds megabytes, and takes more from us only when a good part of those is gone."""
+    """The bytes in the socket's send buffer.
+
+    The kernel holds megabytes, and takes more only when much of that is gone. So our own buffer alone would not show
+    that a slow client is reading.
+    """
     with suppress(OSError):  # only Linux tells
         count = fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
         return int(struct.unpack("i", count)[0])

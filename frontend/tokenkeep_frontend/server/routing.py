@@ -20,7 +20,7 @@ class Route:
     conventions: Conventions = OPENAI
     is_trainers: bool = False
     around: Callable[[Exchange], AbstractContextManager[object]] = nullcontext
-    """Holds for a request that has the right key, even if the server is too busy to handle it."""
+    """A context that wraps every request with the right key, even one that is refused because the server is busy."""
 
 
 class Router:

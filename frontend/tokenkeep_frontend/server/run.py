@@ -45,7 +45,7 @@ def serve(settings: Settings) -> None:
     if settings.server.record:
         with or_fail(f"cannot create --record {settings.server.record}"):
             Path(settings.server.record).mkdir(parents=True, exist_ok=True)
-    if settings.server.episodes:  # made once, and found wrong before the model loads
+    if settings.server.episodes:  # The store is created once here, and a bad one fails before the model loads.
         with closing(open_store(settings.server.episodes, writable=True)) as store, or_fail(kind=ApiError):
             server = replace(settings.server, first_revision=store.control()[0].revision)
         settings = replace(settings, server=with_trainer_key(server))
@@ -85,7 +85,7 @@ def _prepare_process(settings: Settings) -> None:
 async def _open_source(
     settings: Settings, board: TrafficBoard | None = None
 ) -> tuple[Live | Replayed, ApiError | None]:
-    """The source, and why its engine is absent if it is."""
+    """The source of answers, and the error from its engine if that is not up."""
     if settings.server.replay:
         return Replayed(Path(settings.server.replay)), None
     service = Service.open(settings.model, settings.engine, board)
@@ -97,7 +97,10 @@ async def _open_source(
 
 
 def _check_apart(settings: Settings, port: int) -> str:
-    """Fails once on what would fail in every worker, or returns the banner. The supervisor is spared the tokenizer."""
+    """Load the model once in a child process, to find any error that every worker would hit. Returns the banner.
+
+    A child does this so that the supervisor never holds the tokenizer in memory.
+    """
     ours, theirs = multiprocessing.Pipe(duplex=False)
     checker = multiprocessing.get_context("spawn").Process(target=_check, args=(settings, port, theirs), daemon=True)
     checker.start()
@@ -135,10 +138,11 @@ def _worker(settings: Settings, listener: socket.socket, folder: Path, board: Tr
 
 
 async def _work(settings: Settings, listener: socket.socket, shared_folder: Path | None, board: TrafficBoard) -> None:
-    """A worker that has no folder to share is the only one."""
+    """Run one worker. `shared_folder` is None if there are no other workers."""
     source, absence = await _open_source(settings, board)
     if settings.server.episodes and source.service and source.service.model:
-        fingerprint(source.service.model.vocabulary)  # it is cached, and would stall streams during the first turn
+        # This fills a cache now, which would otherwise stall streams during the first turn.
+        fingerprint(source.service.model.vocabulary)
     app = App(source, settings.server, shared_folder)
     config = uvicorn.Config(
         app,
@@ -178,6 +182,6 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._app.stop_listening()
         await super().shutdown(sockets)
-        if overdue := self.server_state.tasks:  # cancelled, they still have an error to send
+        if overdue := self.server_state.tasks:  # These requests were cancelled, but still have an error to send.
             await asyncio.wait(overdue, timeout=1)
         await self._app.close()

@@ -33,11 +33,11 @@ class Planned(NamedTuple):
     new_reply: Callable[[Progress], Reply]
     new_retries: Callable[[], Retries] | None = None
     keep: Callable[[Awaitable[list[Turn]]], Awaitable[list[Turn]]] = lambda generating: generating
-    """Awaits the turns, and stores them."""
+    """Awaits the generation's turns and, in an episode, stores them."""
 
 
 class Planner(Protocol):
-    """It takes an exchange whose body has arrived."""
+    """Plans or counts a request. Its methods take an exchange whose body has been read."""
 
     async def plan(self, exchange: Exchange, dialect: Dialect, created: int) -> Planned: ...
 

@@ -11,7 +11,7 @@ log = logging.getLogger("tokenkeep")
 
 
 def supervise(work: Callable[[int], None], count: int, on_stop: Callable[[], None]) -> None:
-    """`work` gets its worker's number. One that dies is replaced.
+    """Run `work` in `count` processes, each with its worker's number, and replace any that dies.
 
     On SIGTERM or SIGINT, ask them all to finish and wait until they have.
     """

@@ -34,7 +34,7 @@ Group = Annotated[str, Meta(min_length=1, max_length=256, pattern=r"^[^\x00]*$")
 
 _COLUMNS = {"top_logprobs": "columns.top_logprobs", "return_routed_experts": "columns.routed_experts"}
 _FOR_SAMPLES = ThreadPoolExecutor(1, "tokenkeep-samples")
-"""A whole batch may finish at once, and the turns of other episodes must not queue behind it."""
+"""Samples are built on their own thread: a whole batch may finish at once, and must not delay other episodes' turns."""
 
 
 class _Opening(Struct, forbid_unknown_fields=True):
@@ -92,7 +92,7 @@ class Trainer:
         await exchange.respond(200, encode(page))
 
     async def _listed(self, asked: _Listing) -> list[Episode]:
-        """With one more than its limit, if there are more."""
+        """A page of episodes, plus one if there are more. An empty page is polled for up to `wait` seconds."""
         selection = Selection(group=asked.group, status=asked.status, after=asked.after, cursor=asked.cursor)
         deadline = time.monotonic() + asked.wait
         while True:

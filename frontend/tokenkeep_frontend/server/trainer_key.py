@@ -1,4 +1,4 @@
-"""The trainer's key. The policy being trained can read its harness's key, so a store never does without another."""
+"""The trainer's key. A server with a store always has one, since the policy in training can read its harness's key."""
 
 import os
 import secrets
@@ -30,7 +30,7 @@ def with_trainer_key(settings: ServerSettings) -> ServerSettings:
 
 
 def _make(path: Path) -> None:
-    """It appears whole, and of two servers that start together, both get the first one's."""
+    """Write a new key. The file appears whole, and if two servers start together, both use the first one's key."""
     failing = or_fail(f"cannot write {path}", advice="Give the key with --trainer-key")
     with failing, tempfile.NamedTemporaryFile(dir=path.parent, prefix=".key-") as draft:
         draft.write(secrets.token_hex(24).encode())

@@ -34,13 +34,13 @@ _BRIEF_SECONDS = 1
 
 class _Pause(Struct, forbid_unknown_fields=True):
     mode: str = ""
-    """SGLang's ways to keep or drop its requests. Ours always leave the engine, and go on later."""
+    """SGLang's choice of what happens to running requests. It is ignored: ours leave the engine and resume later."""
 
 
 class _Continue(Struct, forbid_unknown_fields=True):
     weight_version: Version | None = None
     torch_empty_cache: bool = False
-    """SGLang's. The engines were never paused, so they are not told."""
+    """SGLang's field. It is accepted and ignored, since the engines themselves were never paused."""
 
 
 class _Update(Struct):
@@ -93,7 +93,7 @@ class WeightRoutes:
             await self._update(Weights(asked.model_path, version, options))
         finally:
             self._is_updating = False
-            with suppress(ApiError):  # the next heartbeat has it
+            with suppress(ApiError):  # If this fails, the next heartbeat carries the state.
                 await self._follower.announce_updating(False)
         await _succeed(exchange, "Every engine has the new weights.", weight_version=version)
 
@@ -104,7 +104,8 @@ class WeightRoutes:
 
     async def _pause(self) -> None:
         def pause(control: Control, others: list[Worker]) -> Control:
-            self._check_no_update(others, here=self._is_updating)  # its end would undo this pause
+            # An update unpauses when it ends, which would undo this pause.
+            self._check_no_update(others, here=self._is_updating)
             return replace(control, paused=True)
 
         await self._until_followed(await self._change(pause))
@@ -124,7 +125,7 @@ class WeightRoutes:
         outcomes = {load.outcome for load in loads}
         if outcomes == {"loaded"}:
             label = Label(weights.weight_version)
-            with suppress(ApiError):  # they report that version themselves
+            with suppress(ApiError):  # If this fails, the engines report the new version themselves anyway.
                 label = await self._label(weights.weight_version)
             control = await self._change(lambda control, _: replace(control, paused=False, mixed="", label=label))
             await self._briefly_until_followed(control)
@@ -140,7 +141,7 @@ class WeightRoutes:
             raise ApiError(502, "weights_mixed", f"{mixed}. Generation is paused until an update succeeds")
 
     async def _load(self, weights: Weights) -> list[Load]:
-        """If this worker dies meanwhile, the control says why nobody may go on."""
+        """Load the weights on every engine. `mixed` is set first, so generation stays paused if this worker dies."""
         engine = self._service.engine
 
         def begin(control: Control, others: list[Worker]) -> Control:
@@ -172,7 +173,7 @@ class WeightRoutes:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _briefly_until_followed(self, control: Control) -> None:
-        """So that each worker's `/health` agrees with the answer. Nothing else depends on this."""
+        """Wait briefly for the workers, only so that each one's `/health` agrees with our answer."""
         with suppress(TimeoutError, ApiError):
             async with asyncio.timeout(_BRIEF_SECONDS):
                 await self._until_followed(control)
