@@ -1,4 +1,4 @@
-"""Failures, in the two forms that people meet them."""
+"""The two kinds of failure: `CommandError` ends a command, and `ApiError` fails a request."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -49,7 +49,7 @@ class ApiError(Exception):
         return self.code in _FINAL_CODES or (self.status < 500 and self.status not in (408, 429))
 
     def renamed(self, names: Mapping[str, str]) -> "ApiError":
-        """With the name that `names` has for its field, if it has one."""
+        """The error under the client's own name for its field, if `names` maps `param` to one."""
         name = names.get(self.param or "")
         if name is None:
             return self
@@ -74,7 +74,7 @@ class TextOnly(ApiError):
 
 
 class TooLong(ApiError):
-    """A full context, in the words by which LiteLLM knows one. No other error says "context length"."""
+    """The context is full. LiteLLM recognises this error by the words "context length", so no other error has them."""
 
     def __init__(self, prompt: int, limit: int, output: int = 0) -> None:
         """Where tokenizing stopped early, `prompt` is the count so far."""
@@ -92,7 +92,7 @@ def engine_fault(problem: str) -> ApiError:
 
 
 def images_miscounted(counted: int, made: int | None) -> ApiError:
-    """The same job would fail again, but a new request counts its images anew."""
+    """This error is not retryable: the same job would fail again. A new request counts its images anew."""
     return ApiError(
         502, FAULT, f"the engine made {made} tokens of a prompt with images that it had counted as {counted}"
     )

@@ -32,7 +32,7 @@ def write_file(path: Path, data: bytes) -> None:
 
 
 def make_private(path: Path) -> None:
-    """Leaves the file, if there is one, to its owner alone."""
+    """Take away all permissions but the owner's, if the file exists."""
     with or_fail(f"others can read {path}, and that cannot be changed"), suppress(FileNotFoundError):
         mode = path.stat().st_mode
         if mode & 0o077:

@@ -12,7 +12,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     served_model_name: str | None = None
     trust_remote_code: bool = False
     chat_template: str | None = None
-    """A file's path."""
+    """The path of a Jinja file that replaces the model's template."""
     max_model_len: int | None = None
     reasoning_parser: str | None = None
     tool_call_parser: str | None = None
@@ -21,12 +21,12 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     markers: MarkerMode = "token"
     repairs: bool = True
     escape_special_tokens: bool | None = None
-    """None makes text of the markers that could forge a turn."""
+    """Whether markers in messages are tokenized as plain text. None escapes only those that could forge a turn."""
     allow_image_urls: bool = False
     follow_engine: bool = True
-    """Take the engine's template, revision and defaults. It is no flag: only a resumed `collect` does otherwise."""
+    """Whether to take the engine's template, revision and defaults. Only a resumed `collect` turns this off."""
     fast_encoder: bool = True
-    """No flag either. Only a server has enough long prompts to repay its memory and its seconds of loading."""
+    """Whether to use fastokens and the cache. Only a server has enough long prompts to repay them, so it is no flag."""
     cache_mb: int = 128
 
     @property
@@ -59,9 +59,9 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     episodes: str | None = None
     trainer_key: str | None = None
     trainer_key_file: str | None = None
-    """No flag: where the key came from, if none gave it."""
+    """The file that the trainer's key was read from, if no flag gave the key. This is not a flag."""
     first_revision: int = 0
-    """No flag: that of the store's control when the server started."""
+    """The revision of the store's `Control` when the server started. This is not a flag."""
     episode_ttl: float | None = None
 
 

@@ -1,4 +1,4 @@
-"""Other people's text, on its way to a terminal."""
+"""Makes users' and models' text safe to print to a terminal."""
 
 import re
 
