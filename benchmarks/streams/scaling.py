@@ -1,6 +1,8 @@
 """How many tokens get through when the limit is SGLang's HTTP process, with one worker and with four."""
 
+import os
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import product
 
 from .. import processes
@@ -29,16 +31,22 @@ def measure(bench: Bench) -> None:
         TABLE,
         f"{streams:,} streams of about {length} tokens, each offered at {_RATE} tokens/s. The scripted engine spends "
         f"{_EVENT_SECONDS * 1e6:.0f} µs on an event and {_TOKEN_SECONDS * 1e6:.0f} on each of its tokens, like SGLang. "
-        "Unlike SGLang, it never merges late events. The workers share the machine with it and with the client.",
+        "Unlike SGLang, it never merges late events. It has a core to itself, and the workers share the rest with the client.",
     )
     script = Script([], _RATE, event_seconds=_EVENT_SECONDS, token_seconds=_TOKEN_SECONDS)
     load = Load(Author(bench).outputs(TEXT, streams, length), fields=scored(), script=script)
     with ExitStack() as stack:
         engine = stack.enter_context(processes.engine())
+        # Or four workers would take CPU from the engine, as they cannot on a host with a GPU.
+        cores = os.sched_getaffinity(0)
+        stack.callback(os.sched_setaffinity, 0, cores)
+        os.sched_setaffinity(engine.process.pid, {min(cores)})
+        os.sched_setaffinity(0, cores - {min(cores)} or cores)  # the servers inherit this
         servers = {
             row: stack.enter_context(processes.tokenkeep(bench.folder, engine, *flags)) for row, flags in _FLAGS.items()
         }
         for server in servers.values():
             server.wait_until_idle()  # the first worker answers while the others still load
+            run(Frontend(server, engine), replace(load, outputs=load.outputs[: streams // 8]))  # warms up
         for _, (row, server) in product(bench.repeats(3), servers.items()):
             bench.results.add(TABLE, row, THROUGHPUT, run(Frontend(server, engine), load).tokens_a_second)
