@@ -31,7 +31,8 @@ def measure(bench: Bench) -> None:
         TABLE,
         f"{streams:,} streams of about {length} tokens, each offered at {_RATE} tokens/s. The scripted engine spends "
         f"{_EVENT_SECONDS * 1e6:.0f} µs on an event and {_TOKEN_SECONDS * 1e6:.0f} on each of its tokens, like SGLang. "
-        "Unlike SGLang, it never merges late events. It has a core to itself, and the workers share the rest with the client.",
+        "Unlike SGLang, it never merges late events. It has a core to itself, "
+        "and the workers share the rest with the client.",
     )
     script = Script([], _RATE, event_seconds=_EVENT_SECONDS, token_seconds=_TOKEN_SECONDS)
     load = Load(Author(bench).outputs(TEXT, streams, length), fields=scored(), script=script)
