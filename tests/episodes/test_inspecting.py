@@ -89,7 +89,7 @@ def test_a_damaged_store_is_named(tmp_path, column):
     assert str(path) in refusal(path, "--episode", "choices")
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-1-columns", "format-2"])
+@pytest.mark.parametrize("name", ["format-1", "format-1-choices", "format-1-columns", "format-2"])
 def test_the_stores_of_earlier_releases_open(tmp_path, name):
     path = copy_of(name, tmp_path)
     for episode in released(name):
@@ -144,6 +144,27 @@ def test_a_request_that_is_sent_again(rollout, why):
     )
 
 
+def test_a_request_that_is_sent_again_is_compared_with_itself_and_not_with_a_longer_one(rollout, why):
+    rollout.turn(HELLO, "I like tea.<|im_end|>")
+    rollout.turn([*HELLO, say("assistant", "Edited."), NEXT], "I like ham.<|im_end|>")
+    rollout.turn(HELLO, "I like jam.<|im_end|>")
+    assert why(2)[2] == ["- I like tea.<|im_end|>", "+ I like jam.<|im_end|>"]
+
+
+def test_the_same_messages_with_another_prompt(rollout, why):
+    rollout.turn(HELLO, DONE)
+    rollout.turn(HELLO, DONE, chat_template_kwargs={"enable_thinking": False})
+    _, summary, lines = why()
+    assert summary == "The harness sent the same messages again, but the prompts differ." and "+ </think>↵" in lines
+
+
+def test_a_request_for_the_rest_of_a_reply_that_had_ended(rollout, why):
+    rollout.sample(rollout.turn(HELLO, "Done.<|im_end|>"), "More.<|im_end|>", continue_final_message=True)
+    _, summary, lines = why()
+    assert summary.startswith("The request asks for the rest of message 1, a reply.")
+    assert "- Done.<|im_end|>" in lines and lines[-1] == "+ Done."
+
+
 def test_several_choices(rollout, store, why):
     rollout.sample(HELLO, DONE, n=3)
     assert why(2) == ("resampled at message 1", "One request asked for several choices. The replies are the same.", [])
@@ -164,6 +185,22 @@ def test_a_change_of_white_space_can_be_seen(rollout, why):
     rollout.turn(HELLO, DONE)
     rollout.turn([say("user", "Hello ")], DONE)
     assert why()[2] == ["- Hello", "+ Hello·"]
+
+
+def test_a_change_at_the_end_of_a_text_without_spaces_can_be_seen(rollout, why):
+    for ending in "九点", "十点":
+        rollout.turn([say("user", "今天天气很好" * 50 + ending)], DONE)
+    stored, sent = why()[2]
+    assert stored.endswith("很好九点") and sent.endswith("很好十点")
+
+
+def test_results_that_change_places(rollout, why):
+    two_calls = calling("ls").removesuffix("<|im_end|>") + calling("pwd").partition("</think>")[2]
+    *history, first, second = rollout.turn(HELLO, two_calls)
+    first, second = first | {"content": "jars"}, second | {"content": "/shop"}
+    rollout.turn([*history, first, second], DONE)
+    rollout.turn([*history, second, first], DONE)
+    assert why()[1:] == ("The messages come in another order, from message 2 on.", ["- tool: jars", "+ tool: /shop"])
 
 
 def test_a_result_that_is_cleared(rollout, why):
@@ -240,6 +277,19 @@ def test_a_tool_that_is_described_otherwise(rollout, why):
     )
 
 
+def test_tools_that_differ_in_what_the_template_leaves_out(engine, tokens, own_store, tmp_path):
+    (template := tmp_path / "template").write_text(
+        "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}" + FORGETFUL
+    )
+    with serving("--backend", engine.url, "--episodes", own_store, "--chat-template", template) as server:
+        rollout = Rollout(server.http, engine, tokens)
+        for description in "Acts.", "Idles.":
+            tool = TOOLS[0] | {"function": TOOLS[0]["function"] | {"description": description}}
+            rollout.turn(HELLO, " Hi.<|im_end|>", tools=[tool], tool_choice="none")
+    _, summary, _ = paragraph(inspected(own_store, rollout.id), "Why")
+    assert summary == "The request offers other tools. The prompt does not show the difference."
+
+
 def test_a_request_without_tools(rollout, why):
     rollout.turn(HELLO, DONE)
     rollout.turn([say("user", "Write a title.")], DONE, tools=[])
@@ -252,6 +302,18 @@ def test_reasoning_that_is_dropped(rollout, why):
     reason, summary, lines = why()
     assert reason == "reasoning_dropped at message 1" and "drops the reasoning of message 1" in summary
     assert [line[0] for line in lines if "A greeting" in line] == ["-"]
+
+
+def test_a_request_that_drops_reasoning_has_choices_and_is_sent_again(rollout, why):
+    rollout.put(keep_reasoning=False)
+    history = [*rollout.turn(HELLO, answering("Hi.", "A greeting")), NEXT]
+    rollout.sample(history, "I like tea.<|im_end|>", n=2)
+    rollout.sample(history, "I like jam.<|im_end|>")
+    assert why(2)[1:] == ("One request asked for several choices. The replies are the same.", [])
+    assert why(3)[1:] == (
+        "The harness sent the same request again. The replies differ.",
+        ["- I like tea.<|im_end|>", "+ I like jam.<|im_end|>"],
+    )
 
 
 FORGETFUL = """{{ mood }}
@@ -296,6 +358,8 @@ def test_every_branch_is_explained_whatever_happens(folder, own_store):
                 reasons.add(sample["branch"]["reason"])
                 assert shown.cause.sent.branch.message == sample["branch"]["message"]
                 assert shown.cause.lines or shown.cause.summary.endswith("The replies are the same.")
+                if sample["branch"]["reason"] == "resampled":
+                    assert shown.cause.stored.position.asked == shown.cause.sent.position.asked
     assert reasons >= {"resampled", "history_changed"}
 
 

@@ -16,10 +16,12 @@ from support.frontend import in_this_process
 from support.histories import TOOLS, say
 from support.processes import run
 from support.stores import sql
-from tokenkeep_frontend.episodes.opening import open_database
+from tokenkeep_frontend.episodes.export import rows_of
+from tokenkeep_frontend.episodes.opening import open_database, open_store
+from tokenkeep_frontend.episodes.records import Selection
 from tokenkeep_frontend.episodes.sql.store import SqlStore
 from tokenkeep_frontend.inspection.run.entries import read_run
-from tokenkeep_frontend.inspection.run.words import counted, percent
+from tokenkeep_frontend.inspection.words import counted, percent
 
 
 @pytest.fixture(scope="module")
@@ -165,6 +167,17 @@ def test_groups_with_equal_rewards_are_those_of_the_list(made_up):
     assert {each["group"] for each in listed(made_up, "--has", "equal_rewards")} == equal
 
 
+def test_a_filter_on_rewards_does_not_make_a_groups_rewards_equal(made_up):
+    chosen = {each["group"] for each in listed(made_up, "--min-reward", "1")}
+    unequal = {each["group"] for each in listed(made_up, "--max-reward", "0")}
+    shown = facts(made_up, "--min-reward", "1")["Groups"]
+    assert shown.startswith(f"{len(chosen)}; all rewards are equal in {len(chosen - unequal)} (")
+
+
+def test_a_run_without_faults_still_names_its_episodes(tmp_path):
+    assert [row[0] for row in table(copy_of("format-1-columns", tmp_path))] == ["columns"]
+
+
 def test_the_overview_fits_a_screen(made_up):
     assert len(output(made_up).splitlines()) <= 24
 
@@ -203,6 +216,17 @@ def test_the_same_flags_choose_for_the_list_the_json_and_the_export(played, flag
     flags, chosen = flags.split(), chosen.split()
     assert [row[0] for row in table(played, *flags)] == [each["id"] for each in listed(played, *flags)] == chosen
     assert {row["episode_id"] for row in exported(played, tmp_path, *flags)} == set(chosen) - {"empty"}
+
+
+def test_an_export_leaves_out_a_new_episode_that_has_taken_a_chosen_ones_id(rollout, store):
+    rollout.turn(HELLO, answering("Hi."))
+    with closing(open_store(str(store), writable=False)) as reading:
+        chosen = reading.page(Selection(id_prefix=rollout.id))
+        assert len(list(rows_of(reading, chosen))) == 1
+        rollout.http.delete(rollout.url).raise_for_status()
+        rollout.put().raise_for_status()
+        rollout.turn(HELLO, answering("Hi."))
+        assert list(rows_of(reading, chosen)) == []
 
 
 def test_json_has_every_episode_with_the_released_keys(made_up):

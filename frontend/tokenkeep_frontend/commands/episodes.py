@@ -22,7 +22,7 @@ from ..inspection.run.choosing import ORDERS, TRAITS, Filters, Order
 from ..inspection.run.entries import Entry, read_run
 from ..inspection.run.text_view import as_text
 from ..inspection.run.view import view_of
-from ..inspection.run.words import plural
+from ..inspection.words import plural
 from ..pacing.pieces import pieces_of
 from ..terminal import printable, printable_json
 
@@ -79,7 +79,7 @@ def episodes(
         return
     _check_target("--export", export)
     _check_target("--html", html)
-    with reading(location) as store:
+    with _reading(location) as store:
         run = read_run(store)
         matching = order.sorted(filters.matching(run.entries))
         if export:
@@ -101,7 +101,7 @@ def episodes(
 
 
 @contextmanager
-def reading(location: str) -> Iterator[Store]:
+def _reading(location: str) -> Iterator[Store]:
     try:
         with closing(open_store(location, writable=False)) as store:
             yield store

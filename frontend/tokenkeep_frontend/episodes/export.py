@@ -18,13 +18,16 @@ FORMAT = 1
 
 
 def rows_of(store: Store, episodes: list[Episode]) -> Iterator[Encoded]:
-    """Each is a line of JSON. An episode that is removed meanwhile is left out."""
+    """Each row is a line of JSON. An episode that is removed meanwhile is left out."""
     with_images = store.with_images()
     keys_by_episode = {each.key: _optional_keys(each, has_images=each.key in with_images) for each in episodes}
     all_keys = sorted({key for keys in keys_by_episode.values() for key in keys})
     # `datasets` takes a column's type from the first rows, so those with nulls or empty lists go last.
     ordered = sorted(episodes, key=lambda each: (each.reward is None, -len(keys_by_episode[each.key])))
-    for tree in filter(None, (store.tree(each.id) for each in ordered)):
+    for episode in ordered:
+        tree = store.tree(episode.id)
+        if tree is None or tree.episode.key != episode.key:  # a new episode may have taken its ID
+            continue
         for sample in samples_of(tree):
             row = _row(tree, sample)
             yield encode_document(row | {key: [] for key in all_keys if key not in row}, after=b"\n")

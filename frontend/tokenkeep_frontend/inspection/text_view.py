@@ -8,6 +8,7 @@ from rich.text import Text
 from ..terminal import printable
 from .findings import Finding
 from .report import ChoiceReport, PromptReport, ReplyReport, Token
+from .words import plural
 
 COLOURS = {"content": "green", "reasoning": "blue", "tool_call": "magenta", "markup": "dim", "stop": "red"}
 _MOST_IDS = 200
@@ -47,7 +48,7 @@ def title(report: ReplyReport) -> str:
 
 def heading(choice: ChoiceReport, report: ReplyReport) -> str:
     name = _name(choice.index, report).capitalize()
-    facts = [_tokens(len(choice.tokens))] if choice.tokens else []
+    facts = [plural(len(choice.tokens), "token")] if choice.tokens else []
     if choice.finish_reason or report.sample_id is None:  # a row may have that of its last turn alone
         facts.append(f"finish_reason {choice.finish_reason}")
     return f"{name}: {', '.join(facts)}"
@@ -64,7 +65,7 @@ def prompt_before(choice: ChoiceReport, report: ReplyReport) -> PromptReport | N
 def prompt_heading(prompt: PromptReport, report: ReplyReport) -> str:
     name = "Given" if report.sample_id is not None and prompt.choices[0] else "Prompt"
     advice = "" if prompt.text or prompt.echo else ", as IDs (for their text, inspect a file with --model)"
-    return f"{name}: {_tokens(len(prompt.ids or prompt.echo))}{advice}"
+    return f"{name}: {plural(len(prompt.ids or prompt.echo), 'token')}{advice}"
 
 
 def prompt_text(prompt: PromptReport) -> str:
@@ -102,10 +103,6 @@ def alternatives(token: Token) -> list[str]:
 
 def _name(index: int, report: ReplyReport) -> str:
     return f"choice {index}" if report.sample_id is None else f"turn {index + 1}"
-
-
-def _tokens(count: int) -> str:
-    return "1 token" if count == 1 else f"{count:,} tokens"
 
 
 def _number(logprob: float | None) -> str:

@@ -89,3 +89,4 @@ def _traits(turn: Turn) -> Iterator[tuple[Hashable, int]]:
     yield (parent, position.tools, position.agent), 0
     for count, digest in enumerate(position.history, 1):
         yield (parent, position.tools, digest), count
+    yield (parent, position.tools, position.asked, "whole request"), len(position.history)

@@ -7,9 +7,10 @@ from itertools import islice
 
 from ...core.conversation import NO_TOOLS
 from ...episodes.digests import digest_of_tools
+from ..words import plural
 from .changes import changes
 from .comparing import Comparison
-from .diffs import Line, Side, counted, diff, note, one_sided, worth_reading
+from .diffs import Line, Side, diff, note, one_sided, worth_reading
 from .messages import Message, as_json, comparable
 from .turns import Turn
 
@@ -36,7 +37,9 @@ class Difference:
 def cause_of_branch(comparison: Comparison, *, whole: bool) -> Difference:
     stored, sent = comparison.stored, comparison.sent
     assert sent.branch
-    if sent.branch.reason == "resampled":
+    # A request that repeats a branch has that branch's reason. The first of them has explained it.
+    is_repeat = sent.position.cause and stored.given == sent.given
+    if sent.branch.reason == "resampled" or is_repeat:
         summary, lines = _another_reply(stored, sent, whole=whole)
     elif sent.branch.reason == "tools_changed":
         summary, lines = _other_tools(stored, sent, whole=whole)
@@ -70,6 +73,9 @@ def _reply_before(turn: Turn) -> str:
 
 
 def _another_reply(stored: Turn, sent: Turn, *, whole: bool) -> tuple[str, list[Line]]:
+    if stored.given != sent.given:
+        summary = "The harness sent the same messages again, but the prompts differ."
+        return summary, diff(stored.given, sent.given, whole=whole)
     summary = "The harness sent the same request again."
     if sent.request is stored.request:
         summary = "One request asked for several choices."
@@ -84,6 +90,8 @@ def _other_tools(stored: Turn, sent: Turn, *, whole: bool) -> tuple[str, list[Li
     summary = "The request offers other tools."
     if stored.position.tools == _NO_TOOLS:
         summary = "The request offers tools, and the stored one did not."
+    if stored.given == sent.given:
+        return f"{summary} The prompt does not show the difference.", []
     before, now = set(_TOOL_NAME.findall(stored.given)), set(_TOOL_NAME.findall(sent.given))
     summary += _names("No longer in the prompt", before - now) + _names("New in the prompt", now - before)
     return summary, diff(stored.given, sent.given, whole=whole)
@@ -113,8 +121,12 @@ def _rendered_otherwise(comparison: Comparison, *, whole: bool) -> tuple[str, li
             f"The messages are the same, but the prompt cannot go on from the tokens of message {index}: the chat"
             " template leaves that reply out, or the request has images and the model once sampled their pad token."
         )
+    return summary, _diff_of_prompt(comparison, whole=whole)
+
+
+def _diff_of_prompt(comparison: Comparison, *, whole: bool) -> list[Line]:
     stored_text = "".join(text for _, text in stored_texts(comparison))
-    return summary, diff(stored_text, sent.given, whole=whole)
+    return diff(stored_text, comparison.sent.given, whole=whole)
 
 
 def stored_texts(comparison: Comparison) -> list[tuple[Turn, str]]:
@@ -133,12 +145,22 @@ def _other_messages(comparison: Comparison, index: int, *, whole: bool) -> tuple
     """Only the first change, at message `index`, since that one made the branch."""
     sent = list(comparable(comparison.sent_messages()))
     stored = list(islice(comparable(comparison.stored_messages()), len(sent) + _LOOKAHEAD))
+    if not sent and comparison.differs_at > len(comparison.stored.request.messages):
+        summary = (
+            f"The request asks for the rest of message {index - 1}, a reply. That continues a turn only if the token"
+            " limit cut its answer, and it comes back unchanged."
+        )
+        return summary, _diff_of_prompt(comparison, whole=whole)
     if not sent:
         return f"The request ends before message {index}.", _listed("stored", stored[:1], whole=whole)
     change = next(changes(stored, sent), None)
     if change is None:
         return f"Message {index} differs in a way that its text does not show.", []
     old, new = stored[change.old.start : change.old.stop], sent[change.new.start : change.new.stop]
+    first = (old or new)[0]
+    if not (old and new) and stored.count(first) == sent.count(first) == 1:
+        lines = _listed("stored", stored[:1], whole=whole) + _listed("sent", sent[:1], whole=whole)
+        return f"The messages come in another order, from message {index} on.", lines
     if not new:
         return f"The harness left out {_span(old, index)}.", _listed("stored", old, whole=whole)
     if not old:
@@ -170,5 +192,5 @@ def _listed(side: Side, messages: list[Message], *, whole: bool) -> list[Line]:
     shown: Iterable[Message] = messages if whole else messages[:_MOST_MESSAGES]
     lines = [line for each in shown for line in one_sided(side, f"{each.role}: {each.text}", whole=whole)]
     if not whole and len(messages) > _MOST_MESSAGES:
-        lines.append(note(counted(len(messages) - _MOST_MESSAGES, "more message")))
+        lines.append(note(plural(len(messages) - _MOST_MESSAGES, "more message")))
     return lines

@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
+from ..words import plural
 from .changes import Change, changes
 
-_WORD = re.compile(r"\w+|\W")
+# Chinese has no spaces, and a change at the end of a very long word would be folded away.
+_WORD = re.compile(r"\w{1,32}|\W")
 _ANCHOR_WORDS = 6  # each space and each mark counts as one
 _CONTEXT = 40  # characters on each side of a change
 _MOST_CHANGES = 4
@@ -42,7 +44,7 @@ def diff(stored: str, sent: str, *, whole: bool) -> list[Line]:
         lines += _excerpt("stored", stored, [change.old for change in group], whole=whole)
         lines += _excerpt("sent", sent, [change.new for change in group], whole=whole)
     if len(shown) < len(found):
-        lines.append(note(counted(len(found) - len(shown), "more difference")))
+        lines.append(note(plural(len(found) - len(shown), "more difference")))
     return lines
 
 
@@ -53,10 +55,6 @@ def one_sided(side: Side, text: str, *, whole: bool) -> list[Line]:
 
 def note(text: str) -> Line:
     return Line(None, [Piece(text, "cut")])
-
-
-def counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def repeats(stored: str, sent: str) -> Iterator[tuple[int, range]]:
@@ -128,7 +126,7 @@ def _changed(text: str, *, whole: bool) -> list[Piece]:
         visible = visible.replace(" ", "·")
     pieces = [Piece(visible, "changed")]
     if shown != text:
-        pieces.append(Piece(f" ⋯ {counted(len(text) - len(shown), 'more character')} ⋯ ", "cut"))
+        pieces.append(Piece(f" ⋯ {plural(len(text) - len(shown), 'more character')} ⋯ ", "cut"))
     return pieces
 
 

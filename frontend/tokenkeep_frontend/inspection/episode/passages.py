@@ -8,7 +8,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from ...core.sample import SampleTurn
-from .diffs import counted, repeats
+from ..words import plural
+from .diffs import repeats
 from .turns import Turn
 
 _WIDTH = 120
@@ -36,7 +37,7 @@ class Passage(NamedTuple):
 
     @property
     def left_out(self) -> str:
-        return counted(sum(len(run.text) for run in self.folded if not run.repeats), "more character")
+        return plural(sum(len(run.text) for run in self.folded if not run.repeats), "more character")
 
 
 def prompt_passage(given: str, earlier: list[tuple[Turn, str]]) -> Passage:
@@ -64,7 +65,7 @@ def _rows(text: str) -> list[Run]:
 
 
 def _repeat(length: int, turn: Turn) -> Run:
-    return Run(f"{counted(length, 'character')} repeated from", repeats=turn.number)
+    return Run(f"{plural(length, 'character')} repeated from", repeats=turn.number)
 
 
 def _tokens(turn: SampleTurn, pieces: dict[int, bytes]) -> Iterator[Run]:

@@ -10,9 +10,9 @@ from ...core.sample import Sample
 from ...episodes.limits import limit_of
 from ...episodes.records import Episode, Error
 from ...episodes.samples import samples_of
+from ..words import plural
 from .comparing import Past
 from .differences import Difference, cause_of_branch, changed_reply, stored_texts
-from .diffs import counted
 from .passages import Passage, prompt_passage, reply_passage, same_prompt
 from .reading import StoredEpisode
 from .turns import Turn, turns_of
@@ -35,7 +35,7 @@ class TurnReport:
         tokens = self.turn.tokens
         first = self.turn.start + len(tokens.given)
         facts = [
-            f"{counted(len(tokens.given), 'token')} given",
+            f"{plural(len(tokens.given), 'token')} given",
             f"{len(tokens.sampled):,} trained from position {first:,}",
             f"finish_reason {tokens.finish_reason}",
             *(f"weights {each.version}" for each in tokens.weight_versions),
@@ -161,5 +161,5 @@ def _facts(episode: Episode, turns: int, samples: int) -> str:
         facts.append(f"group {episode.settings.group}")
     if limit := limit_of(episode):
         facts.append(f"at its limit of {limit}")
-    facts += counted(samples, "sample"), counted(turns, "turn"), counted(episode.sampled_tokens, "trained token")
+    facts += plural(samples, "sample"), plural(turns, "turn"), plural(episode.sampled_tokens, "trained token")
     return ", ".join(facts)

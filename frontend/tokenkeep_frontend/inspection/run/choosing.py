@@ -15,7 +15,7 @@ Test = Callable[[Entry], object]
 
 TRAITS: dict[str, Test] = {
     "reward": lambda entry: entry.episode.reward is not None,
-    "equal_rewards": lambda entry: entry.has_equal_rewards,
+    "equal_rewards": lambda entry: entry.group and entry.group.has_equal_rewards,
     "branches": Entry.branches,
     "cuts": Entry.cuts,
     "warnings": Entry.warnings,

@@ -3,7 +3,6 @@
 import gc
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
 from math import inf
 
 from msgspec import Struct
@@ -17,6 +16,16 @@ from ...episodes.summary import Summary
 _PAGE = 200
 
 
+class Group(Struct, frozen=True):
+    """The episodes of the whole run that have one group's name, whichever of them the filters choose."""
+
+    name: str
+    rewards: int
+    """How many of them have a reward."""
+    has_equal_rewards: bool
+    """Such a group gives GRPO no gradient. This takes at least two rewards."""
+
+
 class Entry(Struct, frozen=True):
     summary: Summary
     episode: Episode
@@ -26,8 +35,7 @@ class Entry(Struct, frozen=True):
     """The index in `Run.versions` of the oldest one that sampled it."""
     lag: int
     """How many newer versions were in use when it finished, or are now if it is open."""
-    has_equal_rewards: bool
-    """Whether all the rewards in its group are equal."""
+    group: Group | None
 
     def errors(self) -> list[str]:
         return [error.code for error in self.summary.errors]
@@ -58,8 +66,7 @@ def read_run(store: Store) -> Run:
     summaries = _summaries(store)
     first_used = _first_used(summaries)
     places, times = {version: place for place, version in enumerate(first_used)}, list(first_used.values())
-    groups = rewards_by_group(summary.episode for summary in summaries)
-    equal = {group for group, rewards in groups.items() if are_equal(rewards)}
+    groups = _groups([summary.episode for summary in summaries])
     entries = []
     for summary in summaries:
         episode, oldest, lag = summary.episode, None, 0
@@ -68,23 +75,21 @@ def read_run(store: Store) -> Run:
             newest = bisect_right(times, inf if episode.status == "open" else episode.updated) - 1
             oldest = min(own)
             lag = max(newest, *own) - oldest
-        entries.append(Entry(summary, episode, sum(summary.lengths), oldest, lag, episode.settings.group in equal))
+        entries.append(Entry(summary, episode, sum(summary.lengths), oldest, lag, groups.get(episode.settings.group)))
     return Run(entries, list(first_used))
 
 
-def rewards_by_group(episodes: Iterable[Episode]) -> dict[str, list[float]]:
-    groups: defaultdict[str, list[float]] = defaultdict(list)
+def _groups(episodes: list[Episode]) -> dict[str | None, Group]:
+    by_name: defaultdict[str, list[float]] = defaultdict(list)
     for episode in episodes:
         if episode.settings.group is not None:
-            rewards = groups[episode.settings.group]
+            rewards = by_name[episode.settings.group]
             if episode.reward is not None:
                 rewards.append(episode.reward)
-    return groups
-
-
-def are_equal(rewards: list[float]) -> bool:
-    """Such a group gives GRPO no gradient. A single reward has nothing to be compared with."""
-    return len(rewards) > 1 and min(rewards) == max(rewards)
+    return {
+        name: Group(name, len(rewards), len(rewards) > 1 and min(rewards) == max(rewards))
+        for name, rewards in by_name.items()
+    }
 
 
 def _summaries(store: Store) -> list[Summary]:

@@ -5,11 +5,11 @@ from pathlib import Path
 from msgspec.json import encode
 
 from ..html_view import write_page
+from ..words import counted, moment, name, number
 from .entries import Entry
 from .listing import HEADINGS
 from .plots import plots_of
 from .view import View
-from .words import counted, moment, name, number
 
 _LONGEST_DETAIL = 300
 _SHOWN_ERRORS = 3

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from heapq import nlargest
 from typing import NamedTuple
 
+from ..words import counted, number, plural, short_id
 from .entries import Entry
 from .overview import mean
-from .words import counted, number, plural, short_id
 
 HEADINGS = "episode", "status", "reward", "turns", "samples", "tokens", "trained"
 

@@ -7,8 +7,8 @@ from math import fsum
 from typing import NamedTuple
 
 from ...engines.base import UNKNOWN_VERSION
-from .entries import Entry, are_equal, rewards_by_group
-from .words import counted, moment, name, number, percent, plural
+from ..words import counted, moment, name, number, percent, plural
+from .entries import Entry
 
 _MANY = 0.1
 """A fault is marked once it is in more than this share of the episodes."""
@@ -94,13 +94,13 @@ def _named_rewards(entries: list[Entry]) -> list[Fact]:
 
 
 def _groups(entries: list[Entry]) -> Fact:
-    groups = rewards_by_group(entry.episode for entry in entries).values()
+    groups = {entry.group for entry in entries if entry.group}
     if not groups:
         return Fact("Groups", "none")
-    compared = sum(len(rewards) > 1 for rewards in groups)
+    compared = sum(group.rewards > 1 for group in groups)
     if not compared:
         return Fact("Groups", f"{len(groups):,}; none has two rewards")
-    equal = sum(map(are_equal, groups))
+    equal = sum(group.has_equal_rewards for group in groups)
     text = f"{len(groups):,}; all rewards are equal in {equal:,} ({percent(equal, compared)})"
     if compared < len(groups):
         text += f" of the {compared:,} that have two or more"

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
+from ..words import moment, name, number
 from .entries import Entry
 from .overview import mean
-from .words import moment, name, number
 
 _MOST_POINTS = 60
 _FEWEST_POINTS = 10

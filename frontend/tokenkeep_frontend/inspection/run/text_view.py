@@ -15,8 +15,7 @@ def as_text(view: View) -> str:
     if not view.facts:
         return view.caption
     lines = [view.title, *map(_fact, view.facts)]
-    if view.rows:
-        lines += ["", view.caption, *_table(view), "To read one: tokenkeep inspect STORE --episode ID"]
+    lines += ["", view.caption, *_table(view), "To read one: tokenkeep inspect STORE --episode ID"]
     return "\n".join(lines)
 
 

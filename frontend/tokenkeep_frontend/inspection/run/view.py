@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from ..words import plural
 from .entries import Entry, Run
 from .listing import Row, listed, worst
 from .overview import Fact, overview
-from .words import plural
 
 
 class View(NamedTuple):
@@ -24,8 +24,9 @@ def view_of(run: Run, matching: list[Entry], store_name: str, *, shows_worst: bo
     if not matching:
         return View(title, [], "No episode matches." if run.entries else "There are no episodes yet.", "", [])
     facts = overview(matching, run.versions)
-    if shows_worst:
-        return View(title, facts, "The worst episodes", "why", worst(matching, limit))
+    faulty = worst(matching, limit) if shows_worst else []
+    if faulty:
+        return View(title, facts, "The worst episodes", "why", faulty)
     caption = plural(len(matching), "episode")
     if limit < len(matching):
         caption = f"The first {limit:,} of {caption} (--limit shows more)"

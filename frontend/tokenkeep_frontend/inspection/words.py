@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from ...terminal import printable
+from ..terminal import printable
 
 _ISSUED_ID = re.compile("(ep~[0-9a-f]{10})[0-9a-f]{22}")
 _LONGEST_NAME = 40
