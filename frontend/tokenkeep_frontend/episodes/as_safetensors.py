@@ -26,7 +26,7 @@ class _Tensor:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     parts: Callable[[], Iterable[Rows]]
-    """Of its rows. They are made when they are written, since all samples together may be far larger than the tree."""
+    """Gives its rows, some at a time. They are made when written, since samples can be far larger than the tree."""
 
     def pieces(self) -> Iterator[bytes]:
         rows = max(1, _NUMBERS_AT_ONCE // math.prod(self.shape[1:]))

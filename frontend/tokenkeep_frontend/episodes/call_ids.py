@@ -20,7 +20,7 @@ _SHORT_RANDOM_ID = re.compile("[0-9a-f]{9}")
 
 
 def written_ids(format: Format, raw: bytes, finish: Finish) -> list[str]:
-    """For each call in this raw output, its ID or nothing. Empty if none has one."""
+    """The ID that the model wrote for each call, or an empty string. The list is empty if it wrote none."""
     calls = format.series.calls if format.series else format.calls
     if calls is None:
         return []
@@ -32,7 +32,7 @@ def written_ids(format: Format, raw: bytes, finish: Finish) -> list[str]:
     if calls.name_marker:
         head, marker = re.escape("".join(calls.head).strip()), re.escape(calls.name_marker.strip())
         patterns.append(rf"{head}\s*([\w.:-]+)\s*{marker}")
-    if calls.array:  # after the arguments, so that none of theirs is taken for it
+    if calls.array:  # only after the arguments, so that an argument named "id" is not taken for it
         patterns.append(r'\}\s*,\s*"id"\s*:\s*"(\w+)"\s*\}[\s,\]]*$')
     texts: dict[int | None, bytes] = {}
     for span in finish.spans or ():
@@ -43,7 +43,7 @@ def written_ids(format: Format, raw: bytes, finish: Finish) -> list[str]:
 
 
 def random_ids(calls: Calls | None, messages: Iterable[Message]) -> set[str]:
-    """Those of their calls' IDs that have the form of the random ones that we issue."""
+    """The IDs of these messages' tool calls that look like the random IDs that we issue."""
     form = _SHORT_RANDOM_ID if calls and calls.short_ids else _RANDOM_ID
     return {call.id for message in messages for call in calls_of(message) if form.fullmatch(call.id)}
 
@@ -51,7 +51,10 @@ def random_ids(calls: Calls | None, messages: Iterable[Message]) -> set[str]:
 def as_sampled(
     messages: tuple[Message, ...], index: int, ids: Sequence[str], names: Sequence[str] = ()
 ) -> tuple[Message, ...]:
-    """The reply that ends at `index` has all its calls there. They and their results have these `ids` and `names`."""
+    """Gives the calls of the reply that ends at `index`, and their results, the `ids` and `names` that were sampled.
+
+    If the harness split that reply into several messages, all of its calls move to the last one.
+    """
     start, end = start_of_reply(messages, index), index + 1
     while end < len(messages) and not isinstance(messages[end], Assistant):
         end += 1

@@ -74,7 +74,7 @@ def refuse_web_images(messages: Iterable[Message]) -> None:
 
 
 def _cache_key(episode: Episode, turn: int | str) -> Hashable:
-    """A database that is made anew under a running server uses its keys again."""
+    """It has the episode's time, since a database that is made anew under a running server reuses keys."""
     return Lineage, episode.key, episode.created, turn
 
 
@@ -160,7 +160,7 @@ class Continuation:
         )
 
     def remember(self, episode: Episode, plan: Plan, new: NewTurns, keys: list[int]) -> None:
-        """So that the next turn need not read this one's tokens from the store. Of many choices, few go on."""
+        """Caches the first choice's tokens for the next turn. Other choices are seldom continued."""
         turn = new.turns[0]
         ids = plan.prompts[0].packed + pack(turn.tokens.ids.tobytes())
         rows = self._lineage.expert_rows + len(turn.arrays.get("experts", ()))
@@ -179,7 +179,7 @@ class Continuation:
         return store.lineage(episode, turn, (latest, known) if known else None)
 
     def _unknown_calls(self, store: Store, episode: Episode) -> list[Notice]:
-        """Those before the parent's reply were looked for when it was made."""
+        """Warns of a tool call that this episode never issued. The parent's request checked the earlier messages."""
         parent, messages = self._match.parent, self._given.messages
         start = start_of_reply(messages, self._match.message) if parent else 0
         unknown = random_ids(self._model.format.calls, messages[start:])
@@ -221,7 +221,10 @@ class Continuation:
         )
 
     def _answer(self, turn: Turn, reply: Assistant) -> tuple[Answer, list[bytes]]:
-        """And its aliases. In deployment, a reply that comes back changed is rendered as it came, so it has none."""
+        """The turn's answer and its aliases.
+
+        Without `keep_reasoning` it has no aliases: as in deployment, a changed reply is then rendered as it came.
+        """
         raw = self._model.vocabulary.join(turn.output.ids) if turn.output.calls else b""
         history = self._matcher.history.copy()
         digest = history.add(reply)
@@ -250,7 +253,7 @@ class Continuation:
         return [reply._replace(text=text + stop) for text in dict.fromkeys([reply.text, reply.text.rstrip()])]
 
     def _cut_texts(self, turn: Turn, text: str) -> list[bytes]:
-        """Not if the cut is in reasoning, a call or a character: text alone cannot say that those are to go on."""
+        """Gives `Answer.cut_texts`. A reply that was cut inside reasoning, a call or a character cannot be resumed."""
         if turn.output.finish.reason != "length" or turn.output.calls or not text.strip() or text.endswith("\ufffd"):
             return []
         if self._given.continue_final_message:

@@ -24,7 +24,7 @@ class Control(Struct, frozen=True, kw_only=True):
     mixed: str = ""
     """Why the engines may not all have the same weights, if that is so."""
     update: Update | None = None
-    """The latest for local engines. Each worker has its own, and so has to load the weights itself."""
+    """The latest weights for local engines. Each worker has its own engine, and so must load them itself."""
 
 
 class Worker(Struct, frozen=True, kw_only=True):

@@ -25,7 +25,7 @@ LAST_REASONING = 2
 
 _BYTES = 15
 _HELD_BYTES = 100  # for each message, beside the message itself
-_TIEBREAKER_BYTES = 6  # they only choose among twins, any of which would do
+_TIEBREAKER_BYTES = 6  # they only choose among turns with equal digests, any of which would do
 _encode = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -75,18 +75,18 @@ class History:
 
     def __init__(self) -> None:
         self.messages: list[Message] = []
-        """Their reasoning is apart, and another image is another text."""
+        """A reply's reasoning is moved out of its text, and each image is replaced by its digest."""
         self.digests: list[bytes] = []
-        """Through each message."""
+        """For each message, the digest of the history through it."""
         self._reply: _Reply | None = None
         self._calls = 0
         self._call_numbers: dict[str, int] = {}
-        """Of the last reply's calls, by their IDs."""
+        """The position of each of the last reply's calls, by its ID."""
         self._results = 0
 
     @classmethod
     def of(cls, model: "Model", conversation: Conversation) -> "History":
-        """It goes on from the last turn's. The caller must not add to it."""
+        """It extends the cached history of the previous turn, and is cached too, so the caller must not add to it."""
         earlier = model.cache.take_earlier("digests", conversation.messages)
         history: History = earlier.value.copy() if earlier else cls()
         for message in conversation.messages[len(history.messages) :]:
@@ -135,7 +135,7 @@ class History:
         return self._reply.add(message)
 
     def _call_answered(self, message: Message) -> int | None:
-        """By its number in its turn, since proxies rewrite IDs."""
+        """The position in its reply of the call that a result answers. Its ID would not do: proxies rewrite IDs."""
         if not isinstance(message, ToolResult):
             return None
         self._results += 1
@@ -153,7 +153,7 @@ class _Reply:
         self._text = xxhash.xxh3_128()
         self._calls = before
         self._space: str | None = None
-        """At the end of the text so far. It counts only if more follows."""
+        """The white space at the end of the text so far. It is hashed only if more text follows."""
 
     def copy(self) -> Self:
         other = copy.copy(self)
@@ -172,7 +172,10 @@ class _Reply:
 
 
 def tiebreakers_of(messages: Sequence[Message]) -> list[bytes]:
-    """What tells twins apart, the surest first: the last reply's call IDs, all call IDs, and the same for reasoning."""
+    """What tells apart turns that have the same digest.
+
+    The surest comes first: the last reply's call IDs, all call IDs, the last reply's reasoning, and all reasoning.
+    """
     replies = [message for message in messages if isinstance(message, Assistant)]
     ids = [[call.id or None for call in reply.calls] for reply in replies]
     thoughts = [reply.reasoning.strip() for reply in replies]

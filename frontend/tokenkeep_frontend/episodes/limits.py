@@ -17,7 +17,7 @@ class LimitReached(ApiError):
 
 
 def limit_of(episode: Episode) -> Limit | None:
-    """A harness whose reply was cut may not call again, and so never be refused."""
+    """The limit that the episode reached. Using up its tokens counts, even if no later call was refused."""
     most = episode.settings.limits.tokens
     return episode.limit or ("tokens" if most and episode.sampled_tokens >= most else None)
 
@@ -35,7 +35,7 @@ def must_wait(episode: Episode, demand: Demand, ahead: Sequence[Demand]) -> bool
 
 
 def within_limits(ask: Ask, episode: Episode) -> Ask:
-    """Raises `LimitReached`, unless the context is what it is past: only its plan can tell that."""
+    """Raises `LimitReached` if no turns or tokens are left. Planning checks the context, once it has the prompt."""
     if limit := _reached(episode, ask.n):
         raise LimitReached(episode, limit)
     limits, sampling = episode.settings.limits, ask.sampling
@@ -45,7 +45,7 @@ def within_limits(ask: Ask, episode: Episode) -> Ask:
 
 
 def passed_by(episode: Episode, turns: int, tokens: int) -> Limit | None:
-    """The limit that so many more would pass."""
+    """The limit that the episode would pass with this many more turns and tokens."""
     limits = episode.settings.limits
     if limits.turns and episode.turns + turns > limits.turns:
         return "turns"

@@ -27,9 +27,9 @@ _MOST_REPLIES = 512  # in one query
 class Match(NamedTuple):
     parent: Node | None = None
     message: int = -1
-    """The index of the one that repeats the parent's reply."""
+    """The index of the message that repeats the parent's reply."""
     cause: Branch | None = None
-    """Why it is not the deepest turn that the request repeats."""
+    """Why the parent is not the deepest turn that the request repeats."""
     is_rewritten: bool = False
     """That message has other names or arguments for the parent's calls."""
     appended: str = ""
@@ -48,7 +48,7 @@ class _Clues(NamedTuple):
 
 class Matcher:
     def __init__(self, model: Model, ask: Ask, tools: bytes, named: int | None, agent: str | None) -> None:
-        """`tools` is their digest. The request may name a turn, whose key is `named`, and an agent."""
+        """`tools` is the tools' digest. The request may name a turn, whose key is `named`, and an agent."""
         self.history = History.of(model, ask.conversation)
         self._conversation = ask.conversation
         self._stops = tuple(filter(str.strip, ask.reading.stop))
@@ -83,7 +83,7 @@ class Matcher:
         return Match(cause=cause)
 
     def _candidates(self, store: Store, episode: Episode) -> Iterator[tuple[int, _Clues, dict[bytes, list[Node]]]]:
-        """From the last reply back, its index, its clues and the turns found. Most requests need only the last."""
+        """Each reply's index, its clues and the turns that they find. The last reply is first, and usually enough."""
         messages = self.history.messages
         replies = (index for index in reversed(range(len(messages))) if isinstance(messages[index], Assistant))
         size = 1
@@ -154,7 +154,7 @@ class Matcher:
 
 
 def _twins(clues: _Clues, found: dict[bytes, list[Node]]) -> list[Node]:
-    """The turns that a reply may stand for."""
+    """The turns that a reply may stand for. They are twins: their histories and replies have the same digest."""
     by_ids = found.get(clues.by_ids, [])
     as_spelled = found.get(clues.whole, [])
     # Once a turn has come back, that spelling is its alias, and any other is an edit of the past.

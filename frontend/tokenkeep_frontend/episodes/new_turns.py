@@ -18,7 +18,7 @@ Echo = Callable[[str, str], str]
 
 
 def reply_of(turn: Turn, echo: Echo = lambda name, arguments: arguments) -> Assistant:
-    """As it will be read when it comes back."""
+    """The turn's reply, as it will be read when the harness sends it back."""
     calls = tuple(
         ToolCall(call_id, call.name, echo(call.name, call.arguments) or "{}")
         for call_id, call in zip(turn.call_ids, turn.output.calls, strict=True)

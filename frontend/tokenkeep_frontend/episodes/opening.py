@@ -11,12 +11,12 @@ from .store import Store
 
 
 def is_url(location: str) -> bool:
-    """Or is meant as one. Taken for a path, it would name a new file with its password."""
+    """A mistyped URL counts too. If it were taken for a path, a new file would have the password in its name."""
     return bool(re.search(r"://|^postgres(ql)?:|\b(host|dbname|password)=", location))
 
 
 def open_store(location: str, *, writable: bool, may_be_away: bool = False) -> Store:
-    """One that is `writable` is made if it is not there. Raises `CommandError`."""
+    """A `writable` store is created if it does not exist. Raises `CommandError`."""
     return SqlStore(open_database(location, writable=writable, may_be_away=may_be_away))
 
 
@@ -30,7 +30,7 @@ def open_database(location: str, *, writable: bool, may_be_away: bool = False) -
 
 
 def name_of(location: str) -> str:
-    """For people to read."""
+    """The store's path, or its URL without the password."""
     if not is_url(location):
         return location
     _check_driver()

@@ -33,7 +33,7 @@ Status = Literal["open", "finished"]
 class Limits(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     turns: Count | None = None
     tokens: Count | None = None
-    """Sampled, in all."""
+    """The most tokens that all of its turns may sample together."""
     context: Count | None = None
     """For a prompt and its output together."""
 
@@ -48,7 +48,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 class Episode(Struct, frozen=True):
     key: int
-    """Never used again, though an ID may be."""
+    """A key is never used again, while a removed episode's ID may be."""
     id: str
     created: float
     updated: float
@@ -57,13 +57,13 @@ class Episode(Struct, frozen=True):
     """Its place in the order that episodes finished in, from 1."""
     reward: float | None
     limit: Limit | None
-    """The one that its harness was last refused by."""
+    """The limit that last refused a request of its harness."""
     turns: int
     sampled_tokens: int
     vocabulary: int | None
-    """The fingerprint of the one that its tokens are from."""
+    """The fingerprint of the vocabulary that its tokens are from."""
     format: int
-    """The store's, when the episode was opened."""
+    """The format that the store had when the episode was opened."""
     rewards: dict[str, float]
     settings: Settings
     metadata: Any
@@ -84,9 +84,9 @@ class Selection(Struct, frozen=True, kw_only=True):
     status: Status | None = None
     id_prefix: str = ""
     after: str = ""
-    """They come in the order of their IDs, so that a reader who removes what it has read misses none."""
+    """Only those with a later ID. Paging by ID misses none, even if the reader removes what it has read."""
     cursor: int | None = None
-    """With this, they are those that finished after so many had, in that order."""
+    """Only those that finished after the first `cursor` episodes did. They come in the order that they finished."""
 
 
 class Origin(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -110,7 +110,7 @@ class Position(Struct, frozen=True, kw_only=True, omit_defaults=True):
     first: int
     """The index of the first message after its parent's reply."""
     history: list[bytes]
-    """Through each of the request's messages from `first` on."""
+    """For each of the request's messages from `first` on, the digest of the history through that message."""
     cause: Branch | None = None
     """Why it does not continue a turn that its request repeats."""
     spelling: bytes = b""
@@ -128,11 +128,11 @@ class Answer(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a later request knows a turn by."""
 
     digest: bytes
-    """Of the history through the reply."""
+    """The digest of the history through the reply."""
     with_stop: list[bytes] = []
     """The same, if the harness puts back the stop string that ended the reply."""
     calls: list[tuple[str, str]] = []
-    """The ID that was issued for each, and its name."""
+    """For each tool call, the ID that was issued for it and the tool's name."""
     tiebreakers: list[bytes]
     reasoned: bool = False
     cut_texts: list[bytes] = []
@@ -145,7 +145,7 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     finish_reason: str
     ends_on_token: bool = False
-    """An EOS or a stop token."""
+    """Whether an EOS or a stop token ended it."""
     warnings: list[tuple[str, str]] = []
     spans: list[tuple[str, int, int, int, int, int | None]] | None
     """The kind, a range of tokens, a range of bytes, and a call's index."""
@@ -171,7 +171,7 @@ class Tokens(Struct, frozen=True, kw_only=True):
     ids: NDArray[np.uint32]
     logprobs: NDArray[np.float64]
     alternatives: list[list[tuple[float, int]]]
-    """The harness may have asked for more than the trainer."""
+    """The likeliest tokens at each position. The harness may have asked for more of them than the trainer keeps."""
 
 
 class StoredPrompt(Struct, frozen=True, kw_only=True):
@@ -183,7 +183,7 @@ class StoredPrompt(Struct, frozen=True, kw_only=True):
     sampling: dict[str, Any] | None
     """None for a turn from format 1, which did not keep this."""
     images: list[StoredImage] = []
-    """Those among the added tokens."""
+    """The images whose pad tokens are among the added tokens."""
 
 
 class StoredTurn(Struct, frozen=True, kw_only=True):
@@ -191,7 +191,7 @@ class StoredTurn(Struct, frozen=True, kw_only=True):
     outcome: Outcome
     tokens: Tokens
     columns: dict[str, Any] = {}
-    """Those that are stored as arrays, as a `SampleTurn` has them."""
+    """The columns that are stored as arrays, in the form that a `SampleTurn` has."""
 
     def __len__(self) -> int:
         """How many tokens it adds to its parent's."""
@@ -201,7 +201,7 @@ class StoredTurn(Struct, frozen=True, kw_only=True):
 class StoredReply(NamedTuple):
     message: Assistant
     parts: list[tuple[str, int]]
-    """As its outcome has them."""
+    """The same as `Outcome.parts`."""
 
 
 class Lineage(NamedTuple):
@@ -230,7 +230,7 @@ class NewTurns(NamedTuple):
     position: Position
     prompt: StoredPrompt
     messages: bytes
-    """Those that the request adds to its parent's, from `stored_messages.py`. Any `spelling` of that reply is first."""
+    """The request's new messages, from `stored_messages.py`. If the parent's reply came back changed, it is first."""
     parent_alias: bytes | None
     """A digest that is to stand for the parent from now on."""
     images: Sequence[ImageSpan]
@@ -255,10 +255,10 @@ class Call(NamedTuple):
     episode_id: str
     arrived: float
     body: bytes
-    """A digest, as is the next."""
+    """This and `idempotency_key` are digests."""
     idempotency_key: bytes = b""
     is_retry: bool = False
-    """By its SDK's count."""
+    """Whether the SDK's retry header says so."""
     demand: Demand = Demand(1, None)
 
 
@@ -279,7 +279,7 @@ class FailedCall(NamedTuple):
     opens: bool
     """Whether it opens its episode, if there is none."""
     limit: Limit | None = None
-    """The one that refused it."""
+    """The limit that refused it."""
 
 
 class Attempt(NamedTuple):
@@ -294,4 +294,7 @@ class Begun(NamedTuple):
     repeats: str | None
     """The ID of the request whose reply the call asks for again."""
     waits_for: int
-    """So many earlier calls, which have its key or may use up a limit. It then keeps its place, and asks again."""
+    """How many earlier calls it must wait for, since they have its idempotency key or may use up a limit.
+
+    A call that waits keeps its place in the queue, and calls `begin` again.
+    """

@@ -12,11 +12,14 @@ from .records import Episode, StoredReply
 from .store import Store
 
 _Parts = dict[tuple[str, int], Assistant]
-"""A reply's, by their kinds and indexes."""
+"""The parts of one reply, by their kinds and indexes."""
 
 
 def with_previous_turn(store: Store, episode: Episode | None, conversation: Conversation) -> tuple[Conversation, int]:
-    """With the messages through the reply of the turn that it names, but for that turn's instructions; and its key."""
+    """The conversation with the history of its `previous_turn` put in, and that turn's key.
+
+    The earlier turn's `instructions` are left out, since a later response does not inherit them.
+    """
     assert conversation.previous_turn is not None
     turns = store.replies_to(episode, conversation.previous_turn) if episode else []
     if not episode or not turns:

@@ -16,7 +16,7 @@ from .records import Call, Episode, StoredTurn
 from .store import Store, already_answered
 
 _OF_MATCHING: tuple[WarningCode, ...] = ("unknown_call_id", "call_rewritten")
-"""A repeat is not matched again, so these come from the store."""
+"""Matching a request to its parent gives these warnings. A retry is not matched, so it takes them from the store."""
 
 
 def repeat(
@@ -24,7 +24,7 @@ def repeat(
 ) -> tuple[Plan, Engine] | None:
     """The reply to the earlier request, unless this call is to generate its own.
 
-    The same tokens under the same IDs give the same reply, since reading them is chunk-blind.
+    Playing the stored tokens again gives the same reply, since parsing does not depend on how they are chunked.
     """
     if ask.fetch.has_extras:  # the store may not have those
         if call.idempotency_key:

@@ -81,7 +81,10 @@ def _discarded(outline: Outline, used: set[int]) -> set[int]:
 
 
 def _used(outline: Outline) -> set[int]:
-    """The turns that were continued, and those that a branch repeats, unless it may mean a twin that was continued."""
+    """The turns that were continued, and those whose replies a branch repeats.
+
+    If several turns have that same reply and one of them was continued, the branch is taken to repeat that one.
+    """
     parents = {position.parent for _, position, _ in outline.positions}
     repeated: set[bytes] = set()
     for history in {id(position): position.history for _, position, _ in outline.positions}.values():
@@ -91,5 +94,5 @@ def _used(outline: Outline) -> set[int]:
 
 
 def _place(position: Position) -> Hashable:
-    """What a request has in common with one that asks for its reply again: at least a turn, or the first message."""
+    """What a request shares with its retry: the parent, or else the first message; the tools; and the agent."""
     return position.parent or tuple(position.history[:1]), position.tools, position.agent

@@ -19,7 +19,7 @@ def samples_of(tree: Tree) -> list[Sample]:
     samples: list[Sample] = []
     # For each turn: the sample that trains it, and that sample's turns and tokens through it.
     homes: dict[int, tuple[Sample | None, int, int]] = {_NO_TURN: (None, 0, 0)}
-    # A trainer may leave out the other two roles, so they get no turn that one of these has.
+    # A trainer may drop `side` and `discarded` samples, so a shared turn is trained in a sample of another role.
     for line in sorted(lines_of(tree), key=lambda line: line.role not in ("main", "subagent")):
         untrained, key = [], line.leaf
         while key not in homes:

@@ -34,9 +34,9 @@ from .summary import Summary
 from .tree import Nearest, Tree
 
 LEASE_SECONDS = 15
-"""A call is in flight for so long after its worker's last heartbeat, since a dead worker cannot end it."""
+"""How long a call counts as in flight after its worker's last heartbeat. A dead worker cannot end its calls."""
 KEPT_ERRORS = 20
-"""For each episode."""
+"""How many of its latest errors an episode keeps."""
 
 
 class Store(Protocol):
@@ -48,25 +48,28 @@ class Store(Protocol):
     # For a trainer
 
     def put(self, episode_id: str, settings: Settings, metadata: Any, *, opens: bool) -> Episode:
-        """Once it has turns, it cannot have other settings. If there is none, this is a 404 unless it `opens` one."""
+        """Sets an episode's settings, which cannot change once it has turns.
+
+        An unknown ID opens a new episode if `opens` is set, and is a 404 otherwise.
+        """
 
     def finish(self, episode_id: str, verdict: Verdict) -> None:
-        """What is not given stays. Named rewards, and the keys of an object of metadata, are added to the earlier."""
+        """What the verdict leaves out stays as it was. Named rewards and the metadata's keys join the earlier ones."""
 
     def delete(self, episode_id: str) -> None: ...
 
     def expire_oldest(self, ttl: float) -> bool:
-        """One only, so that turns wait briefly. Returns whether there was one."""
+        """Removes one expired episode, and returns whether there was one. Removing all would keep calls waiting."""
 
     def page(self, selection: Selection, limit: int | None = None) -> list[Episode]: ...
 
     def summaries(self, after: int, limit: int) -> list[Summary]:
-        """Of the episodes whose keys come after this one, in the order of their keys."""
+        """The summaries of the episodes whose keys are above `after`, in the order of their keys."""
 
     def count_open(self) -> int: ...
 
     def with_images(self) -> set[int]:
-        """The keys of the episodes that have any."""
+        """The keys of the episodes that have images."""
 
     def tree(self, episode_id: str) -> Tree | None: ...
 
@@ -79,25 +82,25 @@ class Store(Protocol):
         """The episode that a call would join, or None if it would open one. Raises if it would get a 410."""
 
     def begin(self, call: Call, *, opens: bool) -> Begun | None:
-        """None if there is no episode, unless it `opens` one."""
+        """Records the call. An unknown ID opens a new episode if `opens` is set, and gives None otherwise."""
 
     def answering(self, episode: Episode, digests: Sequence[bytes], tools: bytes) -> dict[bytes, list[Node]]:
         """For each digest, the turns with these tools whose answers have it, or that have it as an alias."""
 
     def issued(self, episode: Episode, call_ids: Collection[str]) -> set[str]:
-        """Those that the calls of its turns have."""
+        """Which of these IDs belong to tool calls of the episode's turns."""
 
     def replies_to(self, episode: Episode, request_id: str) -> list[Node]:
         """The choices of that request, in order."""
 
     def stored_replies(self, episode: Episode, request_id: str) -> list[StoredTurn]:
-        """The same with their tokens, but without their arrays and images."""
+        """The choices of that request with their tokens, but without their arrays and images."""
 
     def first_replies(self, episode: Episode, request_ids: Collection[str]) -> dict[str, StoredReply]:
         """The first choice of each of these requests that has one."""
 
     def ancestry(self, episode: Episode, turn: int) -> list[Node]:
-        """From its root through this turn."""
+        """The turn's ancestors from the root on, and then the turn itself."""
 
     def lineage(self, episode: Episode, turn: int, known: tuple[int, Lineage] | None = None) -> Lineage:
         """If the turn whose lineage is `known` is one of its ancestors, only the later tokens are read."""
@@ -110,16 +113,19 @@ class Store(Protocol):
     # For a worker
 
     def end(self, call_ids: Collection[str]) -> None:
-        """Calls that have ended without a turn, whether or not they began."""
+        """Ends calls that stored no turn, whether or not `begin` had recorded them."""
 
     def add_errors(self, failed: Sequence[FailedCall]) -> None:
-        """Each episode keeps its latest, and each call's once. One that has ended stays as it is."""
+        """An episode keeps its latest errors, at most one for each call. A finished episode gets no more."""
 
     def turn_away(self, episode_id: str) -> None:
-        """A call failed before it began, so its retry is no repeat of an earlier one. This waits for no writer."""
+        """Notes that a call failed before `begin`, so that its retry is not given an earlier call's reply.
+
+        This never waits for a writer.
+        """
 
     def still_wanted(self, call_ids: Collection[str]) -> set[str]:
-        """Those whose episodes have not been finished, removed or given other settings since they began."""
+        """The calls whose episodes have not been finished, removed or given other settings since they began."""
 
     def heartbeat(self, state: Worker) -> None: ...
 
@@ -131,13 +137,13 @@ class Store(Protocol):
     # For the run as a whole
 
     def control(self) -> tuple[Control, int]:
-        """And how many episodes have ever ended with a call in flight."""
+        """The control, and how many episodes have ever ended with a call in flight."""
 
     def workers(self) -> tuple[Control, list[Worker]]:
-        """Those that have not been silent for `SILENT_SECONDS`."""
+        """The control, and the workers that have sent a heartbeat in the last `SILENT_SECONDS`."""
 
     def change_control(self, change: Callable[[Control, list[Worker]], Control]) -> Control:
-        """`change` is given what `workers` gives, but for this worker. No other change comes between."""
+        """`change` is given the control and the other live workers. No other change can come in between."""
 
 
 def not_found(episode_id: str) -> ApiError:

@@ -32,7 +32,7 @@ def compressed(value: Any) -> bytes:
 def restore(
     turns: Iterable[tuple[bytes, bytes, bool]], read_image: Callable[[str], tuple[str, bytes]]
 ) -> list[Message]:
-    """From what was asked and replied in each turn, and whether it spelled the reply before it anew.
+    """Each turn is its request's messages, its reply, and whether the request had changed the previous reply.
 
     `read_image` gives a digest's media type and bytes.
     """

@@ -18,4 +18,4 @@ class Summary(Struct, frozen=True):
     cut_turns: int
     """How many replies ended at their token limit."""
     versions: dict[str, float]
-    """The weight versions that sampled it, oldest first. Each has a time by which it was in use."""
+    """The weight versions that sampled it, oldest first, each with the earliest time that it is known to be in use."""

@@ -1,4 +1,4 @@
-"""An episode as it was at one moment, and why each turn that starts a branch does. Only its siblings can say."""
+"""An episode as it was at one moment. The reason for a branch comes from comparing its turn with its siblings."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -16,7 +16,7 @@ class Outline:
     """Each turn's key, position and answer's digest, in the order that they began."""
     has_images: bool
     errors: list[Error]
-    """The latest, in the order that they came."""
+    """Its latest errors, in the order that they came."""
 
     def branches(self) -> dict[int, Branch | None]:
         """For each turn by its key, in the order that they began."""
@@ -63,7 +63,7 @@ class _Siblings:
         self._requests: set[tuple[bytes, bytes]] = set()
         self._spellings: set[bytes] = set()
         self._histories: dict[bytes, set[bytes]] = {}
-        """By their tools. A digest stands for all the messages up to its own, so one set serves for every sibling."""
+        """The digests of the siblings' histories, by their tools' digest. Each covers all the earlier messages too."""
 
     def add(self, position: Position, answered: bytes) -> None:
         histories = self._histories.setdefault(position.tools, set())

@@ -1,1 +1,1 @@
-"""Lays out what an OpenAI-compatible server really sent, and finds what is missing from it."""
+"""The views of a run, an episode, a row and a reply, and the checks for what a server lost from a reply."""

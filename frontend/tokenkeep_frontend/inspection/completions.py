@@ -43,7 +43,7 @@ def as_chunk(fields: dict[str, Any]) -> wire.Chunk:
 
 
 def set_echo_apart(received: Received) -> None:
-    """With `echo`, the entries begin with the prompt's, of which the first has no logprob."""
+    """With `echo`, the logprobs begin with those of the prompt. The sign is that the first one is null."""
     for choice in received.choices.values():
         if not choice.entries or choice.entries[0].logprob is not None:
             continue

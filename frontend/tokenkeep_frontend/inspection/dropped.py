@@ -53,7 +53,10 @@ def _by_spans(choice: ReceivedChoice, spans: list[Span]) -> Iterator[Problem]:
 
 
 def _by_reading(choice: ReceivedChoice) -> list[Problem]:
-    """Nothing is lost if any reading agrees with the message. Otherwise the one that explains the most says what is."""
+    """Parses the output in each known format, and finds no loss if any of these readings agrees with the message.
+
+    Otherwise, it reports the losses of the reading that leaves the least text outside of calls.
+    """
     if choice.finish_reason in (None, "abort") or not (output := _output(choice)):  # a parser may still hold text
         return []
     for text in choice.reasoning.strip(), choice.content.strip():
@@ -97,7 +100,7 @@ def _output(choice: ReceivedChoice) -> bytes:
 
 
 def _lacking(reading: Completion, choice: ReceivedChoice) -> Iterator[Problem]:
-    ending = "\n" if choice.finish_reason == "length" else ""  # so that a header which the limit cut is one
+    ending = "\n" if choice.finish_reason == "length" else ""  # so that a header cut by the limit is still matched
     written = without_markup(f"{reading.content}{ending} {reading.reasoning}")
     sent = without_tags(f"{choice.reasoning} {choice.content}")
     # Servers differ in white space, and in what is reasoning and what content. So only the characters' numbers count.

@@ -44,7 +44,7 @@ def find(received: Received) -> list[Finding]:
 def _count_problems(choice: ReceivedChoice, counted: int | None, *, scored: bool) -> Iterator[Problem]:
     entries, ids = choice.entries, choice.ids
     tokens = max(counted or 0, len(ids), len(entries) if ids and not counted else 0)
-    # With EOS kept, the last entry lies beyond the text. Calls leave no such sign.
+    # If the last logprob ends with the content, that of the EOS is missing. This cannot be seen after a call.
     ends_in_text = bool(entries) and bool(choice.content) and choice.raw.endswith(choice.content.encode()[-8:])
     lacks_eos = ends_in_text and choice.finish_reason == "stop" and not isinstance(choice.matched, str)
     lacks_eos = lacks_eos and not _leaked_eos(choice)

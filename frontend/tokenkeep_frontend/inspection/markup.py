@@ -25,7 +25,7 @@ _CODE = re.compile(r"```.*?```|`[^`\n]+`", re.DOTALL)
 
 
 def tag_like(literals: Iterable[bytes]) -> list[str]:
-    """A format's other literals, such as `[` and `to=`, are ordinary text too, and so are a sign of nothing."""
+    """The literals that look like tags. Others, such as `[` and `to=`, also occur in ordinary text."""
     return [text for text in dict.fromkeys(literal.decode() for literal in literals) if TAG.search(text)]
 
 

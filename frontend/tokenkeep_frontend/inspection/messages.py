@@ -12,7 +12,7 @@ _FINISH_REASONS = {"end_turn": "stop", "stop_sequence": "stop", "tool_use": "too
 
 
 class _Block(Struct):
-    """A block, a block's delta, or the message's."""
+    """A content block, the delta of one, or the delta of the whole message."""
 
     text: str | None = None
     thinking: str | None = None
@@ -35,7 +35,7 @@ class _MessagesEvent(wire.TopLevel):
 
 
 def is_of_messages(document: dict[str, Any]) -> bool:
-    """Whether a reply that starts with this is one."""
+    """Whether a reply that starts with this document is of the Messages API."""
     return document.get("type") in ("message", "message_start", "ping")
 
 

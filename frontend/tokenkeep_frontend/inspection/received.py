@@ -33,7 +33,7 @@ class ReceivedChoice:
     reasoning: str = ""
     calls: dict[int, dict[str, str]] = field(default_factory=dict)
     custom_calls: set[int] = field(default_factory=set)
-    """Those whose `arguments` are free text."""
+    """The indexes of the calls whose `arguments` are free text."""
     prompt_ids: list[int] = field(default_factory=list)
     prompt_text: str | None = None
     ids: list[int] = field(default_factory=list)
@@ -48,9 +48,9 @@ class ReceivedChoice:
     text_after_finish: bool = False
     late_logprobs: int = 0
     has_logprobs: bool = False
-    """A list of them came, if only an empty one."""
+    """Whether a list of logprobs came, even an empty one."""
     has_message: bool = True
-    """A row keeps the message of its last turn at most."""
+    """False for a row's turn whose message was not kept. A row has at most that of its last turn."""
     answer_only: bool = False
     """The entries are those of the answer's tokens alone, as Responses defines them."""
 
@@ -65,7 +65,7 @@ class ReceivedChoice:
 
     @property
     def last_id(self) -> int | None:
-        """That of the last of `pieces`."""
+        """The ID of the last token in `pieces`."""
         if len(self.ids) == len(self.pieces):
             return self.ids[-1] if self.ids else None
         return self.entries[-1].token_id if self.entries else None
@@ -114,13 +114,13 @@ class Received:
         """How many chunks had prompt IDs: for each choice, and under None for all of them."""
         self.errors: list[str] = []
         self.sample_id: str | None = None
-        """Of a row. Its turns stand in `choices`."""
+        """Set only for a row, whose turns are then the `choices`."""
         self.role: str | None = None
-        """Of an episode's row, with a sub-agent's name."""
+        """The role of an episode's row, followed by any sub-agent's name."""
         self.logprobs_asked = False
         self.parses_reasoning: bool | None = None
         self.parses_calls: bool | None = None
-        """Whether such a parser ran, where that is known."""
+        """These two say whether the server ran such a parser. They are None if that is unknown."""
         self._shared_prompt: list[int] = []
 
     def add(self, chunk: wire.Chunk) -> None:
@@ -185,7 +185,7 @@ def look_up_in_model(received: Received, model: str, *, trust_remote_code: bool)
 
 
 def _fits(choice: ReceivedChoice, pieces: Mapping[int, bytes]) -> bool:
-    """Only tokenkeep's spans are held against a tokenizer. Another server's bytes may be the very fault."""
+    """Whether the tokenizer agrees with tokenkeep's spans. Another server's bytes may be wrong, so they are ignored."""
     spans = choice.ours.spans
     if not spans or spans[-1].tokens[1] != len(choice.ids):
         return True

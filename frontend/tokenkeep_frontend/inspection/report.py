@@ -55,7 +55,7 @@ class ReplyReport(Struct):
     findings: list[Finding]
     prompts: list[PromptReport]
     sample_id: str | None
-    """Of a row. Its choices are its trained turns, and their prompts what was given before each."""
+    """Set only for a row. Each choice is then a trained turn, and its prompt is what was given before that turn."""
     role: str | None
 
 
@@ -125,7 +125,7 @@ def _tokens(choice: ReceivedChoice, *, is_lossy: bool) -> list[Token]:
         for token in tokens if is_lossy else ():
             if token.part == "markup" and without_markup(token.text or "").strip():
                 token.part = "unknown"  # it may be what was dropped
-    resumed = choice.ours.resumed_tokens  # positions count them, and the reply does not have them
+    resumed = choice.ours.resumed_tokens  # spans count these tokens, but the reply does not have them
     for span in choice.ours.spans or ():
         start, end = (max(0, position - resumed) for position in span.tokens)
         for token in tokens[start:end]:

@@ -47,12 +47,12 @@ class _ResponsesEvent(Struct):
 
 
 def is_of_responses(document: dict[str, Any]) -> bool:
-    """Whether a reply that starts with this is one."""
+    """Whether a reply that starts with this document is of the Responses API."""
     return document.get("object") == "response" or str(document.get("type")).startswith("response.")
 
 
 class ResponsesReader:
-    """A stream says everything twice. An item is taken from its deltas, and only if it had none from the response."""
+    """A stream sends each item twice: in deltas, and whole at the end. The end is used only if it had no deltas."""
 
     def __init__(self, last: dict[str, Any]) -> None:
         final = last.get("response", last)
@@ -85,7 +85,7 @@ class ResponsesReader:
         return wire.ChunkChoice()
 
     def _answer(self, part: _TextPart) -> wire.ChunkChoice:
-        """Its list of logprobs is there, and empty, when none were asked for."""
+        """An empty list of logprobs counts as none, since the API sends one when no logprobs were asked for."""
         logprobs = wire.Logprobs(part.logprobs) if part.logprobs and not self.has_all_logprobs else None
         return wire.ChunkChoice(delta=wire.ChunkMessage(part.text), logprobs=logprobs)
 

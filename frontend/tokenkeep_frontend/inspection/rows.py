@@ -114,7 +114,7 @@ def _choices(row: _Row, notes: _Notes) -> list[wire.ChunkChoice]:
     choices, position, taken = [], 0, 0
     for index, (start, end) in enumerate(ranges):
         own, count = described.get(start, _TurnNotes()), end - start
-        # Any values too many go to the last turn, to be found there.
+        # Any surplus values go to the last turn, where they are reported as a finding.
         part = slice(taken, None if end == ranges[-1][1] else taken + count)
         offset = start if row.output_ids is None else 0
         spans = [replace(span, tokens=(span.tokens[0] - offset, span.tokens[1] - offset)) for span in own.spans or ()]

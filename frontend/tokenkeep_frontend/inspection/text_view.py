@@ -49,7 +49,7 @@ def title(report: ReplyReport) -> str:
 def heading(choice: ChoiceReport, report: ReplyReport) -> str:
     name = _name(choice.index, report).capitalize()
     facts = [plural(len(choice.tokens), "token")] if choice.tokens else []
-    if choice.finish_reason or report.sample_id is None:  # a row may have that of its last turn alone
+    if choice.finish_reason or report.sample_id is None:  # a row may have a reason for its last turn only
         facts.append(f"finish_reason {choice.finish_reason}")
     return f"{name}: {', '.join(facts)}"
 

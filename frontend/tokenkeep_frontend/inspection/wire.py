@@ -1,4 +1,4 @@
-"""The parts of a chat reply or chunk that inspection reads, in every server's spelling. All else is read as this."""
+"""The fields of a chat reply or chunk that inspection reads, in any server's spelling. Other APIs are converted."""
 
 from typing import Any
 

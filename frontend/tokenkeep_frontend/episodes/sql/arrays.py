@@ -34,7 +34,7 @@ def by_turn(rows: Rows) -> dict[int, Arrays]:
 
 
 def columns_of(arrays: Arrays, turn: int, tokens: int, columns: Columns) -> dict[str, Any]:
-    """For a turn that sampled so many tokens."""
+    """The columns of the turn with the key `turn`, which sampled `tokens` tokens."""
     try:
         found = {"routed_experts": arrays["experts"]} if columns.routed_experts else {}
         for column in columns.for_each_token():

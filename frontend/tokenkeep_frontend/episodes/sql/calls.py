@@ -26,7 +26,7 @@ def values_of(call: Call) -> dict[str, Any]:
 
 
 def adding(call: Call, worker: str) -> Statement:
-    """One that waits is added only the first time."""
+    """A call that has to wait runs this again, and keeps its first place in the queue."""
     place = "(SELECT coalesce(max(place), 0) + 1 FROM calls WHERE episode = key AND worker IS NOT NULL)"
     query = f"""
         INSERT INTO calls SELECT :call, key, :body, :idempotency_key, :choices, :max_tokens, {place}, :worker
@@ -43,7 +43,11 @@ def finding_ahead(call: Call) -> Statement:
 
 
 def finding_attempts(call: Call) -> Statement:
-    """With a key, another call that is answered or else ahead. Without one, two that have the same body."""
+    """Finds the earlier calls that this one may repeat.
+
+    With an idempotency key, that is one call with the same key that is answered, or else in flight ahead of it. Without
+    a key, it is up to two calls with the same body.
+    """
     query = f"SELECT id, {IS_ANSWERED} AS is_answered {_OF_EPISODE} AND "
     if call.idempotency_key:
         query += f"{WITH_SAME_KEY} AND ({IS_ANSWERED} OR {_IS_AHEAD}) ORDER BY is_answered DESC LIMIT 1"
@@ -53,7 +57,7 @@ def finding_attempts(call: Call) -> Statement:
 
 
 def repeated(call: Call, attempts: Rows) -> Attempt | None:
-    """Of two, a count cannot tell which is being retried."""
+    """If two earlier calls have the same body, an SDK's retry header cannot tell which of them is being retried."""
     if len(attempts) != 1:
         return None
     attempt = Attempt(*attempts[0])
@@ -61,7 +65,7 @@ def repeated(call: Call, attempts: Rows) -> Attempt | None:
 
 
 def ending(ids: Collection[str]) -> list[Statement]:
-    """An episode's time without a call counts from now."""
+    """Ends these calls. Their episodes' idle time, after which they expire, starts again."""
     theirs, values = "key IN (SELECT episode FROM calls WHERE id IN :ids)", {"ids": list(ids)}
     return [
         (f"SELECT key FROM episodes WHERE {theirs} ORDER BY id FOR UPDATE", values),

@@ -36,7 +36,7 @@ class TurnedAway(Protocol):
         """Never blocks."""
 
     def share(self) -> None:
-        """Has other workers know of those that were added."""
+        """Lets the other workers know of the episodes that were added."""
 
     def has(self, episode_id: str) -> bool: ...
 
@@ -65,7 +65,7 @@ class Database(Protocol):
 
 @contextmanager
 def reporting_damage() -> Iterator[None]:
-    """Around the decoding of rows."""
+    """Reports a row that cannot be decoded as a damaged store."""
     try:
         yield
     except (DecodeError, zlib.error) as error:

@@ -29,7 +29,7 @@ _OPENING = f"""
     WHERE NOT EXISTS (SELECT 1 FROM episodes WHERE id = :id)
 """
 _UNLESS_OPENED_MEANWHILE = "ON CONFLICT DO NOTHING"
-# A call without its row stores no turn, and its worker ends it.
+# Once a call's row is deleted, the call can store no turn, and its worker aborts it.
 _ENDING_CALLS = (
     """UPDATE run SET endings = endings + 1
         WHERE EXISTS (SELECT 1 FROM calls WHERE episode = :episode AND worker IS NOT NULL)""",

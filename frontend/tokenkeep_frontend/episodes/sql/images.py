@@ -20,7 +20,7 @@ FILES = f"SELECT digest, media_type, bytes FROM images WHERE digest IN ({_DIGEST
 
 def adding(turn: str, values: Mapping[str, Any], spans: Sequence[ImageSpan]) -> Iterator[Statement]:
     """`turn` is the end of a query that finds the prompt's first choice with these `values`."""
-    # An update that changes nothing locks the image, so that it does not go with another episode just now.
+    # An update that changes nothing locks the image, so that removing another episode cannot delete it meanwhile.
     storing = f"""
         INSERT INTO images SELECT :digest, :media_type, :bytes {turn}
         ON CONFLICT (digest) DO UPDATE SET media_type = excluded.media_type WHERE FALSE
@@ -34,7 +34,7 @@ def adding(turn: str, values: Mapping[str, Any], spans: Sequence[ImageSpan]) -> 
 
 
 def lock(execute: Execute, episode: int) -> list[str]:
-    """The digests of an episode that is about to be removed."""
+    """Locks the images of an episode that is about to be removed, and returns their digests."""
     query = f"SELECT digest FROM images WHERE digest IN ({_DIGESTS}) ORDER BY digest FOR UPDATE"
     (rows,) = execute((query, {"episode": episode}))
     return [digest for (digest,) in rows]

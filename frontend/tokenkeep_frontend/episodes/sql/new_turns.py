@@ -14,7 +14,7 @@ from . import arrays, calls, images
 from .database import Statement, as_json
 from .turns import ID, LOGPROB
 
-_LONGEST_CALL_ID = 64  # only our random ones are looked up, and a model can write any length into the others
+_LONGEST_CALL_ID = 64  # only our random IDs are looked up, and an ID that a model writes can be of any length
 _NO_LIMIT = 1 << 62
 
 _PROMPT = "FROM prompts WHERE request = :call AND prompts.episode = :episode"

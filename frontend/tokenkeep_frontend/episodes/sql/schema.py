@@ -21,7 +21,7 @@ TABLES = {
         turns BIGINT NOT NULL,
         sampled_tokens BIGINT NOT NULL,
         vocabulary BIGINT,
-        format INTEGER NOT NULL,  -- the one that it was opened in
+        format INTEGER NOT NULL,  -- the store's format when it was opened
         rewards TEXT NOT NULL,  -- JSON, as are the next two
         settings TEXT NOT NULL,
         metadata TEXT NOT NULL
@@ -90,7 +90,7 @@ TABLES = {
         idempotency_key {bytes} NOT NULL,
         choices INTEGER NOT NULL,
         max_tokens BIGINT,
-        place INTEGER NOT NULL,  -- after those of its episode that had not ended when it came
+        place INTEGER NOT NULL,  -- in the queue of its episode's calls in flight
         worker TEXT  -- null once it has ended
     ) {small_rows}""",
     "errors": """(
@@ -105,7 +105,7 @@ TABLES = {
     "removed": "(id TEXT PRIMARY KEY, at DOUBLE PRECISION NOT NULL) {small_rows}",
     # It has one row.
     "run": """(
-        finished BIGINT NOT NULL,  -- how many episodes have
+        finished BIGINT NOT NULL,  -- how many episodes have finished
         endings BIGINT NOT NULL,  -- how many have ended with a call in flight
         control TEXT NOT NULL  -- JSON
     )""",
@@ -130,7 +130,7 @@ _INDEXES = (
 
 
 def creating(words: dict[str, str], existing: Iterable[str] = ()) -> list[str]:
-    """The statements that make a store, but for the `existing` tables."""
+    """The statements that make a store. They leave out the `existing` tables."""
     tables = [f"CREATE TABLE {name} {body.format(**words)}" for name, body in TABLES.items() if name not in existing]
     return [*tables, *(f"CREATE INDEX {index}" for index in _INDEXES), "INSERT INTO run VALUES (0, 0, '{}')"]
 

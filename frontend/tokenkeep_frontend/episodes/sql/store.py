@@ -113,7 +113,7 @@ class SqlStore(Store):
         earlier = calls.repeated(call, *attempts) if attempts else None
         if earlier and not earlier.is_answered:
             return Begun(episode, None, waits_for=1)
-        # Even a repeat may turn out to generate.
+        # A retry waits too, since it may have to generate a reply of its own.
         waits = must_wait(episode, call.demand, [Demand(*row) for row in ahead])
         return Begun(episode, earlier.id if earlier else None, len(ahead) if waits else 0)
 

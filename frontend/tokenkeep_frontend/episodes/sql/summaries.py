@@ -78,7 +78,10 @@ def _summary(episode: Episode, turns: Rows, error_rows: Rows) -> Summary:
 
 
 def _versions(episode: Episode, began: Sequence[int], outcomes: list[_Outcome]) -> dict[str, float]:
-    """A store has the time at which a turn began, but not that at which the weights changed in the middle of it."""
+    """Gives `Summary.versions`.
+
+    A store has no time for a change of weights in the middle of a turn, so the episode's last change stands in for it.
+    """
     times: dict[str, float] = {}
     last = None
     for nanoseconds, outcome in zip(began, outcomes, strict=True):

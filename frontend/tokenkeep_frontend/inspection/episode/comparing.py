@@ -28,7 +28,7 @@ class Comparison:
             turn = self.latest_child.get(turn)
 
     def stored_messages(self) -> Iterator[StoredMessage]:
-        """From the first that differs, as the harness had sent them."""
+        """The stored messages from the first that differs on, as the harness had sent them."""
         start = self.differs_at
         for turn in self.stored_turns():
             messages = turn.request.messages
@@ -39,7 +39,7 @@ class Comparison:
             start = 0
 
     def sent_messages(self) -> list[StoredMessage]:
-        """From the first that differs."""
+        """The new request's messages from the first that differs on."""
         return self.sent.request.messages[self.sent.first_added + self.same_messages :]
 
 
@@ -65,7 +65,7 @@ class Past:
         self._last = turn
 
     def compare(self, turn: Turn) -> Comparison:
-        """For a turn that starts a branch."""
+        """Finds what to compare this turn with. It must be one that starts a branch."""
         assert self._last
         if self._is_another_choice(turn):
             return Comparison(turn, self._last, len(turn.position.history), len(turn.request.messages), {})

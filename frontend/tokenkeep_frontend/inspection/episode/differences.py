@@ -17,7 +17,7 @@ from .turns import Turn
 _NO_TOOLS = digest_of_tools(NO_TOOLS)
 _TOOL_NAME = re.compile(r'"name": ?"([\w.:-]+)", ?"(?:description|parameters)"')
 _MOST_NAMES = 12
-_MOST_MESSAGES = 3  # that are shown of those that one side lacks
+_MOST_MESSAGES = 3  # shown of the messages that only one side has
 _LOOKAHEAD = 200  # stored messages that a request may have left out, and still be lined up with the rest
 
 

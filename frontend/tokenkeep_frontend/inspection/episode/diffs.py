@@ -22,7 +22,7 @@ Side = Literal["stored", "sent"]
 class Piece(NamedTuple):
     text: str
     kind: Literal["same", "changed", "cut"]
-    """One that is `cut` is in our words, and says how much of the changes is left out."""
+    """A `cut` piece is our own note, which says how much of the changes is left out."""
 
 
 class Line(NamedTuple):
@@ -58,7 +58,7 @@ def note(text: str) -> Line:
 
 
 def repeats(stored: str, sent: str) -> Iterator[tuple[int, range]]:
-    """The long stretches of `sent` that `stored` has too. Each comes after its position in `stored`."""
+    """The long stretches that both texts have. Each is its start in `stored`, and its range in `sent`."""
     end = Change(range(len(stored), len(stored)), range(len(sent), len(sent)))
     in_stored = in_sent = 0
     for change in *_changes_in(stored, sent), end:
@@ -73,7 +73,7 @@ def worth_reading(sent: str) -> int:
 
 
 def _changes_in(stored: str, sent: str) -> list[Change]:
-    """In characters."""
+    """The texts are compared by words, but the changes' ranges count characters."""
     read = worth_reading(sent)
     old, new = _WORD.findall(stored, 0, read), _WORD.findall(sent)
     if len(stored) > read:

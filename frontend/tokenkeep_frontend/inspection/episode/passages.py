@@ -14,7 +14,7 @@ from .turns import Turn
 
 _WIDTH = 120
 _ROW = re.compile(rf".{{0,{_WIDTH - 1}}}\n|.{{1,{_WIDTH}}}")
-_PROMPT_ROWS = 3, 5  # that stay in view, at the start and at the end
+_PROMPT_ROWS = 3, 5  # how many stay in view, at the start and at the end
 _REPLY_ROWS = 10, 10
 _FEWEST_FOLDED_ROWS = 4
 
@@ -52,7 +52,7 @@ def prompt_passage(given: str, earlier: list[tuple[Turn, str]]) -> Passage:
 
 
 def same_prompt(turn: Turn) -> Passage:
-    """For another choice of this turn's request."""
+    """The prompt of a later choice of this turn's request, which is only a note that names this turn."""
     return Passage([_repeat(len(turn.given), turn)], [], [])
 
 
@@ -86,7 +86,7 @@ def _fold(runs: list[Run], head_rows: int, tail_rows: int) -> Passage:
 
 
 def _row_numbers(runs: Iterable[Run]) -> Iterator[int]:
-    """The row of the screen in which each begins."""
+    """The row of the screen in which each run begins."""
     row = column = 0
     for run in runs:
         yield row

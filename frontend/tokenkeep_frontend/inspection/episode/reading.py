@@ -42,7 +42,7 @@ class StoredMessage(Struct):
 class Request(NamedTuple):
     origin: Origin
     messages: list[StoredMessage]
-    """Those that it added. If the harness sent the reply before them back changed, they begin with that."""
+    """The messages after its parent's reply. If the harness sent that reply back changed, it comes first."""
 
 
 class Exchange(NamedTuple):
@@ -73,7 +73,7 @@ def read_episode(location: str, id_prefix: str) -> StoredEpisode:
 
 
 def _find(store: Store, id_prefix: str) -> str:
-    """IDs come in order, so one that is given whole comes before those that it is the start of."""
+    """A whole ID wins over the longer IDs that start with it. IDs are sorted, so it comes first."""
     ids = [episode.id for episode in store.page(Selection(id_prefix=id_prefix), limit=_MOST_LISTED + 1)]
     if len(ids) == 1 or id_prefix in ids:
         return ids[0]

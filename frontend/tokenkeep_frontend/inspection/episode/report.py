@@ -26,9 +26,9 @@ class TurnReport:
     prompt: Passage
     reply: Passage
     cause: Difference | None
-    """Of the branch that it starts."""
+    """The cause of the branch that it starts."""
     rewrite: Difference | None
-    """Of its parent's reply."""
+    """How the harness changed its parent's reply."""
 
     @property
     def facts(self) -> str:
@@ -55,7 +55,7 @@ class SampleReport:
     cause: Difference | None
     """The first sample has none."""
     turns: list[TurnReport] = field(default_factory=list)
-    """Those that it trains. Any earlier ones are shown in the samples that train them."""
+    """The turns that it trains. Any earlier ones are shown in the samples that train them."""
     indent: str = ""
     """The lines before its number that draw the tree."""
 

@@ -26,7 +26,7 @@ def show_episode(report: EpisodeReport) -> None:
 
 
 def show_turn(report: TurnReport) -> None:
-    """With nothing folded."""
+    """Prints one turn with nothing folded."""
     turn = report.turn
     lines = [_line(f"{turn.name.capitalize()}: {report.facts}", "bold"), *_notes(report)]
     if report.cause:

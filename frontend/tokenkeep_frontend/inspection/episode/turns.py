@@ -16,7 +16,7 @@ from .reading import Request, StoredEpisode, StoredMessage
 class Turn:
     number: int
     sample: int
-    """The one that trains it."""
+    """The number of the sample that trains it."""
     parent: "Turn | None"
     position: Position
     branch: Branch | None

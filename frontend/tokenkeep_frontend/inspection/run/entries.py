@@ -30,9 +30,9 @@ class Entry(Struct, frozen=True):
     summary: Summary
     episode: Episode
     tokens: int
-    """In all of its samples."""
+    """How many tokens all of its samples have."""
     version: int | None
-    """The index in `Run.versions` of the oldest one that sampled it."""
+    """The index in `Run.versions` of the oldest version that sampled it."""
     lag: int
     """How many newer versions were in use when it finished, or are now if it is open."""
     group: Group | None

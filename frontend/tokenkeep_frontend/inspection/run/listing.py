@@ -16,7 +16,7 @@ class Row(NamedTuple):
     note: str
 
     def cells(self) -> list[str]:
-        """Those under `HEADINGS`."""
+        """A text for each of `HEADINGS`."""
         episode = self.entry.episode
         reward = "-" if episode.reward is None else number(episode.reward)
         counts = episode.turns, len(self.entry.summary.lines), self.entry.tokens, episode.sampled_tokens

@@ -27,7 +27,7 @@ class Pool(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """A horizontal one."""
+    """A plot's horizontal axis."""
 
     title: str
     pools: list[Pool]
@@ -37,11 +37,11 @@ class Axis(NamedTuple):
 class Point(NamedTuple):
     pool: Pool
     episodes: int
-    """How many of its pool have a value."""
+    """How many episodes of its pool have a value."""
     values: list[str]
     """Their mean, 10th percentile and 90th percentile."""
     heights: list[float]
-    """Of the same three."""
+    """The places of those three values on the vertical axis."""
 
 
 class Plot(NamedTuple):

@@ -12,7 +12,7 @@ class View(NamedTuple):
     title: str
     facts: list[Fact]
     caption: str
-    """Of the list."""
+    """The heading of the list, or what to say if no episode is shown."""
     note_heading: str
     rows: list[Row]
 

@@ -165,7 +165,7 @@ def _create(connection: Connection) -> None:
 
 
 def _execute(pool: Pool, connection: Connection, *statements: Statement) -> list[Rows]:
-    """Outside a transaction, a pipeline is one."""
+    """Sends the statements as a pipeline. Outside a transaction, a pipeline is a transaction of its own."""
     cursors, failure = [], None
     with pool.awaiting(connection):
         try:
@@ -187,7 +187,7 @@ def _execute(pool: Pool, connection: Connection, *statements: Statement) -> list
 
 @lru_cache
 def _translated(statement: str) -> tuple[str, set[str]]:
-    """And the names of its parameters."""
+    """The statement for PostgreSQL, and the names of its parameters."""
     text = statement.replace(":now", "date_part('epoch', statement_timestamp())")
     text = re.sub(r"IN (:\w+)", r"= ANY(\1)", text)
     return _PARAMETER.sub(r"%(\1)s", text), set(_PARAMETER.findall(text))
@@ -209,5 +209,5 @@ def _is_outage(error: psycopg.Error) -> bool:
 
 
 def _cause(error: psycopg.Error) -> str:
-    """The details may quote a row."""
+    """Only the error's first line, since its details may quote a row."""
     return error.diag.message_primary or str(error).partition("\n")[0]

@@ -120,7 +120,7 @@ class Pool:
 
 
 def _is_usable(connection: Connection) -> bool:
-    """Without a round trip: a server sends an idle connection nothing but its end."""
+    """This needs no round trip: an idle connection has something to read only if the server has closed it."""
     if connection.closed:
         return False
     poll = select.poll()
@@ -129,6 +129,6 @@ def _is_usable(connection: Connection) -> bool:
 
 
 def _break(connection: Connection) -> None:
-    """The thread that waits for it then fails, and closes it."""
+    """Shuts down its socket, so that the thread that is waiting on it fails and closes it."""
     with suppress(OSError, psycopg.Error), socket.socket(fileno=socket.dup(connection.fileno())) as duplicate:
         duplicate.shutdown(socket.SHUT_RDWR)

@@ -1,4 +1,4 @@
-"""When each episode last had a call fail before it began. Workers share that sooner than an SDK tries again."""
+"""When each episode last had a call fail before it began. Workers share this before an SDK can retry."""
 
 import threading
 import time
@@ -22,7 +22,7 @@ class TurnedAwayTable:
             self._unshared.add(episode_id)
 
     def note_outage(self) -> None:
-        """Just after one, other workers have yet to share what they turned away in it."""
+        """Just after an outage, other workers have not yet shared the calls that they turned away during it."""
         self._unsure_until = time.monotonic() + _CATCHING_UP_SECONDS
 
     def share(self) -> None:

@@ -65,7 +65,7 @@ def _execute(connection: sqlite3.Connection, *statements: Statement) -> list[Row
 
 @lru_cache
 def _translated(statement: str) -> tuple[str, set[str]]:
-    """And the names of its lists. A writer has the whole file to itself, so it locks no row."""
+    """The statement for SQLite, and the names of its lists. A writer has the whole file, so it locks no row."""
     text = _LIST.sub(lambda found: _listed(found[1]), statement).replace("FOR UPDATE", "")
     return text, set(_LIST.findall(statement))
 

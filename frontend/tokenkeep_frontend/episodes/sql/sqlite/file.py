@@ -138,7 +138,7 @@ class _Writer:
         self._connection.execute("PRAGMA foreign_keys = ON")
         self._set_durable(False)
         self._first_refusal = self._last_refusal = -float("inf")
-        """When the other program that holds the store, if one does, was first and last seen."""
+        """When a write first and last found that another program held the store."""
 
     def upgrade(self) -> None:
         self._connection.execute("PRAGMA foreign_keys = OFF")
@@ -179,7 +179,7 @@ class _Writer:
         self._is_durable = durable
 
     def _begin(self) -> bool:
-        """False while another program holds the store. Once that has lasted too long, a whole queue fails at once."""
+        """False while another program holds the store. After `LOCK_SECONDS`, each waiting write fails at once."""
         try:
             self._connection.execute("BEGIN IMMEDIATE")
         except sqlite3.OperationalError as error:

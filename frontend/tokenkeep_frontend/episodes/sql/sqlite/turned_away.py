@@ -23,11 +23,11 @@ class TurnedAwayFile:
         self._file = os.open(f"{store}.away", os.O_RDWR | os.O_CREAT, 0o600)
 
     def add(self, episode_id: str) -> None:
-        with suppress(OSError):  # on a full disk, no retry begins
+        with suppress(OSError):  # if the disk is full, the retry will fail anyway
             os.pwrite(self._file, _TIME.pack(int(time.time())), _offset(episode_id))
 
     def share(self) -> None:
-        """They read the same file."""
+        """There is nothing to do, since all workers read the same file."""
 
     def has(self, episode_id: str) -> bool:
         (at,) = _TIME.unpack(os.pread(self._file, _TIME.size, _offset(episode_id)).ljust(_TIME.size, b"\0"))
