@@ -1,6 +1,7 @@
 """Measures tokenkeep's CPU, latency and memory beside its peers. Fails on an incomplete reply, never on a time."""
 
 import argparse
+import compileall
 import shlex
 import sys
 import time
@@ -24,6 +25,7 @@ from . import (
     report,
 )
 from .bench import Bench
+from .environments import ROOT
 from .plot import plot
 from .prompts import options
 from .prompts import run as prompts
@@ -65,6 +67,9 @@ def main() -> None:
     arguments = parser.parse_args()
     out: Path = arguments.out
     out.mkdir(parents=True, exist_ok=True)
+
+    for source in "frontend", "postprocess":  # as an install does, or a command's time could include compiling it
+        compileall.compile_dir(ROOT / source, quiet=1)
 
     started = time.monotonic()
     prepare_imports(ModelSettings(), None)
