@@ -13,7 +13,7 @@ from .outputs import TEXT, Author
 
 TABLE = "An engine at its limit, with logprobs and IDs"
 ONE, FOUR = "One worker", "Four workers"
-THROUGHPUT = "tokens/s"
+THROUGHPUT, CEILING = "tokens/s", "tokens for a second of the engine's CPU"
 
 # SGLang 0.5.23's HTTP process, fitted to the `sglang` part at one and at four tokens an event.
 _EVENT_SECONDS, _TOKEN_SECONDS = 72e-6, 14e-6
@@ -50,4 +50,7 @@ def measure(bench: Bench) -> None:
             server.wait_until_idle()  # the first worker answers while the others still load
             run(Frontend(server, engine), replace(load, outputs=load.outputs[: streams // 8]))  # warms up
         for _, (row, server) in product(bench.repeats(3), servers.items()):
+            used = engine.cpu_seconds()
             bench.results.add(TABLE, row, THROUGHPUT, run(Frontend(server, engine), load).tokens_a_second)
+            tokens = sum(len(output.workload.ids) for output in load.outputs)
+            bench.results.add(TABLE, row, CEILING, tokens / (engine.cpu_seconds() - used))
