@@ -10,6 +10,7 @@ from .marks import Rest
 from .vocabulary import Vocabulary
 
 _LONGEST_RUN = 512
+_MOST_READINGS = 1 << 15  # about 6 MB
 
 _Reading = tuple[str, int, int]
 """The text to deliver, how many bytes it comes from, and how many newlines after those have to wait."""
@@ -24,11 +25,13 @@ class _Readings(dict[int, _Reading | None]):
         self._find_waking = find_waking
 
     def __missing__(self, token: int) -> _Reading | None:
+        if len(self) == _MOST_READINGS:
+            self.clear()
         self[token] = self.read([token], 0)
         return self[token]
 
     def read(self, ids: Sequence[int], newlines: int) -> _Reading | None:
-        """For tokens that follow so many waiting newlines. None if only the parser can tell."""
+        """Read tokens that follow so many waiting newlines. Returns None if only the parser can read them."""
         pieces = list(map(self._vocabulary.pieces.__getitem__, ids))
         data = b"\n" * newlines + b"".join(pieces)
         if not all(pieces) or not self._vocabulary.added.isdisjoint(ids) or self._find_waking(data):
@@ -54,8 +57,8 @@ _readings = lru_cache(maxsize=16)(_Readings)
 class PlainRun:
     """Tokens whose deltas are known without asking the keeper, which reads them later as one step.
 
-    The keeper is chunk-blind, so that changes nothing, and `confirm` checks that it did not. On a server each token
-    finds the CPU's caches cold, and costs by how much code it touches. This touches a tenth as much as the keeper.
+    A keeper's result does not depend on how tokens are grouped into steps, and `confirm` checks that. On a server each
+    token finds the CPU's caches cold, so its cost is the amount of code that it runs. A run has far less than a keeper.
     """
 
     def __init__(self, ledger: Ledger, rest: Rest, find_waking: Callable[[bytes], object], call: int) -> None:
