@@ -277,15 +277,16 @@ def test_a_tool_that_is_described_otherwise(rollout, why):
     )
 
 
-def test_tools_that_differ_in_what_the_template_leaves_out(engine, tokens, own_store, tmp_path):
+@pytest.mark.parametrize("later", [[], [{"role": "assistant", "content": " Hi."}, *HELLO]], ids=["again", "next turn"])
+def test_tools_that_differ_in_what_the_template_leaves_out(engine, tokens, own_store, tmp_path, later):
     (template := tmp_path / "template").write_text(
         "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}" + FORGETFUL
     )
     with serving("--backend", engine.url, "--episodes", own_store, "--chat-template", template) as server:
         rollout = Rollout(server.http, engine, tokens)
-        for description in "Acts.", "Idles.":
+        for description, messages in ("Acts.", HELLO), ("Idles.", HELLO + later):
             tool = TOOLS[0] | {"function": TOOLS[0]["function"] | {"description": description}}
-            rollout.turn(HELLO, " Hi.<|im_end|>", tools=[tool], tool_choice="none")
+            rollout.turn(messages, " Hi.<|im_end|>", tools=[tool], tool_choice="none")
     _, summary, _ = paragraph(inspected(own_store, rollout.id), "Why")
     assert summary == "The request offers other tools. The prompt does not show the difference."
 

@@ -184,11 +184,11 @@ def test_the_overview_fits_a_screen(made_up):
 
 def test_the_worst_episodes_say_why(played):
     assert [(row[0], row[-1]) for row in table(played)] == [
-        ("failed", "errors: 1 episode_limit"),
-        ("branched", "branches: 2 tools_changed, 1 resampled"),
+        ("failed", "errors: 1 episode_limit; cuts: 1 limits.turns"),
+        ("branched", "branches: 2 tools_changed, 1 resampled; warnings: 2 call_rewritten"),
         ("cut", "cuts: 1 length"),
         ("open", "2 versions behind"),
-        ("stale", "low reward"),
+        ("stale", "low reward; 2 versions behind"),
     ]
 
 

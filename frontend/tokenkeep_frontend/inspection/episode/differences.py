@@ -90,7 +90,7 @@ def _other_tools(stored: Turn, sent: Turn, *, whole: bool) -> tuple[str, list[Li
     summary = "The request offers other tools."
     if stored.position.tools == _NO_TOOLS:
         summary = "The request offers tools, and the stored one did not."
-    if stored.given == sent.given:
+    if sent.given.startswith(stored.given):
         return f"{summary} The prompt does not show the difference.", []
     before, now = set(_TOOL_NAME.findall(stored.given)), set(_TOOL_NAME.findall(sent.given))
     summary += _names("No longer in the prompt", before - now) + _names("New in the prompt", now - before)

@@ -43,7 +43,11 @@ _FAULTS = (
 
 
 def listed(entries: list[Entry]) -> list[Row]:
-    return [Row(entry, "; ".join(fault.describe(entry) for fault in _FAULTS if fault.size(entry))) for entry in entries]
+    return [Row(entry, "; ".join(_notes(entry))) for entry in entries]
+
+
+def _notes(entry: Entry) -> list[str]:
+    return [fault.describe(entry) for fault in _FAULTS if fault.size(entry)]
 
 
 def worst(entries: list[Entry], count: int) -> list[Row]:
@@ -75,4 +79,5 @@ def _ranking(entries: list[Entry], fault: _Fault, count: int) -> Iterator[Row]:
     """Among equals, the one with more tokens matters more."""
     faulty = [entry for entry in entries if fault.size(entry) > 0]
     for entry in nlargest(count, faulty, lambda entry: (fault.size(entry), entry.tokens)):
-        yield Row(entry, fault.describe(entry))
+        notes = dict.fromkeys([fault.describe(entry), *_notes(entry)])  # the fault that chose it comes first
+        yield Row(entry, "; ".join(notes))
