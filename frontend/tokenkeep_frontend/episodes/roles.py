@@ -59,7 +59,7 @@ def _with_siblings(outline: Outline) -> Outline:
     """Only the turns that share their parent with another. No other can start a branch or have been asked for again."""
     children = Counter([position.parent for _, position, _ in outline.positions])
     positions = [turn for turn in outline.positions if children[turn[1].parent] > 1]
-    return Outline(outline.episode, positions, outline.has_images, outline.errors)
+    return Outline(outline.episode, positions)
 
 
 def _discarded(outline: Outline, used: set[int]) -> set[int]:

@@ -9,14 +9,11 @@ from .records import Episode, Error, Position, StoredTurn
 
 @dataclass(frozen=True)
 class Outline:
-    """An episode without its tokens."""
+    """The shape of an episode's tree, without its tokens."""
 
     episode: Episode
     positions: list[tuple[int, Position, bytes]]
     """Each turn's key, position and answer's digest, in the order that they began."""
-    has_images: bool
-    errors: list[Error]
-    """Its latest errors, in the order that they came."""
 
     def branches(self) -> dict[int, Branch | None]:
         """For each turn by its key, in the order that they began."""
@@ -33,6 +30,9 @@ class Outline:
 class Tree(Outline):
     turns: dict[int, StoredTurn]
     """By their keys."""
+    has_images: bool
+    errors: list[Error]
+    """Its latest errors, in the order that they came."""
 
 
 class Nearest(IntEnum):

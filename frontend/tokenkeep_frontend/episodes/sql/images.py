@@ -13,7 +13,6 @@ from .database import Execute, Rows, Statement
 _OF_EPISODE = "FROM turns CROSS JOIN turn_images WHERE episode = :episode AND turn = key"
 _DIGESTS = f"SELECT turn_images.digest {_OF_EPISODE}"
 
-EXIST = f"SELECT 1 {_OF_EPISODE} LIMIT 1"
 PLACES = f"SELECT prompt, turn_images.digest, start, start + tokens {_OF_EPISODE} ORDER BY start"
 FILES = f"SELECT digest, media_type, bytes FROM images WHERE digest IN ({_DIGESTS})"
 

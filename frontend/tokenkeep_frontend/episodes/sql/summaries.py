@@ -66,7 +66,7 @@ def _summary(episode: Episode, turns: Rows, error_rows: Rows) -> Summary:
     else:
         decoded = {text: _decode_position(text) for text in set(positions)}  # the choices of a request share one
         placed: Any = zip(keys, map(decoded.get, positions), digests, strict=True)
-        lines = lines_of(Outline(episode, list(placed), False, errors))
+        lines = lines_of(Outline(episode, list(placed)))
         through = {0: 0}
         for key, parent, size in zip(keys, parents, sizes, strict=True):
             through[key] = through[parent] + size
