@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 
 from ..terminal import printable
@@ -56,3 +56,11 @@ def counted(names: Iterable[str]) -> str:
     if others := sum(count for _, count in counts[_MOST_NAMES:]):
         parts.append(plural(others, "other"))
     return ", ".join(parts)
+
+
+def in_columns(rows: list[list[str]], sides: str) -> Iterator[str]:
+    """The lines of a table in the terminal. `sides` has `<` or `>` for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = [f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)]
+        yield "  ".join(cells).rstrip()

@@ -4,13 +4,12 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 
 from ...core.sample import Sample
 from ...episodes.limits import limit_of
 from ...episodes.records import Episode, Error
 from ...episodes.samples import samples_of
-from ..words import plural
+from ..words import moment, plural
 from .comparing import Past
 from .differences import Difference, cause_of_branch, changed_reply, stored_texts
 from .passages import Passage, prompt_passage, reply_passage, same_prompt
@@ -148,9 +147,9 @@ def _as_tree(samples: list[SampleReport]) -> list[SampleReport]:
 
 
 def _error_report(error: Error, turns: list[TurnReport]) -> ErrorReport:
-    when = datetime.fromtimestamp(error.time, UTC)
+    when = moment(error.time, "%Y-%m-%d %H:%M:%S UTC")
     earlier = bisect_right(turns, error.time * 1e9, key=lambda each: each.turn.request.origin.began)
-    text = f"{error.status} {error.code} at {when:%Y-%m-%d %H:%M:%S} UTC: {error.message}"
+    text = f"{error.status} {error.code} at {when}: {error.message}"
     return ErrorReport(text, turns[earlier - 1].turn if earlier else None)
 
 

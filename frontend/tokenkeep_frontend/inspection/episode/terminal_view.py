@@ -11,6 +11,7 @@ from rich.text import Text
 
 from ...terminal import printable
 from ..text_view import COLOURS, plain_console
+from ..words import in_columns
 from .differences import Difference
 from .diffs import Line
 from .passages import Passage, Run
@@ -69,10 +70,8 @@ def _tree(samples: list[SampleReport]) -> Iterator[Text]:
         sizes = [f"{size:,}" for size in each.sizes]
         problems = ", ".join(each.problems)
         rows.append([f"{each.indent}{each.sample.number}", printable(each.role), *sizes, each.branch, problems])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for index, row in enumerate(rows):
-        cells = [f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>><<", widths, strict=True)]
-        yield _line("  ".join(cells).rstrip(), "" if index else "dim")
+    for index, text in enumerate(in_columns(rows, "<<>>><<")):
+        yield _line(text, "" if index else "dim")
 
 
 def _sample(report: SampleReport) -> Iterator[Text]:

@@ -3,12 +3,13 @@
 import textwrap
 from collections.abc import Iterator
 
+from ..words import in_columns
 from .listing import HEADINGS
 from .overview import Fact
 from .view import View
 
 _WIDTH = 100
-_SIDES = "<<>>>>>"
+_SIDES = "<<>>>>><"
 
 
 def as_text(view: View) -> str:
@@ -26,7 +27,4 @@ def _fact(fact: Fact) -> str:
 
 def _table(view: View) -> Iterator[str]:
     rows = [[*HEADINGS, view.note_heading], *([*row.cells(), row.note] for row in view.rows)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for *cells, note in rows:
-        padded = [f"{cell:{side}{width}}" for cell, side, width in zip(cells, _SIDES, widths, strict=False)]
-        yield "  ".join(["", *padded, note]).rstrip()
+    return (f"  {line}" for line in in_columns(rows, _SIDES))
