@@ -1,9 +1,6 @@
 """What the commands cost from start to exit."""
 
 import json
-import resource
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +11,6 @@ import msgspec
 from . import processes, texts
 from .bench import Bench
 from .engine import Script
-from .environments import variables
 from .load import CHAT
 from .processes import Server
 from .replies import Incomplete
@@ -102,16 +98,8 @@ def _ask(server: Server, prompt: str, alternatives: int) -> str:
 
 
 def _time(bench: Bench, command: _Command) -> None:
-    before = _children_seconds()
-    arguments = [sys.executable, *command.arguments]
-    result = subprocess.run(arguments, env=variables(), capture_output=True, encoding="utf-8", check=False)
+    seconds, result = processes.timed_python(*command.arguments)
     if result.returncode or command.expected not in result.stdout + result.stderr:
         problem = f"exited with {result.returncode}, and was to print {command.expected!r}"
         raise Incomplete(f"{command.name} {problem}: {result.stderr[-2000:]}")
-    bench.results.add(TABLE, command.name, CPU, (_children_seconds() - before) * 1e3)
-
-
-def _children_seconds() -> float:
-    """Only those that have ended count, so a server that still runs adds nothing."""
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+    bench.results.add(TABLE, command.name, CPU, seconds * 1e3)

@@ -153,6 +153,15 @@ def sglang(folder: Path, *flags: str) -> Iterator[Server]:
                     child.kill()
 
 
+def timed_python(*arguments: str) -> tuple[float, subprocess.CompletedProcess[str]]:
+    """Runs Python to its end, and gives its seconds of CPU too. Servers that still run add nothing to those."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    command = [sys.executable, *arguments]
+    result = subprocess.run(command, env=variables(), capture_output=True, encoding="utf-8", check=False)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, result
+
+
 def check_loopback(server: Server) -> None:
     for connection in server.process.net_connections():
         if connection.status == psutil.CONN_LISTEN and connection.laddr and connection.laddr[0] not in _LOOPBACK:

@@ -1,14 +1,10 @@
 """The CPU that `tokenkeep episodes` takes from its start to its exit, on SQLite and on PostgreSQL."""
 
-import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from .. import postgres
+from .. import postgres, processes
 from ..bench import Bench
-from ..environments import variables
 from ..replies import Incomplete
 from .filling import fill
 
@@ -58,10 +54,7 @@ def _measure_store(bench: Bench, kind: str, store: str, count: int, folder: Path
 
 def _run(*arguments: str) -> tuple[float, str]:
     """The seconds of CPU, and the output."""
-    command = [sys.executable, "-m", "tokenkeep_frontend", "episodes", *arguments]
-    before = os.times()
-    result = subprocess.run(command, env=variables(), capture_output=True, encoding="utf-8", check=False)
-    after = os.times()
+    seconds, result = processes.timed_python("-m", "tokenkeep_frontend", "episodes", *arguments)
     if result.returncode:
         raise Incomplete(f"`episodes` exited with {result.returncode}: {result.stderr[-2000:]}")
-    return after.children_user + after.children_system - before.children_user - before.children_system, result.stdout
+    return seconds, result.stdout
