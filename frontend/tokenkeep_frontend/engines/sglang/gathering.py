@@ -45,7 +45,7 @@ class Gatherer:
     @contextmanager
     def counting_stream(self) -> Iterator[None]:
         self.note(self._traffic._replace(streams=self._traffic.streams + 1), self._cores)
-        if not self._is_sampling:
+        if self._seconds and not self._is_sampling:
             self._start_sample()
         try:
             yield
